@@ -1,0 +1,4 @@
+"""Tensors in, tensors out: one operation a module, its PyTorch reference beside its Triton kernels.
+
+Sequences are packed end to end with no padding. Shapes use T for positions, K for chunks and D for width.
+"""

@@ -1,0 +1,54 @@
+"""Causal attention inside packed sequences, over all earlier positions or over a sliding window."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from .backend import uses_flash
+from .recurrence import delay
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, position: Tensor, longest: int, window: int | None
+) -> Tensor:
+    """q, k, v: [T, heads, head width]; offsets: [sequences + 1], int32; position: [T] -> as q
+
+    No sequence is longer than `longest`. A window counts the position itself.
+    """
+    if window is not None and window >= longest:
+        window = None
+    if v.dtype == torch.bfloat16 and uses_flash(v.device):
+        return flash(q, k, v, offsets, longest, window)
+    return full(q, k, v, offsets) if window is None else banded(q, k, v, position, window)
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window: int | None) -> Tensor:
+    behind = -1 if window is None else window - 1
+    out = varlen_attn(q, k, v, offsets, offsets, longest, longest, window_size=(behind, 0))
+    assert isinstance(out, Tensor)
+    return out
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # The lengths differ in every batch.
+def full(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+    lengths = offsets.diff().tolist()
+    rows = []
+    for sequence in zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True):
+        a, b, c = (each.transpose(0, 1)[None] for each in sequence)
+        rows.append(F.scaled_dot_product_attention(a, b, c, is_causal=True)[0].transpose(0, 1))
+    return torch.cat(rows)
+
+
+def banded(q: Tensor, k: Tensor, v: Tensor, position: Tensor, window: int) -> Tensor:
+    """Each block of `window` positions sees itself and the block before, so the cost is linear in T."""
+    length = q.shape[0]
+    padding = -length % window
+    q, k, v = (rearrange(F.pad(x, (0, 0, 0, 0, 0, padding)), "(n w) h d -> n h w d", w=window) for x in (q, k, v))
+    k, v = (torch.cat([delay(x, 1), x], dim=2) for x in (k, v))
+    slots = torch.arange(2 * window, device=q.device)
+    distance = slots[window:, None] - slots
+    reach = F.pad(position, (0, padding)).clamp(max=window - 1).view(-1, 1, window, 1)
+    out = F.scaled_dot_product_attention(q, k, v, attn_mask=(distance >= 0) & (distance <= reach))
+    return rearrange(out, "n h w d -> (n w) h d")[:length]

@@ -1,0 +1,54 @@
+"""Chooses between Triton and the PyTorch references, and lets the kernels' modules load without Triton."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    triton = tl = None
+
+__all__ = ["fast_gpu", "jit", "launch", "tile", "tl", "uses_flash", "uses_triton"]
+
+Pointer = Any
+TILE_ELEMENTS = 4096
+
+
+def fast_gpu(device: torch.device) -> bool:
+    """Whether the device has bfloat16, flash attention and Triton support: Ampere or later."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def uses_triton(device: torch.device) -> bool:
+    # "triton" on a CPU is for Triton's interpreter.
+    choice = os.environ.get("HCHUNK_KERNELS")
+    return triton is not None and choice != "reference" and (choice == "triton" or fast_gpu(device))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def uses_flash(device: torch.device) -> bool:
+    return os.environ.get("HCHUNK_KERNELS") != "reference" and fast_gpu(device)
+
+
+def jit(function: Callable[..., None]) -> Any:
+    return function if triton is None else triton.jit(function)
+
+
+def tile(width: int, most_columns: int | None = None) -> tuple[int, int]:
+    """Rows and columns of a tile, both powers of two. With no limit on the columns, it spans whole rows."""
+    columns = 1 << (width - 1).bit_length()
+    columns = min(columns, most_columns or columns)
+    return min(32, max(1, TILE_ELEMENTS // columns)), columns
+
+
+def launch(kernel: Any, work: tuple[tuple[int, int], ...], *arguments: Tensor | int, **constants: int) -> None:
+    """Run a kernel over `work`: for each axis of the grid, its extent and how much of it one program takes."""
+    grid = tuple(-(-extent // step) for extent, step in work)
+    tensors = [each.contiguous() if isinstance(each, Tensor) else each for each in arguments]
+    with torch.cuda.device_of(tensors[0]):
+        kernel[grid](*tensors, **constants)
