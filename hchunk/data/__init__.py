@@ -1,0 +1,1 @@
+"""Sources -> documents -> windows -> batches."""

@@ -1,0 +1,56 @@
+"""Writing files whole or not at all, and hchunk's versioned JSON."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hchunk.errors import HchunkError
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+    if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
+        yield path
+        return
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def versioned(content: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **content}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(versioned(content), indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The content of a file that `write_json` wrote, less its version."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise HchunkError(f"{path}: cannot be read as JSON ({error}).") from error
+    version = content.pop("format_version", None) if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise HchunkError(f"{path}: has no format_version, so hchunk did not write it.")
+    if version > FORMAT_VERSION:
+        raise HchunkError(f"{path}: has format_version {version}; this hchunk reads {FORMAT_VERSION}. Upgrade hchunk.")
+    return content

@@ -1,0 +1,6 @@
+"""Bytes to ids and back. A byte model reads through `Bytes`, so nothing above asks which kind of arm it has."""
+
+from hchunk.tokenizers.base import Bytes, Ids, Tokenizer
+from hchunk.tokenizers.bpe import BPE
+
+__all__ = ["BPE", "Bytes", "Ids", "Tokenizer"]
