@@ -1,0 +1,55 @@
+"""The blocks that a layout's letters stand for, and stacks of them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from hchunk.layout import blocks
+from hchunk.models.blocks.attention import Attention
+from hchunk.models.blocks.base import Norm, Shape
+from hchunk.models.blocks.convolution import GatedConvolution
+from hchunk.models.blocks.mamba import Mamba
+from hchunk.models.blocks.mlp import MLP
+from hchunk.models.sequences import Sequences
+from hchunk.tokenizers import Ids
+
+BLOCKS: dict[str, list[Callable[[Shape], nn.Module]]] = {
+    "T": [Attention, MLP],
+    "W": [partial(Attention, sliding=True), MLP],
+    "m": [Mamba],
+    "M": [Mamba, MLP],
+    "C": [GatedConvolution, MLP],
+}
+
+
+class Block(nn.Module):
+    """Each layer reads the normalised residual stream, and adds to it."""
+
+    def __init__(self, kind: str, shape: Shape) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(layer(shape) for layer in BLOCKS[kind])
+        self.norms = nn.ModuleList(Norm(shape.width) for _ in self.layers)
+
+    def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
+        for norm, layer in zip(self.norms, self.layers, strict=True):
+            x = x + layer(norm(x), sequences)
+        return x
+
+
+class Stack(nn.Module):
+    def __init__(self, stack: str, shape: Shape) -> None:
+        super().__init__()
+        self.blocks: Any = nn.ModuleList(Block(kind, shape) for kind in blocks(stack))
+        self.norm = Norm(shape.width)
+
+    def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
+        """[T, D] -> [T, D]. The residual stream is float32 at any precision."""
+        x = x.float()
+        for block in self.blocks:
+            x = block(x, sequences)
+        return self.norm(x)
+
+    def flops(self, lengths: Ids) -> int:
+        return sum(layer.flops(lengths) for block in self.blocks for layer in block.layers)

@@ -1,0 +1,110 @@
+"""A model folder: config.json, model.safetensors and tokenizer.json. Loading one never runs code from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from hchunk.config import ArmConfig, Context, DataConfig, Section
+from hchunk.config_file import validate
+from hchunk.errors import HchunkError
+from hchunk.files import read_json, replacing, write_json, write_text
+from hchunk.models.network import Network
+from hchunk.tokenizers import BPE, Bytes, Tokenizer
+
+
+class Origin(Section):
+    """How a model was trained."""
+
+    data: DataConfig
+    train_hash: str
+    held_out_hash: str
+    budget: float
+    flops: int
+    steps: int
+    bytes_trained: int
+    epochs: float
+    seconds: float
+    seed: int
+
+
+class ModelConfig(Section):
+    context: Context
+    arm: ArmConfig
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A network with its tokenizers: all that it takes to score text and find its boundaries."""
+
+    arm: ArmConfig
+    network: Network
+    bpe: BPE  # A token model reads through it. A byte model keeps it to compare boundaries with.
+
+    @classmethod
+    def build(cls, arm: ArmConfig, bpe: BPE, context: int, device: torch.device | str) -> "Reader":
+        with torch.device(device):
+            return cls(arm, Network(arm, (bpe if arm.tokenizer else BYTES).vocab_size, context), bpe)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.bpe if self.arm.tokenizer else BYTES
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.head.weight.device
+
+    def sizes(self) -> dict[str, Any]:
+        return {
+            "layout": str(self.arm.layout),
+            "vocab_size": self.tokenizer.vocab_size,
+            "parameters": sum(each.numel() for each in self.network.parameters()),
+            "embedding_parameters": sum(each.numel() for each in self.network.embedding.parameters()),
+        }
+
+
+BYTES = Bytes()
+
+
+def is_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
+def save_model(folder: Path, reader: Reader, origin: Origin) -> None:
+    with replacing(folder / "model.safetensors") as scratch:
+        save_file(reader.network.state_dict(), scratch)
+    write_text(folder / "tokenizer.json", reader.bpe.to_json())
+    # Written last, since it marks the folder as complete.
+    config = ModelConfig.model_construct(context=reader.network.context, arm=reader.arm, origin=origin)
+    write_json(folder / "config.json", config.model_dump())
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    if not is_model(folder):
+        if arms := [str(each.parent) for each in sorted(folder.glob("*/config.json"))]:
+            raise HchunkError(f"{folder}: not a model folder. Name one of its models: {', '.join(arms)}.")
+        raise HchunkError(f"{folder}: " + ("holds no finished model." if folder.is_dir() else "no such folder."))
+    path = folder / "config.json"
+    config = validate(ModelConfig, read_json(path), str(path))
+    if config.arm.layout.open or config.arm.needs_rate:
+        raise HchunkError(f"{path}: the layout's depth or the chunker's bytes_per_chunk is not filled in.")
+    return config
+
+
+def load_model(folder: Path, device: torch.device) -> Reader:
+    config, path = read_model_config(folder), folder / "model.safetensors"
+    # Built without memory, so that only the file's own tensors are ever allocated.
+    reader = Reader.build(config.arm, BPE.load(folder / "tokenizer.json"), config.context, "meta")
+    try:
+        reader.network.load_state_dict(load_file(path), assign=True)
+    except (OSError, SafetensorError) as error:
+        raise HchunkError(f"{path}: cannot be read ({error}).") from error
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise HchunkError(f"{path}: does not fit config.json and tokenizer.json ({cause}).") from error
+    reader.network.to(device, torch.float32)
+    return reader

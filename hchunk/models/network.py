@@ -1,0 +1,72 @@
+"""The language model. A Transformer is the case with no chunking."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from hchunk.config import ArmConfig
+from hchunk.models.blocks.base import Linear
+from hchunk.models.embedding import Embedding
+from hchunk.models.sequences import START, Chunks, Sequences
+from hchunk.models.stage import Stage, build_stage
+from hchunk.tokenizers import Ids
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [T, vocabulary]
+    sequences: Sequences
+    chunks: list[Chunks]  # one a stage, outermost first
+
+    @property
+    def levels(self) -> list[Ids]:
+        return _levels(self.sequences, self.chunks)
+
+
+def _levels(sequences: Sequences, chunks: list[Chunks]) -> list[Ids]:
+    """The sequences' lengths at each level, outermost first."""
+    return [sequences.lengths, *(each.inner.lengths for each in chunks)]
+
+
+class Network(nn.Module):
+    def __init__(self, arm: ArmConfig, vocab_size: int, context: int) -> None:
+        super().__init__()
+        self.context = context
+        self.embedding = Embedding(vocab_size, arm.width[0], arm.ngrams, arm.ngram_rows)
+        self.stage = build_stage(arm)
+        self.head = Linear(arm.width[0], vocab_size, zero=True)
+
+    def forward(self, ids: Tensor) -> Output:
+        """ids: [T], as `pack` lays them out"""
+        sequences = self._sequences(ids)
+        x, chunks = self.stage(self.embedding(sequences), sequences)
+        return Output(self.head(x), sequences, chunks)
+
+    def route(self, ids: Tensor) -> list[Chunks]:
+        """The chunks alone, which need only the encoders."""
+        sequences = self._sequences(ids)
+        x, found = self.embedding(sequences), []
+        for stage in self.stages():
+            _, chunks, x = stage.descend(x, sequences)
+            sequences = chunks.inner
+            found.append(chunks)
+        return found
+
+    def stages(self) -> Iterator[Stage]:
+        """The stages that chunk, outermost first."""
+        return (module for module in self.modules() if isinstance(module, Stage))
+
+    def expected_levels(self, ids: Tensor) -> list[Ids]:
+        """What `Output.levels` would be if every chunker met its target. It reads no weights."""
+        sequences = self._sequences(ids)
+        chunks: list[Chunks] = []
+        for stage in self.stages():
+            chunks.append(stage.chunker.expected(chunks[-1].inner if chunks else sequences))
+        return _levels(sequences, chunks)
+
+    def training_flops(self, levels: list[Ids]) -> int:
+        """Forward and backward: three times the forward pass's matrix products."""
+        return 3 * (self.stage.flops(levels) + self.head.flops(levels[0]))
+
+    def _sequences(self, ids: Tensor) -> Sequences:
+        return Sequences.of(ids, ids == START, self.context + 1)

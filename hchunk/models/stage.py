@@ -1,0 +1,77 @@
+"""The recursive stage of Hwang, Wang and Gu (arXiv 2507.07955)."""
+
+import torch
+from torch import Tensor, nn
+
+from hchunk.config import ArmConfig
+from hchunk.kernels.pool import pool
+from hchunk.kernels.spread import spread
+from hchunk.models.blocks import Stack
+from hchunk.models.blocks.base import Linear, Shape
+from hchunk.models.chunkers import CHUNKERS
+from hchunk.models.sequences import Chunks, Sequences
+from hchunk.tokenizers import Ids
+
+
+def build_stage(arm: ArmConfig, level: int = 0) -> "Stage | Innermost":
+    return Innermost(arm, level) if level == arm.layout.stages else Stage(arm, level)
+
+
+class Stage(nn.Module):
+    def __init__(self, arm: ArmConfig, level: int) -> None:
+        super().__init__()
+        assert arm.chunker is not None
+        shape, inner_width = Shape.of(arm, level), arm.width[level + 1]
+        resize = Linear if arm.projections else PadOrSlice
+        self.pooling, self.identity_skip = arm.chunker.pooling, arm.identity_skip
+        self.encoder = Stack(arm.layout.stacks[level], shape)
+        self.chunker = CHUNKERS[arm.chunker.kind](arm, level)
+        self.widen = resize(shape.width, inner_width)
+        self.inner = build_stage(arm, level + 1)
+        self.narrow = resize(inner_width, shape.width)
+        self.skip = Linear(shape.width, shape.width, zero=True)
+        self.decoder = Stack(arm.layout.stacks[-1 - level], shape)
+
+    def forward(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, list[Chunks]]:
+        """[T, D] -> [T, D], and the chunks of this stage and of those inside it"""
+        h, chunks, z = self.descend(x, sequences)
+        z, deeper = self.inner(z, chunks.inner)
+        x = spread(self.narrow(z), chunks.p, chunks.starts, sequences.position) + self.skip(h)
+        return self.decoder(x + h if self.identity_skip else x, sequences), [chunks, *deeper]
+
+    def descend(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Chunks, Tensor]:
+        """The encoder's output [T, D], its chunks, and the inner stage's input [K, inner D]."""
+        h = self.encoder(x, sequences)
+        chunks = self.chunker(h, sequences)
+        return h, chunks, self.widen(pool(h, chunks.starts, sequences.position, self.pooling))
+
+    def flops(self, levels: list[Ids]) -> int:
+        outer = sum(part.flops(levels[0]) for part in (self.encoder, self.chunker, self.skip, self.decoder))
+        return outer + self.widen.flops(levels[1]) + self.narrow.flops(levels[1]) + self.inner.flops(levels[1:])
+
+
+class Innermost(nn.Module):
+    def __init__(self, arm: ArmConfig, level: int) -> None:
+        super().__init__()
+        self.stack = Stack(arm.layout.stacks[level], Shape.of(arm, level))
+
+    def forward(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, list[Chunks]]:
+        return self.stack(x, sequences), []
+
+    def flops(self, levels: list[Ids]) -> int:
+        return self.stack.flops(levels[0])
+
+
+class PadOrSlice(nn.Module):
+    """The paper's change of width: append a learned vector, or drop the last columns."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.padding = nn.Parameter(torch.zeros(outputs - inputs)) if outputs > inputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, : self.outputs] if self.padding is None else torch.cat([x, self.padding.expand(len(x), -1)], dim=1)
+
+    def flops(self, lengths: Ids) -> int:
+        return 0
