@@ -1,0 +1,6 @@
+"""`python -m hchunk`."""
+
+from hchunk.cli import main
+
+if __name__ == "__main__":
+    main()

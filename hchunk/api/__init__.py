@@ -1,0 +1,8 @@
+"""What `import hchunk` offers."""
+
+from hchunk.api.evaluation import evaluate
+from hchunk.api.model import Model, export_boundaries, load
+from hchunk.api.run import plan, train
+from hchunk.evaluation.scoring import Score
+
+__all__ = ["Model", "Score", "evaluate", "export_boundaries", "load", "plan", "train"]

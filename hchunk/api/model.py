@@ -1,0 +1,82 @@
+"""A trained model, and the export of its boundaries."""
+
+import logging
+import sys
+from pathlib import Path
+
+from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
+from hchunk.data.documents import Document, read_documents, to_bytes
+from hchunk.errors import HchunkError
+from hchunk.evaluation.boundaries import segment
+from hchunk.evaluation.scoring import Score, score_text
+from hchunk.files import PathLike, replacing
+from hchunk.models.devices import pick_device
+from hchunk.models.folder import Reader, load_model
+from hchunk.report.export import FORMATS, Export
+
+log = logging.getLogger("hchunk")
+
+
+class Model:
+    """What `hchunk.load` returns. A str is read as UTF-8, and a long text is cut into windows as in training."""
+
+    def __init__(self, _reader: Reader, _precision: str) -> None:
+        self._reader, self._precision = _reader, _precision
+
+    def score(self, text: bytes | str) -> Score:
+        """The cost in bits of each byte, or of each token for a token model."""
+        return score_text(self._reader, _bytes(text), self._precision)
+
+    def boundaries(self, text: bytes | str) -> list[list[int]]:
+        """The byte offsets where chunks start: one list a stage, outermost first. A token model gives one list."""
+        (segmented,) = segment(self._reader, [Document("", _bytes(text))], self._precision)
+        return segmented.starts
+
+
+def _bytes(text: bytes | str) -> bytes:
+    return to_bytes(text) if isinstance(text, str) else bytes(memoryview(text))
+
+
+def load(path: PathLike, *, device: str = "auto", precision: str = "float32") -> Model:
+    """Load a model folder, such as "runs/first/hnet"."""
+    one_of(PRECISIONS, "precision", precision)
+    return Model(load_model(Path(path), pick_device(device)), precision)
+
+
+def export_boundaries(
+    model: Model,
+    data: OneOrMore,
+    *,
+    out: PathLike | None = None,
+    format: str | None = None,
+    probabilities: bool = False,
+    field: str = "text",
+    data_format: str = "auto",
+) -> None:
+    """Write the boundaries of each document in `data` to the file `out`, or else to standard output.
+
+    `format` is "jsonl", "parquet", "text" or "html". By default it follows the suffix of `out`, else it is "jsonl".
+    """
+    reader, sources, path = model._reader, listed(data), None if out is None else Path(out)
+    by_suffix = {each.suffix: name for name, each in FORMATS.items()}
+    name = one_of(FORMATS, "format", format or by_suffix.get(path.suffix.lower() if path else "", "jsonl"))
+    if probabilities and not (reader.arm.chunker and FORMATS[name].has_probabilities):
+        raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
+    if path is None and name == "parquet":
+        raise HchunkError("The format parquet needs --out FILE.")
+    if path and path.resolve() in {Path(source).resolve() for source in sources}:
+        raise HchunkError(f"{path}: is also an input, and would be overwritten. Choose another --out.")
+
+    notices: list[str] = []
+    documents = read_documents(sources, reading(field, data_format), notices, path)
+    beside = None if reader.arm.tokenizer else reader.bpe
+    export = Export(segment(reader, documents, model._precision), probabilities, beside)
+    if path is None:
+        FORMATS[name].write(export, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch, scratch.open("wb") as stream:
+            FORMATS[name].write(export, stream)
+    for notice in notices:
+        log.warning("%s", notice)

@@ -1,0 +1,115 @@
+"""Results on standard output; progress and mistakes on standard error."""
+
+import logging
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from hchunk.errors import HchunkError
+from hchunk.report.tables import size, table, verdicts
+from hchunk.report.text import printable
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def _console(*, stderr: bool = False, width: int | None = None) -> Console:
+    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+
+
+class _Reporter(logging.Handler):
+    """A record with `task` and `done` moves a bar; where there is no terminal, it becomes an occasional line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.console = _console(stderr=True)
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(12),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+        )
+        self.bars = Progress(
+            *columns, TextColumn("{task.fields[state]}", markup=False), console=self.console, redirect_stdout=False
+        )
+        self.tasks: dict[str, TaskID] = {}
+        self.last_line = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message, task, done = (
+            printable(record.getMessage()),
+            printable(getattr(record, "task", "")),
+            getattr(record, "done", 0),
+        )
+        if not task:
+            self.console.print(f"Warning: {message}" if record.levelno >= logging.WARNING else message, soft_wrap=True)
+            return
+        if new := task not in self.tasks:
+            self.tasks[task] = self.bars.add_task(task, total=1, state="")
+        if self.console.is_terminal:
+            self.bars.start()
+            self.bars.update(self.tasks[task], completed=done, state=message)
+        elif new or time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
+            self.last_line = time.monotonic()
+            self.console.print(f"{task}: {done:4.0%}  {message}", soft_wrap=True)
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """Shows progress, and turns a user's mistake into one message and exit status 2."""
+    log, reporter = logging.getLogger("hchunk"), _Reporter()
+    log.setLevel(logging.INFO)
+    log.addHandler(reporter)
+    try:
+        try:
+            yield
+        finally:
+            log.removeHandler(reporter)
+            if reporter.bars.live.is_started:
+                reporter.bars.stop()
+    except BrokenPipeError:  # `| head` is no mistake; typer ends quietly.
+        raise
+    except (HchunkError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def _show_table(arms: dict[str, Any]) -> None:
+    header, *rows = table(arms)
+    grid = Table(box=box.SIMPLE_HEAD)
+    for number, title in enumerate(header):
+        grid.add_column(printable(title), justify="right" if number else "left")
+    for row in rows:
+        grid.add_row(*row)
+    _console(width=10_000).print(grid)  # Never squeezed, which would cut digits off.
+
+
+def _show_lines(lines: list[str], warnings: list[str]) -> None:
+    for line in [*lines, *(f"Warning: {warning}" for warning in warnings)]:
+        print(printable(line))
+
+
+def show_results(results: dict[str, Any]) -> None:
+    _show_table(results["arms"])
+    _show_lines(verdicts(results), results["warnings"])
+
+
+def show_run(results: dict[str, Any], out: Path) -> None:
+    show_results(results)
+    for name, arm in results["arms"].items():
+        print(f"\nHeld-out text, as {name} cuts it:\n{textwrap.indent(arm['sample'], '    ')}")
+    print(f"\nReport: {printable(str(out / 'report.html'))}")
+
+
+def show_plan(summary: dict[str, Any]) -> None:
+    _show_table(summary["arms"])
+    splits = ", ".join(f"{name} {size(split['bytes'])}" for name, split in summary["corpus"].items())
+    _show_lines([f"Each arm spends {summary['flops']:.3g} FLOPs. Corpus: {splits}."], summary["warnings"])

@@ -1,0 +1,45 @@
+"""What a reader of the verdict must be told."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from hchunk.config import ArmConfig
+from hchunk.evaluation.scoring import Tally
+from hchunk.models.folder import Origin, Reader
+
+MANY_EPOCHS = 4
+FEW_STEPS = 50
+RATE_TOLERANCE = 0.05
+FLOPS_TOLERANCE = 0.01
+
+
+def about_training(reader: Reader, epochs: float, steps: int) -> Iterator[str]:
+    if (asked := reader.arm.tokenizer) and reader.bpe.vocab_size < asked.vocab_size:
+        yield (
+            f"the vocabulary came out smaller than asked: {reader.bpe.vocab_size:,} of {asked.vocab_size:,} tokens. "
+            "Its sample of the corpus has no more pairs to merge."
+        )
+    if epochs > MANY_EPOCHS:
+        yield f"{epochs:,.1f} epochs over a small corpus, so the result is mostly about overfitting. Add text, or lower flops."
+    if steps < FEW_STEPS:
+        yield f"only {steps} steps, too few to say much. Raise flops, or lower training.batch_size."
+
+
+def about_budget(origin: Origin) -> Iterator[str]:
+    if abs(origin.flops / origin.budget - 1) > FLOPS_TOLERANCE:
+        yield f"spent {origin.flops / origin.budget:.1%} of its FLOP budget, because its steps are large beside it."
+
+
+def about_router(arm: ArmConfig, tally: Tally) -> Iterator[str]:
+    if not (arm.chunker and arm.chunker.kind == "learned" and (target := arm.chunker.bytes_per_chunk)):
+        return
+    each = target ** (1 / arm.layout.stages)
+    for stage, (outer, inner) in enumerate(pairwise(tally.positions), 1):
+        if not 1 + (each - 1) / 10 <= outer / inner <= 3 * each:
+            yield (
+                f"the router collapsed: stage {stage} makes a chunk of every {outer / inner:.2f} positions, "
+                f"for a target of {each:.2f}. Train for longer, or raise chunker.ratio_weight."
+            )
+            return
+    if abs(tally.bytes_per_unit / target - 1) > RATE_TOLERANCE:
+        yield f"{tally.bytes_per_unit:.2f} bytes a chunk on this text, off its target of {target:.2f}."

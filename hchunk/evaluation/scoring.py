@@ -1,0 +1,89 @@
+"""Bits per byte: the summed loss in bits, over the text's own length in bytes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from hchunk.data.windows import batched, pieces
+from hchunk.errors import HchunkError
+from hchunk.models.folder import Reader
+from hchunk.models.sequences import pack
+from hchunk.tokenizers import Ids
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """`bits[i]` is the cost of the unit `text[ends[i - 1] : ends[i]]`: a byte, or a token. The first starts at 0."""
+
+    bits: Floats
+    ends: Ids
+
+    @property
+    def bits_per_byte(self) -> float:
+        """Not a number for an empty text."""
+        return float(self.bits.sum() / self.ends[-1]) if len(self.ends) else math.nan
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A model's cost on a list of windows."""
+
+    bits: Floats  # of each window
+    bytes: int
+    positions: list[int]  # at each level, outermost first
+
+    @property
+    def bits_per_byte(self) -> float:
+        return float(self.bits.sum() / self.bytes)
+
+    @property
+    def bytes_per_unit(self) -> float:
+        return self.bytes / self.positions[-1]
+
+
+@contextmanager
+def inference(reader: Reader, precision: str) -> Iterator[None]:
+    """Also switches off any autocast of the caller's, which would change the result."""
+    with torch.no_grad(), torch.autocast(reader.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+        yield
+
+
+def encoded_batches(reader: Reader, windows: Iterable[bytes]) -> Iterator[list[Ids]]:
+    return map(reader.tokenizer.encode, batched(windows, 8192 if reader.device.type == "cpu" else 65_536))
+
+
+def score_batch(reader: Reader, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:
+    """Each unit's bits, and the sequences' lengths at each level."""
+    with inference(reader, precision):
+        output = reader.network(pack(batch).to(reader.device))
+        targets = torch.from_numpy(np.concatenate(batch)).to(reader.device)
+        nats = F.cross_entropy(output.logits.float(), targets, reduction="none")
+    if not nats.isfinite().all():
+        raise HchunkError("The model gives scores that are not finite: its weights are damaged, or training diverged.")
+    return nats.cpu().double().numpy() / math.log(2), output.levels
+
+
+def score_text(reader: Reader, text: bytes, precision: str = "float32") -> Score:
+    bits, sizes = [np.zeros(0)], [np.zeros(0, dtype=np.int64)]
+    for batch in encoded_batches(reader, pieces(text, reader.network.context)):
+        bits.append(score_batch(reader, batch, precision)[0])
+        sizes.append(reader.tokenizer.sizes[np.concatenate(batch)])
+    return Score(np.concatenate(bits), np.concatenate(sizes).cumsum())
+
+
+def tally(reader: Reader, windows: Iterable[bytes], precision: str = "float32") -> Tally:
+    bits, scored, positions = [], 0, np.zeros(reader.arm.layout.stages + 1, dtype=np.int64)
+    for batch in encoded_batches(reader, windows):
+        units, levels = score_batch(reader, batch, precision)
+        bits.append(np.add.reduceat(units, levels[0].cumsum() - levels[0]))
+        scored += int(reader.tokenizer.sizes[np.concatenate(batch)].sum())
+        positions += [lengths.sum() for lengths in levels]
+    return Tally(np.concatenate(bits), scored, positions.tolist())

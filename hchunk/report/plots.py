@@ -1,0 +1,54 @@
+"""The report's three plots, as SVG."""
+
+import io
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Metrics = dict[str, list[dict[str, float]]]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+LABELS = {
+    "flops": "training FLOPs",
+    "seconds": "training seconds",
+    "validation_bits_per_byte": "held-out bits per byte",
+    "bytes_per_unit": "bytes per chunk or token",
+}
+
+
+def plots(metrics: Metrics, arms: dict[str, Any]) -> dict[str, bytes]:
+    """Each plot under its title."""
+    rates = _figure(metrics, "flops", "bytes_per_unit", linewidth=1)
+    axes = rates.axes[0]
+    for number, arm in enumerate(arms.values()):
+        if target := arm["target_bytes_per_unit"]:
+            axes.axhline(target, color=COLOURS[number % len(COLOURS)], linestyle="--", linewidth=1)
+    # A router swings widely in its first steps, which would flatten the rest.
+    axes.set_ylim(0, 2 * max(max(arm["bytes_per_unit"], arm["target_bytes_per_unit"] or 0) for arm in arms.values()))
+    figures = {
+        "Bits per byte against FLOPs": _figure(metrics, "flops", "validation_bits_per_byte", marker="o"),
+        "Bits per byte against seconds": _figure(metrics, "seconds", "validation_bits_per_byte", marker="o"),
+        "Bytes per chunk over training": rates,
+    }
+    return {title: _svg(figure) for title, figure in figures.items()}
+
+
+def _figure(metrics: Metrics, x: str, y: str, **style: Any) -> Figure:
+    figure = Figure(figsize=(4, 3.1), layout="constrained")
+    axes = figure.subplots()
+    for number, (name, rows) in enumerate(metrics.items()):
+        points = [(row[x], row[y]) for row in rows if y in row]
+        axes.plot(*zip(*points, strict=True), label=name, color=COLOURS[number % len(COLOURS)], markersize=3, **style)
+    axes.set(xlabel=LABELS[x], ylabel=LABELS[y])
+    axes.set_xlim(left=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    return figure
+
+
+def _svg(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None})
+    return stream.getvalue()

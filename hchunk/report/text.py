@@ -1,0 +1,59 @@
+"""Shows any bytes as text that is safe in a terminal or a page, with their boundaries marked."""
+
+import re
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from hchunk.evaluation.boundaries import Segmented
+
+OUTER, INNER, INSIDE = "¦", "‖", "┆"
+
+# Control characters other than tab and newline, direction overrides, and bytes that are not UTF-8.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKS = re.compile(f"[{OUTER}{INNER}{INSIDE}]")
+
+
+class Piece(NamedTuple):
+    text: str
+    stages: int  # how many stages start a chunk here
+    inside: bool  # whether the start really lies inside the first character
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(_escape, text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code & 0xFF:02x}" if code < 0x80 or 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
+
+
+def split(segmented: "Segmented") -> list[Piece]:
+    """One piece a chunk, but characters are kept whole: a start inside one is drawn in front of it."""
+    text = segmented.document.text
+    stages: dict[int, int] = {}
+    for stage, starts in enumerate(segmented.starts, 1):
+        stages |= {_character_start(text, start): stage for start in starts}
+    exact = set(segmented.starts[0])
+    return [
+        Piece(printable(text[start:end].decode("utf-8", "surrogateescape")), stages[start], start not in exact)
+        for start, end in pairwise([*sorted(stages), len(text)])
+    ]
+
+
+def _character_start(text: bytes, offset: int) -> int:
+    if text[offset] & 0xC0 == 0x80:
+        for start in range(offset - 1, max(offset - 4, -1), -1):
+            character = text[start : start + 4].decode("utf-8", "surrogateescape")[0]
+            if start + len(character.encode("utf-8", "surrogateescape")) > offset:
+                return start
+    return offset
+
+
+def marked(segmented: "Segmented") -> str:
+    """Marks that the text itself holds are escaped."""
+    parts = []
+    for piece in split(segmented):
+        parts += [INSIDE if piece.inside else INNER if piece.stages > 1 else OUTER, _MARKS.sub(_escape, piece.text)]
+    return "".join(parts[1:])

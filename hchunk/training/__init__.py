@@ -1,0 +1,1 @@
+"""Planning, the loop, the optimiser and checkpoints."""

@@ -1,0 +1,135 @@
+"""Fills in what a config leaves open, and sizes every arm without allocating it."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from hchunk.config import ArmConfig, Config, TokenizerConfig
+from hchunk.data.corpus import Corpus
+from hchunk.data.sources import absolute
+from hchunk.errors import HchunkError
+from hchunk.evaluation.cautions import about_training
+from hchunk.layout import MAX_BLOCKS
+from hchunk.models.folder import Reader
+from hchunk.models.sequences import pack
+from hchunk.tokenizers import BPE
+
+log = logging.getLogger("hchunk")
+
+SAMPLE_BYTES = 1_000_000
+MISMATCH_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class ArmPlan:
+    reader: Reader  # with no weights
+    flops_per_byte: float
+    bytes_per_unit: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # resolved
+    corpus: Corpus
+    arms: dict[str, ArmPlan]
+    warnings: list[str]
+
+    def batch_bytes(self, name: str) -> int:
+        return self.config.training_of(self.config.arms[name]).batch_size * self.config.context
+
+    def summary(self) -> dict[str, Any]:
+        first = next(iter(self.arms.values()))
+        arms, warnings = {}, list(self.warnings)
+        for name, arm in self.arms.items():
+            read = self.config.flops / arm.flops_per_byte
+            steps, epochs = round(read / self.batch_bytes(name)), read / self.corpus.train.total_bytes
+            arms[name] = arm.reader.sizes() | {
+                "bytes_per_unit": arm.bytes_per_unit,
+                "flops_per_byte": arm.flops_per_byte,
+                "mismatch": arm.flops_per_byte / first.flops_per_byte - 1,
+                "steps": steps,
+                "bytes_trained": round(read),
+                "epochs": epochs,
+            }
+            warnings += [f"{name}: {caution}" for caution in about_training(arm.reader, epochs, steps)]
+        return {"flops": self.config.flops, "corpus": self.corpus.sizes(), "arms": arms, "warnings": warnings}
+
+
+def make_plan(config: Config, corpus: Corpus) -> Plan:
+    sample = corpus.train.sample(max(SAMPLE_BYTES, config.context))
+
+    @cache
+    def trained(settings: TokenizerConfig) -> BPE:
+        log.info("Training a BPE of %s tokens", f"{settings.vocab_size:,}")
+        return BPE.train(corpus.train.sample(settings.max_bytes), settings.vocab_size)
+
+    shared = trained(next((arm.tokenizer for arm in config.arms.values() if arm.tokenizer), TokenizerConfig()))
+    rate = round(sum(map(len, sample)) / sum(map(len, shared.encode(sample))), 3)
+    arms: dict[str, ArmPlan] = {}
+    for name, arm in config.arms.items():
+        bpe = trained(arm.tokenizer) if arm.tokenizer else shared
+        if arm.chunker and arm.needs_rate:
+            if rate <= 1:
+                raise HchunkError(f"arms.{name}: the BPE merges nothing, so set chunker.bytes_per_chunk yourself.")
+            arm = arm.model_copy(update={"chunker": arm.chunker.model_copy(update={"bytes_per_chunk": rate})})
+        if arm.layout.open:
+            arm = _match(name, arm, bpe, config.context, sample, next(iter(arms.values())).flops_per_byte)
+        arms[name] = _size(arm, bpe, config.context, sample)
+
+    splits = {key: getattr(config.data, key) for key in ("train", "validation", "test")}
+    data = config.data.model_copy(update={key: paths and list(map(absolute, paths)) for key, paths in splits.items()})
+    resolved = config.model_copy(update={"data": data, "arms": {name: arm.reader.arm for name, arm in arms.items()}})
+    plan = Plan(resolved, corpus, arms, corpus.warnings + _fairness(arms, sample))
+    for name, sized in arms.items():
+        if config.flops < (step := sized.flops_per_byte * plan.batch_bytes(name)):
+            raise HchunkError(
+                f"flops: the budget of {config.flops:.3g} is too small for one step of {name}, which takes {step:.3g}. "
+                "Raise flops, or lower training.batch_size."
+            )
+    return plan
+
+
+def _size(arm: ArmConfig, bpe: BPE, context: int, sample: list[bytes]) -> ArmPlan:
+    reader = Reader.build(arm, bpe, context, "meta")
+    levels = reader.network.expected_levels(pack(reader.tokenizer.encode(sample)))
+    size = sum(map(len, sample))
+    return ArmPlan(reader, reader.network.training_flops(levels) / size, size / int(levels[-1].sum()))
+
+
+def _match(name: str, arm: ArmConfig, bpe: BPE, context: int, sample: list[bytes], target: float) -> ArmConfig:
+    """Put in place of `*` the depth that comes closest to `target` FLOPs per byte."""
+
+    def at(depth: int) -> ArmConfig:
+        return arm.model_copy(update={"layout": arm.layout.at_depth(depth)})
+
+    one, two = (_size(at(depth), bpe, context, sample).flops_per_byte for depth in (1, 2))
+    block = two - one
+    if (outer := one - block) > target:
+        raise HchunkError(
+            f"arms.{name}.layout: {arm.layout} cannot match the first arm's {target:.3g} FLOPs a byte: the outer "
+            f"blocks alone cost {outer:.3g}. Make them fewer or narrower, or the first arm larger."
+        )
+    matched = at(max(1, round((target - outer) / block)))
+    if matched.layout.depth > MAX_BLOCKS:
+        raise HchunkError(
+            f"arms.{name}.layout: matching the first arm takes over {MAX_BLOCKS} blocks. Raise its width."
+        )
+    return matched
+
+
+def _fairness(arms: dict[str, ArmPlan], sample: list[bytes]) -> list[str]:
+    warnings = []
+    first, baseline = next(iter(arms.items()))
+    for name, arm in arms.items():
+        if abs((ratio := arm.flops_per_byte / baseline.flops_per_byte) - 1) > MISMATCH_TOLERANCE:
+            warnings.append(
+                f"{name}: costs {ratio:.2f} times {first}'s FLOPs a byte, so they read different amounts of text."
+            )
+    valid = sum(len(window.decode(errors="ignore").encode()) for window in sample) / sum(map(len, sample))
+    if valid < 0.99 and any(arm.reader.arm.tokenizer for arm in arms.values()):
+        warnings.append(
+            f"{1 - valid:.0%} of the training bytes are not UTF-8. A BPE cannot merge those, which handicaps it: "
+            "convert the corpus to UTF-8."
+        )
+    return warnings
