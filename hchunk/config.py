@@ -87,6 +87,7 @@ class TrainingConfig(Section):
     clip: Positive = 1
 
 
+TOKEN_NGRAMS = [2]
 PAPER_RECIPE: dict[str, Any] = {"ngrams": [], "projections": False, "identity_skip": False}
 PAPER_CHUNKER: dict[str, Any] = {"guidance": 0, "ratio_weight": 0.03}
 
@@ -115,7 +116,7 @@ class ArmConfig(Section):
         if not isinstance(given, dict):
             return given
         paper = given.get("recipe") == "paper"
-        defaults = PAPER_RECIPE if paper else {} if given.get("tokenizer") is None else {"ngrams": []}
+        defaults = PAPER_RECIPE if paper else {} if given.get("tokenizer") is None else {"ngrams": TOKEN_NGRAMS}
         chunker, layout = given.get("chunker"), given.get("layout")
         if chunker is None and isinstance(layout, list) and len(layout) > 1:
             chunker = {}

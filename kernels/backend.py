@@ -15,7 +15,6 @@ except ImportError:
 
 __all__ = ["fast_gpu", "jit", "launch", "tile", "tl", "uses_flash", "uses_triton"]
 
-Pointer = Any
 TILE_ELEMENTS = 4096
 
 

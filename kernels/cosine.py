@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Pointer, jit, launch, tile, tl, uses_triton
+from .backend import jit, launch, tile, tl, uses_triton
 
 
 def route(q: Tensor, k: Tensor, position: Tensor) -> Tensor:
@@ -23,12 +23,12 @@ def reference(q: Tensor, k: Tensor, position: Tensor) -> Tensor:
 
 @jit
 def _kernel(
-    q: Pointer,
-    k: Pointer,
-    position: Pointer,
-    p: Pointer,
-    grad_q: Pointer,
-    grad_k: Pointer,
+    q: tl.tensor,
+    k: tl.tensor,
+    position: tl.tensor,
+    p: tl.tensor,
+    grad_q: tl.tensor,
+    grad_k: tl.tensor,
     length: int,
     width: int,
     BACKWARD: tl.constexpr,

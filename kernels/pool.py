@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Pointer, jit, launch, tile, tl, uses_triton
+from .backend import jit, launch, tile, tl, uses_triton
 
 
 def pool(x: Tensor, starts: Tensor, position: Tensor, mode: str) -> Tensor:
@@ -37,11 +37,11 @@ def reference(x: Tensor, lows: Tensor, highs: Tensor, maximum: bool) -> Tensor:
 
 @jit
 def _kernel(
-    x: Pointer,
-    lows: Pointer,
-    highs: Pointer,
-    out: Pointer,
-    grad_x: Pointer,
+    x: tl.tensor,
+    lows: tl.tensor,
+    highs: tl.tensor,
+    out: tl.tensor,
+    grad_x: tl.tensor,
     chunks: int,
     width: int,
     MAXIMUM: tl.constexpr,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Pointer, jit, launch, tile, tl, uses_triton
+from .backend import jit, launch, tile, tl, uses_triton
 from .recurrence import recurrence
 
 # A start has p > 0.5, so older chunks weigh under 2**-32, and a block of chunks needs no more history than this.
@@ -37,13 +37,13 @@ def reference(z: Tensor, weight: Tensor, carry: Tensor, gain: Tensor, bounds: Te
 
 @jit
 def _forward(
-    z: Pointer,
-    weight: Pointer,
-    carry: Pointer,
-    gain: Pointer,
-    bounds: Pointer,
-    out: Pointer,
-    smooth: Pointer,
+    z: tl.tensor,
+    weight: tl.tensor,
+    carry: tl.tensor,
+    gain: tl.tensor,
+    bounds: tl.tensor,
+    out: tl.tensor,
+    smooth: tl.tensor,
     chunks: int,
     width: int,
     HALO: tl.constexpr,
@@ -75,12 +75,12 @@ def _forward(
 
 @jit
 def _spread_backward(
-    grad: Pointer,
-    gain: Pointer,
-    bounds: Pointer,
-    smooth: Pointer,
-    grad_smooth: Pointer,
-    grad_gain: Pointer,
+    grad: tl.tensor,
+    gain: tl.tensor,
+    bounds: tl.tensor,
+    smooth: tl.tensor,
+    grad_smooth: tl.tensor,
+    grad_gain: tl.tensor,
     width: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -105,14 +105,14 @@ def _spread_backward(
 
 @jit
 def _smooth_backward(
-    grad_smooth: Pointer,
-    z: Pointer,
-    weight: Pointer,
-    carry: Pointer,
-    smooth: Pointer,
-    grad_z: Pointer,
-    grad_weight: Pointer,
-    grad_carry: Pointer,
+    grad_smooth: tl.tensor,
+    z: tl.tensor,
+    weight: tl.tensor,
+    carry: tl.tensor,
+    smooth: tl.tensor,
+    grad_z: tl.tensor,
+    grad_weight: tl.tensor,
+    grad_carry: tl.tensor,
     chunks: int,
     width: int,
     HALO: tl.constexpr,

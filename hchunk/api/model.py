@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from itertools import chain, islice
 from pathlib import Path
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
@@ -69,8 +70,9 @@ def export_boundaries(
 
     notices: list[str] = []
     documents = read_documents(sources, reading(field, data_format), notices, path)
+    first = list(islice(documents, 1))  # So that a wrong path is reported before anything is written.
     beside = None if reader.arm.tokenizer else reader.bpe
-    export = Export(segment(reader, documents, model._precision), probabilities, beside)
+    export = Export(segment(reader, chain(first, documents), model._precision), probabilities, beside)
     if path is None:
         FORMATS[name].write(export, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -42,12 +42,12 @@ def claimed(out: Path, plan: Plan) -> Iterator[None]:
     with lock:
         check_free(out)
         identity = {"corpus": plan.corpus.hash} | plan.config.model_dump(exclude=MAY_CHANGE)
-        if any(is_model(arm) or (arm / CHECKPOINT).exists() for arm in out.iterdir()):
-            if changed := list(_differences(read_json(out / UNFINISHED), identity)):
-                raise HchunkError(
-                    f"{out}: holds an unfinished run that differs in: {', '.join(changed)}. "
-                    "Repeat its command to resume it, or choose another --out."
-                )
+        has_work = any(is_model(arm) or (arm / CHECKPOINT).exists() for arm in out.iterdir())
+        if has_work and (changed := list(_differences(read_json(out / UNFINISHED), identity))):
+            raise HchunkError(
+                f"{out}: holds an unfinished run that differs in: {', '.join(changed)}. "
+                "Repeat its command to resume it, or choose another --out."
+            )
         write_json(out / UNFINISHED, identity)
         write_text(out / "config.yaml", to_yaml(plan.config))
         yield

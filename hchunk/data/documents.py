@@ -34,10 +34,9 @@ def read_documents(
 ) -> Iterator[Document]:
     """Every document that has text, each file once. What is passed over is counted in `notices`."""
     found = [(source, find_files(source, notices, leave_out)) for source in sources]
-    seen: set[Path] = set()
-    for source, files in found:
-        fresh = [file for file in files if file.resolve() not in seen]
-        seen.update(file.resolve() for file in fresh)
+    seen: dict[Path, tuple[int, Path]] = {}
+    for number, (source, files) in enumerate(found):
+        fresh = [file for file in files if seen.setdefault(file.resolve(), (number, file)) == (number, file)]
         kept = empty = 0
         for document in (document for file in fresh for document in _read_file(file, reading)):
             if document.text:

@@ -20,7 +20,7 @@ def about_training(reader: Reader, epochs: float, steps: int) -> Iterator[str]:
             "Its sample of the corpus has no more pairs to merge."
         )
     if epochs > MANY_EPOCHS:
-        yield f"{epochs:,.1f} epochs over a small corpus, so the result is mostly about overfitting. Add text, or lower flops."
+        yield f"{epochs:,.1f} epochs over a small corpus, so overfitting may decide. Add text, or lower flops."
     if steps < FEW_STEPS:
         yield f"only {steps} steps, too few to say much. Raise flops, or lower training.batch_size."
 

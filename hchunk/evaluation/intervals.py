@@ -26,13 +26,13 @@ def groups(windows: Windows) -> Ids:
 
 def margin(bits: Floats, sizes: Ids, group: Ids) -> float | None:
     """Half the interval's width, from each window's difference in bits and its bytes. One group gives None."""
-    bits, total = np.bincount(group, bits), np.bincount(group, sizes)
+    summed, total = np.bincount(group, bits), np.bincount(group, sizes)
     n = len(total)
     if n < 2:
         return None
     random = np.random.default_rng(0)
     draws = (random.integers(n, size=n) for _ in range(RESAMPLES))
-    ratios = np.array([bits[drawn].sum() / total[drawn].sum() for drawn in draws])
+    ratios = np.array([summed[drawn].sum() / total[drawn].sum() for drawn in draws])
     # The bootstrap's own percentiles are too narrow for few groups; Student's t and n / (n - 1) make up for it.
     return float(student_t(0.975, n - 1) * np.sqrt(n / (n - 1)) * ratios.std())
 

@@ -41,7 +41,8 @@ class Stride(Chunker):
 
     def __init__(self, arm: ArmConfig, level: int) -> None:
         super().__init__(arm, level)
-        assert arm.chunker is not None and arm.chunker.bytes_per_chunk is not None, "the plan sets the rate"
+        assert arm.chunker is not None
+        assert arm.chunker.bytes_per_chunk is not None, "the plan sets the rate"
         self.config = arm.chunker
         self.target: float = arm.chunker.bytes_per_chunk ** (1 / arm.layout.stages)
 
@@ -94,7 +95,8 @@ class Learned(Stride):
 
     def observe(self, chunks: Chunks, rise: Tensor) -> None:
         self.share.fill_(len(chunks.starts) / len(chunks.p))
-        self.threshold.copy_(rise.sort().values[int(len(rise) * (1 - 1 / self.target))].clamp(max=1e4))
+        wanted = min(round(len(rise) / self.target), len(rise) - 1)
+        self.threshold.copy_(rise.sort(descending=True).values[wanted].clamp(max=1e4))
 
     def flops(self, lengths: Ids) -> int:
         return 2 * (self.query.numel() + self.key.numel()) * int(lengths.sum())

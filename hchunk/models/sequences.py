@@ -45,7 +45,7 @@ class Chunks:
 
 
 def pack(windows: Sequence[Ids], *, read_last: bool = False) -> Tensor:
-    """The model's input: each window behind a start symbol. No prediction follows the last unit, so scoring omits it."""
+    """Each window behind a start symbol. No prediction follows the last unit, so scoring does not read it."""
     return torch.from_numpy(
         np.concatenate([part for ids in windows for part in ([START], ids if read_last else ids[:-1])])
     )

@@ -23,7 +23,7 @@ class Export:
 
     def records(self) -> Iterator[dict[str, Any]]:
         for each in self.documents:
-            record = {
+            record: dict[str, Any] = {
                 "id": each.document.id,
                 "length": len(each.document.text),
                 "starts": each.starts,

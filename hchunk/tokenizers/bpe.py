@@ -40,7 +40,8 @@ def _runs(text: bytes) -> list[str]:
 class BPE(Tokenizer):
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self.backend = backend
-        names = [backend.id_to_token(each) for each in range(backend.get_vocab_size())]
+        by_id = {each: name for name, each in backend.get_vocab().items()}
+        names = [by_id[each] for each in range(len(by_id))]
         super().__init__([name.translate(_TO_LATIN_1).encode("latin-1") for name in names])
         ids = {piece: each for each, piece in enumerate(self.pieces)}
         self._byte_ids = [ids[bytes([value])] for value in range(256)]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from lightning_fabric import Fabric
-from lightning_fabric.plugins.environments import LightningEnvironment
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from torch import Tensor
 
 from hchunk.config import ArmConfig, Config

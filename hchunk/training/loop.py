@@ -71,7 +71,8 @@ def _steps(plan: Plan, name: str, learner: Learner, progress: Progress) -> Itera
         seconds = time.perf_counter() - started
         if not math.isfinite(bits):
             raise HchunkError(
-                f"{name}: the loss is not finite at step {progress.steps + 1}. Lower training.muon_lr and training.adamw_lr."
+                f"{name}: the loss is not finite at step {progress.steps + 1}. "
+                "Lower training.muon_lr and training.adamw_lr."
             )
         progress.add(len(windows), size, learner.reader.network.training_flops(levels), seconds)
 

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is imported, so one process has either the interpreter or the compiler.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import hchunk
+from tests.helpers import write_config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
+    ):
+        pytest.skip("needs a GPU of compute capability 8.0 or later")
+
+
+@pytest.fixture
+def config(tmp_path):
+    return write_config(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """A finished run of a BPE arm and an H-Net. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("shared")
+    hchunk.train(write_config(folder), ["flops=2.5e10"], out=folder / "run")
+    return folder / "run"

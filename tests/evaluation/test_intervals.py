@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from hchunk.data.documents import Document
+from hchunk.data.windows import Windows
+from hchunk.evaluation import intervals
+from hchunk.evaluation.intervals import groups, margin, student_t
+
+
+@pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (9, 2.262), (19, 2.093), (10_000, 1.960)])
+def test_students_t_agrees_with_the_tables(freedom, tabled):
+    assert student_t(0.975, freedom) == pytest.approx(tabled, abs=2e-3)
+
+
+def test_equal_documents_give_the_textbook_paired_interval():
+    differences = np.random.default_rng(0).normal(size=20)
+    expected = 2.093 * differences.std(ddof=1) / 20**0.5
+    assert margin(100 * differences, np.full(20, 100), np.arange(20)) == pytest.approx(expected, rel=0.04)
+
+
+def test_the_interval_covers_the_truth_95_times_in_100_when_a_documents_windows_are_alike(monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 200)
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        group = np.repeat(np.arange(12), random.integers(5, 30, size=12))
+        sizes = np.full(len(group), 100)
+        bits = sizes * (0.1 + random.normal(0, 0.05, 12)[group] + random.normal(0, 0.02, len(group)))
+        covered += abs(bits.sum() / sizes.sum() - 0.1) <= margin(bits, sizes, group)
+    assert 0.92 <= covered / 400 <= 0.98
+
+
+def windows(*sizes):
+    return Windows([Document("", b"x" * size) for size in sizes], 10)
+
+
+def test_documents_are_resampled_whole_and_blocks_stand_in_for_under_ten():
+    assert groups(windows(*[30] * 10)).tolist() == np.repeat(np.arange(10), 3).tolist()
+    assert groups(windows(1000)).tolist() == np.repeat(np.arange(20), 5).tolist()
+    assert groups(windows(990, 5, 5)).tolist()[-3:] == [19, 20, 21]
+
+
+def test_one_window_gives_no_interval():
+    assert margin(np.ones(1), np.ones(1), groups(windows(5))) is None

@@ -1,0 +1,83 @@
+import json
+import random
+
+import torch
+
+from hchunk.config import ArmConfig
+from hchunk.models.folder import Reader
+from hchunk.tokenizers import BPE
+
+AWKWARD = {
+    "crlf": b"one\r\ntwo\r\n\r\n" * 9,
+    "nul": b"\0a\0\0b\0" * 20,
+    "fe-ff": b"\xff\xfe\xff x\xfe" * 20,
+    "emoji": "👩‍👩‍👧 🙂🙂 ok".encode() * 6,
+    "chinese": "學而時習之不亦說乎".encode() * 8,
+    "invalid": b"caf\xe9 \xe4\xb8 \x80\x80\x80\x80\x80 \xed\xa0\xbd \xf0\x9f" * 6,
+    "special": b"<|endoftext|><s></s>[UNK]",
+    "one-byte": b"x",
+}
+
+
+def prose(seed, words=400):
+    """Made-up words with Zipf frequencies: enough structure for a tiny model to learn."""
+    spelling = random.Random(0)
+    lexicon = ["".join(spelling.choices("etaoinshrdlu", k=spelling.randint(2, 7))) for _ in range(120)]
+    return " ".join(random.Random(seed).choices(lexicon, [1 / rank for rank in range(1, 121)], k=words)) + ".\n"
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"id": f"d{n}", "text": text}) + "\n" for n, text in enumerate(texts)))
+    return path
+
+
+def write_config(folder):
+    write_jsonl(folder / "corpus.jsonl", [prose(seed, 120) for seed in range(240)])
+    (folder / "tiny.yaml").write_text(f"""
+data: {{train: {folder / "corpus.jsonl"}}}
+flops: 2e9
+context: 64
+device: cpu
+curve: {{points: 3, max_bytes: 2000}}
+training: {{batch_size: 8}}
+arms:
+  bpe:
+    tokenizer: {{kind: bpe, vocab_size: 320}}
+    layout: [T3]
+    width: [32]
+    ngram_rows: 1024
+  hnet:
+    layout: [C1, [T*], W1]
+    width: [16, 32]
+    ngram_rows: 2048
+    attention_window: 8
+""")
+    return folder / "tiny.yaml"
+
+
+TINY_BPE = BPE.train([prose(0, 2000).encode()], 320)
+
+
+def random_reader(context=96, **keys):
+    """Every weight is random: the zeros that training starts from would hide a leak."""
+    arm = ArmConfig.model_validate({"ngram_rows": 97, "attention_window": 5, "state_size": 8} | keys)
+    torch.manual_seed(0)
+    reader = Reader.build(arm, TINY_BPE, context, "cpu")
+    with torch.no_grad():
+        for weight in reader.network.parameters():
+            weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
+    return reader
+
+
+def arm_keys(block, stages, chunker="learned", pooling="select", **keys):
+    layout = [f"{block}1"]
+    for _ in range(stages):
+        layout = [f"{block}1", layout, f"{block}1"]
+    if stages:
+        rate = None if chunker == "space" else 2.0**stages
+        keys["chunker"] = {"kind": chunker, "pooling": pooling, "bytes_per_chunk": rate}
+    return {"layout": layout, "width": [16, 24, 24, 32][: stages + 1], **keys}
+
+
+def positions(lengths):
+    return torch.cat([torch.arange(length) for length in lengths])

@@ -1,0 +1,132 @@
+"""The references, against plain loops."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from hchunk.kernels.attention import attend, flash
+from hchunk.kernels.cosine import route
+from hchunk.kernels.pool import pool
+from hchunk.kernels.scan import scan
+from hchunk.kernels.spread import spread
+from tests.helpers import positions
+from tests.kernels.cases import SHAPES, routing, values_and_gradients
+
+LENGTHS = [[1], [64], [65, 63, 1, 2], [5, 300, 64, 20]]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_same(ours, loop, inputs, tolerance=1e-4):
+    inputs = [each.requires_grad_() for each in inputs]
+    for a, b in zip(values_and_gradients(ours, inputs), values_and_gradients(loop, inputs), strict=True):
+        assert_close(a, b, rtol=tolerance, atol=tolerance)
+
+
+def test_routing_is_half_of_one_minus_the_cosine():
+    position = positions([4, 1, 6])
+
+    def loop(q, k):
+        return torch.stack(
+            [(1 - F.cosine_similarity(q[t - 1], k[t], 0)) / 2 if position[t] else torch.tensor(1.0) for t in range(11)]
+        )
+
+    assert_same(lambda q, k: route(q, k, position), loop, [torch.randn(11, 7), torch.randn(11, 7)])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("mode", ["select", "mean", "max"])
+def test_pooling_covers_the_positions_up_to_each_start(mode, shape):
+    lengths, share, width = SHAPES[shape]
+    p, starts, position = routing(lengths, share)
+
+    def loop(x):
+        rows, waiting = [], []
+        for t in range(len(x)):
+            waiting = [*waiting, x[t]] if position[t] else [x[t]]
+            if p[t] > 0.5:
+                block = torch.stack(waiting)
+                rows.append({"select": x[t], "mean": block.mean(0), "max": block.amax(0)}[mode])
+                waiting = []
+        return torch.stack(rows)
+
+    assert_same(lambda x: pool(x, starts, position, mode), loop, [torch.randn(len(p), width).round()])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_smoothing_and_spreading_agree_with_a_plain_loop(shape):
+    lengths, share, width = SHAPES[shape]
+    p, starts, position = routing(lengths, share)
+
+    def loop(z, p):
+        rows, chunks, s = [], iter(z), 0
+        for t in range(len(p)):
+            if p[t] > 0.5:
+                weight = p[t].clamp(1e-4, 1 - 1e-4)
+                s = weight * next(chunks) + (1 - weight) * (s if position[t] else 0)
+            confidence = max(p[t], 1 - p[t])
+            rows.append(s * (confidence + (1 - confidence).detach()))
+        return torch.stack(rows)
+
+    assert_same(lambda z, p: spread(z, p, starts, position), loop, [torch.randn(len(starts), width), p])
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("strength", [0.002, 3])
+def test_the_mamba_scan_agrees_with_a_plain_loop(lengths, strength):
+    position, total = positions(lengths), sum(lengths)
+
+    def loop(x, log_decay, b, c):
+        rows, state = [], 0
+        for t in range(total):
+            state = log_decay[t].exp()[:, None, None] * (state if position[t] else 0) + x[t][..., None] * b[t]
+            rows.append(state @ c[t])
+        return torch.stack(rows)
+
+    inputs = [torch.randn(total, 2, 3), -strength * torch.rand(total, 2), torch.randn(total, 5), torch.randn(total, 5)]
+    assert_same(lambda *a: scan(*a, position, max(lengths)), loop, [each.double() for each in inputs], 1e-3)
+
+
+def attention_loop(position, window):
+    def loop(q, k, v):
+        rows = []
+        for t in range(len(q)):
+            seen = slice(t - min(int(position[t]), (window or len(q)) - 1), t + 1)
+            weights = (torch.einsum("hd,shd->hs", q[t], k[seen]).float() / q.shape[-1] ** 0.5).softmax(-1)
+            rows.append(torch.einsum("hs,shd->hd", weights, v[seen].float()))
+        return torch.stack(rows).to(q.dtype)
+
+    return loop
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("window", [None, 1, 7, 64])
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        ("cpu", torch.float32, 1e-4),
+        pytest.param("cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 0.1, marks=pytest.mark.gpu),
+    ],
+)
+def test_attention_agrees_with_a_plain_loop(lengths, window, device, dtype, tolerance):
+    position = positions(lengths).to(device)
+    offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    inputs = [torch.randn(sum(lengths), 2, 8, device=device, dtype=dtype) for _ in range(3)]
+    assert_same(
+        lambda *a: attend(*a, offsets, position, max(lengths), window),
+        attention_loop(position, window),
+        inputs,
+        tolerance,
+    )
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_accepts_our_call(window):
+    q = torch.empty(10, 2, 8, device="meta", dtype=torch.bfloat16, requires_grad=True)
+    out = flash(q, q, q, torch.empty(3, device="meta", dtype=torch.int32), 7, window)
+    assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+
+import hchunk
+from hchunk import HchunkError
+
+
+@pytest.fixture
+def copy(run, tmp_path):
+    return shutil.copytree(run / "bpe", tmp_path / "elsewhere")
+
+
+@pytest.mark.parametrize("arm", ["bpe", "hnet"])
+def test_a_model_folder_works_alone(run, tmp_path, arm):
+    moved = shutil.copytree(run / arm, tmp_path / "moved")
+    assert sorted(file.name for file in moved.iterdir()) == [
+        "config.json",
+        "metrics.csv",
+        "model.safetensors",
+        "tokenizer.json",
+    ]
+    assert (
+        hchunk.load(moved).score("some text").bits.tolist() == hchunk.load(run / arm).score(b"some text").bits.tolist()
+    )
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_truncated_file_is_named(copy, name):
+    (copy / name).write_bytes((copy / name).read_bytes()[:200])
+    with pytest.raises(HchunkError, match=name):
+        hchunk.load(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", lambda c: c.update(format_version=2), "format_version 2.*Upgrade"),
+        ("config.json", lambda c: c["arm"].update(width=[65536]), "does not fit config.json"),
+        ("config.json", lambda c: c["arm"].update(layout=["T99999"]), "at most 1024 blocks"),
+        ("config.json", lambda c: c["arm"].update(layout=["T*"]), "not filled in"),
+        ("tokenizer.json", lambda c: c.update(normalizer={"type": "Lowercase"}), "changes the text"),
+    ],
+)
+def test_an_edited_folder_is_refused(copy, name, change, message):
+    content = json.loads((copy / name).read_text())
+    change(content)
+    (copy / name).write_text(json.dumps(content))
+    with pytest.raises(HchunkError, match=message):
+        hchunk.load(copy).score("Upper")
+
+
+def test_loading_a_run_names_its_models(run):
+    with pytest.raises(HchunkError, match=r"Name one of its models: .*bpe, .*hnet"):
+        hchunk.load(run)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from hchunk.config import TrainingConfig
+from hchunk.training.optimizer import Muon, build_optimizers, orthogonalise, schedule
+from tests.helpers import arm_keys, random_reader
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 48), (1, 48, 16)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    values = u.mT @ orthogonalise(matrices) @ vh.mT
+    torch.testing.assert_close(values, torch.eye(16).expand_as(values), rtol=0.35, atol=1e-3)
+
+
+def test_muon_agrees_with_torchs():
+    torch.manual_seed(0)
+    ours = [torch.randn(shape) for shape in ((24, 8), (24, 8), (8, 24))]
+    theirs = [each.clone() for each in ours]
+    optimizers = (
+        Muon([{"params": ours, "lr": 0.1, "weight_decay": 0.2}]),
+        torch.optim.Muon(theirs, lr=0.1, weight_decay=0.2),
+    )
+    for _ in range(4):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0.01)
+
+
+def test_every_weight_has_one_optimiser_and_its_levels_rate():
+    network = random_reader(**arm_keys("M", 2)).network
+    found = [
+        (weight, type(optimizer).__name__, group["peak"])
+        for optimizer in build_optimizers(network, TrainingConfig(muon_lr=1, adamw_lr=0.01), [3, 2, 0.5])
+        for group in optimizer.param_groups
+        for weight in group["params"]
+    ]
+    rates = {weight: (kind, pytest.approx(rate)) for weight, kind, rate in found}
+    assert len(found) == len(rates) == len(list(network.parameters()))
+    stage = network.stage
+    assert rates[network.embedding.ngrams] == ("AdamW", 0.01 * 3 * 20)
+    assert rates[network.head.weight] == ("AdamW", 0.01 * 3)
+    assert rates[stage.inner.chunker.key] == ("AdamW", 0.01 * 2 * 0.2)
+    assert rates[stage.decoder.blocks[0].layers[0].convolution.taps] == ("AdamW", 0.01 * 3)
+    assert rates[stage.decoder.blocks[0].layers[1].up.weight] == ("Muon", 3)
+    assert rates[stage.inner.inner.stack.blocks[0].layers[0].out.weight] == ("Muon", 0.5)
+
+
+def test_the_schedule_warms_up_holds_and_decays():
+    settings = TrainingConfig(warmup=0.1, decay=0.5)
+    assert [schedule(share, settings) for share in (0.05, 0.1, 0.5, 0.75, 1, 1.1)] == pytest.approx(
+        [0.5, 1, 1, 0.5, 0, 0]
+    )
+    assert schedule(0.001, TrainingConfig(warmup=0, decay=0)) == 1

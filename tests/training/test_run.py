@@ -1,0 +1,189 @@
+import json
+import math
+from collections import Counter, defaultdict
+
+import pytest
+import torch
+from filelock import FileLock
+
+import hchunk
+from hchunk import HchunkError
+from hchunk.config_file import read_config
+from hchunk.models.network import Network
+from hchunk.training.learner import Learner
+from hchunk.training.metrics import read_metrics
+from tests.helpers import prose, write_jsonl
+
+
+def results_of(run):
+    return json.loads((run / "results.json").read_text())
+
+
+def test_a_run_holds_what_the_contract_lists(run):
+    assert sorted(each.name for each in run.iterdir()) == ["bpe", "config.yaml", "hnet", "report.html", "results.json"]
+    results = results_of(run)
+    assert results["format_version"] == json.loads((run / "hnet/config.json").read_text())["format_version"] == 1
+    assert {"comparisons", "warnings", "corpus", "versions", "hardware"} < set(results)
+    for arm in results["arms"].values():
+        assert {"bytes_per_unit", "bytes_trained", "epochs", "seconds", "parameters", "vocab_size"} < set(arm)
+        assert arm["flops"] == pytest.approx(2.5e10, rel=0.002)
+        assert arm["bytes_scored"] == results["corpus"]["validation"]["bytes"]
+    (comparison,) = results["comparisons"]
+    a, b = (results["arms"][comparison[side]]["bits_per_byte"] for side in "ab")
+    assert comparison["low"] < comparison["difference"] == a - b < comparison["high"]
+
+
+def test_both_arms_learn_and_neither_beats_the_sources_entropy(run):
+    text = prose(777, 50_000)
+    words = Counter(text.split())
+    entropy = -sum(count * math.log2(count / 50_000) for count in words.values()) / len(text)
+    for arm in results_of(run)["arms"].values():
+        assert entropy < arm["bits_per_byte"] < 1.6 * entropy
+
+
+def test_the_router_holds_its_rate(run):
+    hnet = results_of(run)["arms"]["hnet"]
+    assert hnet["bytes_per_unit"] == pytest.approx(hnet["target_bytes_per_unit"], rel=0.05)
+
+
+def test_eval_repeats_the_runs_numbers(run):
+    again, results = hchunk.evaluate(run, device="cpu"), results_of(run)
+    assert again["comparisons"] == results["comparisons"]
+    assert all(arm.items() <= results["arms"][name].items() for name, arm in again["arms"].items())
+
+
+def test_the_saved_config_is_resolved_and_reads_back(run):
+    arm = read_config(run / "config.yaml").arms["hnet"]
+    assert str(arm.layout) == results_of(run)["arms"]["hnet"]["layout"]
+    assert arm.chunker.bytes_per_chunk == results_of(run)["arms"]["hnet"]["target_bytes_per_unit"]
+
+
+def test_arms_read_the_same_windows_and_are_charged_for_the_positions_that_they_had(config, tmp_path, monkeypatch):
+    seen, charged, step = defaultdict(list), Counter(), Learner.step
+
+    def spy(learner, batch, schedule):
+        ids, targets = batch
+        name = "bpe" if learner.reader.arm.tokenizer else "hnet"
+        seen[name] += map(learner.reader.tokenizer.decode, targets.tensor_split((ids == -1).nonzero()[1:, 0]))
+        charged[name] += Network.training_flops(learner.reader.network, learner.reader.network(ids).levels)
+        return step(learner, batch, schedule)
+
+    monkeypatch.setattr(Learner, "step", spy)
+    arms = hchunk.train(config, ["arms.hnet.training.batch_size=3"], out=tmp_path / "run")["arms"]
+    common = min(map(len, seen.values()))
+    assert common > 100
+    assert seen["bpe"][:common] == seen["hnet"][:common]
+    for name, arm in arms.items():
+        assert (arm["flops"], arm["bytes_trained"]) == (charged[name], sum(map(len, seen[name])))
+        rows = read_metrics(tmp_path / "run" / name)
+        assert [row["step"] for row in rows] == list(range(1, arm["steps"] + 1))
+        assert sum("validation_bits_per_byte" in row for row in rows) == 3
+
+
+def test_the_test_split_gives_the_verdict_and_touches_nothing_else(config, tmp_path):
+    test = write_jsonl(tmp_path / "test.jsonl", ["zq " * 3000])
+    results = hchunk.train(config, ["arms.hnet=null", f"data.test={test}"], out=tmp_path / "with")
+    hchunk.train(config, ["arms.hnet=null"], out=tmp_path / "without")
+    assert (results["split"], results["arms"]["bpe"]["bytes_scored"]) == ("test", 9000)
+    for name in ("tokenizer.json", "model.safetensors"):
+        assert (tmp_path / "with/bpe" / name).read_bytes() == (tmp_path / "without/bpe" / name).read_bytes()
+
+
+def test_the_tokenizer_never_sees_validation_text(config, tmp_path):
+    validation = write_jsonl(tmp_path / "validation.jsonl", ["zq " * 9000])
+    hchunk.train(config, ["arms.hnet=null", f"data.validation={validation}"], out=tmp_path / "run")
+    assert hchunk.load(tmp_path / "run/bpe").boundaries("zq") == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["device=cpu"],
+        ["device=cpu", "precision=bfloat16"],
+        pytest.param(["device=cuda"], marks=pytest.mark.gpu),
+        pytest.param(["device=cuda", "compile=false", "precision=float32"], marks=pytest.mark.gpu),
+    ],
+    ids=" ".join,
+)
+def test_every_kind_of_arm_trains_on_a_corpus_of_one_file(config, tmp_path, settings):
+    (tmp_path / "book.txt").write_text(prose(0, 8000))
+    small = "ngram_rows: 64, state_size: 8, attention_window: 8"
+    overrides = [
+        f"data.train={tmp_path / 'book.txt'}",
+        f"arms.bytes={{layout: [M1], width: 32, {small}}}",
+        f"arms.paper={{layout: [m1, [W1m1, [T1], m1], m1], width: [16, 16, 24], recipe: paper, {small}}}",
+        f"arms.stride={{layout: [C1, [T1], C1], width: [24, 16], chunker: {{kind: stride, pooling: mean}}, {small}}}",
+        f"arms.space={{layout: [C1, [T1], C1], width: [16, 32], chunker: {{kind: space, pooling: max}}, {small}}}",
+    ]
+    results = hchunk.train(config, [*overrides, "flops=3e9", *settings], out=tmp_path / "run")
+    assert len(results["comparisons"]) == 15
+    assert all(arm["bits_per_byte"] < 5 for arm in results["arms"].values())
+    assert results["arms"]["bytes"]["bytes_per_unit"] == 1
+    assert results["hardware"]["kernels"] == ("triton" if "device=cuda" in settings else "reference")
+
+
+def test_compiled_blocks_are_not_compiled_again_for_new_batches(config, tmp_path, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **keys: compile_(function, backend=backend, **keys))
+    counts, step = set(), Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *arguments: (counts.add(len(graphs)), step(*arguments))[1])
+    overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [W2], m1]", "arms.hnet.chunker.bytes_per_chunk=3"]
+    compiled = hchunk.train(config, [*overrides, "compile=true"], out=tmp_path / "compiled")["arms"]["hnet"]
+    assert counts == {len(graphs)} != {0}
+    eager = hchunk.train(config, overrides, out=tmp_path / "eager")["arms"]["hnet"]
+    assert compiled["bits_per_byte"] == pytest.approx(eager["bits_per_byte"], rel=0.01)
+
+
+def snapshot(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_finished_run_or_a_users_folder_is_never_overwritten(run, config):
+    for out, message in [(run, "finished run"), (run / "bpe", "not empty"), (config.parent, "not empty")]:
+        before = snapshot(out)
+        with pytest.raises(HchunkError, match=message):
+            hchunk.train(config, out=out)
+        assert snapshot(out) == before
+
+
+def test_two_runs_cannot_share_a_folder(config, tmp_path):
+    with FileLock(tmp_path / "run/.lock"), pytest.raises(HchunkError, match="another run"):
+        hchunk.train(config, out=tmp_path / "run")
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(config, tmp_path, monkeypatch):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    expected = hchunk.train(config, out=whole)["arms"]
+    steps, step = [], Learner.step
+
+    def failing(*arguments):
+        steps.append(None)
+        if len(steps) == expected["bpe"]["steps"] + 14:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(Learner, "step", failing)
+    with pytest.raises(KeyboardInterrupt):
+        hchunk.train(config, ["checkpoint_every=5"], out=broken)
+    with pytest.raises(HchunkError, match=r"differs in: training\.muon_lr"):
+        hchunk.train(config, ["training.muon_lr=0.5"], out=broken)
+    hchunk.train(config, out=broken)
+
+    assert len(steps) == expected["bpe"]["steps"] + expected["hnet"]["steps"] + 4
+    assert (broken / "hnet/model.safetensors").read_bytes() == (whole / "hnet/model.safetensors").read_bytes()
+    a, b = ([row | {"seconds": 0} for row in read_metrics(folder / "hnet")] for folder in (whole, broken))
+    assert a == b
+    assert {each.relative_to(broken) for each in snapshot(broken)} == {
+        each.relative_to(whole) for each in snapshot(whole)
+    }
+
+
+def test_divergence_stops_the_run_and_leaves_the_folder_free(config, tmp_path):
+    with pytest.raises(HchunkError, match="bpe: the loss is not finite at step"):
+        hchunk.train(config, ["training.adamw_lr=1e30"], out=tmp_path / "run")
+    assert hchunk.train(config, ["arms.hnet=null"], out=tmp_path / "run") == results_of(tmp_path / "run")
