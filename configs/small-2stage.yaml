@@ -8,6 +8,7 @@ arms:
     tokenizer: {kind: bpe, vocab_size: 8192}
     layout: [T8]
     width: [512]
+    ngrams: []
   hnet:
     layout: [C2, [W1, [T*], W1], C1W1]
     width: [256, 384, 512]

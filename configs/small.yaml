@@ -8,6 +8,7 @@ arms:
     tokenizer: {kind: bpe, vocab_size: 8192}
     layout: [T8]
     width: [512]
+    ngrams: []  # At this size, hashed token pairs cost a prototype time and gained it nothing.
   hnet:
     layout: [C2, [T*], C1W1]
     width: [256, 512]

@@ -133,6 +133,8 @@ class ArmConfig(Section):
         for width, heads in zip(self.width, self.heads or [1] * levels, strict=True):
             if width % (8 * heads):
                 raise ValueError(f"width {width} must be a multiple of 8" + (f" x {heads} heads" if self.heads else ""))
+            if self.heads and width // heads > 256:
+                raise ValueError(f"{heads} heads are too few for width {width}: a head is at most 256 wide")
         if self.layout.stages and self.tokenizer:
             raise ValueError("an arm has a tokenizer or a layout that chunks bytes, not both")
         if self.chunker and not self.layout.stages:

@@ -55,7 +55,9 @@ def read_config(source: PathLike, overrides: Iterable[str] = ()) -> Config:
         key, equals, value = override.partition("=")
         if not equals:
             raise HchunkError(f'"{override}": write an override as KEY=VALUE, such as flops=1e15.')
-        tree = _assign(tree, key.split("."), _parse(value, override))
+        # Anything else is taken as it stands: YAML would stumble over `*.txt`, and cut `books #2` short.
+        structured = value in ("", "null") or value[0] in "[{'\""
+        tree = _assign(tree, key.split("."), _parse(value, override) if structured else value)
     return validate(Config, tree, str(source))
 
 
@@ -80,7 +82,7 @@ def _parse(text: bytes | str, origin: str) -> Any:
         raise HchunkError(f"{origin}{line}: {error.problem}.") from None
     except yaml.reader.ReaderError as error:
         raise HchunkError(f"{origin}: not UTF-8 text ({error.reason}, at position {error.position}).") from None
-    except (RecursionError, ValueError) as error:
+    except (RecursionError, ValueError, KeyError, AttributeError) as error:  # The last three: a misused !!tag.
         raise HchunkError(f"{origin}: cannot be read as YAML ({error}).") from None
 
 

@@ -35,7 +35,11 @@ def uses_flash(device: torch.device) -> bool:
 
 
 def jit(function: Callable[..., None]) -> Any:
-    return function if triton is None else triton.jit(function)
+    if triton is None:
+        return function
+    # These change with every batch, and Triton would compile again when one happens to be a multiple of 16.
+    varying = [name for name in ("length", "chunks") if name in function.__annotations__]
+    return triton.jit(function, do_not_specialize=varying)
 
 
 def tile(width: int, most_columns: int | None = None) -> tuple[int, int]:

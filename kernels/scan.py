@@ -33,4 +33,6 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, position: Tensor, l
 
 
 def _spans(x: Tensor) -> Tensor:
-    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, -x.shape[0] % SPAN)).unflatten(0, (-1, SPAN))
+    """Never fewer than two, because torch.compile would compile again for a size of 1."""
+    spans = x.shape[0] // SPAN + 2
+    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, spans * SPAN - x.shape[0])).unflatten(0, (spans, SPAN))

@@ -66,6 +66,10 @@ def random_reader(context=96, **keys):
     with torch.no_grad():
         for weight in reader.network.parameters():
             weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
+        # Without their identity, routers keep over half the positions, so that even a third stage has several chunks.
+        for stage in reader.network.stages():
+            if hasattr(stage.chunker, "key"):
+                stage.chunker.key.sub_(1.2 * torch.eye(len(stage.chunker.key)))
     return reader
 
 

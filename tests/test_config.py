@@ -15,6 +15,11 @@ def test_values_are_read_by_their_keys_type(config):
     )
 
 
+@pytest.mark.parametrize("path", ["**/*.txt", "books #2", "a: b", "x=y"])
+def test_a_path_in_an_override_is_taken_as_it_stands(config, path):
+    assert read_config(config, [f"data.train={path}"]).data.train == [path]
+
+
 @pytest.mark.parametrize("preset", presets())
 def test_a_saved_config_reads_back_the_same(preset, tmp_path):
     read = read_config(preset, ["arms.hnet.training.muon_lr=0.01", "data.field='null'"])
@@ -64,11 +69,12 @@ def test_an_override_changes_one_of_two_arms_that_share_an_anchor(tmp_path):
         ("arms.hnet.layout=[C2, [X8], C2]", "'X8' is not a stack of blocks"),
         ("arms.hnet.layout=[C0, [T8], C2]", "'C0' is not a stack of blocks"),
         ("arms.hnet.layout=[C*, [T*], C2]", "only one count"),
-        ("arms.hnet.layout=&a [C1, *a, C1]", "at most 8 stages"),
+        ("arms.hnet.layout=[C1, &a [C1, *a, C1], C1]", "at most 8 stages"),
         ("arms.bpe.layout=[T*]", "the first arm, bpe, needs a real count"),
         ("arms.hnet.width=[16]", "arms.hnet: width needs one entry for each level"),
         ("arms.bpe.width=[30]", "multiple of 8"),
         ("arms.bpe.heads=3", "multiple of 8 x 3 heads"),
+        ("arms.bpe={layout: [T1], width: 512, heads: 1}", "at most 256 wide"),
         ("arms.bpe.chunker.kind=space", "no inner level"),
         ("arms.hnet.tokenizer.kind=bpe", "not both"),
         ("arms.hnet.chunker.kind=entropy", "'learned', 'stride' or 'space'"),

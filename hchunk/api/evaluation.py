@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
-from hchunk.api.run_folder import RESULTS
+from hchunk.api.run_folder import RESULTS, UNFINISHED
 from hchunk.data.corpus import read_held_out
 from hchunk.data.documents import read_documents
 from hchunk.data.windows import Windows
@@ -31,12 +31,14 @@ def evaluate(
     """
     one_of(PRECISIONS, "precision", precision)
     chosen = pick_device(device)
-    folders = _named([folder for path in listed(models) for folder in _model_folders(Path(path))])
+    models = listed(models)
+    folders = _named([folder for path in models for folder in _model_folders(Path(path))])
     if not folders:
         raise HchunkError("Name at least one run or model folder.")
     configs = {folder: read_model_config(folder) for folder in folders.values()}
     context = min(config.context for config in configs.values())
-    warnings = []
+    unfinished = [path for path in models if Path(path, UNFINISHED).exists()]
+    warnings = [f"{path}: the run is unfinished, and only its finished arms are scored." for path in unfinished]
     if any(config.context != context for config in configs.values()):
         warnings.append(f"These models differ in context. All are scored on windows of {context} bytes, the shortest.")
     if sources := listed(data):
@@ -48,6 +50,8 @@ def evaluate(
 
 
 def _model_folders(path: Path) -> list[Path]:
+    if path.is_file():
+        raise HchunkError(f"{path}: is a file, not a run or model folder. Each text to score needs its own --data.")
     if is_model(path):
         return [path]
     found = sorted(each.parent for each in path.glob("*/config.json"))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
 from hchunk.data.documents import Document, read_documents, to_bytes
+from hchunk.data.sources import find_files
 from hchunk.errors import HchunkError
 from hchunk.evaluation.boundaries import segment
 from hchunk.evaluation.scoring import Score, score_text
@@ -65,12 +66,12 @@ def export_boundaries(
         raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
     if path is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
-    if path and path.resolve() in {Path(source).resolve() for source in sources}:
+    if path and path.resolve() in {file.resolve() for source in sources for file in find_files(source, [])}:
         raise HchunkError(f"{path}: is also an input, and would be overwritten. Choose another --out.")
 
     notices: list[str] = []
-    documents = read_documents(sources, reading(field, data_format), notices, path)
-    first = list(islice(documents, 1))  # So that a wrong path is reported before anything is written.
+    documents = read_documents(sources, reading(field, data_format), notices)
+    first = list(islice(documents, 1))  # So that a bad file is reported before anything is written.
     beside = None if reader.arm.tokenizer else reader.bpe
     export = Export(segment(reader, chain(first, documents), model._precision), probabilities, beside)
     if path is None:

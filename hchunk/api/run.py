@@ -30,7 +30,7 @@ from hchunk.training.planning import Plan, make_plan
 
 log = logging.getLogger("hchunk")
 
-SAMPLE_BYTES = 500
+EXCERPT_BYTES = 500
 
 
 def plan(config: PathLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
     config, corpus = plan.config, plan.corpus
     results = compare(folders, corpus.held_out, device, "float32")
     windows = corpus.validation.sample(max(config.curve.max_bytes, config.context))
-    excerpt = Document("", pieces(max(windows[:8], key=len), SAMPLE_BYTES)[0])
+    excerpt = Document("", pieces(max(windows[:8], key=len), EXCERPT_BYTES)[0])
     samples = {}
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), read_model_config(folder).origin

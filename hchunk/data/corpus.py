@@ -48,8 +48,6 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
         list(read_documents(sources or [], data, warnings, leave_out))
         for sources in (data.train, data.validation, data.test)
     )
-    if not validation:
-        train, validation = hold_out(train, data.holdout_bytes)
     trained = {document.text for document in train}
     for name, documents in (("validation", validation), ("test", test)):
         if leaked := sum(document.text in trained for document in documents):
@@ -57,6 +55,8 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
                 f"{leaked:,} of {len(documents):,} {name} documents are also in the training text, "
                 "so their scores are too good. Remove them from data.train."
             )
+    if not validation:
+        train, validation = hold_out(train, data.holdout_bytes)
     return Corpus(
         Windows(train, context), Windows(validation, context), Windows(test, context) if test else None, warnings
     )

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,7 +56,6 @@ def _read_text(stream: io.BufferedIOBase, path: Path, field: str) -> Iterator[Do
 
 
 def _read_jsonl(stream: io.BufferedIOBase, path: Path, field: str) -> Iterator[Document]:
-    complaint, any_field = None, False
     for number, line in enumerate(stream, 1):
         place = f"{path}, line {number}"
         if (record := _parse_line(line, place)) is None:
@@ -63,15 +63,12 @@ def _read_jsonl(stream: io.BufferedIOBase, path: Path, field: str) -> Iterator[D
         key = field if field in record else next((key for key in record if key.lower() == field.lower()), None)
         if key is None:
             fields = ", ".join(record) or "none"
-            complaint = complaint or f'{place}: no field "{field}" (it has: {fields}). Set data.field or --field.'
-        any_field |= key is not None
-        text, name = record.get(key), record.get("id")
+            raise HchunkError(f'{place}: no field "{field}" (it has: {fields}). Set data.field or --field.')
+        text, name = record[key], record.get("id")
         if not isinstance(text, str | None):
             raise HchunkError(f'{place}: the field "{key}" holds a JSON {type(text).__name__}, not a string.')
         name = str(path) if name is None else name if isinstance(name, str | int) else json.dumps(name)
         yield Document(name, to_bytes(text or ""))
-    if complaint and not any_field:
-        raise HchunkError(complaint)
 
 
 def _parse_line(line: bytes, place: str) -> dict[Any, Any] | None:
@@ -90,37 +87,27 @@ def _parse_line(line: bytes, place: str) -> dict[Any, Any] | None:
     return record
 
 
+def _open_zstd(path: Path) -> io.BufferedIOBase:
+    return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
+
+
 READERS = {"text": _read_text, "jsonl": _read_jsonl}
 SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 DECOMPRESSORS: dict[str, Callable[[Path], io.BufferedIOBase]] = {
     ".gz": gzip.GzipFile,
     ".xz": lzma.LZMAFile,
     ".bz2": bz2.BZ2File,
-    ".zst": lambda path: io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd")),
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
 # Scoring these as text would give a plausible number for the wrong bytes.
-CONTAINERS = {
-    ".csv",
-    ".tsv",
-    ".parquet",
-    ".arrow",
-    ".fa",
-    ".fasta",
-    ".fna",
-    ".zip",
-    ".tar",
-    ".tgz",
-    ".7z",
-    ".pdf",
-    ".docx",
-    ".xlsx",
-}
+CONTAINERS = re.compile(r"\.(csv|tsv|parquet|arrow|fa|fasta|fna|zip|tar|tgz|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)")
 
 
 def _read_file(path: Path, reading: Reading) -> Iterator[Document]:
     decompress = DECOMPRESSORS.get(path.suffix.lower())
     suffix = (Path(path.stem) if decompress else path).suffix.lower()
-    if reading.format == "auto" and suffix in CONTAINERS:
+    if reading.format == "auto" and CONTAINERS.fullmatch(suffix):
         raise HchunkError(
             f"{path}: hchunk does not read {suffix} files. Convert it to text or JSON Lines, "
             "or take its exact bytes with data.format=text or --data-format text."

@@ -9,6 +9,9 @@ import numpy as np
 
 from hchunk.data.documents import Document
 
+# Enough text to estimate a rate from.
+SAMPLE_BYTES = 1_000_000
+
 
 def cut(text: bytes, limit: int) -> list[int]:
     """The edges of pieces of at most `limit` bytes, from 0 to `len(text)`.

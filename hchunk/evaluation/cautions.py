@@ -25,6 +25,15 @@ def about_training(reader: Reader, epochs: float, steps: int) -> Iterator[str]:
         yield f"only {steps} steps, too few to say much. Raise flops, or lower training.batch_size."
 
 
+def about_encoding(split: str, sample: list[bytes]) -> Iterator[str]:
+    valid = sum(len(window.decode(errors="ignore").encode()) for window in sample) / sum(map(len, sample))
+    if valid < 0.99:
+        yield (
+            f"{1 - valid:.0%} of the {split} bytes are not UTF-8. A BPE cannot merge those, which handicaps it: "
+            "convert the text to UTF-8, and leave out binary files."
+        )
+
+
 def about_budget(origin: Origin) -> Iterator[str]:
     if abs(origin.flops / origin.budget - 1) > FLOPS_TOLERANCE:
         yield f"spent {origin.flops / origin.budget:.1%} of its FLOP budget, because its steps are large beside it."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hchunk.data.corpus import FEW_DOCUMENTS
-from hchunk.data.windows import Windows
+from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation import cautions
 from hchunk.evaluation.intervals import groups, margin
 from hchunk.evaluation.scoring import Tally, tally
@@ -22,7 +22,7 @@ def compare(folders: dict[str, Path], windows: Windows, device: torch.device, pr
     """The `arms`, `comparisons` and `warnings` of a result."""
     origins = {name: read_model_config(folder).origin for name, folder in folders.items()}
     tallies: dict[str, Tally] = {}
-    warnings = []
+    warnings = list(cautions.about_encoding("held-out", windows.sample(SAMPLE_BYTES)))
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), origins[name]
         tallies[name] = tally(reader, _announced(name, windows), precision)

@@ -34,7 +34,9 @@ def margin(bits: Floats, sizes: Ids, group: Ids) -> float | None:
     draws = (random.integers(n, size=n) for _ in range(RESAMPLES))
     ratios = np.array([summed[drawn].sum() / total[drawn].sum() for drawn in draws])
     # The bootstrap's own percentiles are too narrow for few groups; Student's t and n / (n - 1) make up for it.
-    return float(student_t(0.975, n - 1) * np.sqrt(n / (n - 1)) * ratios.std())
+    # Where a few groups hold most of the bytes, there are in effect fewer (Kish's effective sample size).
+    freedom = max(1, round(total.sum() ** 2 / (total**2).sum()) - 1)
+    return float(student_t(0.975, freedom) * np.sqrt(n / (n - 1)) * ratios.std())
 
 
 def student_t(quantile: float, freedom: int) -> float:

@@ -12,6 +12,8 @@ from hchunk.kernels.backend import fast_gpu, uses_triton
 
 
 def pick_device(name: str) -> torch.device:
+    if (kernels := os.environ.get("HCHUNK_KERNELS")) not in (None, "", "reference", "triton"):
+        raise HchunkError(f'HCHUNK_KERNELS: "{kernels}" is neither reference nor triton.')
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
         raise HchunkError(f'device: "{name}" is not one of auto, cpu, cuda and cuda:N.')
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):

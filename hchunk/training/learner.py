@@ -53,9 +53,7 @@ class Learner:
 
     def rehearse(self, batch: Batch) -> None:
         """A pass that changes nothing, so that compiling is done before the clock starts."""
-        # All kinds and widths of block share one `forward`, and so one limit.
-        with torch._dynamo.config.patch(recompile_limit=64):
-            self._gradients(batch)
+        self._gradients(batch)
         self.objective.zero_grad()
 
     def step(self, batch: Batch, schedule: float) -> tuple[float, list[Ids]]:
@@ -71,7 +69,9 @@ class Learner:
         return float(torch.where(norm.isfinite(), nats, torch.nan)) * len(batch[1]) / math.log(2), levels
 
     def _gradients(self, batch: Batch) -> Tensor:
-        loss, nats = self.on_device(*batch)
+        # All kinds and widths of block share one `forward`, and so one limit.
+        with torch._dynamo.config.patch(recompile_limit=64):
+            loss, nats = self.on_device(*batch)
         self.fabric.backward(loss)
         return nats
 
@@ -80,10 +80,10 @@ class Learner:
 def explaining_failures(name: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise HchunkError(f"{name}: out of GPU memory. Lower training.batch_size, context or width.") from error
     except (HchunkError, OSError):
         raise
     except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise HchunkError(f"{name}: out of memory. Lower training.batch_size, ngram_rows or width.") from error
         error.add_note("If a GPU kernel or a compile failed, HCHUNK_KERNELS=reference with compile=false avoids both.")
         raise

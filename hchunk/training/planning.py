@@ -8,8 +8,9 @@ from typing import Any
 from hchunk.config import ArmConfig, Config, TokenizerConfig
 from hchunk.data.corpus import Corpus
 from hchunk.data.sources import absolute
+from hchunk.data.windows import SAMPLE_BYTES
 from hchunk.errors import HchunkError
-from hchunk.evaluation.cautions import about_training
+from hchunk.evaluation.cautions import about_encoding, about_training
 from hchunk.layout import MAX_BLOCKS
 from hchunk.models.folder import Reader
 from hchunk.models.sequences import pack
@@ -17,7 +18,6 @@ from hchunk.tokenizers import BPE
 
 log = logging.getLogger("hchunk")
 
-SAMPLE_BYTES = 1_000_000
 MISMATCH_TOLERANCE = 0.25
 
 
@@ -126,10 +126,6 @@ def _fairness(arms: dict[str, ArmPlan], sample: list[bytes]) -> list[str]:
             warnings.append(
                 f"{name}: costs {ratio:.2f} times {first}'s FLOPs a byte, so they read different amounts of text."
             )
-    valid = sum(len(window.decode(errors="ignore").encode()) for window in sample) / sum(map(len, sample))
-    if valid < 0.99 and any(arm.reader.arm.tokenizer for arm in arms.values()):
-        warnings.append(
-            f"{1 - valid:.0%} of the training bytes are not UTF-8. A BPE cannot merge those, which handicaps it: "
-            "convert the corpus to UTF-8."
-        )
+    if any(arm.reader.arm.tokenizer for arm in arms.values()):
+        warnings += about_encoding("training", sample)
     return warnings

@@ -61,17 +61,15 @@ def test_json_lines_as_people_save_them(tmp_path, content, texts):
 
 def test_records_without_text_are_counted(tmp_path):
     notices = []
-    assert read(
-        write(tmp_path / "a.jsonl", b'{"x": 1}\n{"text": null}\n{"text": "a"}\n{"text": ""}'), notices=notices
-    ) == [b"a"]
-    assert "skipped 3 of 4 documents" in notices[0]
+    assert read(write(tmp_path / "a.jsonl", b'{"text": null}\n{"text": "a"}\n{"text": ""}'), notices=notices) == [b"a"]
+    assert "skipped 2 of 3 documents" in notices[0]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", b'{"body": "a", "url": 1}', r'line 1: no field "text" \(it has: body, url\)'),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "a", "url": 1}', r'line 2: no field "text" \(it has: body, url\)'),
         ("a.jsonl", b'{"text": 7}', "line 1: .* not a string"),
         ("a.jsonl", b'["a"]', "line 1: not a JSON object"),
         ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),

@@ -85,3 +85,10 @@ def test_held_out_documents_that_are_also_trained_on_are_flagged(tmp_path):
     assert not read_corpus(DataConfig(train=tmp_path / "train.jsonl", validation=validation), 64).warnings
     (warning,) = read_corpus(DataConfig(train=tmp_path, validation=validation), 64).warnings
     assert warning.startswith("1 of 1 validation documents are also in the training text")
+
+
+def test_a_test_file_inside_the_training_folder_is_flagged_also_when_blocks_are_held_out(tmp_path):
+    for seed, name in enumerate(["train.txt", "test.txt"]):
+        (tmp_path / name).write_text(prose(seed, 3000))
+    (warning,) = read_corpus(DataConfig(train=tmp_path, test=tmp_path / "test.txt"), 64).warnings
+    assert warning.startswith("1 of 1 test documents")

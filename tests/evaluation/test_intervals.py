@@ -18,11 +18,12 @@ def test_equal_documents_give_the_textbook_paired_interval():
     assert margin(100 * differences, np.full(20, 100), np.arange(20)) == pytest.approx(expected, rel=0.04)
 
 
-def test_the_interval_covers_the_truth_95_times_in_100_when_a_documents_windows_are_alike(monkeypatch):
+@pytest.mark.parametrize("unevenness", [0.3, 1.2])
+def test_the_interval_covers_the_truth_95_times_in_100_when_a_documents_windows_are_alike(unevenness, monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 200)
     random, covered = np.random.default_rng(0), 0
     for _ in range(400):
-        group = np.repeat(np.arange(12), random.integers(5, 30, size=12))
+        group = np.repeat(np.arange(12), 1 + random.lognormal(2.5, unevenness, 12).astype(int))
         sizes = np.full(len(group), 100)
         bits = sizes * (0.1 + random.normal(0, 0.05, 12)[group] + random.normal(0, 0.02, len(group)))
         covered += abs(bits.sum() / sizes.sum() - 0.1) <= margin(bits, sizes, group)

@@ -22,8 +22,12 @@ class NoGpu:
         return 0
 
 
+binaries = set()
+
+
 def compile_only(kernel, *arguments, warmup, **keywords):
     compiled = launch(kernel, *arguments, warmup=True, **keywords)
+    binaries.add(compiled.hash)
     name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
     print(
         name, re.search(r"\.target (\w+)", compiled.asm["ptx"])[1], compiled.metadata.shared, len(compiled.asm["cubin"])
@@ -34,11 +38,10 @@ if __name__ == "__main__":
     os.environ["HCHUNK_KERNELS"] = "triton"
     triton.runtime.driver.set_active(NoGpu())
     launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
-    # Triton turns an argument that equals 1 into a constant, so that case compiles differently.
-    for lengths, width, dtype in [
-        ([1], 1, torch.float32),
-        ([40, 24], 256, torch.float32),
-        ([33], 1536, torch.bfloat16),
-    ]:
+    for width, dtype in [(1, torch.float32), (256, torch.float32), (1536, torch.bfloat16)]:
         for name in OPERATIONS:
-            values_and_gradients(*case(name, lengths, 0.3, width, dtype))
+            values_and_gradients(*case(name, [33], 1.0, width, dtype))
+            count = len(binaries)
+            for lengths in ([1], [40, 24]):
+                values_and_gradients(*case(name, lengths, 1.0, width, dtype))
+            assert len(binaries) == count, f"{name} was compiled again for another length"

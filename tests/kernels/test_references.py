@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hchunk.kernels.attention import attend, flash
 from hchunk.kernels.cosine import route
@@ -125,8 +126,17 @@ def test_attention_agrees_with_a_plain_loop(lengths, window, device, dtype, tole
     )
 
 
-@pytest.mark.parametrize("window", [None, 4])
-def test_flash_attention_accepts_our_call(window):
+@pytest.mark.parametrize(("window", "behind"), [(None, -1), (4, 3)])
+def test_flash_attention_is_asked_for_a_causal_window(window, behind):
+    calls = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keys=None):
+            if "varlen" in operator.name():
+                calls.append(dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)))
+            return operator(*arguments, **(keys or {}))
+
     q = torch.empty(10, 2, 8, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    out = flash(q, q, q, torch.empty(3, device="meta", dtype=torch.int32), 7, window)
-    assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape
+    with Spy():
+        flash(q, q, q, torch.empty(3, device="meta", dtype=torch.int32), 7, window).sum().backward()
+    assert [(list(call["window_size"]), call["max_q"]) for call in calls] == [([behind, 0], 7)] * 2

@@ -40,7 +40,7 @@ def test_a_later_byte_changes_no_earlier_score_or_boundary(arm):
             return reader.network(pack(reader.tokenizer.encode([text]))).logits, model.boundaries(text)
 
     logits, starts = look(TEXT)
-    assert len(starts[0]) > 1
+    assert len(starts[-1]) > 3
     for kept in (1, 22, 23, 64, 70):
         other_logits, other_starts = look(TEXT[:kept] + b"#Q 7" + TEXT[kept + 3 :][::-1][:-1])
         # The prediction of the changed byte itself must not move either.

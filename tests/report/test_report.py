@@ -116,6 +116,6 @@ def test_a_failed_export_loses_nothing(run, data, tmp_path):
     with pytest.raises(HchunkError, match=r"c\.jsonl, line 1"):
         hchunk.export_boundaries(model, data, out=out)
     with pytest.raises(HchunkError, match="is also an input"):
-        hchunk.export_boundaries(model, out, out=out)
+        hchunk.export_boundaries(model, tmp_path, out=out)
     assert out.read_text() == "earlier"
     assert sorted(each.name for each in tmp_path.iterdir()) == ["in", "out.jsonl"]

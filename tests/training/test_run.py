@@ -156,22 +156,28 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
         hchunk.train(config, out=tmp_path / "run")
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(config, tmp_path, monkeypatch):
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    expected = hchunk.train(config, out=whole)["arms"]
+def interrupt_at(count, monkeypatch):
     steps, step = [], Learner.step
 
     def failing(*arguments):
         steps.append(None)
-        if len(steps) == expected["bpe"]["steps"] + 14:
+        if len(steps) == count:
             raise KeyboardInterrupt
         return step(*arguments)
 
     monkeypatch.setattr(Learner, "step", failing)
+    return steps
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(config, tmp_path, monkeypatch):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    expected = hchunk.train(config, out=whole)["arms"]
+    steps = interrupt_at(expected["bpe"]["steps"] + 14, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         hchunk.train(config, ["checkpoint_every=5"], out=broken)
     with pytest.raises(HchunkError, match=r"differs in: training\.muon_lr"):
         hchunk.train(config, ["training.muon_lr=0.5"], out=broken)
+    assert "the run is unfinished" in hchunk.evaluate(broken)["warnings"][0]
     hchunk.train(config, out=broken)
 
     assert len(steps) == expected["bpe"]["steps"] + expected["hnet"]["steps"] + 4
@@ -187,3 +193,23 @@ def test_divergence_stops_the_run_and_leaves_the_folder_free(config, tmp_path):
     with pytest.raises(HchunkError, match="bpe: the loss is not finite at step"):
         hchunk.train(config, ["training.adamw_lr=1e30"], out=tmp_path / "run")
     assert hchunk.train(config, ["arms.hnet=null"], out=tmp_path / "run") == results_of(tmp_path / "run")
+
+
+def test_running_out_of_memory_names_the_keys_to_lower(config, tmp_path):
+    with pytest.raises(HchunkError, match=r"bpe: out of memory\. Lower"):
+        hchunk.train(
+            config,
+            ["arms.hnet=null", "arms.bpe.width=65536", "arms.bpe.ngram_rows=1e9", "flops=1e16"],
+            out=tmp_path / "run",
+        )
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_from_the_cpu_resumes_on_a_gpu(config, tmp_path, monkeypatch):
+    expected = hchunk.train(config, out=tmp_path / "whole")["arms"]["bpe"]
+    with monkeypatch.context() as patch:
+        interrupt_at(8, patch)
+        with pytest.raises(KeyboardInterrupt):
+            hchunk.train(config, ["checkpoint_every=5"], out=tmp_path / "run")
+    resumed = hchunk.train(config, ["device=cuda"], out=tmp_path / "run")["arms"]["bpe"]
+    assert resumed["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.02)
