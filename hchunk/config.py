@@ -71,7 +71,7 @@ class ChunkerConfig(Section):
     kind: Literal["learned", "stride", "space"] = "learned"
     bytes_per_chunk: Annotated[float, Field(gt=1, le=4096)] | None = None
     pooling: Literal["select", "mean", "max"] = "select"
-    ratio_weight: Weight = 0.3
+    ratio_weight: Weight = 1
     guidance: Weight = 0.3
 
 
