@@ -3,12 +3,14 @@
 import io
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 Metrics = dict[str, list[dict[str, float]]]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+MOST_POINTS = 100  # Beyond this, neighbouring steps are averaged.
 LABELS = {
     "flops": "training FLOPs",
     "seconds": "training seconds",
@@ -19,7 +21,7 @@ LABELS = {
 
 def plots(metrics: Metrics, arms: dict[str, Any]) -> dict[str, bytes]:
     """Each plot under its title."""
-    rates = _figure(metrics, "flops", "bytes_per_unit", linewidth=1)
+    rates = _figure(metrics, "flops", "bytes_per_unit")
     axes = rates.axes[0]
     for number, arm in enumerate(arms.values()):
         if target := arm["target_bytes_per_unit"]:
@@ -38,8 +40,9 @@ def _figure(metrics: Metrics, x: str, y: str, **style: Any) -> Figure:
     figure = Figure(figsize=(4, 3.1), layout="constrained")
     axes = figure.subplots()
     for number, (name, rows) in enumerate(metrics.items()):
-        points = [(row[x], row[y]) for row in rows if y in row]
-        axes.plot(*zip(*points, strict=True), label=name, color=COLOURS[number % len(COLOURS)], markersize=3, **style)
+        points = np.array([(row[x], row[y]) for row in rows if y in row])
+        points = np.array([part.mean(0) for part in np.array_split(points, min(len(points), MOST_POINTS))])
+        axes.plot(*points.T, label=name, color=COLOURS[number % len(COLOURS)], markersize=3, **style)
     axes.set(xlabel=LABELS[x], ylabel=LABELS[y])
     axes.set_xlim(left=0)
     axes.spines[["top", "right"]].set_visible(False)

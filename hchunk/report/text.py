@@ -17,7 +17,8 @@ _MARKS = re.compile(f"[{OUTER}{INNER}{INSIDE}]")
 class Piece(NamedTuple):
     text: str
     stages: int  # how many stages start a chunk here
-    inside: bool  # whether the start really lies inside the first character
+    exact: bool  # whether a start lies right in front of the first character
+    inside: bool  # whether one lies inside it
 
 
 def printable(text: str) -> str:
@@ -36,9 +37,10 @@ def split(segmented: "Segmented") -> list[Piece]:
     for stage, starts in enumerate(segmented.starts, 1):
         stages |= {_character_start(text, start): stage for start in starts}
     exact = set(segmented.starts[0])
+    inside = {_character_start(text, start) for start in exact - set(stages)}
     return [
-        Piece(printable(text[start:end].decode("utf-8", "surrogateescape")), stages[start], start not in exact)
-        for start, end in pairwise([*sorted(stages), len(text)])
+        Piece(printable(text[at:end].decode("utf-8", "surrogateescape")), stages[at], at in exact, at in inside)
+        for at, end in pairwise([*sorted(stages), len(text)])
     ]
 
 
@@ -55,5 +57,6 @@ def marked(segmented: "Segmented") -> str:
     """Marks that the text itself holds are escaped."""
     parts = []
     for piece in split(segmented):
-        parts += [INSIDE if piece.inside else INNER if piece.stages > 1 else OUTER, _MARKS.sub(_escape, piece.text)]
+        mark = INNER if piece.stages > 1 else OUTER
+        parts += [mark * piece.exact, INSIDE * piece.inside, _MARKS.sub(_escape, piece.text)]
     return "".join(parts[1:])

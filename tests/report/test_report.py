@@ -61,6 +61,7 @@ def cut(text, *starts):
 
 def test_marks_show_stages_and_starts_inside_characters():
     assert marked(cut("ab cd 中文".encode(), [0, 2, 5, 7, 9], [0, 5])) == "ab¦ cd‖ ┆中¦文"
+    assert marked(cut("中文".encode(), [0, 1, 2, 3, 5])) == "┆中¦┆文"
     assert marked(cut(b"\x1b[2J\xff\x80\r\n\xc2\xa6\xe2\x80\xae", [0, 5])) == "\\x1b[2J\\xff¦\\x80\\x0d\n\\u00a6\\u202e"
 
 
