@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hchunk.errors import HchunkError
+from hchunk.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hchunk.api import Model, Score, evaluate, export_boundaries, load, plan, train
 
-__version__ = "0.1.0"
 __all__ = ["HchunkError", "Model", "Score", "evaluate", "export_boundaries", "load", "plan", "train"]
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-import hchunk
 from hchunk.api.arguments import listed
 from hchunk.api.run_folder import RESULTS, check_free, claimed
 from hchunk.config import Config
@@ -27,6 +26,7 @@ from hchunk.report.text import marked
 from hchunk.training.loop import train_arm
 from hchunk.training.metrics import read_metrics
 from hchunk.training.planning import Plan, make_plan
+from hchunk.version import __version__
 
 log = logging.getLogger("hchunk")
 
@@ -89,6 +89,6 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
         "warnings": plan.warnings + results["warnings"],
         "split": "test" if corpus.test else "validation",
         "corpus": {"hash": corpus.hash, **corpus.sizes()},
-        "versions": {"hchunk": hchunk.__version__, "python": platform.python_version(), **libraries},
+        "versions": {"hchunk": __version__, "python": platform.python_version(), **libraries},
         "hardware": describe(device) | {"precision": pick_precision(config.precision, device)},
     }, samples

@@ -52,8 +52,9 @@ class Learner:
         return self.fabric.to_device((pack(ids), torch.from_numpy(np.concatenate(ids))))
 
     def rehearse(self, batch: Batch) -> None:
-        """A pass that changes nothing, so that compiling is done before the clock starts."""
-        self._gradients(batch)
+        """Passes that change nothing, so that compiling is done before the clock starts."""
+        for _ in range(2):  # After a graph break, torch compiles some parts only on the second.
+            self._gradients(batch)
         self.objective.zero_grad()
 
     def step(self, batch: Batch, schedule: float) -> tuple[float, list[Ids]]:

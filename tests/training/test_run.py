@@ -132,7 +132,7 @@ def test_compiled_blocks_are_not_compiled_again_for_new_batches(config, tmp_path
     monkeypatch.setattr(torch, "compile", lambda function, **keys: compile_(function, backend=backend, **keys))
     counts, step = set(), Learner.step
     monkeypatch.setattr(Learner, "step", lambda *arguments: (counts.add(len(graphs)), step(*arguments))[1])
-    overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [W2], m1]", "arms.hnet.chunker.bytes_per_chunk=3"]
+    overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1W1], m1]", "arms.hnet.chunker.bytes_per_chunk=3"]
     compiled = hchunk.train(config, [*overrides, "compile=true"], out=tmp_path / "compiled")["arms"]["hnet"]
     assert counts == {len(graphs)} != {0}
     eager = hchunk.train(config, overrides, out=tmp_path / "eager")["arms"]["hnet"]
