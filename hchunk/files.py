@@ -23,7 +23,10 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     scratch = path.with_name(f".{path.name}.partial")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # safetensors leaves a file that only its owner can read, whatever the umask.
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -1,0 +1,22 @@
+"""tests/stored holds a tiny run for each released format, with what it gave then. Never regenerate one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import hchunk
+from hchunk.config_file import read_config
+from hchunk.files import FORMAT_VERSION
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_path):
+    run = Path(__file__).parent / f"stored/format-{version}"
+    expected = json.loads((run / "expected.json").read_text())
+    (tmp_path / "text").write_bytes(expected["text"].encode())
+    scored = hchunk.evaluate(run, tmp_path / "text", device="cpu")["arms"]
+    assert list(scored) == list(read_config(run / "config.yaml").arms) == list(expected["arms"])
+    for name, arm in expected["arms"].items():
+        assert scored[name]["bits_per_byte"] * scored[name]["bytes_scored"] == pytest.approx(arm["bits"], rel=1e-5)
+        assert hchunk.load(run / name, device="cpu").boundaries(expected["text"]) == arm["starts"]
