@@ -21,6 +21,7 @@ def test_a_model_folder_works_alone(run, tmp_path, arm):
         "model.safetensors",
         "tokenizer.json",
     ]
+    assert len({file.stat().st_mode for file in moved.iterdir()}) == 1
     assert (
         hchunk.load(moved).score("some text").bits.tolist() == hchunk.load(run / arm).score(b"some text").bits.tolist()
     )
