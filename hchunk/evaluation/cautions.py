@@ -51,4 +51,7 @@ def about_router(arm: ArmConfig, tally: Tally) -> Iterator[str]:
             )
             return
     if abs(tally.bytes_per_unit / target - 1) > RATE_TOLERANCE:
-        yield f"{tally.bytes_per_unit:.2f} bytes a chunk on this text, off its target of {target:.2f}."
+        yield (
+            f"{tally.bytes_per_unit:.2f} bytes a chunk on this text, off its target of {target:.2f}. "
+            "If the text is like the training text, raise chunker.ratio_weight."
+        )

@@ -41,9 +41,13 @@ def test_both_arms_learn_and_neither_beats_the_sources_entropy(run):
         assert entropy < arm["bits_per_byte"] < 1.6 * entropy
 
 
-def test_the_router_holds_its_rate(run):
-    hnet = results_of(run)["arms"]["hnet"]
-    assert hnet["bytes_per_unit"] == pytest.approx(hnet["target_bytes_per_unit"], rel=0.05)
+@pytest.mark.parametrize("target", [2, 5])
+def test_a_firm_ratio_loss_holds_the_rate_that_is_asked_for(config, tmp_path, target):
+    chunker = f"arms.hnet.chunker={{bytes_per_chunk: {target}, ratio_weight: 4}}"
+    overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", chunker, "flops=1.5e10"]
+    results = hchunk.train(config, overrides, out=tmp_path / "run")
+    assert results["arms"]["hnet"]["bytes_per_unit"] == pytest.approx(target, rel=0.05)
+    assert results["warnings"] == []
 
 
 def test_eval_repeats_the_runs_numbers(run):
