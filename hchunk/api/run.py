@@ -71,8 +71,7 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
     """From the saved folders, so that the numbers are those of the models that the user gets."""
     config, corpus = plan.config, plan.corpus
     results = compare(folders, corpus.held_out, device, "float32")
-    windows = corpus.validation.sample(max(config.curve.max_bytes, config.context))
-    excerpt = Document("", pieces(max(windows[:8], key=len), EXCERPT_BYTES)[0])
+    excerpt = Document("", pieces(max(plan.curve[:8], key=len), EXCERPT_BYTES)[0])
     samples = {}
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), read_model_config(folder).origin
@@ -81,7 +80,7 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
             **origin.model_dump(include={"flops", "steps", "bytes_trained", "epochs", "seconds"}),
             **reader.sizes(),
             "target_bytes_per_unit": reader.arm.chunker and reader.arm.chunker.bytes_per_chunk,
-            "bpe_agreement": agreement(reader, windows) if reader.arm.chunker else None,
+            "bpe_agreement": agreement(reader, plan.curve) if reader.arm.chunker else None,
             "sample": marked(samples[name]),
         }
     libraries = {name: version(name) for name in ("torch", "tokenizers", "lightning-fabric", "numpy")}

@@ -59,7 +59,6 @@ def train_arm(plan: Plan, name: str, folder: Path) -> None:
 
 def _steps(plan: Plan, name: str, learner: Learner, progress: Progress) -> Iterator[Row]:
     config, points = plan.config, plan.config.curve.points
-    curve = plan.corpus.validation.sample(max(config.curve.max_bytes, config.context))
     batches = _batches(plan, name, progress)
     if windows := next(batches, []):
         learner.rehearse(learner.encode(windows))
@@ -79,7 +78,7 @@ def _steps(plan: Plan, name: str, learner: Learner, progress: Progress) -> Itera
         windows, validation = next(batches, []), None
         if not windows or before * points // config.flops < min(progress.flops * points // config.flops, points - 1):
             with torch.compiler.set_stance("force_eager"):
-                validation = tally(learner.reader, curve).bits_per_byte
+                validation = tally(learner.reader, plan.curve).bits_per_byte
         rate = size / int(levels[-1].sum())
         yield Row(
             progress.steps, progress.flops, progress.bytes, progress.seconds, scale, bits / size, rate, validation

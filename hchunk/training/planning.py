@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from hchunk.config import ArmConfig, Config, TokenizerConfig
@@ -34,6 +34,11 @@ class Plan:
     corpus: Corpus
     arms: dict[str, ArmPlan]
     warnings: list[str]
+
+    @cached_property
+    def curve(self) -> list[bytes]:
+        """The validation windows that every arm's curve is scored on."""
+        return self.corpus.validation.sample(max(self.config.curve.max_bytes, self.config.context))
 
     def batch_bytes(self, name: str) -> int:
         return self.config.training_of(self.config.arms[name]).batch_size * self.config.context
