@@ -1,5 +1,8 @@
 import os
 
+# Tiny models gain nothing from threads, and the workers of pytest-xdist would fight over the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 from hypothesis import settings
