@@ -13,7 +13,8 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.comparison import compare
 from hchunk.files import read_json, versioned
 from hchunk.models.devices import pick_device
-from hchunk.models.folder import Origin, is_model, read_model_config
+from hchunk.models.folder import is_model, read_model_config
+from hchunk.models.origin import Origin
 
 
 def evaluate(

@@ -5,7 +5,8 @@ from itertools import pairwise
 
 from hchunk.config import ArmConfig
 from hchunk.evaluation.scoring import Tally
-from hchunk.models.folder import Origin, Reader
+from hchunk.models.folder import Reader
+from hchunk.models.origin import Origin
 
 MANY_EPOCHS = 4
 FEW_STEPS = 50

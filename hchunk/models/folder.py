@@ -8,27 +8,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from hchunk.config import ArmConfig, Context, DataConfig, Section
+from hchunk.config import ArmConfig, Context, Section
 from hchunk.config_file import validate
 from hchunk.errors import HchunkError
 from hchunk.files import read_json, replacing, write_json, write_text
 from hchunk.models.network import Network
+from hchunk.models.origin import Origin
 from hchunk.tokenizers import BPE, Bytes, Tokenizer
-
-
-class Origin(Section):
-    """How a model was trained."""
-
-    data: DataConfig
-    train_hash: str
-    held_out_hash: str
-    budget: float
-    flops: int
-    steps: int
-    bytes_trained: int
-    epochs: float
-    seconds: float
-    seed: int
 
 
 class ModelConfig(Section):

@@ -12,7 +12,7 @@ import torch
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import tally
-from hchunk.models.folder import Origin, save_model
+from hchunk.models.folder import save_model
 from hchunk.training.checkpoint import CHECKPOINT, Progress, load_checkpoint, save_checkpoint
 from hchunk.training.learner import Learner, explaining_failures
 from hchunk.training.metrics import Row, recording
@@ -24,7 +24,7 @@ log = logging.getLogger("hchunk")
 
 def train_arm(plan: Plan, name: str, folder: Path) -> None:
     """Leaves a model folder. It carries on from the folder's checkpoint, if there is one."""
-    config, corpus, checkpoint = plan.config, plan.corpus, folder / CHECKPOINT
+    config, checkpoint = plan.config, folder / CHECKPOINT
     folder.mkdir(exist_ok=True)
     with explaining_failures(name):
         learner = Learner(config, config.arms[name], plan.arms[name].reader.bpe)
@@ -41,18 +41,7 @@ def train_arm(plan: Plan, name: str, folder: Path) -> None:
                     f"step {row.step}, {row.train_bits_per_byte:.3f} bits a byte, {row.bytes_per_unit:.2f} bytes a unit"
                 )
                 log.info(state, extra={"task": f"training {name}", "done": row.flops / config.flops})
-    origin = Origin(
-        data=config.data,
-        train_hash=corpus.train.hash,
-        held_out_hash=corpus.held_out.hash,
-        budget=config.flops,
-        flops=progress.flops,
-        steps=progress.steps,
-        bytes_trained=progress.bytes,
-        epochs=progress.bytes / corpus.train.total_bytes,
-        seconds=progress.seconds,
-        seed=config.seed,
-    )
+    origin = plan.origin(progress.flops, progress.steps, progress.bytes, progress.seconds)
     save_model(folder, learner.reader, origin)
     checkpoint.unlink(missing_ok=True)
 

@@ -1,24 +1,31 @@
 """Fills in what a config leaves open, and sizes every arm without allocating it."""
 
 import logging
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from hchunk.config import ArmConfig, Config, TokenizerConfig
 from hchunk.data.corpus import Corpus
 from hchunk.data.sources import absolute
-from hchunk.data.windows import SAMPLE_BYTES
+from hchunk.data.windows import SAMPLE_BYTES, batched
 from hchunk.errors import HchunkError
 from hchunk.evaluation.cautions import about_encoding, about_training
 from hchunk.layout import MAX_BLOCKS
 from hchunk.models.folder import Reader
+from hchunk.models.origin import Origin
 from hchunk.models.sequences import pack
-from hchunk.tokenizers import BPE
+from hchunk.tokenizers import BPE, Ids
 
 log = logging.getLogger("hchunk")
 
 MISMATCH_TOLERANCE = 0.25
+
+
+class Encoded(NamedTuple):
+    size: int  # of the window, in bytes
+    ids: Ids
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,26 @@ class Plan:
     def curve(self) -> list[bytes]:
         """The validation windows that every arm's curve is scored on."""
         return self.corpus.validation.sample(max(self.config.curve.max_bytes, self.config.context))
+
+    def stream(self, name: str, skip: int) -> Generator[Encoded, None, None]:
+        """The training windows as an arm reads them, less the first `skip`, without end."""
+        tokenizer = self.arms[name].reader.tokenizer
+        for windows in batched(self.corpus.train.shuffled(self.config.seed, skip), self.batch_bytes(name)):
+            yield from map(Encoded, map(len, windows), tokenizer.encode(windows))
+
+    def origin(self, flops: int, steps: int, bytes_trained: int, seconds: float) -> Origin:
+        return Origin(
+            data=self.config.data,
+            train_hash=self.corpus.train.hash,
+            held_out_hash=self.corpus.held_out.hash,
+            budget=self.config.flops,
+            flops=flops,
+            steps=steps,
+            bytes_trained=bytes_trained,
+            epochs=bytes_trained / self.corpus.train.total_bytes,
+            seconds=seconds,
+            seed=self.config.seed,
+        )
 
     def batch_bytes(self, name: str) -> int:
         return self.config.training_of(self.config.arms[name]).batch_size * self.config.context

@@ -1,0 +1,25 @@
+"""What comes before training: the corpus, the tokenizers and the plan."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hchunk.api.arguments import listed
+from hchunk.config import Config
+from hchunk.config_file import read_config
+from hchunk.data.corpus import read_corpus
+from hchunk.files import PathLike
+from hchunk.training.planning import Plan, make_plan
+
+log = logging.getLogger("hchunk")
+
+
+def plan(config: PathLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Size each arm of a preset or a YAML file, as `hchunk plan --json` does. Only tokenizers are trained."""
+    return plan_run(read_config(config, listed(overrides))).summary()
+
+
+def plan_run(config: Config, out: Path | None = None) -> Plan:
+    log.info("Reading the corpus")
+    return make_plan(config, read_corpus(config.data, config.context, out))

@@ -1,0 +1,59 @@
+"""What comes after training: results.json and the report."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hchunk.api.run_folder import RESULTS
+from hchunk.data.documents import Document
+from hchunk.data.windows import pieces
+from hchunk.evaluation.boundaries import Segmented, agreement, segment
+from hchunk.evaluation.comparison import compare
+from hchunk.files import versioned, write_json, write_text
+from hchunk.models.devices import describe, pick_precision
+from hchunk.models.folder import load_model, read_model_config
+from hchunk.report.pages import report_page
+from hchunk.report.text import marked
+from hchunk.training.metrics import read_metrics
+from hchunk.training.planning import Plan
+from hchunk.version import __version__
+
+EXCERPT_BYTES = 500
+
+
+def write_results(plan: Plan, out: Path, device: torch.device) -> dict[str, Any]:
+    folders = {name: out / name for name in plan.arms}
+    results, samples = _results(plan, folders, device)
+    metrics = {name: read_metrics(folder) for name, folder in folders.items()}
+    write_text(out / "report.html", report_page(out.resolve().name, results, metrics, samples))
+    write_json(out / RESULTS, results)
+    return versioned(results)
+
+
+def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tuple[dict[str, Any], dict[str, Segmented]]:
+    """From the saved folders, so that the numbers are those of the models that the user gets."""
+    config, corpus = plan.config, plan.corpus
+    results = compare(folders, corpus.held_out, device, "float32")
+    excerpt = Document("", pieces(max(plan.curve[:8], key=len), EXCERPT_BYTES)[0])
+    samples = {}
+    for name, folder in folders.items():
+        reader, origin = load_model(folder, device), read_model_config(folder).origin
+        (samples[name],) = segment(reader, [excerpt])
+        results["arms"][name] |= {
+            **origin.model_dump(include={"flops", "steps", "bytes_trained", "epochs", "seconds"}),
+            **reader.sizes(),
+            "target_bytes_per_unit": reader.arm.chunker and reader.arm.chunker.bytes_per_chunk,
+            "bpe_agreement": agreement(reader, plan.curve) if reader.arm.chunker else None,
+            "sample": marked(samples[name]),
+        }
+    libraries = {name: version(name) for name in ("torch", "tokenizers", "lightning-fabric", "numpy")}
+    return results | {
+        "warnings": plan.warnings + results["warnings"],
+        "split": "test" if corpus.test else "validation",
+        "corpus": {"hash": corpus.hash, **corpus.sizes()},
+        "versions": {"hchunk": __version__, "python": platform.python_version(), **libraries},
+        "hardware": describe(device) | {"precision": pick_precision(config.precision, device)},
+    }, samples

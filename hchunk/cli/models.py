@@ -1,0 +1,59 @@
+"""The commands that take trained models."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import hchunk
+from hchunk.cli import terminal
+from hchunk.cli.options import DataFormat, Device, Field, Json, Precision
+
+app = typer.Typer()
+
+
+@app.command("eval")
+def evaluate(
+    models: Annotated[list[Path], Argument(metavar="RUN_OR_MODEL...", help="Run folders or model folders.")],
+    data: Annotated[
+        list[str] | None, Option(help="A file, folder or glob; repeatable. Else the run's held-out text.")
+    ] = None,
+    as_json: Json = False,
+    field: Field = "text",
+    data_format: DataFormat = "auto",
+    device: Device = "auto",
+    precision: Precision = "float32",
+) -> None:
+    """Score trained models on the same text, in bits per byte."""
+    with terminal.session():
+        results = hchunk.evaluate(
+            models, data or (), field=field, data_format=data_format, device=device, precision=precision
+        )
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        terminal.show_results(results)
+
+
+@app.command()
+def boundaries(
+    model: Annotated[Path, Argument(help="A model folder, such as runs/first/hnet.")],
+    paths: Annotated[list[str], Argument(metavar="PATH...", help="Files, folders or globs.")],
+    format: Annotated[
+        str | None, Option(help="jsonl, parquet, text or html. Else by the suffix of --out, or jsonl.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="A file to write, in place of standard output.")] = None,
+    probabilities: Annotated[bool, Option("--probabilities", help="Add the router's probabilities.")] = False,
+    field: Field = "text",
+    data_format: DataFormat = "auto",
+    device: Device = "auto",
+    precision: Precision = "float32",
+) -> None:
+    """Export where a model starts its chunks or tokens."""
+    with terminal.session():
+        loaded = hchunk.load(model, device=device, precision=precision)
+        hchunk.export_boundaries(
+            loaded, paths, out=out, format=format, probabilities=probabilities, field=field, data_format=data_format
+        )

@@ -1,0 +1,93 @@
+"""One entry of `arms`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    field_serializer,
+    model_validator,
+)
+
+from hchunk.config.base import Count, Section, Size, Sizes, Weight, Whole, listed
+from hchunk.config.tokenizer import TokenizerConfig
+from hchunk.config.training import TrainingConfig
+from hchunk.layout import Layout
+
+
+class ChunkerConfig(Section):
+    kind: Literal["learned", "stride", "space"] = "learned"
+    bytes_per_chunk: Annotated[float, Field(gt=1, le=4096)] | None = None
+    pooling: Literal["select", "mean", "max"] = "select"
+    ratio_weight: Weight = 1
+    guidance: Weight = 0.3
+
+
+TOKEN_NGRAMS = [2]
+PAPER_RECIPE: dict[str, Any] = {"ngrams": [], "projections": False, "identity_skip": False}
+PAPER_CHUNKER: dict[str, Any] = {"guidance": 0, "ratio_weight": 0.03}
+
+
+class ArmConfig(Section):
+    layout: Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda layout: layout.nested())]
+    width: Sizes
+    tokenizer: TokenizerConfig | None = None
+    chunker: ChunkerConfig | None = None
+    # A recipe only supplies defaults, so a saved config holds those and not the recipe's name.
+    recipe: Literal["default", "paper"] = Field("default", exclude=True)
+    ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 6, 8]
+    ngram_rows: Annotated[Count, Field(le=2**30)] = 262_144
+    projections: bool = True
+    identity_skip: bool = True
+    heads: Sizes | None = None
+    mlp_width: Sizes | None = None
+    attention_window: Size = 128
+    state_size: Size = 64
+    level_multipliers: Annotated[list[Weight], BeforeValidator(listed)] | None = None
+    training: TrainingConfig = TrainingConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_recipe(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        paper = given.get("recipe") == "paper"
+        defaults = PAPER_RECIPE if paper else {} if given.get("tokenizer") is None else {"ngrams": TOKEN_NGRAMS}
+        chunker, layout = given.get("chunker"), given.get("layout")
+        if chunker is None and isinstance(layout, list) and len(layout) > 1:
+            chunker = {}
+        if paper and isinstance(chunker, dict):
+            chunker = PAPER_CHUNKER | chunker
+        return defaults | given | {"chunker": chunker}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        levels = self.layout.stages + 1
+        for key in ("width", "heads", "mlp_width", "level_multipliers"):
+            if (values := getattr(self, key)) is not None and len(values) != levels:
+                raise ValueError(f"{key} needs one entry for each level of layout {self.layout}, so {levels} of them")
+        for width, heads in zip(self.width, self.heads or [1] * levels, strict=True):
+            if width % (8 * heads):
+                raise ValueError(f"width {width} must be a multiple of 8" + (f" x {heads} heads" if self.heads else ""))
+            if self.heads and width // heads > 256:
+                raise ValueError(f"{heads} heads are too few for width {width}: a head is at most 256 wide")
+        if self.layout.stages and self.tokenizer:
+            raise ValueError("an arm has a tokenizer or a layout that chunks bytes, not both")
+        if self.chunker and not self.layout.stages:
+            raise ValueError(f"layout {self.layout} has no inner level for the chunker; try [C2, [T8], C1W1]")
+        if self.chunker and self.chunker.kind == "space" and self.chunker.bytes_per_chunk:
+            raise ValueError("the space chunker's rate follows the text: remove chunker.bytes_per_chunk")
+        if not self.projections and self.width != sorted(self.width):
+            raise ValueError("without projections, width cannot shrink towards the inner levels")
+        return self
+
+    @property
+    def needs_rate(self) -> bool:
+        """Whether the chunker's target is still to be taken from the BPE."""
+        return self.chunker is not None and self.chunker.kind != "space" and self.chunker.bytes_per_chunk is None
+
+    @field_serializer("training")
+    def _own_keys(self, training: TrainingConfig) -> dict[str, Any]:
+        return training.model_dump(exclude_unset=True)

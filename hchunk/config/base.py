@@ -1,0 +1,36 @@
+"""The kinds of value that keys take."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+)
+
+
+def _number(value: Any) -> Any:
+    """Let a whole number be written as 1e7."""
+    return float(value) if isinstance(value, str) and "e" in value.lower() and value[0].isdigit() else value
+
+
+def listed(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in values]
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Whole, Field(gt=0)]
+Size = Annotated[Count, Field(le=65_536)]
+Sizes = Annotated[list[Size], BeforeValidator(listed)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Paths = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed), Field(min_length=1)]
+Context = Annotated[Whole, Field(ge=8, le=2**20)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())

@@ -1,0 +1,15 @@
+"""The `training` section, of a run or of one arm."""
+
+from hchunk.config.base import Count, Positive, Section, Share, Weight
+
+
+class TrainingConfig(Section):
+    batch_size: Count = 16
+    muon_lr: Positive = 0.02
+    adamw_lr: Positive = 0.006
+    embedding_multiplier: Weight = 20
+    router_multiplier: Weight = 0.2
+    weight_decay: Weight = 0
+    warmup: Share = 0.035
+    decay: Share = 0.6
+    clip: Positive = 1

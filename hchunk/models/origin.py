@@ -1,0 +1,18 @@
+"""What a model folder records of the run that made it."""
+
+from hchunk.config import DataConfig, Section
+
+
+class Origin(Section):
+    """How a model was trained."""
+
+    data: DataConfig
+    train_hash: str
+    held_out_hash: str
+    budget: float
+    flops: int
+    steps: int
+    bytes_trained: int
+    epochs: float
+    seconds: float
+    seed: int
