@@ -1,0 +1,1 @@
+"""Analyses of tokenizers and of trained models."""
