@@ -2,5 +2,8 @@
 
 from hchunk.tokenizers.base import Bytes, Ids, Tokenizer
 from hchunk.tokenizers.bpe import BPE
+from hchunk.tokenizers.making import identity, load_tokenizer, make_tokenizer
 
-__all__ = ["BPE", "Bytes", "Ids", "Tokenizer"]
+Subwords = BPE
+
+__all__ = ["BPE", "Bytes", "Ids", "Subwords", "Tokenizer", "identity", "load_tokenizer", "make_tokenizer"]
