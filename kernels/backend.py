@@ -23,6 +23,7 @@ def fast_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def uses_triton(device: torch.device) -> bool:
     # "triton" on a CPU is for Triton's interpreter.
     choice = os.environ.get("HCHUNK_KERNELS")
@@ -31,7 +32,9 @@ def uses_triton(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def uses_flash(device: torch.device) -> bool:
-    return os.environ.get("HCHUNK_KERNELS") != "reference" and fast_gpu(device)
+    # Meta tensors follow a GPU's path, so that it can be checked without one.
+    choice = os.environ.get("HCHUNK_KERNELS")
+    return choice != "reference" and (fast_gpu(device) or (choice == "triton" and device.type == "meta"))
 
 
 def jit(function: Callable[..., None]) -> Any:

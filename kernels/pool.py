@@ -14,12 +14,15 @@ def pool(x: Tensor, starts: Tensor, position: Tensor, mode: str) -> Tensor:
     """x: [T, D]; starts: [K], ascending, with every sequence's first position among them; position: [T] -> [K, D]
 
     "select" keeps the start's own row. "mean" and "max" also cover the rows since the previous start, and none
-    that come later or belong to another sequence.
+    that come later or belong to another sequence. `starts` may end in padding entries equal to T, which give zeros.
     """
-    lows = starts if mode == "select" else torch.where(position[starts] == 0, starts, starts.roll(1) + 1)
+    highs = starts.clamp(max=x.shape[0] - 1)
+    real = highs == starts
+    lows = starts if mode == "select" else torch.where(real & (position[highs] > 0), starts.roll(1) + 1, starts)
     if uses_triton(x.device):
-        return operator(x, lows, starts, mode == "max")
-    return x.index_select(0, starts) if mode == "select" else reference(x, lows, starts, mode == "max")
+        return operator(x, lows, highs, mode == "max")
+    rows = x.index_select(0, highs) if mode == "select" else reference(x, lows, highs, mode == "max")
+    return torch.where(real[:, None], rows, 0.0)
 
 
 def reference(x: Tensor, lows: Tensor, highs: Tensor, maximum: bool) -> Tensor:
@@ -71,12 +74,12 @@ def _kernel(
                 ties = tl.where(covered & (row > pooled), 1.0, tl.where(covered & (row == pooled), ties + 1, ties))
                 pooled = tl.where(covered, tl.maximum(pooled, row), pooled)
             else:
-                pooled += row / size.to(tl.float32)[:, None]
+                pooled += row / tl.maximum(size, 1).to(tl.float32)[:, None]
             step += 1
 
     if BACKWARD:
         grad = tl.load(out + at_out, mask=inside, other=0.0).to(tl.float32)
-        grad = grad / ties if MAXIMUM else grad / size.to(tl.float32)[:, None]
+        grad = grad / ties if MAXIMUM else grad / tl.maximum(size, 1).to(tl.float32)[:, None]
         step = longest * 0
         while step < longest:
             chosen = inside & (step < size)[:, None]
@@ -85,7 +88,7 @@ def _kernel(
             tl.store(grad_x + at_x + step * width, grad, mask=chosen)
             step += 1
     else:
-        tl.store(out + at_out, pooled, mask=inside)
+        tl.store(out + at_out, tl.where((size > 0)[:, None], pooled, 0.0), mask=inside)
 
 
 def _launch(x: Tensor, lows: Tensor, *others: Tensor, **constants: bool) -> None:

@@ -18,13 +18,16 @@ def spread(z: Tensor, p: Tensor, starts: Tensor, position: Tensor) -> Tensor:
     """z: [K, D]; p: [T], above 0.5 exactly at `starts`; starts: [K]; position: [T] -> [T, D]
 
     `s[k] = p[k] z[k] + (1 - p[k]) s[k-1]`, afresh in each sequence. Each position takes `s` of the latest start
-    at or before it, times a straight-through 1 whose gradient goes to the router's confidence.
+    at or before it, times a straight-through 1 whose gradient goes to the router's confidence. `starts` may end in
+    padding entries equal to T, whose rows of z are ignored.
     """
-    weight = p.index_select(0, starts).clamp(1e-4, 1 - 1e-4)
-    carry = torch.where(position[starts] == 0, 0.0, 1 - weight)
+    at = starts.clamp(max=p.shape[0] - 1)
+    z = torch.where((at == starts)[:, None], z, 0.0)
+    weight = p.index_select(0, at).clamp(1e-4, 1 - 1e-4)
+    carry = torch.where(position[at] == 0, 0.0, 1 - weight)
     confidence = torch.where(p > 0.5, p, 1 - p)
     gain = 1 + (confidence - confidence.detach())
-    bounds = torch.nn.functional.pad(starts, (0, 1), value=len(p))
+    bounds = torch.cat([starts, starts.new_full((1,), p.shape[0])])
     return (operator if uses_triton(z.device) else reference)(z, weight, carry, gain, bounds)[0]
 
 
