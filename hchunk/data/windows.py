@@ -1,9 +1,10 @@
 """Cuts documents into windows, which are what every arm trains on and scores."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from hchunk.data.documents import Document
 
 # Enough text to estimate a rate from.
 SAMPLE_BYTES = 1_000_000
+
+Item = TypeVar("Item")
 
 
 def cut(text: bytes, limit: int) -> list[int]:
@@ -31,16 +34,16 @@ def pieces(text: bytes, limit: int) -> list[bytes]:
     return [text[start:end] for start, end in pairwise(cut(text, limit))]
 
 
-def batched(windows: Iterable[bytes], max_bytes: int) -> Iterator[list[bytes]]:
+def batched(items: Iterable[Item], max_bytes: int, size: Callable[[Any], int] = len) -> Iterator[list[Item]]:
     """Consecutive windows, as many as fit, and at least one."""
-    batch: list[bytes] = []
-    size = 0
-    for window in windows:
-        if batch and size + len(window) > max_bytes:
+    batch: list[Item] = []
+    filled = 0
+    for item in items:
+        if batch and filled + size(item) > max_bytes:
             yield batch
-            batch, size = [], 0
-        batch.append(window)
-        size += len(window)
+            batch, filled = [], 0
+        batch.append(item)
+        filled += size(item)
     if batch:
         yield batch
 
