@@ -25,6 +25,14 @@ class ChunkerConfig(Section):
     guidance: Weight = 0.3
 
 
+class StartConfig(Section):
+    """The trained model whose weights an arm starts from."""
+
+    model: Annotated[str, Field(min_length=1)]
+    embeddings_only: bool = False
+    flops: Annotated[Whole, Field(ge=0)] = 0  # What that model cost, its own start included. The plan fills it in.
+
+
 TOKEN_NGRAMS = [2]
 PAPER_RECIPE: dict[str, Any] = {"ngrams": [], "projections": False, "identity_skip": False}
 PAPER_CHUNKER: dict[str, Any] = {"guidance": 0, "ratio_weight": 0.03}
@@ -47,6 +55,7 @@ class ArmConfig(Section):
     state_size: Size = 64
     level_multipliers: Annotated[list[Weight], BeforeValidator(listed)] | None = None
     training: TrainingConfig = TrainingConfig()
+    start_from: StartConfig | None = None
 
     @model_validator(mode="before")
     @classmethod

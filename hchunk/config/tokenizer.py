@@ -1,16 +1,75 @@
 """An arm's `tokenizer` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from hchunk.config.base import Count, Section, Whole
+from hchunk.config.base import Count, Section, Share, Whole
+
+MAX_VOCABULARY = 2**20
+
+Vocabulary = Annotated[Whole, Field(ge=256, le=MAX_VOCABULARY)]
+
+_SAMPLE = {"max_bytes", "balance", "trim"}
+_TRAINED = _SAMPLE | {"kind", "vocab_size"}
+_WORDS = {"pretokenizer", "digits", "prefix_space"}
+_MERGES = {"cut_to", "trim_residues", "dropout"}
+KEYS = {
+    "bpe": _TRAINED | _WORDS | _MERGES,
+    "superbpe": _TRAINED | _WORDS | _MERGES | {"transition"},
+    "unigram": _TRAINED | _WORDS,
+    "wordpiece": _TRAINED | _WORDS,
+    "word": _TRAINED | _WORDS | {"byte_fallback"},
+    "char": _TRAINED | {"byte_fallback"},
+    "kmer": _TRAINED | {"byte_fallback", "k"},
+    "source": _SAMPLE | _MERGES | {"source", "byte_fallback"},
+}
 
 
 class TokenizerConfig(Section):
-    kind: Literal["bpe"] = "bpe"
-    vocab_size: Annotated[Whole, Field(ge=256, le=2**20)] = 8192
+    kind: Literal["bpe", "superbpe", "unigram", "wordpiece", "word", "char", "kmer"] = "bpe"
+    source: Annotated[str, Field(min_length=1)] | None = None
+    vocab_size: Vocabulary = 8192
     # Beyond 2**31 bytes, the trainer's pair counts can overflow.
     max_bytes: Annotated[Count, Field(le=2_000_000_000)] = 50_000_000
+    balance: Share = 1
+    pretokenizer: Literal["default", "gpt2", "gpt4", "none"] = "default"
+    digits: Literal["single", "left", "right"] | None = None
+    prefix_space: Literal["none", "start", "lines"] = "none"
+    transition: Vocabulary | None = None
+    k: Annotated[Count, Field(le=64)] = 6
+    byte_fallback: bool | None = None
+    cut_to: Vocabulary | None = None
+    trim: Annotated[Whole, Field(ge=0)] = 0
+    trim_residues: bool = False
+    dropout: Annotated[float, Field(ge=0, le=1)] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        keys = KEYS["source" if self.source else self.kind]
+        if unused := [key for key in self._changed() if key not in keys]:
+            what = "a tokenizer from a source (cut_to makes one smaller)" if self.source else f"the kind {self.kind}"
+            raise ValueError(f"{unused[0]} does not apply to {what}. Its keys are: {', '.join(sorted(keys))}")
+        if self.pretokenizer == "none" and self.kind != "bpe":
+            raise ValueError(f"the kind {self.kind} starts from words, so it needs a pretokenizer")
+        if self.transition and self.transition >= self.vocab_size:
+            raise ValueError(f"transition must be under vocab_size, which is {self.vocab_size}")
+        if self.dropout and self.trim_residues:
+            raise ValueError("dropout skips merges, and trim_residues leaves none: use one of them")
+        return self
+
+    @property
+    def expected_size(self) -> int:
+        """The size that training should reach, or 0 where the text or a source decides."""
+        if self.source or self.trim or self.trim_residues or self.kind in ("char", "kmer"):
+            return 0
+        return min(self.vocab_size, self.cut_to or self.vocab_size)
+
+    def _changed(self) -> list[str]:
+        return [key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default]
+
+    @model_serializer(mode="wrap")
+    def _keys_in_use(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Most keys belong to another kind, or switch an edit on, and would only mislead in a saved config."""
+        shown = {*self._changed(), "max_bytes", *(() if self.source else ("kind", "vocab_size"))}
+        return {key: value for key, value in dump(self).items() if key in shown}

@@ -14,7 +14,7 @@ from hchunk.errors import HchunkError
 from hchunk.files import read_json, replacing, write_json, write_text
 from hchunk.models.network import Network
 from hchunk.models.origin import Origin
-from hchunk.tokenizers import BPE, Bytes, Tokenizer
+from hchunk.tokenizers import Bytes, Subwords, Tokenizer, load_tokenizer
 
 
 class ModelConfig(Section):
@@ -29,10 +29,15 @@ class Reader:
 
     arm: ArmConfig
     network: Network
-    bpe: BPE  # A token model reads through it. A byte model keeps it to compare boundaries with.
+    bpe: Subwords  # A token model reads through it. A byte model keeps it to compare boundaries with.
 
     @classmethod
-    def build(cls, arm: ArmConfig, bpe: BPE, context: int, device: torch.device | str) -> "Reader":
+    def build(cls, arm: ArmConfig, bpe: Subwords, context: int, device: torch.device | str) -> "Reader":
+        if bpe.loses:
+            raise HchunkError(
+                f"this tokenizer loses bytes, so its bits per byte would be too low: {bpe.loses}. "
+                "Try byte_fallback: true, or study it with `hchunk tokenizer compare`."
+            )
         with torch.device(device):
             return cls(arm, Network(arm, (bpe if arm.tokenizer else BYTES).vocab_size, context), bpe)
 
@@ -83,8 +88,11 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 def load_model(folder: Path, device: torch.device) -> Reader:
     config, path = read_model_config(folder), folder / "model.safetensors"
+    bpe = load_tokenizer(folder / "tokenizer.json")
+    if bpe.loses:
+        raise HchunkError(f"{folder / 'tokenizer.json'}: scores through it would be wrong, because {bpe.loses}.")
     # Built without memory, so that only the file's own tensors are ever allocated.
-    reader = Reader.build(config.arm, BPE.load(folder / "tokenizer.json"), config.context, "meta")
+    reader = Reader.build(config.arm, bpe, config.context, "meta")
     try:
         reader.network.load_state_dict(load_file(path), assign=True)
     except (OSError, SafetensorError) as error:

@@ -1,9 +1,10 @@
 """Bytes to ids and back. A byte model reads through `Bytes`, so nothing above asks which kind of arm it has."""
 
 from hchunk.tokenizers.base import Bytes, Ids, Tokenizer
-from hchunk.tokenizers.bpe import BPE
-from hchunk.tokenizers.making import identity, load_tokenizer, make_tokenizer
+from hchunk.tokenizers.making import identity, make_tokenizer
+from hchunk.tokenizers.sources import load_tokenizer
+from hchunk.tokenizers.subwords import Subwords
 
-Subwords = BPE
+BPE = Subwords
 
 __all__ = ["BPE", "Bytes", "Ids", "Subwords", "Tokenizer", "identity", "load_tokenizer", "make_tokenizer"]

@@ -10,11 +10,12 @@ Ids = NDArray[np.int64]
 
 
 class Tokenizer(ABC):
-    """Lossless, and with no special tokens: the start symbol belongs to the model, so no text can spell it."""
+    """No text gives a special token: the start symbol belongs to the model."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.pieces = pieces
         self.sizes: Ids = np.array([len(piece) for piece in pieces], dtype=np.int64)
+        self.ids = {piece: each for each, piece in enumerate(pieces)}
 
     @property
     def vocab_size(self) -> int:
@@ -23,12 +24,30 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[bytes]) -> list[Ids]: ...
 
+    def spell(self, pieces: Sequence[bytes]) -> list[Ids]:
+        """Encodes parts of a text, so with nothing added in front."""
+        return self.encode(pieces)
+
     def decode(self, ids: Iterable[int]) -> bytes:
-        return b"".join(self.pieces[each] for each in ids)
+        return b"".join(map(self.pieces.__getitem__, ids))
+
+    def most_tokens(self, size: int) -> int:
+        """A bound on the tokens in a text of `size` bytes."""
+        return size + 1
+
+    def ends(self, ids: Ids) -> Ids:
+        """The offset in the text after each token."""
+        return self.sizes[ids].cumsum()
 
     def starts(self, ids: Ids) -> Ids:
-        """The offset of each token's first byte."""
-        return self.sizes[ids].cumsum() - self.sizes[ids]
+        """The offsets where tokens start, each once."""
+        return np.append(0, self.units(ids)[1])[:-1]
+
+    def units(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Each unit's first token, and the offset after it. A token that holds no byte of the text joins the next."""
+        ends = self.ends(ids)
+        last = np.flatnonzero(np.diff(ends, prepend=0))
+        return np.append(0, last + 1)[:-1], ends[last]
 
 
 class Bytes(Tokenizer):

@@ -1,88 +1,95 @@
-"""Byte-level BPE on the `tokenizers` library. Bytes that are not UTF-8 round-trip, but never merge."""
+"""The tokenizers that are trained by merging pairs: BPE, SuperBPE and WordPiece."""
 
-import re
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
-import numpy as np
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import models, trainers
 
-from hchunk.errors import HchunkError
-from hchunk.tokenizers.base import Ids, Tokenizer
-
-# Marks and joiners stay with their letters; otherwise a Hindi word falls apart at every vowel sign.
-_LETTER = r"\p{L}\p{M}\x{200C}\x{200D}"
-# Runs are capped, so that time stays linear on DNA or on megabytes of one character.
-PATTERN = "|".join(
-    [
-        r"'(?i:[sdmt]|ll|ve|re)",
-        rf"[^\r\n{_LETTER}\p{{N}}]?[{_LETTER}]{{1,256}}",
-        r"\p{N}{1,3}",
-        rf" ?[^\s{_LETTER}\p{{N}}]{{1,256}}[\r\n]{{0,256}}",
-        r"\s{0,256}[\r\n]",
-        r"\s{1,256}(?!\S)",
-        r"\s{1,256}",
-    ]
+from hchunk.config import TokenizerConfig
+from hchunk.tokenizers.spec import ALPHABET, spec_of, to_piece
+from hchunk.tokenizers.splitting import (
+    DIGITS,
+    TRAINING_CAP,
+    byte_level,
+    finished,
+    readable,
+    training_patterns,
+    word_patterns,
+    words,
 )
+from hchunk.tokenizers.subwords import Subwords
 
-# The byte-level format writes a visible Latin-1 byte as itself, and the others as U+0100 onwards.
-_HIDDEN = [value for value in range(256) if not chr(value).isprintable() or value == 0x20]
-_TO_LATIN_1 = {0x100 + rank: value for rank, value in enumerate(_HIDDEN)}
-_NOT_UTF_8 = re.compile("([\udc80-\udcff]+)")
+Merges = list[tuple[str, str]]
+
+TRANSITION = 0.9  # The paper's best model has it at 180,000 of 200,000 tokens.
+MOST_WORDS = 4
+# A SuperBPE's second stage sees each token of the first as one character, from here up.
+_FIRST_SYMBOL = 0x10000
+# The longest match costs the square of a word's length. BERT's limit is the same.
+_WORDPIECE_CHARACTERS = 100
 
 
-def _runs(text: bytes) -> list[str]:
-    """Runs of valid UTF-8 at the even places, and between them the other bytes as lone surrogates."""
-    return _NOT_UTF_8.split(text.decode("utf-8", "surrogateescape"))
+def _learn(
+    backend: tokenizers.Tokenizer, texts: Iterable[str], size: int, alphabet: list[str]
+) -> tuple[dict[str, int], Merges]:
+    """The vocabulary comes out smaller than asked if the texts run out of pairs to merge."""
+    backend.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    )
+    model = spec_of(backend)["model"]
+    return model["vocab"], [(left, right) for left, right in model["merges"]]
 
 
-class BPE(Tokenizer):
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self.backend = backend
-        by_id = {each: name for name, each in backend.get_vocab().items()}
-        names = [by_id[each] for each in range(len(by_id))]
-        super().__init__([name.translate(_TO_LATIN_1).encode("latin-1") for name in names])
-        ids = {piece: each for each, piece in enumerate(self.pieces)}
-        self._byte_ids = [ids[bytes([value])] for value in range(256)]
+def learn_merges(settings: TokenizerConfig, texts: Iterable[bytes], size: int) -> tuple[dict[str, int], Merges]:
+    return _learn(byte_level(models.BPE(), training_patterns(settings)), readable(texts, settings), size, ALPHABET)
 
-    @classmethod
-    def train(cls, texts: Iterable[bytes], vocab_size: int) -> "BPE":
-        """The vocabulary comes out smaller than asked if the texts run out of pairs to merge."""
-        backend = tokenizers.Tokenizer(models.BPE())
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(tokenizers.Regex(PATTERN), behavior="isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-        backend.decoder = decoders.ByteLevel()
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=vocab_size, initial_alphabet=alphabet, show_progress=False)
-        backend.train_from_iterator((run for text in texts for run in _runs(text)[::2]), trainer)
-        return cls(backend)
 
-    @classmethod
-    def load(cls, path: Path) -> "BPE":
-        try:
-            return cls(tokenizers.Tokenizer.from_file(str(path)))
-        except Exception as error:  # The library raises plain Exceptions.
-            raise HchunkError(f"{path}: not a byte-level BPE that hchunk can read ({error}).") from error
+def train_bpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
+    return finished(models.BPE(*learn_merges(settings, texts, settings.vocab_size)), word_patterns(settings), settings)
 
-    def to_json(self) -> str:
-        return self.backend.to_str()
 
-    def encode(self, texts: Sequence[bytes]) -> list[Ids]:
-        split = [_runs(text) for text in texts]
-        valid = iter(
-            self.backend.encode_batch_fast([run for runs in split for run in runs[::2]], add_special_tokens=False)
-        )
-        encoded = []
-        for text, runs in zip(texts, split, strict=True):
-            ids: list[int] = []
-            for place, run in enumerate(runs):
-                ids += [self._byte_ids[ord(stray) - 0xDC00] for stray in run] if place % 2 else next(valid).ids
-            if self.decode(ids) != text:
-                raise HchunkError("tokenizer.json changes the text that it encodes, so its scores would be wrong.")
-            encoded.append(np.array(ids, dtype=np.int64))
-        return encoded
+def train_wordpiece(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
+    """Merges choose the vocabulary, as in the library's own trainer, and the longest match encodes.
+
+    A leading space marks a word's start in place of `##` on the rest, so that no whitespace is lost.
+    """
+    ids, _ = learn_merges(settings, texts, settings.vocab_size)
+    model = models.WordPiece(ids, continuing_subword_prefix="", max_input_chars_per_word=4 * _WORDPIECE_CHARACTERS)
+    return finished(model, [*word_patterns(settings), rf"[\s\S]{{1,{_WORDPIECE_CHARACTERS}}}"], settings)
+
+
+def train_superbpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
+    """Liu et al., arXiv 2503.13423: merges inside words up to the transition, and across them from there."""
+    ids, merges = learn_merges(settings, texts, settings.transition or max(256, int(TRANSITION * settings.vocab_size)))
+    digits = DIGITS[settings.digits or "left"]
+    lines = list(_as_symbols(models.BPE(ids, merges), words(readable(texts, settings), [digits, TRAINING_CAP])))
+    names = {_FIRST_SYMBOL + each: name for name, each in ids.items()}
+    # The trainer cannot be told to pass over a merge, so it learns spare ones.
+    size = settings.vocab_size + (settings.vocab_size - len(ids)) // 4 + 16
+    while True:
+        reached, learned = _learn(tokenizers.Tokenizer(models.BPE()), lines, size, list(map(chr, names)))
+        pairs = [(left.translate(names), right.translate(names)) for left, right in learned]
+        all_ids, all_merges = _appended(ids, merges, pairs, settings.vocab_size)
+        if len(all_ids) == settings.vocab_size or len(reached) < size:
+            return finished(models.BPE(all_ids, all_merges), [digits], settings)
+        size += size - len(ids)
+
+
+def _as_symbols(model: models.Model, parts: Iterator[str]) -> Iterator[str]:
+    backend = byte_level(model, [])
+    while batch := list(islice(parts, 4096)):
+        for encoding in backend.encode_batch_fast(batch):
+            yield "".join([chr(_FIRST_SYMBOL + each) for each in encoding.ids])
+
+
+def _appended(ids: dict[str, int], merges: Merges, pairs: Merges, size: int) -> tuple[dict[str, int], Merges]:
+    """With those of `pairs` that stay within the limit on words, up to `size` tokens."""
+    ids, ranked = dict(ids), dict.fromkeys(merges)
+    for left, right in pairs:
+        if len(ids) == size:
+            break
+        if left in ids and right in ids and len(to_piece(left + right).decode(errors="replace").split()) <= MOST_WORDS:
+            ranked[left, right] = None
+            ids.setdefault(left + right, len(ids))
+    return ids, list(ranked)

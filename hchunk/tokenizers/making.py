@@ -1,21 +1,63 @@
 """From an arm's `tokenizer:` settings to its tokenizer."""
 
-from collections.abc import Iterable
-from pathlib import Path
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from hchunk.config import TokenizerConfig
-from hchunk.tokenizers.bpe import BPE
+from hchunk.errors import HchunkError
+from hchunk.tokenizers import bpe, edits, lists, unigram
+from hchunk.tokenizers.sources import load_tokenizer, locate
+from hchunk.tokenizers.subwords import Subwords
+
+TRAINERS = {
+    "bpe": bpe.train_bpe,
+    "superbpe": bpe.train_superbpe,
+    "unigram": unigram.train_unigram,
+    "wordpiece": bpe.train_wordpiece,
+    "word": lists.train_words,
+    "char": lists.train_characters,
+    "kmer": lists.train_kmers,
+}
 
 
-def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> BPE:
+def needs_text(settings: TokenizerConfig) -> bool:
+    return not settings.source or bool(settings.trim) or settings.trim_residues
+
+
+def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subwords:
     """`texts` is a sample of the training split, of up to `settings.max_bytes`."""
-    return BPE.train(texts, settings.vocab_size)
+    sample = list(texts) if needs_text(settings) else []
+    if settings.source:
+        tokenizer = load_tokenizer(locate(settings.source))
+        if settings.byte_fallback and tokenizer.loses:
+            with naming(f"{settings.source}: byte_fallback"):
+                tokenizer = edits.with_byte_fallback(tokenizer)
+    else:
+        tokenizer = TRAINERS[settings.kind](settings, sample)
+    with naming(settings.source or "tokenizer"):
+        if settings.cut_to:
+            tokenizer = edits.cut(tokenizer, settings.cut_to)
+        if settings.trim or settings.trim_residues:
+            counts, _ = tokenizer.counts(sample)
+            tokenizer = edits.trim(tokenizer, counts, settings.trim or 1, with_residues=settings.trim_residues)
+    return tokenizer
 
 
-def load_tokenizer(path: Path) -> BPE:
-    return BPE.load(path)
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Says which tokenizer a mistake is about."""
+    try:
+        yield
+    except HchunkError as error:
+        raise HchunkError(f"{subject}: {error}") from error
 
 
 def identity(settings: TokenizerConfig) -> str:
     """All that a tokenizer depends on, but for its texts."""
-    return settings.model_dump_json()
+    content = (
+        hashlib.sha256(load_tokenizer(locate(settings.source)).to_json().encode()).hexdigest()
+        if settings.source
+        else ""
+    )
+    return settings.model_copy(update={"dropout": 0}).model_dump_json() + content

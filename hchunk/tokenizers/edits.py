@@ -1,0 +1,101 @@
+"""Changes to a finished tokenizer. Each gives a new one, which the stock library reads the same way."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hchunk.errors import HchunkError
+from hchunk.tokenizers import spec as specs
+from hchunk.tokenizers.base import Ids
+from hchunk.tokenizers.prefix import unconditional
+from hchunk.tokenizers.subwords import Subwords
+from hchunk.tokenizers.unigram import log_shares
+
+
+def _essential(tokenizer: Subwords) -> set[int]:
+    """Added and special tokens, and the single bytes and characters that the others are made from."""
+    spec, merges = tokenizer.spec, tokenizer.merges
+    single = {each for name, each in specs.vocabulary(spec).items() if 1 in (len(name), len(tokenizer.pieces[each]))}
+    if tokenizer.model == "WordLevel":
+        single = set()
+    leaves = set(merges[:, :2].ravel().tolist()) - set(merges[:, 2].tolist())
+    return single | leaves | tokenizer.special | {token["id"] for token in spec["added_tokens"]}
+
+
+def _with_parts(tokenizer: Subwords) -> Iterator[tuple[int, list[list[int]]]]:
+    """Each token, with the pairs that merge into it, and before any of those."""
+    parts = defaultdict(list)
+    for left, right, made in tokenizer.merges.tolist():
+        parts[made].append([left, right])
+    return ((each, parts[each]) for each in (-tokenizer.sizes).argsort(kind="stable").tolist())
+
+
+def residues(tokenizer: Subwords, counts: Ids) -> list[int]:
+    """The tokens that are never used themselves, but are steps on the way to some that are."""
+    steps: set[int] = set()
+    for each, pairs in _with_parts(tokenizer):
+        if pairs and (counts[each] or each in steps):
+            steps.update(pairs[0])
+    return sorted(each for each in steps - _essential(tokenizer) if not counts[each])
+
+
+def cut(tokenizer: Subwords, size: int) -> Subwords:
+    """A BPE's earliest merges alone, as if its training had stopped at `size` tokens."""
+    if not len(tokenizer.merges):
+        raise HchunkError("only a BPE can be cut down, and this tokenizer has no merges.")
+    kept, spec = _essential(tokenizer), tokenizer.spec
+    if not len(kept) <= size <= tokenizer.vocab_size:
+        raise HchunkError(
+            f"this BPE can be cut to between {len(kept):,} and {tokenizer.vocab_size:,} tokens, not {size:,}."
+        )
+    ids, merges = specs.vocabulary(spec), []
+    for left, right in spec["model"]["merges"]:
+        needed = {ids[left], ids[right], ids[specs.joined(spec, left, right)]} - kept
+        if len(kept) + len(needed) > size:
+            break
+        kept |= needed
+        merges.append([left, right])
+    return Subwords(specs.restricted(specs.with_model(spec, merges=merges), kept))
+
+
+def trim(tokenizer: Subwords, counts: Ids, least: int, *, with_residues: bool) -> Subwords:
+    """Without the tokens that are used under `least` times. Their uses pass to the two that they were merged from.
+
+    Merges cannot do without their steps. So a rare token stays if a kept one is made from it, unless `with_residues`:
+    then the result is a Unigram tokenizer, with the frequencies that the BPE gave its tokens.
+    """
+    spec, kept, counts = tokenizer.spec, _essential(tokenizer), counts.copy()
+    if with_residues and (tokenizer.loses or not len(tokenizer.merges) or not tokenizer.byte_level):
+        raise HchunkError("trim_residues needs a lossless byte-level BPE.")
+    for each, pairs in _with_parts(tokenizer):
+        if each in kept or counts[each] >= least:
+            kept.add(each)
+            kept.update(() if with_residues else (part for pair in pairs for part in pair))
+        else:
+            for part in pairs[0] if pairs else ():
+                counts[part] += counts[each]
+    if not with_residues:
+        return Subwords(specs.restricted(spec, kept))
+    names = {each: name for name, each in specs.vocabulary(spec).items()}
+    scores = log_shares({names[each]: float(counts[each]) for each in sorted(kept)})
+    model = {"type": "Unigram", "unk_id": None, "vocab": list(scores.items()), "byte_fallback": False}
+    return Subwords(specs.restricted(spec, kept) | {"model": model})
+
+
+def with_byte_fallback(tokenizer: Subwords) -> Subwords:
+    """With a token for every byte, and without Unicode's composition (NFC), which most text has had already."""
+    spec = tokenizer.spec
+    spec = specs.with_steps(
+        spec, "normalizer", [step for step in specs.steps(spec, "normalizer") if step["type"] != "NFC"]
+    )
+    if tokenizer.byte_level:
+        names = specs.ALPHABET
+    elif "byte_fallback" in spec["model"]:
+        names, spec = [f"<0x{value:02X}>" for value in range(256)], specs.with_model(spec, byte_fallback=True)
+        spec = specs.with_steps(spec, "decoder", [{"type": "ByteFallback"}, *specs.steps(spec, "decoder")])
+    else:
+        raise HchunkError(f"a {tokenizer.model} model that is not byte-level cannot fall back to bytes.")
+    known = specs.vocabulary(spec)
+    changed = Subwords(unconditional(specs.extended(spec, [name for name in names if name not in known])))
+    if changed.loses:
+        raise HchunkError(f"falling back to bytes is not enough to make it lossless: {changed.loses}.")
+    return changed

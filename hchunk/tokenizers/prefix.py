@@ -1,0 +1,80 @@
+"""The prefix space, which makes a first word look like any other.
+
+It is added whether or not the text starts with a space. The library's `add_prefix_space` adds it only where there is
+none, so that "a" and " a" come out alike, and no decoder can tell which it was.
+"""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from hchunk.tokenizers.base import Ids
+from hchunk.tokenizers.spec import MARKER, Spec, has_marker, steps, with_steps
+
+# Blank lines get none, so that a paragraph break stays one token.
+_LINE = r"\n(?=[^\r\n])"
+_AT_START = {"type": "Prepend", "prepend": " "}
+_AT_LINES = {"type": "Replace", "pattern": {"Regex": _LINE}, "content": "\n "}
+_UNDO_START = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+_UNDO_LINES = {"type": "Replace", "pattern": {"String": "\n "}, "content": "\n"}
+
+
+@dataclass(frozen=True)
+class Prefix:
+    start: bool = False
+    lines: bool = False
+
+    @classmethod
+    def named(cls, name: str) -> "Prefix":
+        return cls(name != "none", name == "lines")
+
+    @classmethod
+    def taken_from(cls, spec: Spec) -> tuple["Prefix", Spec]:
+        """The prefix that a file asks for, and the file without it."""
+        normalizers = steps(spec, "normalizer")
+        start = normalizers[:1] == [_AT_START] or (
+            has_marker(spec) and normalizers[:1] == [_AT_START | {"prepend": MARKER}]
+        )
+        lines = start and normalizers[1:2] == [_AT_LINES]
+        return cls(start, lines), with_steps(spec, "normalizer", normalizers[start + lines :])
+
+    def written_into(self, spec: Spec) -> Spec:
+        """So that the stock library adds and removes it too."""
+        if not self.start:
+            return spec
+        spec = with_steps(spec, "normalizer", [_AT_START, *[_AT_LINES] * self.lines, *steps(spec, "normalizer")])
+        decoders = steps(spec, "decoder")
+        if _UNDO_START in decoders:
+            return spec
+        return with_steps(spec, "decoder", [*decoders, {"type": "Fuse"}, *[_UNDO_LINES] * self.lines, _UNDO_START])
+
+    def add(self, text: bytes) -> bytes:
+        if not (self.start and text):
+            return text
+        return b" " + (re.sub(_LINE.encode(), b"\n ", text) if self.lines else text)
+
+    def remove(self, text: bytes) -> bytes:
+        text = text.replace(b"\n ", b"\n") if self.lines else text
+        return text.removeprefix(b" ") if self.start else text
+
+    def places(self, text: bytes) -> Ids:
+        """Where `add` put the spaces in its result."""
+        values = np.frombuffer(text, dtype=np.uint8)
+        first = np.append(self.start, (values[:-1] == ord("\n")) & self.lines)[: len(values)]
+        return np.flatnonzero(first & (values == ord(" ")))
+
+
+def unconditional(spec: Spec) -> Spec:
+    """With the library's own kind of prefix space turned into ours, where it has one at the start of the text alone."""
+    splitters = steps(spec, "pre_tokenizer")
+    first = splitters[0] if splitters else {}
+    if first.get("type") == "ByteLevel" and first["add_prefix_space"]:
+        change: Spec = {"add_prefix_space": False}
+    elif first.get("type") == "Metaspace" and first["prepend_scheme"] != "never":
+        change = {"prepend_scheme": "never"}
+    else:
+        return spec
+    spec = with_steps(spec, "pre_tokenizer", [first | change, *splitters[1:]])
+    decoders = [step | change if step["type"] == first["type"] else step for step in steps(spec, "decoder")]
+    return Prefix(start=True).written_into(with_steps(spec, "decoder", decoders))

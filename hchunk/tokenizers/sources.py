@@ -1,0 +1,50 @@
+"""Loads a tokenizer.json from a file, a folder or the Hugging Face Hub. No code from any of them is run."""
+
+import re
+from pathlib import Path
+
+import tokenizers
+
+from hchunk.config.tokenizer import MAX_VOCABULARY
+from hchunk.errors import HchunkError
+from hchunk.tokenizers import spec as specs
+from hchunk.tokenizers.prefix import unconditional
+from hchunk.tokenizers.subwords import Subwords
+
+FILE = "tokenizer.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)", re.ASCII)
+
+
+def local(source: str) -> Path | None:
+    """The path that a source stands for, or None for a name on the Hub."""
+    path = Path(source).expanduser()
+    return None if _HUB_NAME.fullmatch(source) and not Path(path.parts[0]).exists() else path
+
+
+def locate(source: str) -> Path:
+    if (path := local(source)) is not None:
+        return path / FILE if path.is_dir() else path
+    from huggingface_hub import hf_hub_download  # It is slow to import.
+
+    try:
+        return Path(hf_hub_download(source, FILE))
+    except Exception as error:  # Those of the Hub's client, and of whichever HTTP library it uses.
+        cause = str(error).strip().partition("\n")[0]
+        raise HchunkError(f"{source}: no such file or folder, and the Hub gave no {FILE} for it ({cause})") from error
+
+
+def load_tokenizer(path: Path) -> Subwords:
+    """Less the file's truncation, padding, dropout, and the special tokens that it would put around a text."""
+    if not path.exists():
+        raise HchunkError(f"{path}: no such file.")
+    try:
+        spec = specs.spec_of(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
+        spec |= dict.fromkeys(("truncation", "padding", "post_processor"))
+        if "dropout" in spec["model"]:
+            spec = specs.with_model(spec, dropout=None)
+        if not 0 <= max(specs.vocabulary(spec).values(), default=-1) < MAX_VOCABULARY:
+            raise ValueError(f"it must have from 1 to {MAX_VOCABULARY:,} ids")
+        exact = Subwords(changed := unconditional(spec))
+        return Subwords(spec) if exact.loses and changed is not spec else exact
+    except Exception as error:  # The library raises plain Exceptions.
+        raise HchunkError(f"{path}: not a {FILE} that hchunk can read ({error}).") from error

@@ -1,0 +1,159 @@
+"""Reads and changes the content of a tokenizer.json."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tokenizers
+
+Spec = dict[str, Any]
+
+# SentencePiece writes a space as this, and a byte that no token covers as <0xFF>.
+MARKER = "▁"
+_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
+# The byte-level format writes a visible Latin-1 byte as itself, and the others as U+0100 onwards.
+_HIDDEN = [value for value in range(256) if not chr(value).isprintable() or value == 0x20]
+_FROM_LATIN_1 = {value: 0x100 + rank for rank, value in enumerate(_HIDDEN)}
+_TO_LATIN_1 = {written: value for value, written in _FROM_LATIN_1.items()}
+_CHILDREN = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
+
+
+def to_name(piece: bytes) -> str:
+    """A token's name in the byte-level format."""
+    return piece.decode("latin-1").translate(_FROM_LATIN_1)
+
+
+def to_piece(name: str) -> bytes:
+    try:
+        return name.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:  # Added by hand, and not in the format.
+        return name.encode()
+
+
+ALPHABET = sorted(to_name(bytes(range(256))))
+
+
+def spec_of(backend: tokenizers.Tokenizer) -> Spec:
+    return json.loads(backend.to_str())
+
+
+def backend_of(spec: Spec) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def steps(spec: Spec, part: str) -> list[Spec]:
+    """The normalizers, pre-tokenizers or decoders, in order."""
+    if (step := spec[part]) is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    return [each for child in step[_CHILDREN[part]] for each in steps({part: child}, part)]
+
+
+def with_steps(spec: Spec, part: str, chosen: list[Spec]) -> Spec:
+    return spec | {part: {"type": "Sequence", _CHILDREN[part]: chosen} if chosen else None}
+
+
+def with_model(spec: Spec, **keys: Any) -> Spec:
+    return spec | {"model": spec["model"] | keys}
+
+
+def is_byte_level(spec: Spec) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps(spec, "pre_tokenizer"))
+
+
+def has_marker(spec: Spec) -> bool:
+    every = steps(spec, "normalizer") + steps(spec, "pre_tokenizer")
+    return any(MARKER in (step.get("content"), step.get("replacement")) for step in every)
+
+
+def vocabulary(spec: Spec) -> dict[str, int]:
+    """Added tokens included."""
+    own = spec["model"]["vocab"]
+    ids = own if isinstance(own, dict) else {name: each for each, (name, _) in enumerate(own)}
+    return ids | {token["content"]: token["id"] for token in spec["added_tokens"]}
+
+
+def unknown_id(spec: Spec) -> int | None:
+    model = spec["model"]
+    return model.get("unk_id") if model["type"] == "Unigram" else model["vocab"].get(model.get("unk_token"))
+
+
+def joined(spec: Spec, left: str, right: str) -> str:
+    """The token that a merge makes."""
+    return left + right[len(spec["model"].get("continuing_subword_prefix") or "") :]
+
+
+def piece_reader(spec: Spec) -> Callable[[str], bytes]:
+    """From a token's name to its bytes. Where the start or the end of a word is marked, the mark becomes a space."""
+    model, byte_level, marker = spec["model"], is_byte_level(spec), has_marker(spec)
+    inner, last = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+    added = {token["content"] for token in spec["added_tokens"]}
+
+    def piece(name: str) -> bytes:
+        if name in added and not (byte_level and len(name) == 1 and name in model["vocab"]):
+            return name.encode()
+        if model.get("byte_fallback") and (fallback := _FALLBACK.fullmatch(name)):
+            return bytes.fromhex(fallback[1])
+        before = b" " if inner and not byte_level and not name.startswith(inner) else b""
+        after = b" " if last and name.endswith(last) else b""
+        name = name.removeprefix(inner or "").removesuffix(last or "")
+        return (
+            before
+            + (to_piece(name) if byte_level else name.replace(MARKER, " " if marker else MARKER).encode())
+            + after
+        )
+
+    return piece
+
+
+def restricted(spec: Spec, kept: Collection[int]) -> Spec:
+    """With only these tokens and the merges among them, numbered afresh in the same order."""
+    model, new = spec["model"], {old: each for each, old in enumerate(sorted(kept))}
+    spec = spec | {"added_tokens": [token | {"id": new[token["id"]]} for token in spec["added_tokens"]]}
+    if model["type"] == "Unigram":
+        entries = [entry for each, entry in enumerate(model["vocab"]) if each in new]
+        return with_model(spec, vocab=entries, unk_id=new.get(model["unk_id"]))
+    ids = {name: new[each] for name, each in model["vocab"].items() if each in new}
+    if "merges" in model:
+        spec = with_model(spec, merges=[pair for pair in model["merges"] if {*pair, joined(spec, *pair)} <= ids.keys()])
+    return with_model(spec, vocab=ids)
+
+
+def extended(spec: Spec, names: list[str]) -> Spec:
+    """With further tokens at the end. Added tokens enter the model's own list, or the library would renumber them."""
+    ids = vocabulary(spec)
+    ids |= {name: each for each, name in enumerate(names, max(ids.values(), default=-1) + 1)}
+    if isinstance(own := spec["model"]["vocab"], dict):
+        return with_model(spec, vocab=ids)
+    lowest = min(score for _, score in own)
+    return with_model(
+        spec, vocab=own + [[name, lowest] for name in sorted(ids, key=ids.__getitem__) if ids[name] >= len(own)]
+    )
+
+
+def without_specials(spec: Spec) -> Spec:
+    """The special tokens keep their ids, under names that no text spells."""
+    model, unknown = spec["model"], unknown_id(spec)
+    special = {token["content"] for token in spec["added_tokens"] if token["special"]}
+    special |= {name for name, each in vocabulary(spec).items() if each == unknown}
+    if not special:
+        return spec
+
+    def hidden(name: str) -> str:
+        return f"\U0010ffff\0 \U0010fffe{name}" if name in special else name
+
+    added = [
+        token | {"content": hidden(token["content"]), "normalized": False} if token["content"] in special else token
+        for token in spec["added_tokens"]
+    ]
+    spec = spec | {"added_tokens": added}
+    if model["type"] == "Unigram":
+        return with_model(spec, vocab=[[hidden(name), score] for name, score in model["vocab"]])
+    if "merges" in model:
+        spec = with_model(
+            spec, merges=[pair for pair in model["merges"] if special.isdisjoint((*pair, joined(spec, *pair)))]
+        )
+    ids = {hidden(name): each for name, each in model["vocab"].items()}
+    return with_model(spec, vocab=ids, unk_token=model["unk_token"] and hidden(model["unk_token"]))

@@ -1,0 +1,89 @@
+"""Unigram (Kudo, arXiv 1804.10959): start from too many tokens, and prune those that the likelihood misses least.
+
+The library's trainer gives another vocabulary each time, which would break resuming, and a weaker one. This one takes
+its candidates from a large BPE, and estimates their probabilities from the best segmentations.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import tokenizers
+from tokenizers import models
+
+from hchunk.config import TokenizerConfig
+from hchunk.tokenizers.bpe import learn_merges
+from hchunk.tokenizers.spec import to_name
+from hchunk.tokenizers.splitting import finished, readable, training_patterns, word_patterns, words
+from hchunk.tokenizers.subwords import Subwords
+
+CANDIDATES = 4  # times the vocabulary
+KEPT_EACH_ROUND = 0.85
+# So that an unused token keeps a finite score.
+PRIOR_COUNT = 0.1
+
+Scores = dict[str, float]
+
+
+def log_shares(counts: dict[str, float]) -> Scores:
+    """Rounded, so that they come back from JSON unchanged."""
+    total = sum(counts.values()) + PRIOR_COUNT * len(counts)
+    return {name: round(math.log((count + PRIOR_COUNT) / total), 4) for name, count in counts.items()}
+
+
+def unigram_model(scores: Scores) -> models.Model:
+    return models.Unigram(list(scores.items()), None, False)
+
+
+def train_unigram(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
+    found = Counter(words(readable(texts, settings), training_patterns(settings)))
+    names, weights = [to_name(word.encode()) for word in found], np.array(list(found.values()))
+
+    def used(model: models.Model, tokens: Sequence[str]) -> dict[str, float]:
+        backend, counts = tokenizers.Tokenizer(model), np.zeros(len(tokens))
+        for at in range(0, len(names), 20_000):
+            encoded = [each.ids for each in backend.encode_batch_fast(names[at : at + 20_000])]
+            each = np.repeat(weights[at : at + 20_000], list(map(len, encoded)))
+            counts += np.bincount(np.fromiter(chain.from_iterable(encoded), np.int64), each, len(tokens))
+        return dict(zip(tokens, counts.tolist(), strict=True))
+
+    ids, merges = learn_merges(settings, texts, CANDIDATES * settings.vocab_size)
+    counts = used(models.BPE(ids, merges), sorted(ids, key=ids.__getitem__))
+    for left, right in reversed(merges):  # To begin with, a token counts wherever it was formed.
+        counts[left] += counts[left + right]
+        counts[right] += counts[left + right]
+    while True:
+        counts = used(unigram_model(log_shares(counts)), list(counts))
+        if len(counts) <= settings.vocab_size:
+            return finished(unigram_model(log_shares(counts)), word_patterns(settings), settings)
+        counts = _pruned(counts, max(settings.vocab_size, int(KEPT_EACH_ROUND * len(counts))))
+
+
+def _pruned(counts: dict[str, float], size: int) -> dict[str, float]:
+    """The bytes, and the tokens whose loss would cost most. The uses of the others pass to their parts."""
+    scores, total = log_shares(counts), sum(counts.values())
+    parts = {name: _without(name, scores) for name in counts if len(name) > 1}
+
+    def cost(name: str) -> float:
+        """The fall in log-likelihood, once the parts' probabilities have taken up the token's uses."""
+        count, after = counts[name] + PRIOR_COUNT, total + 1 + counts[name] * (len(parts[name]) - 1)
+        return count * (scores[name] - sum(math.log((counts[part] + count) / after) for part in parts[name]))
+
+    dropped = sorted(parts, key=cost)[: len(counts) - size]
+    counts = dict(counts)
+    for name in sorted(dropped, key=len, reverse=True):
+        count = counts.pop(name)
+        for part in parts[name]:
+            counts[part] += count
+    return counts
+
+
+def _without(name: str, scores: Scores) -> tuple[str, ...]:
+    """The best segmentation of a token into others."""
+    best: list[tuple[float, tuple[str, ...]]] = [(0, ())]
+    for end in range(1, len(name) + 1):
+        options = ((start, part) for start in range(end) if (part := name[start:end]) in scores and part != name)
+        best.append(max((best[start][0] + scores[part], (*best[start][1], part)) for start, part in options))
+    return best[-1][1]

@@ -1,0 +1,102 @@
+import random
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hchunk import HchunkError
+from hchunk.config import TokenizerConfig
+from hchunk.tokenizers import load_tokenizer, make_tokenizer
+from hchunk.tokenizers.dropout import Dropout, split_in_two
+from hchunk.tokenizers.edits import cut, residues
+from tests.helpers import prose
+from tests.tokenizers.cases import ANY_BYTES, LOSSLESS, TEXTS, saved, sentencepiece, stock_bpe, trained
+
+
+def merged(tokenizer):
+    return {piece for piece in tokenizer.pieces if len(piece) > 1}
+
+
+def test_a_cut_bpe_is_the_one_that_training_to_that_size_gives():
+    assert trained(cut_to=400).to_json() == trained(vocab_size=400).to_json()
+
+
+def test_a_foreign_bpe_keeps_its_special_token_when_cut(tmp_path):
+    small = cut(load_tokenizer(saved(stock_bpe(), tmp_path)), 270)
+    assert (small.vocab_size, small.loses, small.pieces[0], len(small.merges)) == (270, None, b"<|endoftext|>", 13)
+    with pytest.raises(HchunkError, match="between 257 and 270 tokens, not 256"):
+        cut(small, 256)
+    with pytest.raises(HchunkError, match="no merges"):
+        cut(trained(kind="word"), 300)
+
+
+def test_trimming_keeps_the_steps_to_a_common_token_unless_residues_go_too():
+    texts = [b"abc"] * 9 + [b"xy"] * 3 + [b"xyz"] * 2
+    whole, trimmed, bare = (
+        make_tokenizer(TokenizerConfig(**keys), texts) for keys in ({}, {"trim": 4}, {"trim": 4, "trim_residues": True})
+    )
+    assert merged(whole) == {b"ab", b"abc", b"xy", b"xyz"}
+    assert [whole.pieces[each] for each in residues(whole, whole.counts(texts)[0])] == [b"ab"]
+    assert merged(trimmed) == {b"ab", b"abc", b"xy"}  # With the uses of xyz, xy has five.
+    assert merged(bare) == {b"abc", b"xy"}
+    assert [len(ids) for ids in bare.encode([b"abc", b"xyz", b"ab"])] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("kind", ["unigram", "wordpiece", "word"])
+def test_other_kinds_lose_just_their_rare_tokens(kind):
+    whole, trimmed = trained(kind=kind), trained(kind=kind, trim=10)
+    counts, _ = whole.counts(TEXTS)
+    assert merged(trimmed) == {piece for piece in merged(whole) if counts[whole.ids[piece]] >= 10} != merged(whole)
+    assert trimmed.loses is None
+
+
+@pytest.mark.parametrize("name", ["bpe", "superbpe", "unsplit"])
+@settings(max_examples=25)
+@given(st.lists(ANY_BYTES, min_size=1, max_size=3))
+def test_dropout_keeps_the_text_and_runs_from_canonical_to_bytes(name, texts):
+    tokenizer = trained(**LOSSLESS[name])
+    never, some, always = (Dropout(tokenizer, rate).encode(texts, 0, 0) for rate in (0, 0.3, 1))
+    assert [ids.tolist() for ids in never] == [ids.tolist() for ids in tokenizer.encode(texts)]
+    assert [tokenizer.decode(ids) for ids in some] == texts
+    assert all((tokenizer.sizes[ids] == 1).all() for ids in always)
+
+
+def test_dropout_depends_on_the_seed_and_the_place_alone(tmp_path):
+    dropout, texts = Dropout(trained(), 0.2), [prose(seed, 50).encode() for seed in (0, 1, 2, 2)]
+    together = [ids.tolist() for ids in dropout.encode(texts, 7, 100)]
+    assert [dropout.encode([text], 7, 100 + n)[0].tolist() for n, text in enumerate(texts)] == together
+    assert together[2] != together[3]
+    assert dropout.encode(texts, 8, 100)[0].tolist() != together[0]
+    llama = load_tokenizer(saved(sentencepiece("BPE", metaspace=False), tmp_path))
+    assert [llama.pieces[each] for each in Dropout(llama, 1).encode([b"ab"], 0, 0)[0]] == [b" ", b"a", b"b"]
+
+
+def test_dropout_draws_from_the_distribution_of_the_paper_s_loop():
+    tokenizer, chance, draws = trained(), random.Random(0), 4000
+    word = max(piece for piece in tokenizer.pieces if len(piece) == 6 and piece[1:].isalpha())
+    ranks = {(tokenizer.pieces[a], tokenizer.pieces[b]): n for n, (a, b, _) in enumerate(tokenizer.merges)}
+
+    def plain():
+        parts = [bytes([value]) for value in word]
+        while left := [(ranks[p], at) for at, p in enumerate(pairwise(parts)) if p in ranks and chance.random() >= 0.3]:
+            _, at = min(left)
+            parts[at : at + 2] = [parts[at] + parts[at + 1]]
+        return tuple(parts)
+
+    expected = Counter(plain() for _ in range(draws))
+    found = Counter(
+        tuple(tokenizer.pieces[i] for i in ids) for ids in Dropout(tokenizer, 0.3).encode([word] * draws, 0, 0)
+    )
+    assert len(expected) > 4
+    assert (expected - found).total() / draws < 0.04
+
+
+def test_splitting_tokens_keeps_the_text():
+    tokenizer, text = trained(kind="unigram"), prose(4).encode()
+    (ids,) = tokenizer.encode([text])
+    none, some, most = (split_in_two(tokenizer, ids, share, np.random.default_rng(0)) for share in (0, 0.3, 1))
+    assert len(ids) == len(none) < len(some) < len(most) <= 2 * len(ids)
+    assert tokenizer.decode(some) == tokenizer.decode(most) == text

@@ -1,0 +1,107 @@
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from tokenizers import normalizers, pre_tokenizers
+
+from hchunk import HchunkError
+from hchunk.config import TokenizerConfig
+from hchunk.tokenizers import identity, load_tokenizer, make_tokenizer
+from hchunk.tokenizers.sources import locate
+from tests.helpers import prose
+from tests.tokenizers.cases import ANY_BYTES, from_hub, saved, sentencepiece, stock_bpe
+
+FOREIGN = {
+    "byte-level": stock_bpe,
+    "add-prefix-space": lambda: stock_bpe(add_prefix_space=True),
+    "llama": lambda: sentencepiece("BPE", metaspace=False),
+    "mistral": lambda: sentencepiece("BPE", metaspace=True),
+    "unigram": lambda: sentencepiece("Unigram", metaspace=True),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_a_tokenizer_that_falls_back_to_bytes_round_trips_and_gives_no_special_token(name, tmp_path):
+    stock = FOREIGN[name]()
+    tokenizer, special = load_tokenizer(saved(stock, tmp_path)), set(stock.get_added_tokens_decoder())
+    text = "ab a " + prose(2, 30) + " 学"
+    assert tokenizer.loses is None
+    assert tokenizer.encode([text.encode()])[0].tolist() == stock.encode(text).ids
+    again = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    assert again.encode(" ab").ids == tokenizer.encode([b" ab"])[0].tolist()
+    assert again.decode(again.encode(" ab").ids) == " ab"
+
+    @settings(max_examples=40)
+    @given(ANY_BYTES)
+    def check(text):
+        text += b"<s><unk><|endoftext|>"
+        (ids,) = tokenizer.encode([text])
+        assert tokenizer.decode(ids) == text
+        assert tokenizer.ends(ids)[-1] == len(text)
+        assert special.isdisjoint(ids.tolist())
+
+    check()
+
+
+def test_saved_truncation_padding_and_dropout_are_ignored(tmp_path):
+    stock, text = stock_bpe(), prose(1)
+    expected = stock.encode(text).ids
+    stock.enable_truncation(8)
+    stock.enable_padding(length=5000)
+    stock.model.dropout = 0.9
+    assert load_tokenizer(saved(stock, tmp_path)).encode([text.encode()])[0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause", "unknown"),
+    [({"all_bytes": False}, "bytes have no token", 3), ({"normalizer": normalizers.NFC()}, "(NFC)", 0)],
+)
+def test_byte_fallback_mends_missing_bytes_and_nfc(tmp_path, keys, cause, unknown):
+    path = saved(stock_bpe(**keys), tmp_path)
+    lossy, mended = (make_tokenizer(TokenizerConfig(source=str(path), byte_fallback=on), []) for on in (None, True))
+    assert cause in lossy.loses
+    assert lossy.counts(["tea 学".encode()])[1] == unknown
+    text = "e\u0301 学".encode()
+    assert mended.decode(mended.encode([text])[0]) == text
+    assert mended.encode([prose(0).encode()])[0].tolist() == lossy.encode([prose(0).encode()])[0].tolist()
+
+
+def test_other_losses_are_named_and_not_mended(tmp_path):
+    lower, spaceless = stock_bpe(normalizer=normalizers.Lowercase()), stock_bpe()
+    spaceless.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaceless.pre_tokenizer])
+    for backend, cause in ((lower, "Lowercase"), (spaceless, "as it splits")):
+        with pytest.raises(HchunkError, match=rf"tokenizer\.json: byte_fallback: .*{cause}"):
+            make_tokenizer(TokenizerConfig(source=str(saved(backend, tmp_path)), byte_fallback=True), [])
+
+
+def test_a_source_s_identity_follows_its_content_and_not_dropout(tmp_path):
+    source = str(saved(stock_bpe(), tmp_path))
+    before = identity(TokenizerConfig(source=source))
+    assert identity(TokenizerConfig(source=source, dropout=0.1)) == before
+    saved(stock_bpe(add_prefix_space=True), tmp_path)
+    assert identity(TokenizerConfig(source=source)) != before
+
+
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "notes.json").write_text("{}")
+    for name, message in {"runs/frist": "no such", "a.json": "no such", "notes.json": "not a tokenizer.json"}.items():
+        with pytest.raises(HchunkError, match=f"{name}: {message}"):
+            load_tokenizer(locate(name))
+
+
+def test_gpt2():
+    gpt2 = load_tokenizer(from_hub("openai-community/gpt2"))
+    plain, spaced, special = gpt2.encode([b"Hello World", b" Hello World", b"<|endoftext|>"])
+    assert (plain.tolist(), spaced.tolist()) == ([15496, 2159], [18435, 2159])
+    assert 50256 not in special
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
+def test_a_lossy_tokenizer_encodes_as_stock_and_counts_its_unknowns(name):
+    path, text = from_hub(name), "Tokenizers  lose 🙂 and 🙃."
+    tokenizer, stock = load_tokenizer(path), tokenizers.Tokenizer.from_file(str(path))
+    assert tokenizer.loses
+    assert tokenizer.encode([text.encode()])[0].tolist() == stock.encode(text, add_special_tokens=False).ids
+    assert tokenizer.counts([text.encode()])[1] == 2
+    assert (tokenizer.special - {tokenizer.unknown}).isdisjoint(tokenizer.encode([b"</s> [CLS]"])[0].tolist())
