@@ -15,7 +15,7 @@ def attend(
 ) -> Tensor:
     """q, k, v: [T, heads, head width]; offsets: [sequences + 1], int32; position: [T] -> as q
 
-    No sequence is longer than `longest`. A window counts the position itself.
+    No sequence is longer than `longest`, and some may be empty. A window counts the position itself.
     """
     if window is not None and window >= longest:
         window = None
@@ -33,7 +33,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The lengths differ in every batch.
 def full(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
-    lengths = offsets.diff().tolist()
+    lengths = [length for length in offsets.diff().tolist() if length]
     rows = []
     for sequence in zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True):
         a, b, c = (each.transpose(0, 1)[None] for each in sequence)

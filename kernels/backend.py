@@ -13,9 +13,11 @@ try:
 except ImportError:
     triton = tl = None
 
-__all__ = ["fast_gpu", "jit", "launch", "tile", "tl", "uses_flash", "uses_triton"]
+__all__ = ["fast_gpu", "jit", "launch", "power_of_two", "strips", "tile", "tl", "uses_flash", "uses_triton"]
 
 TILE_ELEMENTS = 4096
+
+Work = tuple[tuple[int, int], ...]
 
 
 def fast_gpu(device: torch.device) -> bool:
@@ -37,22 +39,37 @@ def uses_flash(device: torch.device) -> bool:
     return choice != "reference" and (fast_gpu(device) or (choice == "triton" and device.type == "meta"))
 
 
-def jit(function: Callable[..., None]) -> Any:
+def jit(function: Callable[..., Any]) -> Any:
     if triton is None:
         return function
     # These change with every batch, and Triton would compile again when one happens to be a multiple of 16.
-    varying = [name for name in ("length", "chunks") if name in function.__annotations__]
+    varying = [name for name in ("length", "chunks", "count", "spans") if name in function.__annotations__]
     return triton.jit(function, do_not_specialize=varying)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def tile(width: int, most_columns: int | None = None) -> tuple[int, int]:
     """Rows and columns of a tile, both powers of two. With no limit on the columns, it spans whole rows."""
-    columns = 1 << (width - 1).bit_length()
+    columns = power_of_two(width)
     columns = min(columns, most_columns or columns)
     return min(32, max(1, TILE_ELEMENTS // columns)), columns
 
 
-def launch(kernel: Any, work: tuple[tuple[int, int], ...], *arguments: Tensor | int, **constants: int) -> None:
+def strips(length: int, width: int, strip: int) -> tuple[Work, dict[str, int]]:
+    """The work and the constants of a kernel whose 128 threads each walk along `strip` rows, with 8 columns.
+
+    Such a kernel loops with `num_stages=STAGES`, which keeps the next rows on their way from memory.
+    """
+    columns = min(max(power_of_two(width), 8), 256)
+    count = 1024 // columns
+    work = (length, count * strip), (width, columns)
+    return work, {"WIDTH": width, "STRIP": strip, "STRIPS": count, "COLUMNS": columns}
+
+
+def launch(kernel: Any, work: Work, *arguments: Tensor | int, **constants: int | str) -> None:
     """Run a kernel over `work`: for each axis of the grid, its extent and how much of it one program takes."""
     grid = tuple(-(-extent // step) for extent, step in work)
     tensors = [each.contiguous() if isinstance(each, Tensor) else each for each in arguments]

@@ -10,9 +10,9 @@ from torch import Tensor
 from .backend import jit, launch, tile, tl, uses_triton
 
 
-def route(q: Tensor, k: Tensor, position: Tensor) -> Tensor:
+def route(q: Tensor, k: Tensor, position: Tensor, *, kernels: bool = True) -> Tensor:
     """q, k: [T, D]; position: [T], counted from 0 in each sequence -> [T], float32"""
-    return (operator if uses_triton(q.device) else reference)(q, k, position)
+    return (operator if kernels and uses_triton(q.device) else reference)(q, k, position)
 
 
 def reference(q: Tensor, k: Tensor, position: Tensor) -> Tensor:
@@ -30,8 +30,8 @@ def _kernel(
     grad_q: tl.tensor,
     grad_k: tl.tensor,
     length: int,
-    width: int,
     BACKWARD: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -39,10 +39,10 @@ def _kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     live = rows < length
-    inside = live[:, None] & (columns < width)[None, :]
+    inside = live[:, None] & (columns < WIDTH)[None, :]
     # Row 0 starts a sequence, so pairing it with the last row of q gives that row the zero gradient it needs.
-    at_q = ((rows + length - 1) % length)[:, None] * width + columns[None, :]
-    at_k = rows[:, None] * width + columns[None, :]
+    at_q = (tl.where(rows == 0, length, rows) - 1)[:, None] * WIDTH + columns[None, :]
+    at_k = rows[:, None] * WIDTH + columns[None, :]
     a = tl.load(q + at_q, mask=inside, other=0.0).to(tl.float32)
     b = tl.load(k + at_k, mask=inside, other=0.0).to(tl.float32)
     scale_a = tl.rsqrt(tl.sum(a * a, axis=1) + 1e-12)
@@ -62,7 +62,7 @@ def _kernel(
 def _launch(q: Tensor, *others: Tensor, backward: bool) -> None:
     length, width = q.shape
     rows, columns = tile(width)
-    launch(_kernel, ((length, rows),), q, *others, length, width, BACKWARD=backward, ROWS=rows, COLUMNS=columns)
+    launch(_kernel, ((length, rows),), q, *others, length, BACKWARD=backward, WIDTH=width, ROWS=rows, COLUMNS=columns)
 
 
 def _new_p(q: Tensor, k: Tensor, position: Tensor) -> Tensor:

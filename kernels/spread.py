@@ -1,4 +1,4 @@
-"""Smoothing over chunks, fused with spreading them back over positions."""
+"""Smoothing over chunks, and spreading them back over positions."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import jit, launch, tile, tl, uses_triton
+from .backend import jit, launch, strips, tl, uses_triton
 from .recurrence import recurrence
+from .rows import gather, reduce
 
-# A start has p > 0.5, so older chunks weigh under 2**-32, and a block of chunks needs no more history than this.
+# A start has p > 0.5, so older chunks weigh under 2**-32, and a strip of chunks needs no more history than this.
 HALO = 32
 
 
-def spread(z: Tensor, p: Tensor, starts: Tensor, position: Tensor) -> Tensor:
+def spread(z: Tensor, p: Tensor, starts: Tensor, position: Tensor, *, kernels: bool = True) -> Tensor:
     """z: [K, D]; p: [T], above 0.5 exactly at `starts`; starts: [K]; position: [T] -> [T, D]
 
     `s[k] = p[k] z[k] + (1 - p[k]) s[k-1]`, afresh in each sequence. Each position takes `s` of the latest start
@@ -22,164 +23,107 @@ def spread(z: Tensor, p: Tensor, starts: Tensor, position: Tensor) -> Tensor:
     padding entries equal to T, whose rows of z are ignored.
     """
     at = starts.clamp(max=p.shape[0] - 1)
-    z = torch.where((at == starts)[:, None], z, 0.0)
-    weight = p.index_select(0, at).clamp(1e-4, 1 - 1e-4)
+    weight = p.index_select(0, at).clamp(1e-4, 1 - 1e-4) * (at == starts)
     carry = torch.where(position[at] == 0, 0.0, 1 - weight)
     confidence = torch.where(p > 0.5, p, 1 - p)
+    owner = (torch.searchsorted(starts, torch.arange(p.shape[0], device=p.device), right=True) - 1).clamp(min=0)
+    return (operator if kernels and uses_triton(z.device) else reference)(z, weight, carry, confidence, owner)[0]
+
+
+def reference(z: Tensor, weight: Tensor, carry: Tensor, confidence: Tensor, owner: Tensor) -> tuple[Tensor, Tensor]:
+    """The spread rows, and the smoothed chunks. `owner` is each position's chunk, and padding has weight 0."""
+    smooth = recurrence(weight[:, None] * z.masked_fill(weight[:, None] == 0, 0), carry[:, None], HALO)
     gain = 1 + (confidence - confidence.detach())
-    bounds = torch.cat([starts, starts.new_full((1,), p.shape[0])])
-    return (operator if uses_triton(z.device) else reference)(z, weight, carry, gain, bounds)[0]
-
-
-def reference(z: Tensor, weight: Tensor, carry: Tensor, gain: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    """The spread rows, and the smoothed chunks. Chunk k covers positions `bounds[k] : bounds[k + 1]`."""
-    smooth = recurrence(weight[:, None] * z, carry[:, None], HALO)
-    owner = torch.repeat_interleave(bounds.diff(), output_size=len(gain))
     return (gain[:, None] * smooth.index_select(0, owner)).to(z.dtype), smooth.detach()
 
 
+# fmt: off
 @jit
-def _forward(
-    z: tl.tensor,
-    weight: tl.tensor,
-    carry: tl.tensor,
-    gain: tl.tensor,
-    bounds: tl.tensor,
-    out: tl.tensor,
-    smooth: tl.tensor,
-    chunks: int,
-    width: int,
-    HALO: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _smooth(
+    z: tl.tensor, weight: tl.tensor, carry: tl.tensor, smooth: tl.tensor, chunks: int,
+    WIDTH: tl.constexpr, STRIP: tl.constexpr, STRIPS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """A program owns HALO chunks, and runs in over the HALO before them."""
-    own = tl.program_id(0).to(tl.int64) * HALO
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    live = columns < width
-    state = tl.zeros((COLUMNS,), tl.float32)
-    k = tl.maximum(own - HALO, 0)
-    stop = tl.minimum(own + HALO, chunks)
-    while k < stop:
-        row = tl.load(z + k * width + columns, mask=live, other=0.0).to(tl.float32)
-        state = tl.load(weight + k) * row + tl.load(carry + k) * state
-        if k >= own:
-            tl.store(smooth + k * width + columns, state, mask=live)
-            t = tl.load(bounds + k)
-            end = tl.load(bounds + k + 1)
-            while t < end:
-                rows = t + tl.arange(0, ROWS)
-                scaled = tl.load(gain + rows, mask=rows < end, other=0.0)[:, None] * state[None, :]
-                inside = (rows < end)[:, None] & live[None, :]
-                tl.store(out + rows[:, None] * width + columns[None, :], scaled, mask=inside)
-                t += ROWS
-        k += 1
+    # fmt: on
+    """Each thread walks down a strip of chunks, after running in over the strip before."""
+    first = (tl.program_id(0).to(tl.int64) * STRIPS + tl.arange(0, STRIPS))[:, None] * STRIP
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    state = tl.zeros((STRIPS, COLUMNS), tl.float32)
+    for i in tl.range(-STRIP, STRIP, num_stages=STAGES):
+        k = first + i
+        live = (k >= 0) & (k < chunks)
+        at, inside = k * WIDTH + columns, live & (columns < WIDTH)
+        share = tl.load(weight + k, mask=live, other=0.0)
+        row = tl.where(share == 0, 0.0, tl.load(z + at, mask=inside, other=0.0).to(tl.float32))
+        state = share * row + tl.load(carry + k, mask=live, other=0.0) * state
+        tl.store(smooth + at, state, mask=inside & (i >= 0))
 
 
-@jit
-def _spread_backward(
-    grad: tl.tensor,
-    gain: tl.tensor,
-    bounds: tl.tensor,
-    smooth: tl.tensor,
-    grad_smooth: tl.tensor,
-    grad_gain: tl.tensor,
-    width: int,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """A program sums one chunk's positions, in whole rows, so that nothing needs an atomic add."""
-    k = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, COLUMNS)
-    live = columns < width
-    state = tl.load(smooth + k * width + columns, mask=live, other=0.0)
-    total = tl.zeros((COLUMNS,), tl.float32)
-    t = tl.load(bounds + k)
-    end = tl.load(bounds + k + 1)
-    while t < end:
-        rows = t + tl.arange(0, ROWS)
-        inside = (rows < end)[:, None] & live[None, :]
-        block = tl.load(grad + rows[:, None] * width + columns[None, :], mask=inside, other=0.0).to(tl.float32)
-        tl.store(grad_gain + rows, tl.sum(block * state[None, :], axis=1), mask=rows < end)
-        total += tl.sum(block * tl.load(gain + rows, mask=rows < end, other=0.0)[:, None], axis=0)
-        t += ROWS
-    tl.store(grad_smooth + k * width + columns, total, mask=live)
-
-
+# fmt: off
 @jit
 def _smooth_backward(
-    grad_smooth: tl.tensor,
-    z: tl.tensor,
-    weight: tl.tensor,
-    carry: tl.tensor,
-    smooth: tl.tensor,
-    grad_z: tl.tensor,
-    grad_weight: tl.tensor,
-    grad_carry: tl.tensor,
-    chunks: int,
-    width: int,
-    HALO: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    grad_smooth: tl.tensor, z: tl.tensor, weight: tl.tensor, carry: tl.tensor, smooth: tl.tensor,
+    grad_z: tl.tensor, grad_weight: tl.tensor, grad_carry: tl.tensor, chunks: int,
+    WIDTH: tl.constexpr, STRIP: tl.constexpr, STRIPS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
-    """The same recurrence from the far end: a program owns HALO chunks, and runs in over the HALO after them."""
-    own = tl.program_id(0).to(tl.int64) * HALO
-    columns = tl.arange(0, COLUMNS)
-    live = columns < width
-    flow = tl.zeros((COLUMNS,), tl.float32)
-    k = tl.minimum(own + 2 * HALO, chunks) - 1
-    while k >= own:
-        at = k * width + columns
-        flow += tl.load(grad_smooth + at, mask=live, other=0.0)
-        if k < own + HALO:
-            row = tl.load(z + at, mask=live, other=0.0).to(tl.float32)
-            before = tl.load(smooth + at - width, mask=live & (k > 0), other=0.0)
-            tl.store(grad_z + at, tl.load(weight + k) * flow, mask=live)
-            tl.store(grad_weight + k, tl.sum(flow * row, axis=0))
-            tl.store(grad_carry + k, tl.sum(flow * before, axis=0))
-        flow *= tl.load(carry + k)
-        k -= 1
+    # fmt: on
+    """The same walk from the far end. Each tile of columns writes its own part of the two sums over a row."""
+    first = (tl.program_id(0).to(tl.int64) * STRIPS + tl.arange(0, STRIPS))[:, None] * STRIP
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    part = tl.program_id(1).to(tl.int64) * chunks
+    flow = tl.zeros((STRIPS, COLUMNS), tl.float32)
+    for i in tl.range(-STRIP, STRIP, num_stages=STAGES):
+        k = first + (STRIP - 1 - i)
+        live, wide = k < chunks, columns < WIDTH
+        at, own = k * WIDTH + columns, live & (i >= 0)
+        share = tl.load(weight + k, mask=live, other=0.0)
+        flow += tl.where(share == 0, 0.0, tl.load(grad_smooth + at, mask=live & wide, other=0.0))
+        row = tl.where(share == 0, 0.0, tl.load(z + at, mask=own & wide, other=0.0).to(tl.float32))
+        before = tl.load(smooth + at - WIDTH, mask=own & wide & (k > 0), other=0.0).to(tl.float32)
+        tl.store(grad_z + at, share * flow, mask=own & wide)
+        tl.store(grad_weight + part + k, tl.sum(flow * row, axis=1, keep_dims=True), mask=own)
+        tl.store(grad_carry + part + k, tl.sum(flow * before, axis=1, keep_dims=True), mask=own)
+        flow *= tl.load(carry + k, mask=live, other=0.0)
 
 
-def _new_outputs(z: Tensor, weight: Tensor, carry: Tensor, gain: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    return z.new_empty(gain.shape[0], z.shape[1]), z.new_empty(z.shape, dtype=torch.float32)
+def _new_outputs(z: Tensor, weight: Tensor, carry: Tensor, confidence: Tensor, owner: Tensor) -> tuple[Tensor, Tensor]:
+    return z.new_empty(owner.shape[0], z.shape[1]), z.new_empty(z.shape)
 
 
-def _new_gradients(grad: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
-    return tuple(each.new_empty(each.shape) for each in saved[:4])
+def _new_gradients(
+    grad: Tensor, z: Tensor, weight: Tensor, carry: Tensor, owner: Tensor, smooth: Tensor
+) -> tuple[Tensor, ...]:
+    return z.new_empty(z.shape), *(weight.new_empty(each.shape) for each in (weight, carry, owner))
 
 
 @torch.library.custom_op("hchunk::spread", mutates_args=())
-def operator(z: Tensor, weight: Tensor, carry: Tensor, gain: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    out, smooth = _new_outputs(z, weight, carry, gain, bounds)
-    chunks, width = z.shape
-    _, columns = tile(width, most_columns=128)
-    work = (chunks, HALO), (width, columns)
-    tensors = z, weight, carry, gain, bounds, out, smooth
-    launch(_forward, work, *tensors, chunks, width, HALO=HALO, ROWS=8, COLUMNS=columns)
-    return out, smooth
+def operator(z: Tensor, weight: Tensor, carry: Tensor, confidence: Tensor, owner: Tensor) -> tuple[Tensor, Tensor]:
+    smooth = z.new_empty(z.shape)
+    work, constants = strips(len(z), z.shape[1], HALO)
+    launch(_smooth, work, z, weight, carry, smooth, len(z), STAGES=8, **constants)
+    return gather(smooth, owner), smooth
 
 
 @torch.library.custom_op("hchunk::spread_backward", mutates_args=())
 def backward_operator(
-    grad: Tensor, z: Tensor, weight: Tensor, carry: Tensor, gain: Tensor, bounds: Tensor, smooth: Tensor
+    grad: Tensor, z: Tensor, weight: Tensor, carry: Tensor, owner: Tensor, smooth: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    grad_z, grad_weight, grad_carry, grad_gain = _new_gradients(grad, z, weight, carry, gain)
-    grad_smooth = smooth.new_empty(smooth.shape)
-    chunks, width = z.shape
-    rows, columns = tile(width)
-    over_positions = grad, gain, bounds, smooth, grad_smooth, grad_gain
-    launch(_spread_backward, ((chunks, 1),), *over_positions, width, ROWS=min(rows, 8), COLUMNS=columns)
-    over_chunks = grad_smooth, z, weight, carry, smooth, grad_z, grad_weight, grad_carry
-    launch(_smooth_backward, ((chunks, HALO),), *over_chunks, chunks, width, HALO=HALO, COLUMNS=columns)
-    return grad_z, grad_weight, grad_carry, grad_gain
+    grad_smooth, grad_confidence = reduce(grad, owner, len(z), "dot", smooth)
+    work, constants = strips(len(z), z.shape[1], HALO)
+    grad_z = z.new_empty(z.shape)
+    grad_weight, grad_carry = (weight.new_empty(len(grad_confidence), len(z)) for _ in range(2))
+    tensors = grad_smooth, z, weight, carry, smooth, grad_z, grad_weight, grad_carry
+    launch(_smooth_backward, work, *tensors, len(z), STAGES=6, **constants)
+    return grad_z, grad_weight.sum(0), grad_carry.sum(0), grad_confidence.sum(0)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    z, weight, carry, _, owner = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs, output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(z, weight, carry, owner, output[1])
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *backward_operator(grad, *ctx.saved_tensors), None
 
 

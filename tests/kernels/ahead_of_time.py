@@ -1,47 +1,86 @@
-"""Runs every operation with a driver that has no GPU, so that each launch is compiled exactly as it would be."""
+"""Runs operations with a driver that has no GPU, so that each launch is compiled exactly as it would be.
 
+Prints what the compiler made of each kernel, as JSON lines. `--all` adds every operation, dtype and preset's shape.
+"""
+
+import json
 import os
 import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.kernels.cases import OPERATIONS, case, values_and_gradients
+from tests.kernels.cases import OPERATIONS, case, scan_case, values_and_gradients
+
+# The operation, its dtype and its sizes.
+FEW = [
+    ("route", torch.float32, 1024),
+    ("spread", torch.bfloat16, 256),
+    ("gated", torch.bfloat16, 256),
+    ("scan", torch.bfloat16, 32, 64, 128),
+]
+DTYPES = torch.bfloat16, torch.float32
+ALL = [(name, dtype, width) for name in OPERATIONS for dtype in DTYPES for width in (24, 256, 1024)]
+ALL += [("scan", dtype, *sizes) for dtype in DTYPES for sizes in [(1, 16, 4), (3, 32, 100), (8, 64, 64), (32, 64, 128)]]
 
 
 class NoGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
     def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
+        return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps one target for each device.
 
     def get_current_stream(self, device):
         return 0
 
 
-binaries = set()
+def describe(compiled):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = compiled.asm["ptx"]
+    return {
+        "target": re.search(r"\.target (\w+)", ptx)[1],
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": compiled.metadata.shared,
+        "wide_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,  # Both move 16 bytes a thread.
+        "wgmma": "wgmma.mma_async" in ptx,
+        "tf32": ".tf32" in ptx,
+    }
 
 
-def compile_only(kernel, *arguments, warmup, **keywords):
-    compiled = launch(kernel, *arguments, warmup=True, **keywords)
-    binaries.add(compiled.hash)
-    name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
-    print(
-        name, re.search(r"\.target (\w+)", compiled.asm["ptx"])[1], compiled.metadata.shared, len(compiled.asm["cubin"])
-    )
+def compile_case(name, dtype, *sizes):
+    found = {}
+
+    def compile_only(kernel, *arguments, warmup, **keywords):
+        compiled = launch(kernel, *arguments, warmup=True, **keywords)
+        found[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", compiled
+
+    launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
+    counts = set()
+    for lengths in ([33], [1], [1000, 24]):
+        inputs = scan_case(lengths, *sizes, dtype) if name == "scan" else case(name, lengths, 1.0, *sizes, dtype)
+        values_and_gradients(*inputs)
+        counts.add(len(found))
+    triton.JITFunction.run = launch
+    assert len(counts) == 1, f"{name} was compiled again for another length"
+    return found.values()
 
 
 if __name__ == "__main__":
     os.environ["HCHUNK_KERNELS"] = "triton"
-    triton.runtime.driver.set_active(NoGpu())
-    launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
-    for width, dtype in [(1, torch.float32), (256, torch.float32), (1536, torch.bfloat16)]:
-        for name in OPERATIONS:
-            values_and_gradients(*case(name, [33], 1.0, width, dtype))
-            count = len(binaries)
-            for lengths in ([1], [40, 24]):
-                values_and_gradients(*case(name, lengths, 1.0, width, dtype))
-            assert len(binaries) == count, f"{name} was compiled again for another length"
+    for capability in (80, 90):
+        triton.runtime.driver.set_active(NoGpu(capability))
+        for each in ALL if "--all" in sys.argv else FEW:
+            for kernel, compiled in compile_case(*each):
+                print(json.dumps({"case": " ".join(map(str, each)), "kernel": kernel} | describe(compiled)), flush=True)

@@ -1,23 +1,36 @@
-"""Inputs for the three Triton operations, shared by the tests of values and of compiling."""
+"""Inputs for the Triton operations, shared by the tests of values and of compiling."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from hchunk.kernels.convolution import convolve
 from hchunk.kernels.cosine import route
 from hchunk.kernels.pool import pool
+from hchunk.kernels.scan import scan
 from hchunk.kernels.spread import spread
 from tests.helpers import positions
 
-OPERATIONS = ["route", "select", "mean", "max", "spread"]
+OPERATIONS = ["route", "select", "mean", "max", "spread", "gated", "silu"]
 
 # Sequence lengths, the share of positions that start a chunk, and the width.
 SHAPES = {
     "length 1": ([1], 0.3, 8),
-    "sequences of length 1": ([1, 1, 5, 1], 0.3, 1),
+    "sequences of length 1": ([1, 1, 35, 1, 2, 3], 0.3, 1),
     "every position a start": ([110, 3], 1.0, 24),
     "only the first a start": ([70], 0.0, 40),
-    "mixed": ([33, 1, 90, 17], 0.3, 100),
+    "mixed": ([33, 1, 160, 17, 70], 0.3, 100),
     "wide": ([9, 14], 0.4, 328),
 }
+
+
+class Operators(TorchDispatchMode):
+    """Notes whether any of our operators ran."""
+
+    ours = False
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keys=None):
+        self.ours |= operator.namespace == "hchunk"
+        return operator(*arguments, **(keys or {}))
 
 
 def routing(lengths, share):
@@ -41,7 +54,21 @@ def case(name, lengths, share, width, dtype=torch.float32, device="cpu"):
         return lambda q, k: route(q, k, position), [rows(len(p)), rows(len(p))]
     if name == "spread":
         return lambda z, p: spread(z, p, starts, position), [rows(len(starts)), p.requires_grad_()]
+    if name in ("gated", "silu"):
+        x = torch.cat([rows(len(p)).detach() for _ in range(3)], 1) if name == "gated" else rows(len(p))
+        taps = torch.randn(4, width, device=device, requires_grad=True)
+        return lambda x, taps: convolve(x, taps, position, gated=name == "gated"), [x.requires_grad_(), taps]
     return lambda x: pool(x, starts, position, name), [rows(len(p))]
+
+
+def scan_case(lengths, heads, head_width, state_size, dtype=torch.float32, device="cpu"):
+    """The first head forgets almost nothing, so that states cross many spans. The last forgets within a few steps."""
+    torch.manual_seed(0)
+    position = positions(lengths).to(device)
+    inputs = (torch.randn(heads * head_width + 2 * state_size, len(position)) / 2).T.to(device, dtype)
+    step, rate, direct = torch.rand(len(position), heads) / 2, torch.logspace(-2.5, 1, heads), torch.randn(heads)
+    tensors = [each.to(device).requires_grad_() for each in (inputs, step, rate, direct)]
+    return lambda *tensors: scan(*tensors, position, state_size, max(lengths)), tensors
 
 
 def values_and_gradients(function, inputs):

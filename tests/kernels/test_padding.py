@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from hchunk.kernels.attention import attend
+from hchunk.kernels.convolution import convolve
 from hchunk.kernels.cosine import route
 from hchunk.kernels.pool import pool
+from hchunk.kernels.scan import scan
 from hchunk.kernels.spread import spread
 from tests.helpers import positions
 from tests.kernels.cases import routing
@@ -67,9 +69,13 @@ def test_the_fast_path_is_one_graph_for_all_sizes_and_reads_no_values(monkeypatc
     pytest.importorskip("triton")
     monkeypatch.setenv("HCHUNK_KERNELS", "triton")
 
+    taps = torch.empty(4, 16, device="meta")
+
     def level(x, starts, position, offsets):
         q = x.unflatten(1, (2, -1))
         x = attend(q, q, q, offsets, position, 32, 8).flatten(1)
+        x = convolve(torch.cat([x, x, x], 1), taps, position, gated=True)
+        x = scan(torch.cat([x, x], 1), x[:, :1].float(), taps[0, :1], taps[1, :1], position, 8, 32)
         z = sum(pool(x, starts, position, mode) for mode in CHUNKING[:3])
         return spread(z, route(x, x, position), starts, position)
 

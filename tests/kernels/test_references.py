@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hchunk.kernels.attention import attend, flash
+from hchunk.kernels.convolution import convolve
 from hchunk.kernels.cosine import route
 from hchunk.kernels.pool import pool
 from hchunk.kernels.scan import scan
@@ -81,15 +82,33 @@ def test_smoothing_and_spreading_agree_with_a_plain_loop(shape):
 def test_the_mamba_scan_agrees_with_a_plain_loop(lengths, strength):
     position, total = positions(lengths), sum(lengths)
 
-    def loop(x, log_decay, b, c):
+    def loop(inputs, step, rate, direct):
         rows, state = [], 0
         for t in range(total):
-            state = log_decay[t].exp()[:, None, None] * (state if position[t] else 0) + x[t][..., None] * b[t]
-            rows.append(state @ c[t])
+            x, b, c = inputs[t, :6].view(2, 3), inputs[t, 6:11], inputs[t, 11:]
+            kept = (-step[t] * rate).exp()[:, None, None] * (state if position[t] else 0)
+            state = kept + step[t, :, None, None] * x[..., None] * b
+            rows.append((state @ c + direct[:, None] * x).flatten())
         return torch.stack(rows)
 
-    inputs = [torch.randn(total, 2, 3), -strength * torch.rand(total, 2), torch.randn(total, 5), torch.randn(total, 5)]
-    assert_same(lambda *a: scan(*a, position, max(lengths)), loop, [each.double() for each in inputs], 1e-3)
+    inputs = [torch.randn(total, 16), torch.rand(total, 2), strength * torch.tensor([0.5, 1]), torch.randn(2)]
+    assert_same(lambda *a: scan(*a, position, 5, max(lengths)), loop, [each.double() for each in inputs], 1e-8)
+
+
+@pytest.mark.parametrize("lengths", [[1], [2, 1, 3, 4, 5, 1, 20]])
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_convolution_agrees_with_a_plain_loop(lengths, gated):
+    position = positions(lengths)
+
+    def loop(x, taps):
+        u, rows = x[:, :5] * x[:, 5:10] if gated else x, []
+        for t in range(len(x)):
+            total = sum(taps[j] * u[t - j] for j in range(4) if j <= position[t])
+            rows.append(x[t, 10:] * total if gated else total * total.sigmoid())
+        return torch.stack(rows)
+
+    inputs = [torch.randn(sum(lengths), 15 if gated else 5), torch.randn(4, 5)]
+    assert_same(lambda *a: convolve(*a, position, gated=gated), loop, inputs)
 
 
 def attention_loop(position, window):
@@ -116,7 +135,7 @@ def attention_loop(position, window):
 )
 def test_attention_agrees_with_a_plain_loop(lengths, window, device, dtype, tolerance):
     position = positions(lengths).to(device)
-    offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    offsets = torch.tensor([0, *lengths, 0, 0], device=device).cumsum(0).int()
     inputs = [torch.randn(sum(lengths), 2, 8, device=device, dtype=dtype) for _ in range(3)]
     assert_same(
         lambda *a: attend(*a, offsets, position, max(lengths), window),

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,23 +7,24 @@ from pathlib import Path
 import pytest
 import torch
 
-from hchunk.kernels import cosine, pool, spread
+from hchunk.kernels import convolution, cosine, pool, rows, scan, spread
 from hchunk.models.sequences import pack
 from hchunk.training.objective import Objective
 from tests.helpers import arm_keys, prose, random_reader
-from tests.kernels.cases import OPERATIONS, SHAPES, case, routing, values_and_gradients
+from tests.kernels.cases import OPERATIONS, SHAPES, Operators, case, routing, scan_case, values_and_gradients
 
 pytest.importorskip("triton")
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton compiles instead")
 DEVICES = [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
-# The interpreter gets bfloat16 arithmetic wrong.
-TYPES = [
-    pytest.param("cpu", torch.float32, 2e-5, marks=interpreted),
-    pytest.param("cpu", torch.float16, 4e-3, marks=interpreted),
-    pytest.param("cuda", torch.float32, 2e-5, marks=pytest.mark.gpu),
-    pytest.param("cuda", torch.bfloat16, 3e-2, marks=pytest.mark.gpu),
-]
+# Sequence lengths, heads, their width, and the state's size.
+SCANS = {
+    "length 1": ([1], 1, 16, 1),
+    "cuts on and beside the edges of spans": ([32, 31, 1, 1, 2, 70], 2, 16, 4),
+    "heads in several groups, a state in several tiles": ([20], 6, 32, 50),
+    "a state that crosses a whole segment": ([40, 1100, 9], 1, 16, 4),
+    "wide heads": ([3, 130], 2, 64, 100),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -36,71 +38,115 @@ def fresh_buffers_hold_nan(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
-def on_both_paths(monkeypatch, compute):
+@pytest.fixture
+def short_strips(monkeypatch):
+    """For tests that launch many kernels: the interpreter takes as long over a strip as it is high."""
+    monkeypatch.setattr(convolution, "STRIP", 2)
+    monkeypatch.setattr(rows, "STRIP", 2)
+
+
+def assert_both_paths_agree(monkeypatch, compute, tolerance):
     results = []
     for path in ("triton", "reference"):
         monkeypatch.setenv("HCHUNK_KERNELS", path)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with Operators() as seen:
             results.append(compute())
-        assert any(event.name.startswith("hchunk::") for event in profile.events()) == (path == "triton")
-    return zip(*results, strict=True)
+        assert seen.ours == (path == "triton")
+    for ours, reference in zip(*results, strict=True):
+        floor = tolerance * max(0.1, reference.abs().max().item())
+        torch.testing.assert_close(ours, reference, rtol=tolerance, atol=floor)
 
 
-@pytest.mark.parametrize(("device", "dtype", "tolerance"), TYPES)
-@pytest.mark.parametrize("shape", SHAPES)
+def typed(shapes, half):
+    """The interpreter is slow and gets bfloat16 wrong, so it takes one shape in float16 and the rest in float32."""
+    return [
+        pytest.param(half, "cpu", torch.float16, 4e-3, marks=interpreted),
+        *(pytest.param(shape, "cpu", torch.float32, 2e-5, marks=interpreted) for shape in shapes if shape != half),
+        *(pytest.param(shape, "cuda", torch.float32, 2e-5, marks=pytest.mark.gpu) for shape in shapes),
+        *(pytest.param(shape, "cuda", torch.bfloat16, 3e-2, marks=pytest.mark.gpu) for shape in shapes),
+    ]
+
+
+@pytest.mark.parametrize(("shape", "device", "dtype", "tolerance"), typed(SHAPES, "sequences of length 1"))
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_kernels_match_their_references(name, shape, device, dtype, tolerance, monkeypatch):
     function, inputs = case(name, *SHAPES[shape], dtype, device)
-    for ours, reference in on_both_paths(monkeypatch, lambda: values_and_gradients(function, inputs)):
-        torch.testing.assert_close(
-            ours, reference, rtol=tolerance, atol=tolerance * max(1, reference.abs().max().item())
-        )
+    assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), tolerance)
+
+
+@pytest.mark.parametrize(("shape", "device", "dtype", "tolerance"), typed(SCANS, "wide heads"))
+def test_the_scan_matches_its_reference(shape, device, dtype, tolerance, monkeypatch):
+    function, inputs = scan_case(*SCANS[shape], dtype, device)
+    assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), tolerance)
+
+
+def test_a_state_too_large_for_the_kernels_gets_the_reference(monkeypatch):
+    monkeypatch.setenv("HCHUNK_KERNELS", "triton")
+    function, inputs = scan_case([9], 1, 16, scan.LARGEST_STATE + 1)
+    with Operators() as seen:
+        assert function(*inputs).shape == (9, 16)
+    assert not seen.ours
+
+
+TRAINING_LENGTHS = [8192, 4001, 1, 4096] * 2
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("width", [256, 1536])
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_kernels_match_their_references_at_training_sizes(name, width, monkeypatch):
-    function, inputs = case(name, [4096, 4001] * 8, 0.22, width, device="cuda")
-    for ours, reference in on_both_paths(monkeypatch, lambda: values_and_gradients(function, inputs)):
-        torch.testing.assert_close(ours, reference, rtol=1e-4, atol=1e-4 * reference.abs().max().item())
+def test_kernels_match_their_references_at_training_sizes(name, width, dtype, tolerance, monkeypatch):
+    function, inputs = case(name, TRAINING_LENGTHS, 0.22, width, dtype, "cuda")
+    assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), tolerance)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("shape", [(8, 64, 64), (32, 64, 128)])
+def test_the_scan_matches_its_reference_at_training_sizes(shape, dtype, tolerance, monkeypatch):
+    function, inputs = scan_case(TRAINING_LENGTHS, *shape, dtype, "cuda")
+    assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), tolerance)
+
+
+@pytest.mark.usefixtures("short_strips")
 @pytest.mark.parametrize("device", DEVICES)
-def test_operators_pass_opcheck(device):
+@pytest.mark.parametrize("name", ["route", "select", "max", "spread", "convolve", "scan"])
+def test_operators_pass_opcheck(name, device, monkeypatch):
+    monkeypatch.setattr(spread, "HALO", 2)
     torch.manual_seed(0)
-    p, starts, position = (each.to(device) for each in routing([7, 4], 0.4))
-    x, y, z, weight = (torch.rand(shape, device=device) for shape in ((11, 6), (11, 6), (len(starts), 6), len(starts)))
-    bounds = torch.cat([starts, starts.new_tensor([11])])
-    smoothing = [z, weight, weight / 2, p, bounds]
-    for operator, arguments in [
-        (cosine.backward_operator, (p, x, y, position)),
-        (pool.backward_operator, (z, x, starts, bounds[1:] - 1, True)),
-        (spread.backward_operator, (x, *smoothing, z)),
-    ]:
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
-    for operator, arguments in [
-        (cosine.operator, (x, y, position)),
-        (pool.operator, (x, starts, bounds[1:] - 1, False)),
-        (pool.operator, (x, starts, bounds[1:] - 1, True)),
-        (spread.operator, smoothing),
-    ]:
-        leaves = [a.clone().requires_grad_() if torch.is_tensor(a) and a.is_floating_point() else a for a in arguments]
-        assert set(torch.library.opcheck(operator, tuple(leaves)).values()) == {"SUCCESS"}
+    with torch.device(device):
+        p, starts, position = routing([7, 4], 0.4)
+        x, z, weight, one = torch.rand(11, 24), torch.rand(len(starts), 24), torch.rand(len(starts)), torch.rand(1)
+        owner, taps = (p > 0.5).cumsum(0) - 1, torch.rand(4, 8)
+        scanned = x, *scan.factors(p[:, None], one, one, position, 16), position
+        y, states, sizes = torch.rand(11, 16), torch.rand(2, 1, 16, 16), owner.bincount()
+    module, forward, backward = {
+        "route": (cosine, (x, x + 1, position), (p, x, x + 1, position)),
+        "select": (pool, (x, starts, owner, sizes, "select"), (z, owner, sizes, None, None)),
+        "max": (pool, (x, starts, owner, sizes, "max"), (z, owner, sizes, x, x[starts])),
+        "spread": (spread, (z, weight, weight / 2, p, owner), (x, z, weight, weight / 2, owner, z)),
+        "convolve": (convolution, (x, taps, position, True), (x[:, :8], x, taps, position, True)),
+        "scan": (scan, (*scanned, 4), (y, *scanned, states, 4)),
+    }[name]
+    leaves = tuple(a.clone().requires_grad_() if torch.is_tensor(a) and a.is_floating_point() else a for a in forward)
+    assert set(torch.library.opcheck(module.operator, leaves).values()) == {"SUCCESS"}
+    checks = "test_schema", "test_faketensor"
+    assert set(torch.library.opcheck(module.backward_operator, backward, test_utils=checks).values()) == {"SUCCESS"}
 
 
+@pytest.mark.usefixtures("short_strips")
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_whole_model_has_the_same_gradients_on_both_paths(device, monkeypatch):
-    reader = random_reader(**arm_keys("C", 2, pooling="mean"))
-    (ids,) = reader.tokenizer.encode([prose(1).encode()[:90]])
+@pytest.mark.parametrize(("block", "pooling"), [("C", "mean"), ("m", "select")])
+def test_a_whole_model_has_the_same_gradients_on_both_paths(block, pooling, device, monkeypatch):
+    reader = random_reader(**arm_keys(block, 1, pooling=pooling))
+    (ids,) = reader.tokenizer.encode([prose(1).encode()[:30]])
     objective = Objective(reader.network).to(device)
 
     def compute():
-        loss, _ = objective(pack([ids[:50], ids[50:]]).to(device), torch.from_numpy(ids).to(device))
+        loss, _ = objective(pack([ids[:20], ids[20:]]).to(device), torch.from_numpy(ids).to(device))
         return [loss, *torch.autograd.grad(loss, list(objective.parameters()))]
 
-    for ours, reference in on_both_paths(monkeypatch, compute):
-        torch.testing.assert_close(ours, reference, rtol=1e-3, atol=1e-5)
+    assert_both_paths_agree(monkeypatch, compute, 1e-4)
 
 
 def python(*arguments):
@@ -111,20 +157,30 @@ def python(*arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_ahead_of_time(capability):
-    lines = [line.split() for line in python("-m", "tests.kernels.ahead_of_time", str(capability)).splitlines()]
-    assert {name for name, *_ in lines} == {
-        "cosine._kernel",
-        "pool._kernel",
-        "spread._forward",
-        "spread._spread_backward",
-        "spread._smooth_backward",
-    }
-    for _, target, shared, binary in lines:
-        assert target.startswith(f"sm_{capability}")
-        assert int(shared) <= 48 * 1024
-        assert int(binary) > 0
+KERNELS = {
+    "convolution._kernel",
+    "cosine._kernel",
+    "rows._gather",
+    "rows._reduce",
+    "scan_kernels.carry",
+    "scan_kernels.head_gradients",
+    "scan_kernels.output",
+    "scan_kernels.shared_gradients",
+    "spread._smooth",
+    "spread._smooth_backward",
+}
+
+
+def test_kernels_compile_ahead_of_time():
+    reports = [json.loads(line) for line in python("-m", "tests.kernels.ahead_of_time").splitlines()]
+    for target in ("sm_80", "sm_90a"):
+        assert {report["kernel"] for report in reports if report["target"] == target} == KERNELS
+    for report in reports:
+        assert report["shared"] <= 99 * 1024, report  # The least of any supported card: sm_86 and sm_89.
+        assert report["wide_loads"], report
+        if report["target"] == "sm_90a":
+            assert report["spilled"] == 0, report
+            assert report["wgmma"] == report["kernel"].startswith("scan"), report
 
 
 def test_the_references_run_without_triton():

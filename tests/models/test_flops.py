@@ -28,7 +28,7 @@ def test_attention_costs_four_times_the_width_for_each_visible_pair(window, slid
 def test_a_model_counts_what_torch_counts_in_its_linear_layers(block, stages, keys, monkeypatch):
     # With the two mixers out of the way, every product that torch sees is a linear layer's.
     monkeypatch.setattr(attention, "attend", lambda q, k, v, *_: q + k + v)
-    monkeypatch.setattr(mamba, "scan", lambda x, log_decay, *_: x * log_decay[..., None])
+    monkeypatch.setattr(mamba, "scan", lambda inputs, step, *rest: inputs[:, : -2 * rest[3]] * step[:, :1])
     reader = random_reader(**arm_keys(block, stages, **keys))
     with FlopCounterMode(display=False) as counter:
         output = reader.network(pack(reader.tokenizer.encode([prose(1).encode()[:80], b"short one"])))

@@ -1,31 +1,25 @@
 """The short causal convolution, and the gated mixer built on it."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hchunk.kernels.recurrence import delay
+from hchunk.kernels.convolution import TAPS, convolve
 from hchunk.models.blocks.base import Linear, Shape
 from hchunk.models.sequences import Sequences
 from hchunk.tokenizers import Ids
 
-TAPS = 4
-
 
 class ShortConvolution(nn.Module):
-    """Depthwise: `y[t] = sum(taps[j] * x[t - j])`, over the j that stay inside the sequence."""
+    """Gated, it maps [value, gate_in, gate_out] to `gate_out * conv(gate_in * value)`; else x to `silu(conv(x))`."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, *, gated: bool) -> None:
         super().__init__()
+        self.gated = gated
         self.taps = nn.Parameter(torch.empty(TAPS, channels).uniform_(-(TAPS**-0.5), TAPS**-0.5))
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        inside = (sequences.position > 0).to(x.dtype)[:, None]
-        now, *earlier = self.taps.to(x.dtype)
-        y = x * now
-        for tap in earlier:
-            x = delay(x, 1) * inside
-            y = torch.addcmul(y, x, tap)
-        return y
+        return convolve(x, self.taps, sequences.position, gated=self.gated)
 
     def flops(self, lengths: Ids) -> int:
         return 2 * self.taps.numel() * int(lengths.sum())
@@ -35,11 +29,13 @@ class GatedConvolution(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.value, self.gate_in, self.gate_out = (Linear(shape.width, shape.width) for _ in range(3))
-        self.convolution = ShortConvolution(shape.width)
+        self.convolution = ShortConvolution(shape.width, gated=True)
         self.out = Linear(shape.width, shape.width, zero=True)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        return self.out(self.gate_out(x) * self.convolution(self.gate_in(x) * self.value(x), sequences))
+        # One product reads x once, and its backward pass writes one gradient for x, not three.
+        weight = torch.cat([self.value.weight, self.gate_in.weight, self.gate_out.weight])
+        return self.out(self.convolution(F.linear(x, weight), sequences))
 
     def flops(self, lengths: Ids) -> int:
         return 4 * self.out.flops(lengths) + self.convolution.flops(lengths)

@@ -21,7 +21,7 @@ class Mamba(nn.Module):
         convolved = self.channels + 2 * self.state_size
         self.gate = Linear(shape.width, self.channels)
         self.inputs = Linear(shape.width, convolved)
-        self.convolution = ShortConvolution(convolved)
+        self.convolution = ShortConvolution(convolved, gated=False)
         self.step = Linear(shape.width, self.heads)
         step = torch.empty(self.heads).uniform_(math.log(1e-3), math.log(0.1)).exp()
         self.step_bias = nn.Parameter(step.expm1().log())  # The inverse of softplus.
@@ -31,13 +31,10 @@ class Mamba(nn.Module):
         self.out = Linear(self.channels, shape.width, zero=True)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        convolved = F.silu(self.convolution(self.inputs(x), sequences))
-        u, b, c = convolved.split([self.channels, self.state_size, self.state_size], dim=1)
-        u = u.unflatten(1, (self.heads, -1))
+        inputs = self.convolution(self.inputs(x), sequences)
         step = F.softplus(self.step(x).float() + self.step_bias)
-        y = scan(u * step[..., None], -step * self.log_rate.exp(), b, c, sequences.position, sequences.longest)
-        y = (y + self.direct[:, None] * u).flatten(1)
-        return self.out(self.norm(y * F.silu(self.gate(x))))
+        y = scan(inputs, step, self.log_rate.exp(), self.direct, sequences.position, self.state_size, sequences.longest)
+        return self.out(self.norm(y.float() * F.silu(self.gate(x))))
 
     def flops(self, lengths: Ids) -> int:
         layers = self.gate, self.inputs, self.convolution, self.step, self.out
