@@ -10,13 +10,30 @@ from hchunk.errors import HchunkError
 from hchunk.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from hchunk.api import Model, Score, evaluate, export_boundaries, load, plan, train
+    from hchunk.api.evaluation import evaluate as evaluate
+    from hchunk.api.model import Model as Model
+    from hchunk.api.model import export_boundaries as export_boundaries
+    from hchunk.api.model import load as load
+    from hchunk.api.preparation import plan as plan
+    from hchunk.api.run import train as train
+    from hchunk.evaluation.scoring import Score as Score
 
-__all__ = ["HchunkError", "Model", "Score", "evaluate", "export_boundaries", "load", "plan", "train"]
+_MODULES = {
+    "Model": "api.model",
+    "Score": "evaluation.scoring",
+    "evaluate": "api.evaluation",
+    "export_boundaries": "api.model",
+    "load": "api.model",
+    "plan": "api.preparation",
+    "train": "api.run",
+}
+
+__all__ = ["HchunkError"]
+__all__ += _MODULES
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `hchunk --help` should not wait for it.
-    if name in __all__:
-        return getattr(importlib.import_module("hchunk.api"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"hchunk.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'hchunk' has no attribute {name!r}")

@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Hashable, Iterable
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from types import UnionType
 from typing import Any, ClassVar, TypeVar, get_args, get_origin
@@ -15,15 +16,39 @@ from pydantic_core import ErrorDetails
 
 from hchunk.config import Config
 from hchunk.errors import HchunkError
-from hchunk.files import PathLike
+from hchunk.files import PathLike, read_bounded
 
 Checked = TypeVar("Checked", bound=BaseModel)
+
+MOST_BYTES = 2**20
+MOST_VALUES = 100_000
+MOST_DEPTH = 32
 
 
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the config's types to read: YAML's own guesses get `1e16`, `no` and `007` wrong."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts values as they would be with every alias written out, where ten lines can stand for a billion."""
+        mark = self.peek_event().start_mark
+        self.depth += 1
+        if self.depth > MOST_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested over the limit of {MOST_DEPTH} levels", problem_mark=mark)
+        alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
+        self.depth -= 1
+        if not alias:
+            inside = {"sequence": node.value, "mapping": chain.from_iterable(node.value)}.get(node.id, ())
+            node.size = 1 + sum(each.size for each in inside)
+        if not hasattr(node, "size"):
+            raise yaml.MarkedYAMLError(problem="an alias stands inside its own anchor", problem_mark=mark)
+        if node.size > MOST_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"holds over the limit of {MOST_VALUES:,} values", problem_mark=mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -48,7 +73,7 @@ def read_config(source: PathLike, overrides: Iterable[str] = ()) -> Config:
     path = Path(source) if Path(source).is_file() else presets().get(str(source))
     if path is None:
         raise HchunkError(f"{source}: no such config file or preset (the presets are: {', '.join(presets())}).")
-    tree = _parse(path.read_bytes(), str(source))
+    tree = _parse(read_bounded(path, MOST_BYTES), str(source))
     if not isinstance(tree, dict):
         raise HchunkError(f"{source}: a config is a YAML mapping with the keys data, flops and arms.")
     for override in overrides:

@@ -10,6 +10,7 @@ from typing import Any
 from hchunk.errors import HchunkError
 
 FORMAT_VERSION = 1
+MOST_JSON_BYTES = 64 * 2**20
 
 PathLike = str | os.PathLike[str]
 
@@ -27,6 +28,8 @@ def replacing(path: Path) -> Iterator[Path]:
         mode = scratch.stat().st_mode
         yield scratch
         scratch.chmod(mode)  # safetensors leaves a file that only its owner can read, whatever the umask.
+        with scratch.open("rb+") as file:  # Else a machine that dies could keep the new name and lose the content.
+            os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -45,12 +48,24 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(versioned(content), indent=2, allow_nan=False) + "\n")
 
 
+def read_bounded(path: Path, limit: int) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise HchunkError(f"{path}: is over the limit of {limit // 2**20} MiB.")
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The content of a file that `write_json` wrote, less its version."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_bounded(path, MOST_JSON_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise HchunkError(f"{path}: cannot be read as JSON ({error}).") from error
+    return unversioned(content, path)
+
+
+def unversioned(content: Any, path: Path) -> dict[str, Any]:
     version = content.pop("format_version", None) if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise HchunkError(f"{path}: has no format_version, so hchunk did not write it.")

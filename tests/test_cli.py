@@ -62,7 +62,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
     [
         ("train quikstart --out {run}/x", "the presets are: "),
         ("train quickstart flop=1 --out {run}/x", 'Did you mean "flops"'),
-        ("train quickstart --out {run}", "never overwritten"),
+        ("train quickstart --out {run}/bpe", "holds no run to resume"),
         ("eval {run} --data {run}/config.yaml {run}/results.json", "needs its own --data"),
         ("eval {run}/nothing", "no such folder"),
         ("eval {run} --data nothing\x1b[2J", "nothing\\x1b[2J: no such file"),

@@ -69,7 +69,7 @@ def test_an_override_changes_one_of_two_arms_that_share_an_anchor(tmp_path):
         ("arms.hnet.layout=[C2, [X8], C2]", "'X8' is not a stack of blocks"),
         ("arms.hnet.layout=[C0, [T8], C2]", "'C0' is not a stack of blocks"),
         ("arms.hnet.layout=[C*, [T*], C2]", "only one count"),
-        ("arms.hnet.layout=[C1, &a [C1, *a, C1], C1]", "at most 8 stages"),
+        ("arms.hnet.layout=" + "[C1, " * 9 + "[T1]" + ", C1]" * 9, "at most 8 stages"),
         ("arms.bpe.layout=[T*]", "the first arm, bpe, needs a real count"),
         ("arms.hnet.width=[16]", "arms.hnet: width needs one entry for each level"),
         ("arms.bpe.width=[30]", "multiple of 8"),
@@ -102,3 +102,28 @@ def test_a_broken_file_is_named(tmp_path, content, message):
     (tmp_path / "c.yaml").write_bytes(content)
     with pytest.raises(HchunkError, match=message):
         read_config(tmp_path / "c.yaml")
+
+
+def aliases(shape):
+    return "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {shape.replace('@', f'*a{n}')}\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (aliases("[@, @]"), "holds over the limit of 100,000 values"),
+        (aliases("{<<: [@, @]}"), "over the limit of 100,000 values"),
+        ("a: &a [*a]", "inside its own anchor"),
+        ("a: " + "[" * 5000, "nested over the limit of 32 levels"),
+        ("#" * 2**21, "over the limit of 1 MiB"),
+        (
+            "data: {train: x}\nflops: 1\narms:\n" + "".join(f" a{n}: {{layout: [T1], width: 8}}\n" for n in range(257)),
+            "at most 256",
+        ),
+    ],
+    ids=["aliases", "merges", "a loop", "nesting", "size", "arms"],
+)
+def test_an_absurd_config_is_refused_by_a_stated_limit(tmp_path, text, message):
+    (tmp_path / "absurd.yaml").write_text(text)
+    with pytest.raises(HchunkError, match=message):
+        read_config(tmp_path / "absurd.yaml")

@@ -1,19 +1,21 @@
 """A whole run: plan it, train each arm, compare them, and write the results."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import listed
 from hchunk.api.preparation import plan_run
 from hchunk.api.results import write_results
-from hchunk.api.run_folder import check_free, claimed
+from hchunk.api.run_folder import RESULTS, check_usable, claimed, identity, is_finished
 from hchunk.config_file import read_config
-from hchunk.files import PathLike
-from hchunk.models.devices import pick_device
+from hchunk.files import PathLike, read_json, versioned
 from hchunk.models.folder import is_model
-from hchunk.training.loop import train_arm
+from hchunk.training.loop import check_fits, train_arm
+from hchunk.training.metrics import check_loggers
+from hchunk.training.team import Team, find_team, joined
 
 log = logging.getLogger("hchunk")
 
@@ -21,17 +23,43 @@ log = logging.getLogger("hchunk")
 def train(config: PathLike, overrides: Iterable[str] = (), *, out: PathLike) -> dict[str, Any]:
     """Train every arm into the folder `out`, and return what its results.json holds.
 
-    `config` is a preset's name or a YAML file, and each override is "KEY=VALUE". An unfinished run is resumed.
-    Progress goes to the logger "hchunk".
+    `config` is a preset's name or a YAML file, and each override is "KEY=VALUE". Arms that `out` holds already are
+    kept or resumed. Progress goes to the logger "hchunk". Of several processes, all but the first return `{}`.
     """
     settings, out = read_config(config, listed(overrides)), Path(out)
-    device = pick_device(settings.device)
-    check_free(out)
-    planned = plan_run(settings, out)
-    for warning in planned.summary()["warnings"]:
-        log.warning("%s", warning)
-    with claimed(out, planned):
-        for name in planned.arms:
-            if not is_model(out / name):
-                train_arm(planned, name, out / name)
-        return write_results(planned, out, device)
+    team, cluster = find_team(settings)
+    check_loggers(settings.loggers)
+    check_usable(out)
+    with _only_leader_speaks(team), ExitStack() as claim:
+        with joined(team, cluster):
+            with team.together():
+                plan = plan_run(settings, out)
+                check_fits(plan, team)
+            team.agree(identity(plan.config, plan.corpus.hash), "The processes differ in their config or their corpus.")
+            with team.together():
+                if team.leads:
+                    claim.enter_context(claimed(out, plan))
+            for warning in plan.summary()["warnings"]:
+                log.warning("%s", warning)
+            waiting = [name for name in plan.arms if not is_model(out / name)]
+            team.agree(waiting, f"{out}: the processes see different files. They need one shared folder.")
+            for name in waiting:
+                train_arm(plan, name, out / name, team)
+        if not team.leads:
+            return {}
+        if is_finished(out):
+            log.info("%s is finished already, so nothing was trained.", out)
+            return versioned(read_json(out / RESULTS))
+        return write_results(plan, out, team.device)
+
+
+@contextmanager
+def _only_leader_speaks(team: Team) -> Iterator[None]:
+    def leads(record: logging.LogRecord) -> bool:
+        return team.leads
+
+    log.addFilter(leads)
+    try:
+        yield
+    finally:
+        log.removeFilter(leads)

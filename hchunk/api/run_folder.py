@@ -7,52 +7,104 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from hchunk.config_file import to_yaml
+from hchunk.config import Config
+from hchunk.config_file import read_config, to_yaml, validate
 from hchunk.errors import HchunkError
 from hchunk.files import read_json, write_json, write_text
 from hchunk.models.folder import is_model
-from hchunk.training.checkpoint import CHECKPOINT
+from hchunk.training.checkpoint import DIVERGED, checkpoints, prune
 from hchunk.training.planning import Plan
 
 RESULTS = "results.json"
 UNFINISHED = "unfinished.json"
-MAY_CHANGE = {"device", "compile", "checkpoint_every"}
+_EFFORT = {"micro_batch", "activation_checkpointing"}
+MAY_CHANGE: dict[str, Any] = {
+    **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers"], True),
+    "curve": {"points"},
+    "training": _EFFORT,
+}
 
 
-def check_free(out: Path) -> None:
-    if (out / RESULTS).exists():
-        raise HchunkError(f"{out}: holds a finished run, which is never overwritten. Choose another --out.")
+def check_usable(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise HchunkError(f"{out}: is a file, and --out must be a folder.")
-    if (
-        out.exists()
-        and not (out / UNFINISHED).exists()
-        and any(not each.name.startswith(".") for each in out.iterdir())
-    ):
+    is_run = (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / "config.yaml").exists())
+    if out.exists() and not is_run and any(not each.name.startswith(".") for each in out.iterdir()):
         raise HchunkError(f"{out}: is not empty, and holds no run to resume. Choose another --out.")
+
+
+def identity(config: Config, corpus_hash: str) -> dict[str, Any]:
+    """All that must stay the same for the work in a folder to count."""
+    content = config.model_dump(exclude=MAY_CHANGE)
+    for arm in content["arms"].values():
+        arm["training"] = {key: value for key, value in arm["training"].items() if key not in _EFFORT}
+    return {"corpus": corpus_hash} | content
+
+
+def is_finished(out: Path) -> bool:
+    return (out / RESULTS).exists() and not (out / UNFINISHED).exists()
 
 
 @contextmanager
 def claimed(out: Path, plan: Plan) -> Iterator[None]:
+    """A finished run that has every arm of the plan is left as it is."""
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / ".lock").acquire(blocking=False)
     except Timeout:
         raise HchunkError(f"{out}: another run is training in this folder.") from None
-    with lock:
-        check_free(out)
-        identity = {"corpus": plan.corpus.hash} | plan.config.model_dump(exclude=MAY_CHANGE)
-        has_work = any(is_model(arm) or (arm / CHECKPOINT).exists() for arm in out.iterdir())
-        if has_work and (changed := list(_differences(read_json(out / UNFINISHED), identity))):
-            raise HchunkError(
-                f"{out}: holds an unfinished run that differs in: {', '.join(changed)}. "
-                "Repeat its command to resume it, or choose another --out."
-            )
-        write_json(out / UNFINISHED, identity)
-        write_text(out / "config.yaml", to_yaml(plan.config))
-        yield
-        (out / UNFINISHED).unlink()
-    (out / ".lock").unlink(missing_ok=True)
+    try:
+        with lock:
+            _begin(out, plan)
+            yield
+            (out / UNFINISHED).unlink(missing_ok=True)
+    finally:
+        (out / ".lock").unlink(missing_ok=True)
+
+
+def _begin(out: Path, plan: Plan) -> None:
+    check_usable(out)
+    wanted, kept = identity(plan.config, plan.corpus.hash), []
+    if is_finished(out) or any(_has_work(each) for each in out.iterdir() if each.is_dir()):
+        _check_same(out, stored := _stored(out), wanted)
+        kept = list(stored["arms"])
+    if is_finished(out) and all(name in kept and is_model(out / name) for name in plan.arms):
+        return
+    for name in plan.arms:
+        if is_model(out / name) or name not in kept:
+            prune(out / name)
+    write_json(out / UNFINISHED, wanted)
+    write_text(out / "config.yaml", to_yaml(plan.config))
+
+
+def _has_work(folder: Path) -> bool:
+    """An arm that diverged before its first regular checkpoint makes way for other settings."""
+    return is_model(folder) or any(DIVERGED not in path.name for path in checkpoints(folder))
+
+
+def _stored(out: Path) -> dict[str, Any]:
+    """Read as a config, so that keys which an earlier release lacked take their defaults."""
+    if is_finished(out):
+        corpus = read_json(out / RESULTS).get("corpus")
+        return identity(read_config(out / "config.yaml"), corpus.get("hash", "") if isinstance(corpus, dict) else "")
+    content = read_json(out / UNFINISHED)
+    corpus_hash = content.pop("corpus", "")
+    return identity(validate(Config, content, str(out / UNFINISHED)), corpus_hash)
+
+
+def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """An arm may be added, and one with no work in its folder may be dropped."""
+    for name in wanted["arms"]:
+        if name not in stored["arms"] and _has_work(out / name):
+            raise HchunkError(f"{out / name}: holds a model that is not of this run. Move it, or rename the arm.")
+    names = [name for name in stored["arms"] if name in wanted["arms"] or _has_work(out / name)]
+    old, new = (each | {"arms": {name: each["arms"].get(name) for name in names}} for each in (stored, wanted))
+    if changed := list(_differences(old, new)):
+        state = "a finished run, which is never overwritten. It" if is_finished(out) else "an unfinished run that"
+        raise HchunkError(
+            f"{out}: holds {state} differs in: {', '.join(changed)}. "
+            "Repeat its command to resume it or to add an arm, or choose another --out."
+        )
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
@@ -60,4 +112,5 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
         for name in old | new:
             yield from _differences(old.get(name), new.get(name), f"{key}.{name}")
     elif old != new:
-        yield key.removeprefix(".")
+        plain = key != ".corpus" and not any(isinstance(each, dict) for each in (old, new))
+        yield key.removeprefix(".") + (f" (was {old}, now {new})" if plain else "")

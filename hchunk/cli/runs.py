@@ -17,13 +17,14 @@ app = typer.Typer()
 @app.command()
 def train(
     config: Config,
-    out: Annotated[Path, Option(help="The run's folder. An unfinished run in it is resumed.")],
+    out: Annotated[Path, Option(help="The run's folder. A run in it is resumed, or gains the new arms.")],
     overrides: Overrides = None,
 ) -> None:
     """Train every arm to the same FLOPs, and compare them."""
     with terminal.session():
         results = hchunk.train(config, overrides or (), out=out)
-    terminal.show_run(results, out)
+    if results:  # Of several processes, only the first has them.
+        terminal.show_run(results, out)
 
 
 @app.command()

@@ -3,12 +3,13 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BeforeValidator,
     Field,
     field_validator,
 )
 
 from hchunk.config.arm import ArmConfig
-from hchunk.config.base import Context, Count, Positive, Section, Whole
+from hchunk.config.base import Context, Count, Positive, Section, Whole, listed
 from hchunk.config.data import DataConfig
 from hchunk.config.training import TrainingConfig
 
@@ -27,9 +28,13 @@ class Config(Section):
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool | None = None
+    strategy: Literal["auto", "single", "ddp", "fsdp"] = "auto"
+    loggers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(listed)] = []
     curve: CurveConfig = CurveConfig()
     training: TrainingConfig = TrainingConfig()
-    arms: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")], ArmConfig] = Field(min_length=1)
+    arms: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")], ArmConfig] = Field(
+        min_length=1, max_length=256
+    )
 
     @field_validator("arms", mode="before")
     @classmethod

@@ -5,6 +5,8 @@ from hchunk.config.base import Count, Positive, Section, Share, Weight
 
 class TrainingConfig(Section):
     batch_size: Count = 16
+    micro_batch: Count | None = None
+    activation_checkpointing: bool = False
     muon_lr: Positive = 0.02
     adamw_lr: Positive = 0.006
     embedding_multiplier: Weight = 20

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hchunk.data.windows import batched, pieces
 from hchunk.errors import HchunkError
+from hchunk.models.devices import explaining_failures
 from hchunk.models.folder import Reader
 from hchunk.models.sequences import pack
 from hchunk.tokenizers import Ids
@@ -39,6 +40,7 @@ class Tally:
     bits: Floats  # of each window
     bytes: int
     positions: list[int]  # at each level, outermost first
+    units: Ids  # the innermost positions of each window
 
     @property
     def bits_per_byte(self) -> float:
@@ -52,7 +54,11 @@ class Tally:
 @contextmanager
 def inference(reader: Reader, precision: str) -> Iterator[None]:
     """Also switches off any autocast of the caller's, which would change the result."""
-    with torch.no_grad(), torch.autocast(reader.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
+    with (
+        explaining_failures("Scoring", "Try --device cpu.", "HCHUNK_KERNELS=reference in the environment"),
+        torch.no_grad(),
+        torch.autocast(reader.device.type, torch.bfloat16, enabled=precision == "bfloat16"),
+    ):
         yield
 
 
@@ -81,9 +87,11 @@ def score_text(reader: Reader, text: bytes, precision: str = "float32") -> Score
 
 def tally(reader: Reader, windows: Iterable[bytes], precision: str = "float32") -> Tally:
     bits, scored, positions = [], 0, np.zeros(reader.arm.layout.stages + 1, dtype=np.int64)
+    innermost = []
     for batch in encoded_batches(reader, windows):
         units, levels = score_batch(reader, batch, precision)
         bits.append(np.add.reduceat(units, levels[0].cumsum() - levels[0]))
         scored += int(reader.tokenizer.sizes[np.concatenate(batch)].sum())
         positions += [lengths.sum() for lengths in levels]
-    return Tally(np.concatenate(bits), scored, positions.tolist())
+        innermost.append(levels[-1])
+    return Tally(np.concatenate(bits), scored, positions.tolist(), np.concatenate(innermost))

@@ -1,12 +1,20 @@
 """Chunkers decide, from the past alone, where chunks start."""
 
+import math
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
 from hchunk.kernels.cosine import route
 from hchunk.models.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
+
+# A histogram of entropy rises stands in for their quantile, since it adds up over micro-batches and processes.
+# Its bins are 2% wide, on both sides of zero, from FINEST nats to beyond the ln(256) that a rise can reach.
+BINS, BINS_PER_E_FOLD, FINEST = 1024, 50, 1e-3
 
 
 class Chunker(nn.Module):
@@ -22,15 +30,23 @@ class Chunker(nn.Module):
     def expected(self, sequences: Sequences) -> Chunks:
         return Chunks.where(self.rule(sequences).float(), sequences)
 
-    def forward(self, h: Tensor, sequences: Sequences) -> Chunks:
-        return self.expected(sequences)
+    def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
+        """[T, D] -> [T], the probability of a chunk start"""
+        return self.rule(sequences).float()
 
-    def loss(self, chunks: Chunks, rise: Tensor) -> Tensor:
-        """`rise` is [T]: by how much the model's next-byte entropy exceeds that of the byte before."""
-        return chunks.p.new_zeros(())
+    def loss(self, chunks: Chunks, rise: Tensor, deeper: Tensor) -> Tensor:
+        """A sum over positions, with `deeper`, that of the stages inside.
 
-    def observe(self, chunks: Chunks, rise: Tensor) -> None:
-        """Take note of a finished step."""
+        `rise` is [T]: by how much the model's next-byte entropy exceeds that of the byte before.
+        """
+        return deeper
+
+    def note(self, chunks: Chunks, rise: Tensor) -> Tensor:
+        """A vector that `observe` gets back, summed over the whole step."""
+        return rise.new_zeros(0)
+
+    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64]) -> None:
+        """Learn from a finished step."""
 
     def flops(self, lengths: Ids) -> int:
         return 0
@@ -82,21 +98,27 @@ class Learned(Stride):
         self.register_buffer("share", torch.tensor(1 / self.target))
         self.register_buffer("threshold", torch.tensor(0.0))
 
-    def forward(self, h: Tensor, sequences: Sequences) -> Chunks:
-        with torch.autocast(h.device.type, enabled=False):
-            p = route(h @ self.query.T, h @ self.key.T, sequences.position)
-        return Chunks.where(p, sequences)
+    def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
+        with torch.autocast("cuda" if h.is_cuda else "cpu", enabled=False):
+            return route(h @ self.query.T, h @ self.key.T, sequences.position)
 
-    def loss(self, chunks: Chunks, rise: Tensor) -> Tensor:
-        n, f, g = self.target, self.share, chunks.p.mean()
-        ratio = n / (n - 1) * ((n - 1) * f * g + (1 - f) * (1 - g))
-        guidance = -(torch.where(rise > self.threshold, chunks.p, 1 - chunks.p) + 1e-4).log().mean()
-        return self.config.ratio_weight * ratio + self.config.guidance * guidance
+    def loss(self, chunks: Chunks, rise: Tensor, deeper: Tensor) -> Tensor:
+        n, f, p = self.target, self.share, chunks.p
+        ratio = n / (n - 1) * ((n - 1) * f * p + (1 - f) * (1 - p))
+        guidance = -(torch.where(rise > self.threshold, p, 1 - p) + 1e-4).log()
+        own = (self.config.ratio_weight * ratio + self.config.guidance * guidance) * chunks.outer.real
+        # The next stage has a share f of the positions, and its mean should weigh as much as this one's.
+        return own.sum() + deeper / f
 
-    def observe(self, chunks: Chunks, rise: Tensor) -> None:
-        self.share.fill_(len(chunks.starts) / len(chunks.p))
-        wanted = min(round(len(rise) / self.target), len(rise) - 1)
-        self.threshold.copy_(rise.sort(descending=True).values[wanted].clamp(max=1e4))
+    def note(self, chunks: Chunks, rise: Tensor) -> Tensor:
+        bins = ((rise / FINEST).asinh() * BINS_PER_E_FOLD + BINS / 2).nan_to_num().clamp(0, BINS - 1).long()
+        return rise.new_zeros(BINS).index_add(0, bins, chunks.outer.real.to(rise.dtype))
+
+    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64]) -> None:
+        self.share.fill_(chunks / positions)
+        below = positions * (1 - 1 / self.target)
+        edge = np.interp(below, np.concatenate([[0], noted.cumsum()]), np.arange(BINS + 1))
+        self.threshold.fill_(FINEST * math.sinh((edge - BINS / 2) / BINS_PER_E_FOLD))
 
     def flops(self, lengths: Ids) -> int:
         return 2 * (self.query.numel() + self.key.numel()) * int(lengths.sum())

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hchunk.config import ArmConfig
 from hchunk.models.blocks.base import Linear
 from hchunk.models.embedding import Embedding
-from hchunk.models.sequences import START, Chunks, Sequences
+from hchunk.models.sequences import START, Capacity, Chunks, Sequences
 from hchunk.models.stage import Stage, build_stage
 from hchunk.tokenizers import Ids
 
@@ -38,16 +38,21 @@ class Network(nn.Module):
 
     def forward(self, ids: Tensor) -> Output:
         """ids: [T], as `pack` lays them out"""
-        sequences = self._sequences(ids)
-        x, chunks = self.stage(self.embedding(sequences), sequences)
+        x, sequences, chunks = self.body(ids)
         return Output(self.head(x), sequences, chunks)
+
+    def body(self, ids: Tensor, capacity: Capacity | None = None) -> tuple[Tensor, Sequences, list[Chunks]]:
+        """All but the head. With a capacity, `ids` may end in padding, and no shape depends on the data."""
+        sequences = self._sequences(ids, capacity.sequences if capacity else None)
+        x, chunks = self.stage(self.embedding(sequences), sequences, capacity.chunks if capacity else ())
+        return x, sequences, chunks
 
     def route(self, ids: Tensor) -> list[Chunks]:
         """The chunks alone, which need only the encoders."""
         sequences = self._sequences(ids)
         x, found = self.embedding(sequences), []
         for stage in self.stages():
-            _, chunks, x = stage.descend(x, sequences)
+            chunks, x = stage.descend(stage.encoder(x, sequences), sequences)
             sequences = chunks.inner
             found.append(chunks)
         return found
@@ -68,5 +73,5 @@ class Network(nn.Module):
         """Forward and backward: three times the forward pass's matrix products."""
         return 3 * (self.stage.flops(levels) + self.head.flops(levels[0]))
 
-    def _sequences(self, ids: Tensor) -> Sequences:
-        return Sequences.of(ids, ids == START, self.context + 1)
+    def _sequences(self, ids: Tensor, most: int | None = None) -> Sequences:
+        return Sequences.of(ids, ids == START, self.context + 1, most)

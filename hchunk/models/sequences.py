@@ -1,51 +1,86 @@
-"""Where sequences and chunks begin in a packed level."""
+"""Where sequences and chunks begin in a packed level.
+
+A level either has exactly as many rows as it needs, which the host must ask the device for, or a capacity that is
+fixed beforehand. The rows that are then left over are padding, in sequences of their own at the end.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hchunk.tokenizers import Ids
 
 START = -1
+PADDING = -2
+
+
+@dataclass(frozen=True)
+class Capacity:
+    sequences: int
+    chunks: tuple[int, ...]  # one a stage, outermost first
+
+
+def places(mask: Tensor, size: int) -> Tensor:
+    """Where the first `size` true entries are, and `len(mask)` for each that is missing."""
+    return torch.searchsorted(mask.cumsum(0), torch.arange(1, size + 1, device=mask.device))
 
 
 @dataclass(frozen=True)
 class Sequences:
-    ids: Tensor  # [T], the symbol read at each position
+    ids: Tensor  # [T], the symbol read at each position, or PADDING
     position: Tensor  # [T], from 0 in each sequence
-    offsets: Tensor  # [sequences + 1], int32
+    offsets: Tensor  # [sequences + 1], int32; with a capacity, the last sequences are empty
     longest: int  # a bound on the lengths, the same for every batch so that compiled code is reused
+    most: int | None  # a bound on the number of sequences, less those of padding
 
     @classmethod
-    def of(cls, ids: Tensor, first: Tensor, longest: int) -> "Sequences":
-        offsets = F.pad(first.nonzero()[:, 0], (0, 1), value=len(ids))
-        position = torch.arange(len(ids), device=ids.device) - offsets[first.cumsum(0) - 1]
-        return cls(ids, position, offsets.int(), longest)
+    def of(cls, ids: Tensor, first: Tensor, longest: int, most: int | None = None) -> "Sequences":
+        rows, real = torch.arange(len(ids), device=ids.device), ids != PADDING
+        # Flash attention leaves NaN in rows that no sequence covers, or that lie beyond `longest`.
+        first = torch.where(real, first, (rows - real.sum()) % longest == 0)
+        offsets = places(first, 1 + (int(first.sum()) if most is None else most + len(ids) // longest + 1))
+        return cls(ids, rows - offsets[first.cumsum(0) - 1], offsets.int(), longest, most)
+
+    @property
+    def real(self) -> Tensor:
+        return self.ids != PADDING
+
+    @property
+    def real_lengths(self) -> Tensor:
+        """Zero for a sequence of padding."""
+        return torch.minimum(self.offsets, self.real.sum()).diff()
 
     @property
     def lengths(self) -> Ids:
-        return self.offsets.diff().cpu().numpy().astype(np.int64)
+        return self.real_lengths.cpu().numpy().astype(np.int64)
 
 
 @dataclass(frozen=True)
 class Chunks:
-    p: Tensor  # [T], the probability of a chunk start
-    starts: Tensor  # [K], the positions where p > 0.5
+    p: Tensor  # [T], the probability of a chunk start, and 0 in padding
+    starts: Tensor  # [K], the positions where p > 0.5, then T for each spare row
+    count: Tensor  # of the positions where p > 0.5. Above K, the level has overflowed and its results are void.
     outer: Sequences
     inner: Sequences
 
     @classmethod
-    def where(cls, p: Tensor, outer: Sequences) -> "Chunks":
-        starts = (p > 0.5).nonzero()[:, 0]
-        return cls(p, starts, outer, Sequences.of(outer.ids[starts], outer.position[starts] == 0, outer.longest))
+    def where(cls, p: Tensor, outer: Sequences, capacity: int | None = None) -> "Chunks":
+        p = torch.where(outer.real, p, 0)
+        count = (p > 0.5).sum()
+        starts = places(p > 0.5, int(count) if capacity is None else capacity)
+        ids, first = at(outer.ids, starts, PADDING), at(outer.position, starts, 0) == 0
+        return cls(p, starts, count, outer, Sequences.of(ids, first, outer.longest, outer.most))
+
+
+def at(values: Tensor, starts: Tensor, spare: int) -> Tensor:
+    """[T] -> [K]"""
+    return torch.cat([values, values.new_full((1,), spare)])[starts]
 
 
 def pack(windows: Sequence[Ids], *, read_last: bool = False) -> Tensor:
     """Each window behind a start symbol. No prediction follows the last unit, so scoring does not read it."""
-    return torch.from_numpy(
-        np.concatenate([part for ids in windows for part in ([START], ids if read_last else ids[:-1])])
-    )
+    parts = [part for ids in windows for part in ([START], ids if read_last else ids[:-1])]
+    return torch.from_numpy(np.concatenate(parts, dtype=np.int64))

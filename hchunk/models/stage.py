@@ -32,18 +32,22 @@ class Stage(nn.Module):
         self.skip = Linear(shape.width, shape.width, zero=True)
         self.decoder = Stack(arm.layout.stacks[-1 - level], shape)
 
-    def forward(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, list[Chunks]]:
+    def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:
         """[T, D] -> [T, D], and the chunks of this stage and of those inside it"""
-        h, chunks, z = self.descend(x, sequences)
-        z, deeper = self.inner(z, chunks.inner)
-        x = spread(self.narrow(z), chunks.p, chunks.starts, sequences.position) + self.skip(h)
-        return self.decoder(x + h if self.identity_skip else x, sequences), [chunks, *deeper]
-
-    def descend(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, Chunks, Tensor]:
-        """The encoder's output [T, D], its chunks, and the inner stage's input [K, inner D]."""
         h = self.encoder(x, sequences)
-        chunks = self.chunker(h, sequences)
-        return h, chunks, self.widen(pool(h, chunks.starts, sequences.position, self.pooling))
+        chunks, z = self.descend(h, sequences, *capacities[:1])
+        z, deeper = self.inner(z, chunks.inner, capacities[1:])
+        return self.decoder(self.ascend(z, chunks, h), sequences), [chunks, *deeper]
+
+    def descend(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> tuple[Chunks, Tensor]:
+        """[T, D] -> its chunks, and [K, inner D]"""
+        chunks = Chunks.where(self.chunker(h, sequences), sequences, capacity)
+        return chunks, self.widen(pool(h, chunks.starts, sequences.position, self.pooling))
+
+    def ascend(self, z: Tensor, chunks: Chunks, h: Tensor) -> Tensor:
+        """[K, inner D] -> [T, D]"""
+        x = spread(self.narrow(z), chunks.p, chunks.starts, chunks.outer.position) + self.skip(h)
+        return x + h if self.identity_skip else x
 
     def flops(self, levels: list[Ids]) -> int:
         outer = sum(part.flops(levels[0]) for part in (self.encoder, self.chunker, self.skip, self.decoder))
@@ -55,7 +59,7 @@ class Innermost(nn.Module):
         super().__init__()
         self.stack = Stack(arm.layout.stacks[level], Shape.of(arm, level))
 
-    def forward(self, x: Tensor, sequences: Sequences) -> tuple[Tensor, list[Chunks]]:
+    def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:
         return self.stack(x, sequences), []
 
     def flops(self, levels: list[Ids]) -> int:

@@ -1,18 +1,23 @@
-"""One safetensors file that holds all it takes to carry on with an unfinished arm."""
+"""Checkpoints: each is one safetensors file that holds all it takes to carry on with an unfinished arm."""
 
 import json
-from dataclasses import asdict, dataclass
+import logging
+import zlib
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from hchunk.errors import HchunkError
-from hchunk.files import replacing, versioned
+from hchunk.files import replacing, unversioned, versioned
+from hchunk.training.learner import Learner
+from hchunk.training.placement import placed_like, whole
 
-CHECKPOINT = "checkpoint.safetensors"
+log = logging.getLogger("hchunk")
+
+DIVERGED = "-diverged"
 
 
 @dataclass
@@ -23,40 +28,114 @@ class Progress:
     bytes: int = 0
     flops: int = 0
     seconds: float = 0
+    shares: list[list[float]] = field(default_factory=list)  # what the ladder remembers
 
-    def add(self, windows: int, size: int, flops: int, seconds: float) -> None:
+    def add(self, windows: int, size: int, flops: int) -> None:
         self.flops_per_byte = flops / size
         self.steps += 1
         self.windows += windows
         self.bytes += size
         self.flops += flops
-        self.seconds += seconds
 
 
-def save_checkpoint(path: Path, network: nn.Module, optimizers: list[Optimizer], progress: Progress) -> None:
-    tensors = {f"network/{name}": tensor for name, tensor in network.state_dict().items()}
-    for number, optimizer in enumerate(optimizers):
-        for index, state in optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer{number}/{index}/{name}": tensor for name, tensor in state.items()}
-    with replacing(path) as scratch:
-        save_file(tensors, scratch, {"hchunk": json.dumps(versioned({"progress": asdict(progress)}))})
+def checkpoints(folder: Path) -> list[Path]:
+    """The newest first. Format 1 had one file, with no step in its name."""
+    return sorted(folder.glob("checkpoint*.safetensors"), key=lambda path: path.stem, reverse=True)
 
 
-def load_checkpoint(path: Path, network: nn.Module, optimizers: list[Optimizer]) -> Progress:
-    try:
-        with safe_open(path, "pt") as file:
-            progress = Progress(**json.loads(file.metadata()["hchunk"])["progress"])
-        tensors = load_file(path)
-        network.load_state_dict(_under("network/", tensors))
-    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise HchunkError(f"{path}: is damaged ({error}). Delete it to train this arm from the start.") from error
-    for number, optimizer in enumerate(optimizers):
-        saved = optimizer.state_dict()
-        indices = (index for group in saved["param_groups"] for index in group["params"])
-        state = {index: _under(f"optimizer{number}/{index}/", tensors) for index in indices}
-        optimizer.load_state_dict(saved | {"state": state})
-    return progress
+def prune(folder: Path, *kept: Path | None) -> None:
+    """Also removes what a killed write left behind, ours and that of safetensors."""
+    for path in {*checkpoints(folder), *folder.glob(".*.partial"), *folder.glob(".tmp??????")} - set(kept):
+        path.unlink()
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor.clone() for name, tensor in tensors.items() if name.startswith(prefix)}
+class Checkpoints:
+    """An arm's last two. Every process of the team makes the same calls."""
+
+    def __init__(self, folder: Path, learner: Learner) -> None:
+        self.folder, self.learner = folder, learner
+        self.last_good: Path | None = None
+
+    @property
+    def fallback(self) -> str:
+        return f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
+
+    def save(self, progress: Progress, mark: str = "") -> None:
+        """Weights that are not finite are not saved."""
+        learner, tensors = self.learner, {}
+        for name, tensor in self._state().items():
+            tensor = whole(tensor)
+            if not tensor.isfinite().all():
+                return
+            if learner.team.leads:
+                tensors[name] = tensor.cpu()
+        path = self.folder / f"checkpoint-{progress.steps:010}{mark}.safetensors"
+        with learner.team.together():
+            if learner.team.leads:
+                counts = asdict(progress) | {"shares": learner.ladder.recent}
+                header = versioned({"progress": counts, "crc32": _checksum(counts, tensors)})
+                try:
+                    with replacing(path) as scratch:
+                        save_file(tensors, scratch, {"hchunk": json.dumps(header)})
+                except (OSError, SafetensorError) as error:
+                    raise HchunkError(f"{path}: cannot be written ({error}). {self.fallback}") from error
+                prune(self.folder, path, self.last_good)
+        self.last_good = path
+
+    def load(self) -> Progress | None:
+        """From the newest that is whole."""
+        damaged = []
+        for path in checkpoints(self.folder):
+            try:
+                progress, tensors = _read(path)
+                self._restore(tensors)
+            except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+                if "out of memory" in str(error):
+                    raise
+                damaged.append(f"{path}: is damaged ({str(error).splitlines()[0]}).")
+                continue
+            for notice in damaged:
+                log.warning("%s Using %s instead.", notice, path.name)
+            self.learner.ladder.recent, self.last_good = progress.shares, path
+            return progress
+        if damaged:
+            raise HchunkError(f"{damaged[0]} No older one is whole. Delete them to train this arm from the start.")
+        return None
+
+    def _state(self) -> dict[str, Tensor]:
+        tensors = {f"network/{name}": each for name, each in self.learner.reader.network.state_dict().items()}
+        for number, optimizer in enumerate(self.learner.optimizers):
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer{number}/{index}/{name}": tensor for name, tensor in state.items()}
+        return tensors
+
+    def _restore(self, tensors: dict[str, Tensor]) -> None:
+        network = self.learner.reader.network
+        network.load_state_dict(
+            {name: placed_like(tensors[f"network/{name}"], each) for name, each in network.state_dict().items()}
+        )
+        for number, optimizer in enumerate(self.learner.optimizers):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            state: dict[int, dict[str, Tensor]] = {index: {} for index in range(len(weights))}
+            for key, tensor in tensors.items():
+                if key.startswith(f"optimizer{number}/"):
+                    _, index, name = key.split("/")
+                    state[int(index)][name] = placed_like(tensor.clone(), weights[int(index)])
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _read(path: Path) -> tuple[Progress, dict[str, Tensor]]:
+    with safe_open(path, "pt") as file:
+        header = unversioned(json.loads(file.metadata()["hchunk"]), path)
+    tensors = load_file(path)
+    # Format 1 had no checksum.
+    if path.stem != "checkpoint" and header["crc32"] != _checksum(header["progress"], tensors):
+        raise ValueError("its checksum does not match")
+    return Progress(**header["progress"]), tensors
+
+
+def _checksum(progress: dict[str, object], tensors: dict[str, Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps([progress, sorted(tensors)]).encode())
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].numpy().data, checksum)
+    return checksum

@@ -1,88 +1,174 @@
 """Trains one arm until it has spent its FLOPs."""
 
 import logging
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import tally
-from hchunk.models.folder import save_model
-from hchunk.training.checkpoint import CHECKPOINT, Progress, load_checkpoint, save_checkpoint
-from hchunk.training.learner import Learner, explaining_failures
-from hchunk.training.metrics import Row, recording
+from hchunk.models.devices import explaining_failures, memory
+from hchunk.models.folder import Reader, save_model
+from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, prune
+from hchunk.training.learner import Learner, NotFinite
+from hchunk.training.metrics import Metrics, Row, recording
 from hchunk.training.optimizer import schedule
-from hchunk.training.planning import Plan
+from hchunk.training.placement import whole
+from hchunk.training.planning import Encoded, Plan
+from hchunk.training.signals import Stop, deferring_signals
+from hchunk.training.team import Team
 
 log = logging.getLogger("hchunk")
 
-
-def train_arm(plan: Plan, name: str, folder: Path) -> None:
-    """Leaves a model folder. It carries on from the folder's checkpoint, if there is one."""
-    config, checkpoint = plan.config, folder / CHECKPOINT
-    folder.mkdir(exist_ok=True)
-    with explaining_failures(name):
-        learner = Learner(config, config.arms[name], plan.arms[name].reader.bpe)
-        progress = Progress(plan.arms[name].flops_per_byte)
-        if checkpoint.exists():
-            progress = load_checkpoint(checkpoint, learner.reader.network, learner.optimizers)
-            log.info("Resuming %s after step %d", name, progress.steps)
-        with recording(folder, progress.steps) as record:
-            for row in _steps(plan, name, learner, progress):
-                record(row)
-                if row.step % config.checkpoint_every == 0:
-                    save_checkpoint(checkpoint, learner.reader.network, learner.optimizers, progress)
-                state = (
-                    f"step {row.step}, {row.train_bits_per_byte:.3f} bits a byte, {row.bytes_per_unit:.2f} bytes a unit"
-                )
-                log.info(state, extra={"task": f"training {name}", "done": row.flops / config.flops})
-    origin = plan.origin(progress.flops, progress.steps, progress.bytes, progress.seconds)
-    save_model(folder, learner.reader, origin)
-    checkpoint.unlink(missing_ok=True)
+LESS_MEMORY = (
+    "Lower training.micro_batch, or set training.activation_checkpointing=true: neither changes the result. "
+    "Else lower context, or the arm's ngram_rows or width."
+)
+REFERENCE_PATH = "compile=false, with HCHUNK_KERNELS=reference in the environment,"
+# In float32: the weight, its gradient and at least one moment.
+BYTES_PER_PARAMETER = 12
 
 
-def _steps(plan: Plan, name: str, learner: Learner, progress: Progress) -> Iterator[Row]:
-    config, points = plan.config, plan.config.curve.points
-    batches = _batches(plan, name, progress)
-    if windows := next(batches, []):
-        learner.rehearse(learner.encode(windows))
-    while windows:
-        size, batch, before = sum(map(len, windows)), learner.encode(windows), progress.flops
-        scale = schedule((before + size * progress.flops_per_byte / 2) / config.flops, learner.settings)
-        started = time.perf_counter()
-        bits, levels = learner.step(batch, scale)
-        seconds = time.perf_counter() - started
-        if not math.isfinite(bits):
+def check_fits(plan: Plan, team: Team) -> None:
+    """An operating system may promise memory that it lacks, and kill the process later with no message."""
+    for name, arm in plan.arms.items():
+        needed = BYTES_PER_PARAMETER * arm.reader.sizes()["parameters"] / (team.size if team.sharded else 1)
+        if needed > (available := memory(team.device)):
             raise HchunkError(
-                f"{name}: the loss is not finite at step {progress.steps + 1}. "
-                "Lower training.muon_lr and training.adamw_lr."
+                f"{name}: out of memory. Lower its ngram_rows, width or depth, or use strategy=fsdp: weights, "
+                f"gradients and optimiser take {needed / 1e9:,.0f} GB, and the device has {available / 1e9:,.0f} GB."
             )
-        progress.add(len(windows), size, learner.reader.network.training_flops(levels), seconds)
-
-        windows, validation = next(batches, []), None
-        if not windows or before * points // config.flops < min(progress.flops * points // config.flops, points - 1):
-            with torch.compiler.set_stance("force_eager"):
-                validation = tally(learner.reader, plan.curve).bits_per_byte
-        rate = size / int(levels[-1].sum())
-        yield Row(
-            progress.steps, progress.flops, progress.bytes, progress.seconds, scale, bits / size, rate, validation
-        )
 
 
-def _batches(plan: Plan, name: str, progress: Progress) -> Iterator[list[bytes]]:
-    """Whole batches while `progress` allows, then as many windows as end nearest the budget."""
-    while True:
-        for windows in batched(plan.corpus.train.shuffled(plan.config.seed, progress.windows), plan.batch_bytes(name)):
-            sizes = np.array([len(window) for window in windows])
-            middles = (sizes.cumsum() - sizes / 2) * progress.flops_per_byte
-            affordable = np.searchsorted(middles, plan.config.flops - progress.flops)
-            if not affordable:
-                return
-            yield windows[:affordable]
-            if affordable < len(windows):  # Should the budget allow more after all, no window may be skipped.
-                break
+def initial_reader(plan: Plan, name: str) -> Reader:
+    """Drawn on the CPU, so that a seed gives the same start on every device and in every process."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(plan.config.seed)
+        return Reader.build(plan.config.arms[name], plan.arms[name].reader.bpe, plan.config.context, "cpu")
+
+
+def train_arm(plan: Plan, name: str, folder: Path, team: Team) -> None:
+    """Leaves a model folder. It carries on from the folder's last good checkpoint, if there is one."""
+    with explaining_failures(name, LESS_MEMORY, REFERENCE_PATH):
+        learner = Learner(plan.config, initial_reader(plan, name), team)
+        saved = Checkpoints(folder, learner)
+        with team.together():
+            progress = saved.load() or Progress(plan.arms[name].flops_per_byte)
+        team.agree(progress.steps, f"{folder}: the processes see different checkpoints. They need one shared folder.")
+        if progress.steps:
+            log.info("Resuming %s after step %d", name, progress.steps)
+        try:
+            _Arm(plan, name, learner, progress, saved).train()
+        except NotFinite as error:
+            saved.save(progress, DIVERGED)
+            raise HchunkError(
+                f"{name}: the {error} is not finite at step {progress.steps + 1}, which was not taken. "
+                f"{saved.fallback} The usual cause is too high a learning rate: "
+                "lower training.muon_lr and training.adamw_lr."
+            ) from None
+        except (OSError, SafetensorError) as error:
+            raise HchunkError(f"{name}: cannot go on ({error}). {saved.fallback}") from error
+
+
+class _Arm:
+    def __init__(self, plan: Plan, name: str, learner: Learner, progress: Progress, saved: Checkpoints) -> None:
+        self.plan, self.name, self.learner, self.progress, self.saved = plan, name, learner, progress, saved
+        self.config, self.team = plan.config, learner.team
+
+    def train(self) -> None:
+        progress, folder, metrics = self.progress, self.saved.folder, None
+        with closing(self._batches()) as batches, ExitStack() as stack:
+            with self.team.together():
+                if self.team.leads:
+                    folder.mkdir(exist_ok=True)
+                    metrics = stack.enter_context(recording(folder, progress.steps, self.config.loggers))
+            if windows := next(batches, []):
+                self.learner.rehearse(windows)
+            with deferring_signals() as stop:
+                if not self._steps(windows, batches, metrics, stop):
+                    return
+                reader = self._whole_reader("cpu")
+                with self.team.together():
+                    if metrics:
+                        metrics.secure()
+                        origin = self.plan.origin(progress.flops, progress.steps, progress.bytes, progress.seconds)
+                        save_model(folder, reader, origin)
+                        prune(folder)
+
+    def _steps(
+        self, windows: list[Encoded], batches: Generator[list[Encoded], None, None], metrics: Metrics | None, stop: Stop
+    ) -> bool:
+        """Whether the budget is spent. The clock stands still only for validation and checkpoints."""
+        config, progress, points = self.config, self.progress, self.config.curve.points
+        clock = time.perf_counter()
+        while windows:
+            size, before = sum(window.size for window in windows), progress.flops
+            scale = schedule((before + size * progress.flops_per_byte / 2) / config.flops, self.learner.settings)
+            outcome = self.learner.step(windows, scale, stop)
+            progress.add(len(windows), size, outcome.flops)
+            windows = next(batches, [])
+
+            point = before * points // config.flops < min(progress.flops * points // config.flops, points - 1)
+            validates, saves = point or not windows, progress.steps % config.checkpoint_every == 0 or outcome.stop
+            if validates or saves:
+                self.learner.wait()
+            now = time.perf_counter()
+            progress.seconds, clock = progress.seconds + now - clock, now
+            figures = scale, outcome.bits / size, size / outcome.positions[-1], self._validate() if validates else None
+            if metrics:
+                self._record(metrics, Row(progress.steps, progress.flops, progress.bytes, progress.seconds, *figures))
+            if saves and windows:
+                if metrics:
+                    metrics.secure()
+                self.saved.save(progress)
+                if outcome.stop:
+                    stop.signal = outcome.stop
+                    log.info("Saved %s after step %d. Repeat the command to resume.", self.name, progress.steps)
+                    return False
+            if validates or saves:
+                clock = time.perf_counter()
+        # A signal that reached only some processes during the last step must end them all.
+        stop.signal = int(self.team.gather([stop.signal]).max())
+        return True
+
+    def _record(self, metrics: Metrics, row: Row) -> None:
+        metrics.record(row)
+        state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits a byte, {row.bytes_per_unit:.2f} bytes a unit"
+        log.info(state, extra={"task": f"training {self.name}", "done": row.flops / self.config.flops})
+
+    def _validate(self) -> float:
+        """Each process scores its own share of the curve's windows."""
+        reader, share = self._whole_reader(self.team.device), self.plan.curve[self.team.rank :: self.team.size]
+        with torch.compiler.set_stance("force_eager"), self.team.together():
+            bits = tally(reader, share).bits.sum() if share else 0
+        return float(self.team.gather([bits]).sum()) / sum(map(len, self.plan.curve))
+
+    def _whole_reader(self, device: torch.device | str) -> Reader:
+        reader = self.learner.reader
+        if not self.team.sharded:
+            return reader
+        copy = Reader.build(reader.arm, reader.bpe, self.config.context, "meta")
+        weights = {name: whole(each).to(device) for name, each in reader.network.state_dict().items()}
+        copy.network.load_state_dict(weights, assign=True)
+        return copy
+
+    def _batches(self) -> Generator[list[Encoded], None, None]:
+        """Whole batches while the budget allows, then as many windows as end nearest it."""
+        progress = self.progress
+        while True:
+            with closing(self.plan.stream(self.name, progress.windows)) as stream:
+                for windows in batched(stream, self.plan.batch_bytes(self.name), lambda window: window.size):
+                    sizes = np.array([window.size for window in windows])
+                    middles = (sizes.cumsum() - sizes / 2) * progress.flops_per_byte
+                    affordable = np.searchsorted(middles, self.config.flops - progress.flops)
+                    if not affordable:
+                        return
+                    yield windows[:affordable]
+                    if affordable < len(windows):  # Should the budget allow more after all, no window may be skipped.
+                        break

@@ -1,11 +1,16 @@
-"""metrics.csv: one row a step."""
+"""metrics.csv, with one row a step, and the loggers that get the same rows."""
 
 import csv
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TextIO
 
+from hchunk.errors import HchunkError
 from hchunk.files import write_text
 
 
@@ -20,14 +25,63 @@ class Row(NamedTuple):
     validation_bits_per_byte: float | None
 
 
+def _tensorboard(folder: Path, kept_steps: int) -> Any:
+    from lightning_fabric.loggers.tensorboard import TensorBoardLogger
+
+    return TensorBoardLogger(folder.parent / "tensorboard", name=folder.name, version="", purge_step=kept_steps + 1)
+
+
+def _wandb(folder: Path, kept_steps: int) -> Any:
+    wandb, loggers = import_module("wandb"), import_module("lightning.pytorch.loggers")
+    run = folder.resolve().parent
+    # The folder keeps the id, so that a resumed arm carries on its chart.
+    kept = run / "wandb" / f"{folder.name}.id"
+    if not (kept_steps and kept.exists()):
+        kept.parent.mkdir(exist_ok=True)
+        write_text(kept, secrets.token_hex(8))
+    project, name = os.environ.get("WANDB_PROJECT", "hchunk"), f"{run.name}/{folder.name}"
+    started = wandb.init(project=project, group=run.name, name=name, dir=run, id=kept.read_text(), resume="allow")
+    return loggers.WandbLogger(experiment=started)
+
+
+# For each logger: the packages that it needs, and how an arm's is opened.
+LOGGERS: dict[str, tuple[list[str], Callable[[Path, int], Any]]] = {
+    "tensorboard": (["tensorboardX"], _tensorboard),
+    "wandb": (["lightning", "wandb"], _wandb),
+}
+
+
+def check_loggers(names: Iterable[str]) -> None:
+    for name in names:
+        if missing := [package for package in LOGGERS[name][0] if find_spec(package) is None]:
+            raise HchunkError(f"loggers: {name} needs more packages. Run: pip install {' '.join(missing)}")
+
+
+class Metrics:
+    def __init__(self, file: TextIO, loggers: list[Any]) -> None:
+        self.file, self.loggers = file, loggers
+
+    def record(self, row: Row) -> None:
+        csv.writer(self.file, lineterminator="\n").writerow(row)
+        for logger in self.loggers:
+            logger.log_metrics({key: value for key, value in row._asdict().items() if value is not None}, row.step)
+
+    def secure(self) -> None:
+        """The rows must be on the disk before the checkpoint that counts on them."""
+        os.fsync(self.file.fileno())
+
+
 @contextmanager
-def recording(folder: Path, kept_steps: int) -> Iterator[Callable[[Row], object]]:
+def recording(folder: Path, kept_steps: int, loggers: Iterable[str]) -> Iterator[Metrics]:
     """Rows after the first `kept_steps` are dropped: they belong to steps that no checkpoint saved."""
     path = folder / "metrics.csv"
     kept = path.read_text().splitlines()[1 : kept_steps + 1] if path.exists() else []
     write_text(path, "\n".join([",".join(Row._fields), *kept, ""]))
-    with path.open("a", newline="", buffering=1) as file:
-        yield csv.writer(file, lineterminator="\n").writerow
+    with ExitStack() as stack:
+        opened = [LOGGERS[name][1](folder, kept_steps) for name in dict.fromkeys(loggers)]
+        for logger in opened:
+            stack.callback(getattr(logger.experiment, "finish", None) or logger.experiment.close)
+        yield Metrics(stack.enter_context(path.open("a", newline="", buffering=1)), opened)
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

@@ -1,36 +1,55 @@
 """The training loss: next-unit cross-entropy, and whatever the chunkers add."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hchunk.models.network import Network
-from hchunk.tokenizers import Ids
+from hchunk.models.sequences import PADDING, Capacity, Chunks, Sequences, at
+
+
+class Report(NamedTuple):
+    """What the host needs to know of a forward pass. Each list runs from the outermost level inwards."""
+
+    nats: Tensor
+    counts: list[Tensor]  # the chunks that each stage wanted
+    noted: list[Tensor]  # by each stage's chunker
+    lengths: list[Tensor]  # of each level's sequences
+
+    def flat(self) -> list[Tensor]:
+        return [self.nats, *self.counts, *self.noted, *self.lengths]
+
+    @classmethod
+    def of(cls, flat: list[Tensor]) -> "Report":
+        stages = len(flat) // 3
+        return cls(flat[0], flat[1 : 1 + stages], flat[1 + stages : 1 + 2 * stages], flat[1 + 2 * stages :])
 
 
 class Objective(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
+        self.chunkers = [stage.chunker for stage in network.stages()]
 
-    def forward(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss to minimise, and the cross-entropy alone, in nats a unit."""
-        output = self.network(ids)
-        log_p = output.logits.float().log_softmax(-1)
-        loss = nats = F.nll_loss(log_p, targets)
-        self._levels, self._routed = output.levels, []
-        if output.chunks:
-            entropy = -(log_p.exp() * log_p).sum(-1).detach()
+    def forward(self, ids: Tensor, targets: Tensor, capacity: Capacity | None = None) -> tuple[Tensor, Report]:
+        """The loss is a sum over positions, so that the gradients of a step's parts add up to the step's."""
+        return self.loss(*self.network.body(ids, capacity), targets)
+
+    def loss(self, x: Tensor, sequences: Sequences, stages: list[Chunks], targets: Tensor) -> tuple[Tensor, Report]:
+        log_p = self.network.head(x).float().log_softmax(-1)
+        nats = F.nll_loss(log_p, targets, ignore_index=PADDING, reduction="sum")
+        added = torch.zeros_like(nats)
+        noted: list[Tensor] = []
+        if stages:
+            entropy = -(log_p.detach().exp() * log_p.detach()).sum(-1)
             # A sequence's start is forced, so it takes its place among the steepest rises.
-            rise = torch.where(output.sequences.position == 0, torch.inf, entropy - entropy.roll(1))
-            for stage, chunks in zip(self.network.stages(), output.chunks, strict=True):
-                loss = loss + stage.chunker.loss(chunks, rise)
-                self._routed.append((stage.chunker, chunks, rise))
-                rise = rise[chunks.starts]
-        return loss, nats.detach()
-
-    def end_step(self) -> list[Ids]:
-        """Let the chunkers see the last forward pass, and give the sequences' lengths at each of its levels."""
-        for chunker, chunks, rise in self._routed:
-            chunker.observe(chunks, rise)
-        return self._levels
+            rises = [torch.where(sequences.position == 0, torch.inf, entropy - entropy.roll(1))]
+            for chunks in stages[:-1]:
+                rises.append(at(rises[-1], chunks.starts, 0))
+            for chunker, chunks, rise in zip(self.chunkers[::-1], stages[::-1], rises[::-1], strict=True):
+                added = chunker.loss(chunks, rise, added)
+                noted.insert(0, chunker.note(chunks, rise))
+        lengths = [sequences.real_lengths, *(chunks.inner.real_lengths for chunks in stages)]
+        return nats + added, Report(nats.detach(), [chunks.count for chunks in stages], noted, lengths)

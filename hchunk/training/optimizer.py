@@ -12,8 +12,11 @@ from hchunk.kernels.backend import fast_gpu
 from hchunk.models.chunkers import Chunker
 from hchunk.models.embedding import Embedding
 from hchunk.models.network import Network
+from hchunk.training.placement import placed_like, whole
 
 MOMENTUM = 0.95
+# Matrices of one shape are orthogonalised together, up to this much, which bounds the memory.
+STACKED_ELEMENTS = 2**27
 
 
 class Muon(Optimizer):
@@ -31,18 +34,25 @@ class Muon(Optimizer):
             alike = defaultdict(list)
             for weight in group["params"]:
                 alike[weight.shape].append(weight)
-            for (rows, columns), weights in alike.items():
-                updates = orthogonalise(torch.stack([self._momentum(weight) for weight in weights]))
-                if group["weight_decay"]:
-                    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(weights, updates.unbind(), alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+            for shape, weights in alike.items():
+                together = max(1, STACKED_ELEMENTS // shape.numel())
+                for first in range(0, len(weights), together):
+                    self._update(weights[first : first + together], group["lr"], group["weight_decay"])
 
-    def _momentum(self, weight: Tensor) -> Tensor:
-        assert weight.grad is not None
-        state = self.state[weight]
-        if not state:
-            state["momentum"] = torch.zeros_like(weight)
-        return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM)
+    def _update(self, weights: list[Tensor], rate: Tensor | float, decay: float) -> None:
+        rows, columns = weights[0].shape
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        gradients: Any = [weight.grad for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        # A shard of a matrix has other singular vectors than the matrix.
+        ahead = torch.stack([whole(each) for each in torch._foreach_lerp(gradients, momenta, MOMENTUM)])
+        updates = orthogonalise(ahead).mul_(-rate * max(1, rows / columns) ** 0.5)
+        if decay:
+            torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_add_(weights, list(map(placed_like, updates, weights)))
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -62,7 +72,7 @@ def build_optimizers(network: Network, settings: TrainingConfig, by_level: list[
     muon, adamw = defaultdict(list), defaultdict(list)
     for path, module in network.named_modules():
         level = by_level[path.split(".").count("inner")] if by_level else 1
-        for weight in module.parameters(recurse=False):
+        for weight in (each for each in module.parameters(recurse=False) if each.requires_grad):
             if isinstance(module, nn.Linear) and module is not network.head:
                 muon[settings.muon_lr * level].append(weight)
             elif isinstance(module, Embedding):
@@ -75,10 +85,8 @@ def build_optimizers(network: Network, settings: TrainingConfig, by_level: list[
     def groups(by_rate: dict[float, list[nn.Parameter]], decay: float) -> list[dict[str, Any]]:
         return [{"params": each, "lr": rate, "peak": rate, "weight_decay": decay} for rate, each in by_rate.items()]
 
-    return [
-        Muon(groups(muon, settings.weight_decay)),
-        AdamW(groups(adamw, 0), betas=(0.9, 0.95), eps=1e-10, fused=True),
-    ]
+    fused = AdamW(groups(adamw, 0), betas=(0.9, 0.95), eps=1e-10, fused=True, capturable=network.head.weight.is_cuda)
+    return [Muon(groups(muon, settings.weight_decay)), fused] if muon else [fused]
 
 
 def schedule(share: float, settings: TrainingConfig) -> float:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hchunk.api import Model
+from hchunk import Model
 from hchunk.data.documents import Document
 from hchunk.data.windows import pieces
 from hchunk.evaluation.boundaries import agreement, segment

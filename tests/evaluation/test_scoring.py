@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import hchunk
-from hchunk import HchunkError
-from hchunk.api import Model
+from hchunk import HchunkError, Model
 from hchunk.evaluation.cautions import about_router
 from hchunk.evaluation.scoring import Tally
 from tests.helpers import AWKWARD, arm_keys, prose, random_reader, write_jsonl

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hchunk.api import Model
+from hchunk import Model
 from hchunk.data.documents import Document
 from hchunk.evaluation.boundaries import segment
 from hchunk.evaluation.scoring import score_batch

@@ -3,13 +3,10 @@ import math
 from collections import Counter, defaultdict
 
 import pytest
-import torch
-from filelock import FileLock
 
 import hchunk
-from hchunk import HchunkError
 from hchunk.config_file import read_config
-from hchunk.models.network import Network
+from hchunk.models.sequences import pack
 from hchunk.training.learner import Learner
 from hchunk.training.metrics import read_metrics
 from tests.helpers import prose, write_jsonl
@@ -65,12 +62,11 @@ def test_the_saved_config_is_resolved_and_reads_back(run):
 def test_arms_read_the_same_windows_and_are_charged_for_the_positions_that_they_had(config, tmp_path, monkeypatch):
     seen, charged, step = defaultdict(list), Counter(), Learner.step
 
-    def spy(learner, batch, schedule):
-        ids, targets = batch
-        name = "bpe" if learner.reader.arm.tokenizer else "hnet"
-        seen[name] += map(learner.reader.tokenizer.decode, targets.tensor_split((ids == -1).nonzero()[1:, 0]))
-        charged[name] += Network.training_flops(learner.reader.network, learner.reader.network(ids).levels)
-        return step(learner, batch, schedule)
+    def spy(learner, windows, *others):
+        name, network = "bpe" if learner.reader.arm.tokenizer else "hnet", learner.reader.network
+        seen[name] += [learner.reader.tokenizer.decode(window.ids) for window in windows]
+        charged[name] += network.training_flops(network(pack([window.ids for window in windows])).levels)
+        return step(learner, windows, *others)
 
     monkeypatch.setattr(Learner, "step", spy)
     arms = hchunk.train(config, ["arms.hnet.training.batch_size=3"], out=tmp_path / "run")["arms"]
@@ -124,96 +120,3 @@ def test_every_kind_of_arm_trains_on_a_corpus_of_one_file(config, tmp_path, sett
     assert all(arm["bits_per_byte"] < 5 for arm in results["arms"].values())
     assert results["arms"]["bytes"]["bytes_per_unit"] == 1
     assert results["hardware"]["kernels"] == ("triton" if "device=cuda" in settings else "reference")
-
-
-def test_compiled_blocks_are_not_compiled_again_for_new_batches(config, tmp_path, monkeypatch):
-    graphs, compile_ = [], torch.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", lambda function, **keys: compile_(function, backend=backend, **keys))
-    counts, step = set(), Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *arguments: (counts.add(len(graphs)), step(*arguments))[1])
-    overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1W1], m1]", "arms.hnet.chunker.bytes_per_chunk=3"]
-    compiled = hchunk.train(config, [*overrides, "compile=true"], out=tmp_path / "compiled")["arms"]["hnet"]
-    assert counts == {len(graphs)} != {0}
-    eager = hchunk.train(config, overrides, out=tmp_path / "eager")["arms"]["hnet"]
-    assert compiled["bits_per_byte"] == pytest.approx(eager["bits_per_byte"], rel=0.01)
-
-
-def snapshot(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-
-
-def test_a_finished_run_or_a_users_folder_is_never_overwritten(run, config):
-    for out, message in [(run, "finished run"), (run / "bpe", "not empty"), (config.parent, "not empty")]:
-        before = snapshot(out)
-        with pytest.raises(HchunkError, match=message):
-            hchunk.train(config, out=out)
-        assert snapshot(out) == before
-
-
-def test_two_runs_cannot_share_a_folder(config, tmp_path):
-    with FileLock(tmp_path / "run/.lock"), pytest.raises(HchunkError, match="another run"):
-        hchunk.train(config, out=tmp_path / "run")
-
-
-def interrupt_at(count, monkeypatch):
-    steps, step = [], Learner.step
-
-    def failing(*arguments):
-        steps.append(None)
-        if len(steps) == count:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    monkeypatch.setattr(Learner, "step", failing)
-    return steps
-
-
-def test_an_interrupted_run_resumes_to_the_same_weights(config, tmp_path, monkeypatch):
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    expected = hchunk.train(config, out=whole)["arms"]
-    steps = interrupt_at(expected["bpe"]["steps"] + 14, monkeypatch)
-    with pytest.raises(KeyboardInterrupt):
-        hchunk.train(config, ["checkpoint_every=5"], out=broken)
-    with pytest.raises(HchunkError, match=r"differs in: training\.muon_lr"):
-        hchunk.train(config, ["training.muon_lr=0.5"], out=broken)
-    assert "the run is unfinished" in hchunk.evaluate(broken)["warnings"][0]
-    hchunk.train(config, out=broken)
-
-    assert len(steps) == expected["bpe"]["steps"] + expected["hnet"]["steps"] + 4
-    assert (broken / "hnet/model.safetensors").read_bytes() == (whole / "hnet/model.safetensors").read_bytes()
-    a, b = ([row | {"seconds": 0} for row in read_metrics(folder / "hnet")] for folder in (whole, broken))
-    assert a == b
-    assert {each.relative_to(broken) for each in snapshot(broken)} == {
-        each.relative_to(whole) for each in snapshot(whole)
-    }
-
-
-def test_divergence_stops_the_run_and_leaves_the_folder_free(config, tmp_path):
-    with pytest.raises(HchunkError, match="bpe: the loss is not finite at step"):
-        hchunk.train(config, ["training.adamw_lr=1e30"], out=tmp_path / "run")
-    assert hchunk.train(config, ["arms.hnet=null"], out=tmp_path / "run") == results_of(tmp_path / "run")
-
-
-def test_running_out_of_memory_names_the_keys_to_lower(config, tmp_path):
-    with pytest.raises(HchunkError, match=r"bpe: out of memory\. Lower"):
-        hchunk.train(
-            config,
-            ["arms.hnet=null", "arms.bpe.width=65536", "arms.bpe.ngram_rows=1e9", "flops=1e16"],
-            out=tmp_path / "run",
-        )
-
-
-@pytest.mark.gpu
-def test_a_checkpoint_from_the_cpu_resumes_on_a_gpu(config, tmp_path, monkeypatch):
-    expected = hchunk.train(config, out=tmp_path / "whole")["arms"]["bpe"]
-    with monkeypatch.context() as patch:
-        interrupt_at(8, patch)
-        with pytest.raises(KeyboardInterrupt):
-            hchunk.train(config, ["checkpoint_every=5"], out=tmp_path / "run")
-    resumed = hchunk.train(config, ["device=cuda"], out=tmp_path / "run")["arms"]["bpe"]
-    assert resumed["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=0.02)

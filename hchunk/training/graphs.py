@@ -1,0 +1,85 @@
+"""Captures a function as one CUDA graph for each set of sizes, so that a call costs the host a single launch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+MOST_GRAPHS = 64
+
+Sizes = tuple[int, ...]
+
+
+class Recorder:
+    """The calls into CUDA. Every graph shares one pool of memory, and is warmed up on the stream that captures it."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
+
+    def release(self) -> None:
+        """Gives back the memory of graphs that were dropped."""
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self.pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            yield
+        torch.cuda.synchronize()
+
+    @contextmanager
+    def capturing(self) -> Iterator[Any]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread calls CUDA at any time, which the default mode would take for an error.
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            yield graph
+
+
+class _Captured(NamedTuple):
+    graph: Any
+    argument: Tensor
+    results: list[Tensor]
+
+
+class Graphs:
+    """Calls `function(argument, sizes)`, and with a recorder, replays it from the second call at the same sizes.
+
+    The function must not read from the device, and may take nothing that changes from outside but through tensors
+    that it updates or that are updated in place.
+    """
+
+    def __init__(
+        self, function: Callable[[Tensor, Sizes], list[Tensor]], device: torch.device, recorder: Recorder | None
+    ) -> None:
+        self.function, self.device, self.recorder = function, device, recorder
+        self.warm: set[Sizes] = set()
+        self.captured: dict[Sizes, _Captured] = {}
+
+    def __call__(self, argument: Tensor, sizes: Sizes = ()) -> list[Tensor]:
+        """`argument` is on the host, and has the same shape whenever `sizes` is the same."""
+        if self.device.type == "cuda":
+            argument = argument.pin_memory().to(self.device, non_blocking=True)
+        if self.recorder is None:
+            return self.function(argument, sizes)
+        if sizes not in self.captured:
+            # Smaller tensors fit into the pool's blocks. Larger ones would add their own, so the pool starts anew.
+            largest = map(max, zip(*self.captured, strict=True))
+            if len(self.captured) == MOST_GRAPHS or any(a > b for a, b in zip(sizes, largest, strict=False)):
+                self.captured.clear()
+                self.recorder.release()
+            if sizes not in self.warm:  # Compiling and tuning kernels cannot be captured.
+                self.warm.add(sizes)
+                with self.recorder.warming_up():
+                    return self.function(argument, sizes)
+            kept = argument.clone()
+            with self.recorder.capturing() as graph:
+                self.captured[sizes] = _Captured(graph, kept, self.function(kept, sizes))
+        graph, kept, results = self.captured[sizes]
+        kept.copy_(argument)
+        graph.replay()
+        return [each.clone() for each in results]  # The next replay of any graph may write over them.

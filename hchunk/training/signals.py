@@ -1,0 +1,39 @@
+"""Holds back SIGTERM and Ctrl-C until a step has ended and been saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+
+@dataclass
+class Stop:
+    signal: int = 0
+
+
+@contextmanager
+def deferring_signals() -> Iterator[Stop]:
+    """At the block's end, a signal that came has its usual effect. A second Ctrl-C has it at once."""
+    stop = Stop()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if number == stop.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.signal = number
+
+    # Only the main thread may set handlers, and a signal that the caller ignores stays ignored.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {
+        each: signal.signal(each, note) for each in numbers if signal.getsignal(each) not in (signal.SIG_IGN, None)
+    }
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if stop.signal:
+        if callable(handler := before.get(signal.Signals(stop.signal))):
+            handler(stop.signal, None)
+        raise SystemExit(128 + stop.signal)

@@ -1,0 +1,215 @@
+"""Every way of taking a step gives the plain way's result."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hchunk.config import Config
+from hchunk.kernels.attention import banded
+from hchunk.models.blocks import attention
+from hchunk.models.sequences import PADDING, Capacity, pack
+from hchunk.training import regions
+from hchunk.training.graphs import Graphs
+from hchunk.training.ladder import Ladder, rung
+from hchunk.training.learner import Learner
+from hchunk.training.objective import Objective
+from hchunk.training.planning import Encoded
+from hchunk.training.team import Team
+from tests.helpers import arm_keys, prose, random_reader
+from tests.training.tape import TapeRecorder
+
+ARMS = {
+    "tokens": arm_keys("T", 0, tokenizer={}),
+    "attention": arm_keys("T", 1, pooling="max"),
+    "mamba": arm_keys("m", 2, recipe="paper"),
+    "convolution": arm_keys("C", 2, pooling="mean"),
+    "space": arm_keys("W", 1, "space"),
+}
+MIXED = {"layout": ["C1", ["m1", ["T1"], "W1"], "C1"], "width": [16, 24, 24], "chunker": {"bytes_per_chunk": 4}}
+SMALL = {"layout": ["C1", ["T1"], "C1"], "width": [16, 16], "chunker": {"bytes_per_chunk": 3}}
+
+
+def learner(arm, device="cpu", *, training=None, **keys):
+    config = {"data": {"train": "x"}, "flops": 1, "arms": {"a": arm}, "training": training or {}, "compile": False}
+    return Learner(Config.model_validate(config | keys), random_reader(**arm), Team(torch.device(device)))
+
+
+@pytest.fixture
+def fixed(monkeypatch):
+    """A learner with fixed capacities, less the wait for the compiler."""
+    monkeypatch.setattr(torch, "compile", lambda function, **keys: function)
+    return lambda *arguments, **keys: learner(*arguments, compile=True, **keys)
+
+
+def batches(reader, count=5, shortest=1):
+    for seed in itertools.count():
+        sizes = random.Random(seed).choices(range(shortest, 97), k=count)
+        texts = [prose(seed * 9 + number, 40).encode()[:size] for number, size in enumerate(sizes)]
+        yield list(map(Encoded, sizes, reader.tokenizer.encode(texts)))
+
+
+def assert_same_step(ours, plain):
+    """Two steps that leave the weights alone, so that the second shows what the chunkers learned from the first."""
+    for windows in itertools.islice(batches(plain.reader), 2):
+        a, b = ours.step(windows, 0), plain.step(windows, 0)
+        assert (a.bits, a.flops, a.positions) == (pytest.approx(b.bits, rel=1e-5), b.flops, b.positions)
+        for x, y in zip(ours.objective.parameters(), plain.objective.parameters(), strict=True):
+            assert y.grad.any()
+            torch.testing.assert_close(x.grad, y.grad, rtol=1e-3, atol=1e-3 * y.grad.abs().max().item())
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_padding_to_a_capacity_changes_no_gradient_and_costs_no_flops(arm, fixed):
+    roomy = fixed(ARMS[arm])
+    roomy.ladder.recent = [[1.0] * roomy.ladder.stages]
+    assert_same_step(roomy, learner(ARMS[arm]))
+    assert roomy.redone == 0
+
+
+@pytest.mark.parametrize("arm", list(ARMS)[1:])
+def test_a_step_that_overflows_is_redone_and_gives_the_same_gradients(arm, fixed):
+    cramped = fixed(ARMS[arm], training={"micro_batch": 2})
+    cramped.ladder.recent = [[0.01] * cramped.ladder.stages]
+    assert_same_step(cramped, learner(ARMS[arm]))
+    assert cramped.redone >= 1
+
+
+@pytest.mark.parametrize("training", [{"micro_batch": 1}, {"activation_checkpointing": True}], ids=str)
+@pytest.mark.parametrize("arm", ARMS)
+def test_saving_memory_changes_no_gradient(arm, training):
+    assert_same_step(learner(ARMS[arm], training=training), learner(ARMS[arm]))
+
+
+def test_micro_batches_and_activation_checkpointing_hold_fewer_activations():
+    def held(**training):
+        subject, passes = learner(ARMS["attention"], training=training), []
+        subject.objective.register_forward_pre_hook(lambda *_: passes.append([]))
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: (passes[-1].append(x.numel()), x)[1], lambda x: x):
+            subject.step(next(batches(subject.reader, 8, 96)), 0)
+        return max(map(sum, passes))
+
+    assert max(held(micro_batch=2), held(activation_checkpointing=True)) < 0.5 * held()
+
+
+def test_the_gradient_is_autograds_of_the_mean_loss_clipped():
+    subject, reader = learner(ARMS["tokens"], training={"clip": 0.01}), random_reader(**ARMS["tokens"])
+    windows = next(batches(reader))
+    ids, table = [window.ids for window in windows], reader.network.embedding
+    subject.step(windows, 0)
+
+    def embed(sequences):
+        rows = table.hashes(sequences.ids + 1, sequences.position)
+        return table.units[sequences.ids + 1] + table.ngrams[rows].sum(0)
+
+    table.forward = embed
+    torch.nn.functional.cross_entropy(reader.network(pack(ids)).logits, torch.tensor(np.concatenate(ids))).backward()
+    assert torch.nn.utils.clip_grad_norm_(reader.network.parameters(), 0.01) > 0.01
+    for ours, theirs in zip(subject.objective.parameters(), reader.network.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-8)
+
+
+@given(st.integers(1, 10**8))
+def test_a_rung_wastes_little(size):
+    assert size <= rung(size) == rung(rung(size)) <= max(size * 17 / 16, size + 7)
+
+
+def test_the_ladder_seldom_overflows_and_wastes_little_when_counts_vary_by_two_percent():
+    ladder, generator, overflows, used = Ladder(1), random.Random(0), 0, []
+    for _ in range(2000):
+        count = round(14_000 * generator.gauss(1, 0.02))
+        used += ladder.capacity(16, 65_536).chunks
+        overflows += count > used[-1]
+        ladder.observe([count / 65_536])
+    assert overflows < 30
+    assert np.mean(used) < 1.08 * 14_000
+    assert len(set(used)) < 10
+
+
+def curve(subject, steps, **keys):
+    stream = itertools.islice(batches(subject.reader, **keys), steps)
+    outcomes = [subject.step(windows, 0.3 * (1 - step / steps)) for step, windows in enumerate(stream)]
+    return np.array([each.bits / each.positions[0] for each in outcomes])
+
+
+@pytest.fixture
+def taped(fixed, monkeypatch):
+    monkeypatch.setattr(Learner, "_recorder", lambda self: TapeRecorder() if self.compiled else None)
+    # The plain loop over sequences reads their lengths.
+    monkeypatch.setattr(
+        attention, "attend", lambda q, k, v, _, position, longest, window: banded(q, k, v, position, window or longest)
+    )
+    return fixed
+
+
+@pytest.mark.parametrize("arm", [ARMS["tokens"], MIXED], ids=["tokens", "two stages"])
+def test_replayed_graphs_give_exactly_what_running_them_gives(arm, taped):
+    training = {"micro_batch": 2, "weight_decay": 0.1}
+    replayed, direct = taped(arm, training=training), taped(arm, training=training)
+    direct.passes.recorder = direct.updates.recorder = None
+    assert curve(replayed, 10, count=4, shortest=90).tolist() == curve(direct, 10, count=4, shortest=90).tolist()
+    assert sum(tape.replays for tape in replayed.passes.recorder.tapes) > 8
+    assert [tape.replays for tape in replayed.updates.recorder.tapes] == [9]
+
+
+def test_graphs_are_dropped_before_a_larger_one_is_made():
+    graphs = Graphs(lambda x, sizes: [x * sizes[0]], torch.device("cpu"), TapeRecorder())
+    results = [graphs(torch.tensor(number), (size,))[0] for number, size in enumerate([4, 4, 3, 3, 4, 5, 5, 3])]
+    assert results == [0, 4, 6, 9, 16, 25, 30, 21]
+    assert (set(graphs.captured), graphs.recorder.releases) == ({(5,), (3,)}, 1)
+
+
+def assert_same_curve(fast, reference, tolerance):
+    assert reference[-20:].mean() < 0.6 * reference[:20].mean()
+    np.testing.assert_allclose(fast.reshape(-1, 20).mean(1), reference.reshape(-1, 20).mean(1), rtol=tolerance)
+
+
+def test_the_fast_paths_loss_curve_matches_the_reference_paths(taped):
+    assert_same_curve(curve(taped(SMALL), 200, shortest=80), curve(learner(SMALL), 200, shortest=80), 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arm", [ARMS["tokens"], MIXED], ids=["tokens", "two stages"])
+def test_on_a_gpu_the_fast_paths_loss_curve_matches_the_reference_paths(arm, monkeypatch):
+    fast = learner(arm, "cuda:0", compile=True)
+    fast.ladder.recent = [[0.01] * fast.ladder.stages]
+    ours = curve(fast, 300, count=32, shortest=80)
+    assert fast.passes.captured
+    assert fast.updates.captured
+    assert fast.redone >= bool(fast.ladder.stages)
+    monkeypatch.setenv("HCHUNK_KERNELS", "reference")
+    assert_same_curve(ours, curve(learner(arm, "cuda:0", precision="float32"), 300, count=32, shortest=80), 0.03)
+
+
+def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_graph_break(monkeypatch):
+    """A tensor on the meta device has no values, so any attempt to read one raises."""
+    pytest.importorskip("triton")
+    monkeypatch.setenv("HCHUNK_KERNELS", "triton")
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f, **keys: compile_(f, backend=backend, fullgraph=True, **keys))
+    objective = Objective(random_reader(**MIXED | {"layout": ["C2", ["m1", ["T3"], "W1"], "C1"]}).network)
+    # Autocast knows no meta device, so the attention's values are made bfloat16 by hand.
+    attend = attention.attend
+    monkeypatch.setattr(
+        attention, "attend", lambda q, k, v, *rest: attend(q.bfloat16(), k.bfloat16(), v.bfloat16(), *rest).float()
+    )
+    regions.compile_regions(objective.to("meta"))
+    counts = []
+    for size, capacity in [(256, Capacity(32, (24, 24))), (992, Capacity(64, (304, 88))), (480, Capacity(32, (96, 8)))]:
+        ids, targets = (torch.full((size,), PADDING, device="meta") for _ in range(2))
+        with regions.compiler_settings():
+            objective(ids, targets, capacity)[0].backward()
+        counts.append(len(graphs))
+    # The hashes, four kinds of block, two regions of each stage, and the loss.
+    assert counts == [10] * 3
+    called = {str(node.target) for graph in graphs for node in graph.graph.nodes}
+    assert all(any(name in each for each in called) for name in ("varlen", "hchunk.route", "hchunk.spread"))
