@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hchunk.api.model import export_boundaries as export_boundaries
     from hchunk.api.model import load as load
     from hchunk.api.preparation import plan as plan
+    from hchunk.api.preparation import prepare as prepare
     from hchunk.api.run import train as train
     from hchunk.evaluation.scoring import Score as Score
 
@@ -25,6 +26,7 @@ _MODULES = {
     "export_boundaries": "api.model",
     "load": "api.model",
     "plan": "api.preparation",
+    "prepare": "api.preparation",
     "train": "api.run",
 }
 

@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 
 # Tiny models gain nothing from threads, and the workers of pytest-xdist would fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -16,6 +18,13 @@ from tests.helpers import write_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """One cache for the whole session and all its workers, and never the user's own."""
+    if not hasattr(config, "workerinput"):
+        os.environ["HCHUNK_CACHE"] = folder = tempfile.mkdtemp(prefix="hchunk-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_runtest_setup(item):

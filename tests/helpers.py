@@ -3,9 +3,9 @@ import random
 
 import torch
 
-from hchunk.config import ArmConfig
+from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.models.folder import Reader
-from hchunk.tokenizers import BPE
+from hchunk.tokenizers import make_tokenizer
 
 AWKWARD = {
     "crlf": b"one\r\ntwo\r\n\r\n" * 9,
@@ -55,7 +55,7 @@ arms:
     return folder / "tiny.yaml"
 
 
-TINY_BPE = BPE.train([prose(0, 2000).encode()], 320)
+TINY_BPE = make_tokenizer(TokenizerConfig(vocab_size=320), [prose(0, 2000).encode()])
 
 
 def random_reader(context=96, **keys):

@@ -23,5 +23,18 @@ def one_of(choices: Collection[str], name: str, value: str) -> str:
     return value
 
 
-def reading(field: str, data_format: str) -> Reading:
-    return validate(Reading, {"field": field, "format": data_format}, "data")
+def reading(
+    field: str,
+    data_format: str,
+    *,
+    encoding: str | None = None,
+    group: str | None = None,
+    exclude: OneOrMore = (),
+    max_bytes: int | str | None = None,
+    fasta_upper: bool = False,
+    fasta_split_at_n: int | None = None,
+) -> Reading:
+    """The keys of `data` that say how to read files, from the arguments that stand for them."""
+    keys = {"field": field, "format": data_format, "encoding": encoding, "group": group, "max_bytes": max_bytes}
+    fasta = {"upper": fasta_upper, "split_at_n": fasta_split_at_n}
+    return validate(Reading, keys | {"exclude": listed(exclude) or None, "fasta": fasta}, "data")

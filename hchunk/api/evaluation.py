@@ -1,20 +1,27 @@
 """Scores saved runs and models."""
 
+import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
+from hchunk.api.preparation import holds_run
 from hchunk.api.run_folder import RESULTS, UNFINISHED
-from hchunk.data.corpus import read_held_out
-from hchunk.data.documents import read_documents
-from hchunk.data.windows import Windows
+from hchunk.config.data import Source
+from hchunk.data.cache import Cache
+from hchunk.data.corpus import held_out_sources, read_held_out, read_training
+from hchunk.data.overlap import about_overlap, overlap
+from hchunk.data.store import read_store
+from hchunk.data.windows import Windows, stored_windows
 from hchunk.errors import HchunkError
 from hchunk.evaluation.comparison import compare
 from hchunk.files import read_json, versioned
 from hchunk.models.devices import pick_device
-from hchunk.models.folder import is_model, read_model_config
+from hchunk.models.folder import ModelConfig, is_model, read_model_config
 from hchunk.models.origin import Origin
+
+log = logging.getLogger("hchunk")
 
 
 def evaluate(
@@ -23,12 +30,19 @@ def evaluate(
     *,
     field: str = "text",
     data_format: str = "auto",
+    group: str | None = None,
+    encoding: str | None = None,
+    exclude: OneOrMore = (),
+    max_bytes: int | None = None,
+    fasta_upper: bool = False,
+    fasta_split_at_n: int | None = None,
     device: str = "auto",
     precision: str = "float32",
 ) -> dict[str, Any]:
     """Score run folders and model folders on the same text, as `hchunk eval --json` does.
 
-    With no `data`, the text is the one that the run's own verdict used.
+    With no `data`, the text is the one that the run's own verdict used. The source "-" is standard input. The
+    arguments from `field` to `fasta_split_at_n` are the config's `data` keys, for the text in `data`.
     """
     one_of(PRECISIONS, "precision", precision)
     chosen = pick_device(device)
@@ -42,12 +56,33 @@ def evaluate(
     warnings = [f"{path}: the run is unfinished, and only its finished arms are scored." for path in unfinished]
     if any(config.context != context for config in configs.values()):
         warnings.append(f"These models differ in context. All are scored on windows of {context} bytes, the shortest.")
-    if sources := listed(data):
-        windows = Windows(read_documents(sources, reading(field, data_format), warnings), context)
-    else:
-        windows = _held_out({folder: config.origin for folder, config in configs.items()}, context, warnings)
-    results = compare(folders, windows, chosen, precision)
-    return versioned(results | {"warnings": warnings + results["warnings"]})
+    origins = {folder: config.origin for folder, config in configs.items()}
+    own = next(iter(origins.values())).data
+    how = reading(
+        field,
+        data_format,
+        group=group or own.group,
+        encoding=encoding,
+        exclude=exclude,
+        max_bytes=max_bytes,
+        fasta_upper=fasta_upper,
+        fasta_split_at_n=fasta_split_at_n,
+    )
+    with Cache.temporary() as cache:
+        if sources := listed(data):
+            store = read_store([Source.of(source, how) for source in sources], cache, needs_group=bool(group))
+            windows = stored_windows(store.documents, context, cache)
+            warnings += store.notices
+        elif how != reading(field, data_format, group=own.group):
+            raise HchunkError(
+                "--group, --encoding, --exclude, --max-bytes and the FASTA options need --data: "
+                "a run's own held-out text is read as its config says."
+            )
+        else:
+            windows, sources = _held_out(origins, context, warnings), held_out_sources(own)
+        overlaps = _overlaps({name: (folder, configs[folder]) for name, folder in folders.items()}, windows, warnings)
+        results = compare(folders, windows, chosen, precision, sources)
+    return versioned(results | {"overlap": overlaps, "warnings": warnings + results["warnings"]})
 
 
 def _model_folders(path: Path) -> list[Path]:
@@ -77,11 +112,39 @@ def _held_out(origins: dict[Path, Origin], context: int, warnings: list[str]) ->
     folder, origin = next(iter(origins.items()))
     if any(other.held_out_hash != origin.held_out_hash for other in origins.values()):
         raise HchunkError("These models held out different text. Give --data, with text that none of them trained on.")
-    run = folder.resolve().parent
     try:
-        windows = read_held_out(origin.data, context, warnings, run if (run / RESULTS).exists() else None)
+        windows = read_held_out(origin.data, context, warnings, _run_of(folder))
     except HchunkError as error:
         raise HchunkError(f"{folder}: its held-out text cannot be read again, so give --data. {error}") from error
     if windows.hash != origin.held_out_hash:
         raise HchunkError(f"{folder}: its held-out text has changed since it was trained. Restore it, or give --data.")
     return windows
+
+
+def _run_of(folder: Path) -> Path | None:
+    run = folder.resolve().parent
+    return run if holds_run(run) else None
+
+
+def _overlaps(
+    models: dict[str, tuple[Path, ModelConfig]], windows: Windows, warnings: list[str]
+) -> dict[str, dict[str, int] | None]:
+    """Of the scored text with each model's training text. None where that is not at hand."""
+    by_text: dict[str, list[str]] = {}
+    for name, (_, config) in models.items():
+        by_text.setdefault(config.origin.train_hash, []).append(name)
+    overlaps: dict[str, dict[str, int] | None] = dict.fromkeys(models)
+    for train_hash, names in by_text.items():
+        folder, config = models[names[0]]
+        try:
+            train = read_training(config.origin.data, config.context, _run_of(folder))
+            if train.hash != train_hash:
+                raise HchunkError("It has changed.")
+            found = overlap(train, windows, Cache.shared())
+        except (HchunkError, OSError) as error:
+            log.info("The training text of %s was not searched for the scored text. %s", ", ".join(names), error)
+            continue
+        overlaps |= dict.fromkeys(names, found)
+        whose = f"{', '.join(names)}: " if len(by_text) > 1 else ""
+        warnings += [whose + each for each in about_overlap("scored", found)]
+    return overlaps

@@ -6,8 +6,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
+from hchunk.config.data import Source
 from hchunk.data.documents import Document, read_documents, to_bytes
-from hchunk.data.sources import find_files
+from hchunk.data.sources import list_sources
 from hchunk.errors import HchunkError
 from hchunk.evaluation.boundaries import segment
 from hchunk.evaluation.scoring import Score, score_text
@@ -54,10 +55,16 @@ def export_boundaries(
     probabilities: bool = False,
     field: str = "text",
     data_format: str = "auto",
+    encoding: str | None = None,
+    exclude: OneOrMore = (),
+    max_bytes: int | None = None,
+    fasta_upper: bool = False,
+    fasta_split_at_n: int | None = None,
 ) -> None:
     """Write the boundaries of each document in `data` to the file `out`, or else to standard output.
 
     `format` is "jsonl", "parquet", "text" or "html". By default it follows the suffix of `out`, else it is "jsonl".
+    The source "-" is standard input. The arguments from `field` on are the config's `data` keys.
     """
     reader, sources, path = model._reader, listed(data), None if out is None else Path(out)
     by_suffix = {each.suffix: name for name, each in FORMATS.items()}
@@ -66,11 +73,21 @@ def export_boundaries(
         raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
     if path is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
-    if path and path.resolve() in {file.resolve() for source in sources for file in find_files(source, [])}:
+    how = reading(
+        field,
+        data_format,
+        encoding=encoding,
+        exclude=exclude,
+        max_bytes=max_bytes,
+        fasta_upper=fasta_upper,
+        fasta_split_at_n=fasta_split_at_n,
+    )
+    inputs = list_sources([Source.of(source, how) for source in sources]) if path and path.exists() else []
+    if path and path.resolve() in {Path(file.path).resolve() for each in inputs for file in each.files}:
         raise HchunkError(f"{path}: is also an input, and would be overwritten. Choose another --out.")
 
     notices: list[str] = []
-    documents = read_documents(sources, reading(field, data_format), notices)
+    documents = read_documents(sources, how, notices)
     first = list(islice(documents, 1))  # So that a bad file is reported before anything is written.
     beside = None if reader.arm.tokenizer else reader.bpe
     export = Export(segment(reader, chain(first, documents), model._precision), probabilities, beside)

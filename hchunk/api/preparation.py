@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import listed
+from hchunk.api.run_folder import RESULTS, UNFINISHED
 from hchunk.config import Config
 from hchunk.config_file import read_config
 from hchunk.data.corpus import read_corpus
@@ -20,6 +21,21 @@ def plan(config: PathLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
     return plan_run(read_config(config, listed(overrides))).summary()
 
 
+def prepare(config: PathLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Fill the cache with all that `train` needs before its first step, as `hchunk prepare --json` does.
+
+    It returns what `plan` does, with the corpus's `hash` and the `cache` folder. It needs no GPU.
+    """
+    planned = plan_run(read_config(config, listed(overrides)))
+    for name in planned.arms:
+        next(planned.stream(name, 0))
+    return planned.summary() | {"hash": planned.corpus.hash, "cache": str(planned.corpus.cache.root)}
+
+
 def plan_run(config: Config, out: Path | None = None) -> Plan:
     log.info("Reading the corpus")
-    return make_plan(config, read_corpus(config.data, config.context, out))
+    return make_plan(config, read_corpus(config.data, config.context, out, lenient=bool(out and holds_run(out))))
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / RESULTS).exists() or (folder / UNFINISHED).exists()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hchunk.api.run_folder import RESULTS
+from hchunk.data.corpus import held_out_sources
 from hchunk.data.documents import Document
 from hchunk.data.windows import pieces
 from hchunk.evaluation.boundaries import Segmented, agreement, segment
@@ -36,7 +37,7 @@ def write_results(plan: Plan, out: Path, device: torch.device) -> dict[str, Any]
 def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tuple[dict[str, Any], dict[str, Segmented]]:
     """From the saved folders, so that the numbers are those of the models that the user gets."""
     config, corpus = plan.config, plan.corpus
-    results = compare(folders, corpus.held_out, device, "float32")
+    results = compare(folders, corpus.held_out, device, "float32", held_out_sources(config.data))
     excerpt = Document("", pieces(max(plan.curve[:8], key=len), EXCERPT_BYTES)[0])
     samples = {}
     for name, folder in folders.items():
@@ -54,6 +55,8 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
         "warnings": plan.warnings + results["warnings"],
         "split": "test" if corpus.test else "validation",
         "corpus": {"hash": corpus.hash, **corpus.sizes()},
+        "mixture": plan.mixture({name: arm["bytes_trained"] for name, arm in results["arms"].items()}),
+        "overlap": corpus.overlaps,
         "versions": {"hchunk": __version__, "python": platform.python_version(), **libraries},
         "hardware": describe(device) | {"precision": pick_precision(config.precision, device)},
     }, samples

@@ -2,7 +2,7 @@
 
 import typer
 
-from hchunk.cli import models, runs
+from hchunk.cli import corpora, models, runs
 
 app = typer.Typer(
     help="Train an H-Net against a BPE Transformer at matched FLOPs, and compare them in bits per byte.",
@@ -12,6 +12,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(runs.app)
+app.add_typer(corpora.app)
 app.add_typer(models.app)
 
 

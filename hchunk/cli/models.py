@@ -9,7 +9,18 @@ from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import DataFormat, Device, Field, Json, Precision
+from hchunk.cli.options import (
+    DataFormat,
+    Device,
+    Encoding,
+    Exclude,
+    FastaSplit,
+    FastaUpper,
+    Field,
+    Json,
+    MaxBytes,
+    Precision,
+)
 
 app = typer.Typer()
 
@@ -18,18 +29,38 @@ app = typer.Typer()
 def evaluate(
     models: Annotated[list[Path], Argument(metavar="RUN_OR_MODEL...", help="Run folders or model folders.")],
     data: Annotated[
-        list[str] | None, Option(help="A file, folder or glob; repeatable. Else the run's held-out text.")
+        list[str] | None,
+        Option(help="A file, folder, glob, hub:NAME or - (standard input); repeatable. Else the run's held-out text."),
+    ] = None,
+    group: Annotated[
+        str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
     ] = None,
     as_json: Json = False,
     field: Field = "text",
     data_format: DataFormat = "auto",
+    encoding: Encoding = None,
+    exclude: Exclude = None,
+    max_bytes: MaxBytes = None,
+    fasta_upper: FastaUpper = False,
+    fasta_split_at_n: FastaSplit = None,
     device: Device = "auto",
     precision: Precision = "float32",
 ) -> None:
     """Score trained models on the same text, in bits per byte."""
     with terminal.session():
         results = hchunk.evaluate(
-            models, data or (), field=field, data_format=data_format, device=device, precision=precision
+            models,
+            data or (),
+            field=field,
+            data_format=data_format,
+            group=group,
+            encoding=encoding,
+            exclude=exclude or (),
+            max_bytes=max_bytes,
+            fasta_upper=fasta_upper,
+            fasta_split_at_n=fasta_split_at_n,
+            device=device,
+            precision=precision,
         )
     if as_json:
         print(json.dumps(results, indent=2))
@@ -40,7 +71,9 @@ def evaluate(
 @app.command()
 def boundaries(
     model: Annotated[Path, Argument(help="A model folder, such as runs/first/hnet.")],
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Files, folders or globs.")],
+    paths: Annotated[
+        list[str], Argument(metavar="PATH...", help="Files, folders, globs, hub:NAME or - (standard input).")
+    ],
     format: Annotated[
         str | None, Option(help="jsonl, parquet, text or html. Else by the suffix of --out, or jsonl.")
     ] = None,
@@ -48,6 +81,11 @@ def boundaries(
     probabilities: Annotated[bool, Option("--probabilities", help="Add the router's probabilities.")] = False,
     field: Field = "text",
     data_format: DataFormat = "auto",
+    encoding: Encoding = None,
+    exclude: Exclude = None,
+    max_bytes: MaxBytes = None,
+    fasta_upper: FastaUpper = False,
+    fasta_split_at_n: FastaSplit = None,
     device: Device = "auto",
     precision: Precision = "float32",
 ) -> None:
@@ -55,5 +93,16 @@ def boundaries(
     with terminal.session():
         loaded = hchunk.load(model, device=device, precision=precision)
         hchunk.export_boundaries(
-            loaded, paths, out=out, format=format, probabilities=probabilities, field=field, data_format=data_format
+            loaded,
+            paths,
+            out=out,
+            format=format,
+            probabilities=probabilities,
+            field=field,
+            data_format=data_format,
+            encoding=encoding,
+            exclude=exclude or (),
+            max_bytes=max_bytes,
+            fasta_upper=fasta_upper,
+            fasta_split_at_n=fasta_split_at_n,
         )

@@ -5,13 +5,22 @@ from typing import Annotated
 from typer import Argument, Option
 
 Config = Annotated[
-    str, Argument(help="A YAML file, or a preset: quickstart, small, small-2stage, large, large-2stage.")
+    str, Argument(help="A YAML file, or a preset: quickstart, small, small-2stage, large, large-2stage, vocabulary.")
 ]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.train=corpus/ flops=1e15.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
-Field = Annotated[str, Option(help="The field of a JSON Lines record that holds its text.")]
-DataFormat = Annotated[str, Option(help="How to read the files: auto (by suffix), text or jsonl.")]
+Field = Annotated[str, Option(help="The field or column that holds a record's text.")]
+DataFormat = Annotated[
+    str, Option(help="How to read the files: auto (by suffix), text, jsonl, json, csv, tsv, parquet, arrow or fasta.")
+]
+Encoding = Annotated[str | None, Option(help="Convert the files from this encoding, such as utf-16, to UTF-8.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out; repeatable.")]
+MaxBytes = Annotated[int | None, Option(help="Read at most this much text from each source.")]
+FastaUpper = Annotated[bool, Option("--fasta-upper", help="Put FASTA sequences in upper case.")]
+FastaSplit = Annotated[
+    int | None, Option(metavar="COUNT", help="Split FASTA sequences at runs of this many Ns or more.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[str, Option(help="float32, or bfloat16, in which near-ties can flip boundaries.")]

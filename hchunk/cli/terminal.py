@@ -15,13 +15,13 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Table
 
 from hchunk.errors import HchunkError
-from hchunk.report.tables import size, table, verdicts
+from hchunk.report.tables import breakdowns, corpus_table, mixture_table, size, table, verdicts
 from hchunk.report.text import printable
 
 SECONDS_BETWEEN_LINES = 10
 
 
-def _console(*, stderr: bool = False, width: int | None = None) -> Console:
+def console(*, stderr: bool = False, width: int | None = None) -> Console:
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
@@ -30,7 +30,7 @@ class _Reporter(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.console = _console(stderr=True)
+        self.console = console(stderr=True)
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(12),
@@ -82,14 +82,16 @@ def session() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
-def _show_table(arms: dict[str, Any]) -> None:
-    header, *rows = table(arms)
+def show_table(rows: list[list[str]]) -> None:
+    """The first row is the header. No rows, no table."""
+    if not rows:
+        return
     grid = Table(box=box.SIMPLE_HEAD)
-    for number, title in enumerate(header):
+    for number, title in enumerate(rows[0]):
         grid.add_column(printable(title), justify="right" if number else "left")
-    for row in rows:
-        grid.add_row(*row)
-    _console(width=10_000).print(grid)  # Never squeezed, which would cut digits off.
+    for row in rows[1:]:
+        grid.add_row(*map(printable, row))
+    console(width=10_000).print(grid)  # Never squeezed, which would cut digits off.
 
 
 def _show_lines(lines: list[str], warnings: list[str]) -> None:
@@ -98,7 +100,11 @@ def _show_lines(lines: list[str], warnings: list[str]) -> None:
 
 
 def show_results(results: dict[str, Any]) -> None:
-    _show_table(results["arms"])
+    show_table(table(results["arms"]))
+    show_table(mixture_table(results))
+    for breakdown in breakdowns(results):
+        show_table(breakdown.rows)
+        _show_lines([f"{breakdown.note}\n"], [])
     _show_lines(verdicts(results), results["warnings"])
 
 
@@ -110,6 +116,13 @@ def show_run(results: dict[str, Any], out: Path) -> None:
 
 
 def show_plan(summary: dict[str, Any]) -> None:
-    _show_table(summary["arms"])
+    show_table(table(summary["arms"]))
+    show_table(mixture_table(summary))
     splits = ", ".join(f"{name} {size(split['bytes'])}" for name, split in summary["corpus"].items())
     _show_lines([f"Each arm spends {summary['flops']:.3g} FLOPs. Corpus: {splits}."], summary["warnings"])
+
+
+def show_prepared(summary: dict[str, Any]) -> None:
+    show_table(corpus_table(summary))
+    show_table(mixture_table(summary))
+    _show_lines([f"Corpus {summary['hash'][:16]} is ready in {summary['cache']}."], summary["warnings"])

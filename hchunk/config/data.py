@@ -1,12 +1,20 @@
 """The `data` section."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from hchunk.config.base import Count, Paths, Section
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationError, field_validator
+
+from hchunk.config.base import Count, Positive, Section, listed
 
 STDLIB = "builtin:stdlib"
 
-DataFormat = Literal["auto", "text", "jsonl"]
+DataFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "fasta"]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class FastaConfig(Section):
+    upper: bool = False
+    split_at_n: Annotated[Count, Field(le=1_000_000)] | None = None
 
 
 class Reading(Section):
@@ -14,10 +22,78 @@ class Reading(Section):
 
     field: str = "text"
     format: DataFormat = "auto"
+    encoding: Name | None = None
+    group: Name | None = None
+    exclude: Annotated[list[Name], BeforeValidator(listed)] | None = None
+    max_bytes: Count | None = None
+    fasta: FastaConfig = FastaConfig()
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f'"{name}" is not a text encoding, such as utf-16, cp1252 or gb18030') from None
+        return name
+
+
+class Source(Reading):
+    """A path with keys of its own, which win over those of `data`."""
+
+    path: Name
+    weight: Annotated[Positive, Field(ge=1e-12, le=1e15)] | None = None
+
+    @classmethod
+    def of(cls, entry: "str | Source", reading: Reading) -> "Source":
+        own = {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True)
+        shared = reading.model_dump(include=set(Reading.model_fields))
+        return cls.model_validate(shared | own | {"fasta": shared["fasta"] | own.get("fasta", {})})
+
+
+def _entry(value: Any) -> str | Source:
+    """By hand, since pydantic words a mistake in a union once for each of its members."""
+    if isinstance(value, Source) or (isinstance(value, str) and value):
+        return value
+    if not isinstance(value, dict):
+        raise ValueError("should be a path, or a mapping such as {path: books/, weight: 2}")
+    try:
+        return Source.model_validate(value)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        key = ".".join(map(str, first["loc"]))
+        if first["type"] == "extra_forbidden":
+            raise ValueError(f'unknown key "{key}". A source has: {", ".join(Source.model_fields)}') from None
+        raise ValueError(f"{key}: {first['msg'].removeprefix('Input ').removeprefix('Value error, ')}") from None
+
+
+def _as_written(entry: str | Source) -> Any:
+    return entry if isinstance(entry, str) else entry.model_dump(exclude_unset=True)
+
+
+Entry = Annotated[str | Source, PlainValidator(_entry), PlainSerializer(_as_written)]
+Entries = Annotated[list[Entry], BeforeValidator(listed), Field(min_length=1)]
 
 
 class DataConfig(Reading):
-    train: Paths
-    validation: Paths | None = None
-    test: Paths | None = None
+    train: Entries
+    validation: Entries | None = None
+    test: Entries | None = None
     holdout_bytes: Count = 2_000_000
+
+    @field_validator("validation", "test")
+    @classmethod
+    def _check_unweighted(cls, entries: list[str | Source] | None) -> list[str | Source] | None:
+        if any(isinstance(entry, Source) and entry.weight for entry in entries or ()):
+            raise ValueError("held-out text is scored once, byte for byte, so only data.train takes a weight")
+        return entries
+
+    def sources(self, split: str) -> list[Source]:
+        return [Source.of(entry, self) for entry in getattr(self, split) or ()]
+
+    @property
+    def shares(self) -> list[float] | None:
+        """Of the training bytes, for each source. None where no source has a weight."""
+        weights = [source.weight for source in self.sources("train")]
+        total = sum(weight or 1 for weight in weights)
+        return [(weight or 1) / total for weight in weights] if len(weights) > 1 and any(weights) else None

@@ -2,18 +2,17 @@
 
 import hashlib
 from dataclasses import dataclass
-from itertools import chain, groupby
 from pathlib import Path
 
-from hchunk.config import DataConfig
-from hchunk.data.documents import Document, read_documents
-from hchunk.data.windows import Windows, pieces
+from hchunk.config.data import DataConfig, Source
+from hchunk.data.cache import Cache
+from hchunk.data.holdout import hold_out
+from hchunk.data.overlap import about_overlap, copies, overlap
+from hchunk.data.sources import absolute, is_stdin
+from hchunk.data.store import read_store
+from hchunk.data.table import Documents
+from hchunk.data.windows import Windows, stored_windows
 from hchunk.errors import HchunkError
-
-HOLDOUT_SHARE = 0.05
-HOLDOUT_BLOCKS = 20
-# An interval over fewer documents than this is too rough, so blocks take their place.
-FEW_DOCUMENTS = 10
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,9 @@ class Corpus:
     train: Windows
     validation: Windows
     test: Windows | None
+    overlaps: dict[str, dict[str, int]]  # of each held-out split with the training text
     warnings: list[str]
+    cache: Cache
 
     @property
     def held_out(self) -> Windows:
@@ -42,63 +43,75 @@ class Corpus:
         }
 
 
-def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -> Corpus:
-    warnings: list[str] = []
-    train, validation, test = (
-        list(read_documents(sources or [], data, warnings, leave_out))
-        for sources in (data.train, data.validation, data.test)
-    )
-    trained = {document.text for document in train}
-    for name, documents in (("validation", validation), ("test", test)):
-        if leaked := sum(document.text in trained for document in documents):
-            warnings.append(
-                f"{leaked:,} of {len(documents):,} {name} documents are also in the training text, "
-                "so their scores are too good. Remove them from data.train."
-            )
-    if not validation:
-        train, validation = hold_out(train, data.holdout_bytes)
-    return Corpus(
-        Windows(train, context), Windows(validation, context), Windows(test, context) if test else None, warnings
-    )
+def held_out_sources(data: DataConfig) -> list[str]:
+    """The names that `Corpus.held_out.sources` counts through."""
+    return [
+        absolute(source.path) for source in data.sources("test") or data.sources("validation") or data.sources("train")
+    ]
+
+
+def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None, *, lenient: bool = False) -> Corpus:
+    """`lenient` is for the corpus of a stored run: see `read_parts`."""
+    cache, warnings = Cache.shared(), list[str]()
+    # The small splits first, so that a mistake in one of them shows at once.
+    stores = {
+        split: read_store(_sources(data, split), cache, leave_out, lenient=lenient)
+        for split in ("test", "validation", "train")
+        if getattr(data, split)
+    }
+    warnings += [notice for store in reversed(stores.values()) for notice in store.notices]
+    documents = {split: store.documents for split, store in stores.items()}
+    if not data.validation:
+        documents["train"], documents["validation"] = hold_out(
+            stores["train"], data.holdout_bytes, data.shares, cache, warnings
+        )
+    _check_mixture(data, documents["train"])
+    train = stored_windows(documents["train"], context, cache, data.shares)
+    held = {
+        split: stored_windows(documents[split], context, cache)
+        for split in ("validation", "test")
+        if split in documents
+    }
+    overlaps: dict[str, dict[str, int]] = {split: overlap(train, windows, cache) for split, windows in held.items()}
+    for split, found in overlaps.items():
+        copied = copies(stores["train"].documents, documents[split]) if split in stores else 0
+        warnings += about_overlap(split, found, copied, len(documents[split]))
+    return Corpus(train, held["validation"], held.get("test"), overlaps, warnings, cache)
 
 
 def read_held_out(data: DataConfig, context: int, notices: list[str], leave_out: Path | None = None) -> Windows:
-    """`Corpus.held_out`, without reading the training text where that can be avoided."""
-    if sources := data.test or data.validation:
-        return Windows(read_documents(sources, data, notices, leave_out), context)
-    documents = list(read_documents(data.train, data, notices, leave_out))
-    return Windows(hold_out(documents, data.holdout_bytes)[1], context)
+    """`Corpus.held_out` of a stored run, without reading the training text where that can be avoided."""
+    return _stored_split(data, "test" if data.test else "validation", context, notices, leave_out)
 
 
-def hold_out(documents: list[Document], max_bytes: int) -> tuple[list[Document], list[Document]]:
-    """Training and validation: whole documents, or long contiguous blocks where documents are few."""
-    total = sum(len(document.text) for document in documents)
-    target = min(max_bytes, int(total * HOLDOUT_SHARE))
-    parts = [[document.text] for document in documents]
-    chosen = _draw(parts, target, FEW_DOCUMENTS)
-    if len(chosen) < FEW_DOCUMENTS or sum(len(text) for (text,) in parts if text in chosen) > 3 * target:
-        parts = [pieces(document.text, max(target // HOLDOUT_BLOCKS, 64)) for document in documents]
-        chosen = _draw(parts, target, 1)
-    train: list[Document] = []
-    validation: list[Document] = []
-    for document, texts in zip(documents, parts, strict=True):
-        for held, run in groupby(texts, key=chosen.__contains__):
-            (validation if held else train).append(Document(document.id, b"".join(run)))
-    if not train:
-        raise HchunkError(
-            f"data.train: its {total:,} bytes hold too little distinct text to split off a validation set. "
-            "Add text, or set data.validation."
-        )
-    return train, validation
+def read_training(data: DataConfig, context: int, leave_out: Path | None = None) -> Windows:
+    """`Corpus.train` of a stored run, with no weights. It is refused if it would take long to read."""
+    return _stored_split(data, "train", context, [], leave_out)
 
 
-def _draw(parts: list[list[bytes]], min_bytes: int, min_count: int) -> set[bytes]:
-    """Texts in the order of their hashes: the same for every seed, and copies stay on one side of the split."""
-    chosen: set[bytes] = set()
-    size = 0
-    for text in sorted(chain.from_iterable(parts), key=lambda text: hashlib.sha256(text).digest()):
-        if size >= min_bytes and len(chosen) >= min_count:
-            break
-        chosen.add(text)
-        size += len(text)
-    return chosen
+def _stored_split(data: DataConfig, split: str, context: int, notices: list[str], leave_out: Path | None) -> Windows:
+    cache, split_off = Cache.shared(), split != "test" and not data.validation
+    store = read_store(
+        data.sources("train" if split_off else split), cache, leave_out, lenient=True, if_quick=split == "train"
+    )
+    notices += store.notices
+    documents = store.documents
+    if split_off:
+        documents = hold_out(store, data.holdout_bytes, data.shares, cache, notices)[split == "validation"]
+    return stored_windows(documents, context, cache)
+
+
+def _sources(data: DataConfig, split: str) -> list[Source]:
+    sources = data.sources(split)
+    if any(is_stdin(source.path) for source in sources):
+        raise HchunkError(f"data.{split}: a run reads its text again, so it cannot be standard input. Save it first.")
+    return sources
+
+
+def _check_mixture(data: DataConfig, train: Documents) -> None:
+    for number, source in enumerate(data.sources("train") if data.shares else ()):
+        if not len(train.of_source(number)):
+            raise HchunkError(
+                f"data.train: {source.path} has no text left to give its weight to: "
+                "its files are in an earlier source, or its groups are held out."
+            )

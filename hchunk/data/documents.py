@@ -1,120 +1,180 @@
-"""Reads files as documents: a text file is one, byte for byte, and JSON Lines hold one a line."""
+"""Reads sources as documents, whatever their format."""
 
-import bz2
-import gzip
-import io
-import json
 import lzma
+import os
 import re
+import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
 
-import pyarrow
-
-from hchunk.config import STDLIB, Reading
-from hchunk.data.sources import find_files
+from hchunk.config.data import STDLIB, Reading, Source
+from hchunk.data import streams
+from hchunk.data.formats import FORMATS, format_of
+from hchunk.data.formats.base import Input, Part, to_bytes
+from hchunk.data.notes import Notes
+from hchunk.data.sources import File, list_sources
+from hchunk.data.workers import Advance
 from hchunk.errors import HchunkError
+
+__all__ = ["Document", "Span", "check", "notices_of", "read_documents", "read_parts", "to_bytes"]
+
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(.*\n)*?oid sha256:")
+# A byte-order mark alone proves little, as any bytes may start so: some ASCII character has to follow it.
+_UTF_16 = re.compile(
+    rb"\xff\xfe(?:..)*?[\t-~]\0|\xfe\xff(?:..)*?\0[\t-~]|(?:[\t-~]\0){8}|(?:\0[\t-~]){8}|\0\0\xfe\xff", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
 class Document:
     id: str | int
     text: bytes
+    group: str | None = None
 
 
-def to_bytes(text: str) -> bytes:
-    """UTF-8. Half an emoji, as scraped JSON often has, becomes its three bytes."""
-    return text.encode("utf-8", "surrogatepass")
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A file, or some whole lines of it."""
+
+    file: File
+    start: int = 0
+    size: int = sys.maxsize
 
 
 def read_documents(
     sources: Sequence[str], reading: Reading, notices: list[str], leave_out: Path | None = None
 ) -> Iterator[Document]:
-    """Every document that has text, each file once. What is passed over is counted in `notices`."""
-    found = [(source, find_files(source, notices, leave_out)) for source in sources]
-    seen: dict[Path, tuple[int, Path]] = {}
-    for number, (source, files) in enumerate(found):
-        fresh = [file for file in files if seen.setdefault(file.resolve(), (number, file)) == (number, file)]
-        kept = empty = 0
-        for document in (document for file in fresh for document in _read_file(file, reading)):
-            if document.text:
-                kept += 1
-                yield document
-            else:
-                empty += 1
-        if not kept and len(fresh) == len(files):
-            raise HchunkError(f"{source}: is empty: it holds no text.")
-        if empty and source != STDLIB:
-            notices.append(f"{source}: skipped {empty:,} of {kept + empty:,} documents, which had no text.")
+    """Every document that has text, each file once, with no cache. What is passed over is counted in `notices`."""
+    for listing in list_sources([Source.of(source, reading) for source in sources], leave_out):
+        source, notes = listing.source, listing.notes
+        run: list[Part] = []
+        for part in read_parts(map(Span, listing.files), source, notes, wants_ids=True):
+            if run and not part.continues:
+                yield _joined(run)
+                run = []
+            run.append(part)
+        if run:
+            yield _joined(run)
+        check(source, notes)
+        notices += notices_of(source, notes)
 
 
-def _read_text(stream: io.BufferedIOBase, path: Path, field: str) -> Iterator[Document]:
-    yield Document(str(path), stream.read())
+def _joined(parts: list[Part]) -> Document:
+    return Document(parts[0].id, b"".join(part.text for part in parts), parts[0].group)
 
 
-def _read_jsonl(stream: io.BufferedIOBase, path: Path, field: str) -> Iterator[Document]:
-    for number, line in enumerate(stream, 1):
-        place = f"{path}, line {number}"
-        if (record := _parse_line(line, place)) is None:
-            continue
-        key = field if field in record else next((key for key in record if key.lower() == field.lower()), None)
-        if key is None:
-            fields = ", ".join(record) or "none"
-            raise HchunkError(f'{place}: no field "{field}" (it has: {fields}). Set data.field or --field.')
-        text, name = record[key], record.get("id")
-        if not isinstance(text, str | None):
-            raise HchunkError(f'{place}: the field "{key}" holds a JSON {type(text).__name__}, not a string.')
-        name = str(path) if name is None else name if isinstance(name, str | int) else json.dumps(name)
-        yield Document(name, to_bytes(text or ""))
-
-
-def _parse_line(line: bytes, place: str) -> dict[Any, Any] | None:
-    try:
-        text = line.decode("utf-8-sig")
-        if not text.strip():
-            return None
-        record = json.loads(text.rstrip())
-    except UnicodeDecodeError:
-        raise HchunkError(f"{place}: not UTF-8. Save the file as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise HchunkError(f"{place}: not valid JSON ({cause}). JSON Lines has one whole object a line.") from None
-    if not isinstance(record, dict):
-        raise HchunkError(f'{place}: not a JSON object, such as {{"text": "..."}}.')
-    return record
-
-
-def _open_zstd(path: Path) -> io.BufferedIOBase:
-    return io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd"))
-
-
-READERS = {"text": _read_text, "jsonl": _read_jsonl}
-SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-DECOMPRESSORS: dict[str, Callable[[Path], io.BufferedIOBase]] = {
-    ".gz": gzip.GzipFile,
-    ".xz": lzma.LZMAFile,
-    ".bz2": bz2.BZ2File,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
-}
-# Scoring these as text would give a plausible number for the wrong bytes.
-CONTAINERS = re.compile(r"\.(csv|tsv|parquet|arrow|fa|fasta|fna|zip|tar|tgz|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)")
-
-
-def _read_file(path: Path, reading: Reading) -> Iterator[Document]:
-    decompress = DECOMPRESSORS.get(path.suffix.lower())
-    suffix = (Path(path.stem) if decompress else path).suffix.lower()
-    if reading.format == "auto" and CONTAINERS.fullmatch(suffix):
+def check(source: Source, notes: Notes, *, lenient: bool = False, needs_group: bool = True) -> None:
+    """Refuses a source for what reading it showed. See `read_parts` for `lenient`."""
+    if notes["doubtful"] and source.format != "text" and not lenient:
+        raise HchunkError(notes.examples["doubtful"])
+    if not notes["kept"] and not notes["repeated"]:
+        raise HchunkError(f"{source.path}: is empty: it holds no text.")
+    if notes["ungrouped"] and not notes["grouped"] and needs_group:
         raise HchunkError(
-            f"{path}: hchunk does not read {suffix} files. Convert it to text or JSON Lines, "
-            "or take its exact bytes with data.format=text or --data-format text."
+            f'{source.path}: no field "{source.group}" to group by {notes.examples["ungrouped"]}. '
+            'Set data.group or --group to a field, or to "file" or "folder".'
         )
-    read = READERS[SUFFIXES.get(suffix, "text") if reading.format == "auto" else reading.format]
+
+
+def notices_of(source: Source, notes: Notes) -> list[str]:
+    if source.path == STDLIB:  # Its empty files are none of the user's business.
+        notes = Notes(notes.counts | {"empty": 0}, notes.examples)
+    return list(notes.sentences(source.path))
+
+
+def read_parts(
+    spans: Iterable[Span],
+    source: Source,
+    notes: Notes,
+    advance: Advance = lambda count: None,
+    *,
+    wants_ids: bool = False,
+    lenient: bool = False,
+) -> Iterator[Part]:
+    """The parts that have text, up to the source's `max_bytes`.
+
+    `lenient` takes a text file that seems to be UTF-16 or a Git LFS pointer as it is. Stored runs may have done so,
+    and their hashes tell whether the text is the same.
+    """
+    room, kept, started, begun = source.max_bytes or sys.maxsize, 0, 0, False
+    for part in (part for span in spans for part in _read(span, source, notes, advance, wants_ids, lenient)):
+        if not part.continues:
+            started, begun = started + 1, False
+        end = len(part.text)
+        if full := end > room:
+            end = next((at for at in range(room, max(room - 4, -1), -1) if part.text[at] & 0xC0 != 0x80), room)
+        if end:
+            yield Part(part.id, part.text[:end], part.group, begun) if full or part.continues else part
+            kept, room, begun = kept + (not begun), room - end, True
+        if full:
+            notes.add("cut", f"{(source.max_bytes or 0) - room:,}")
+            started -= not begun
+            break
+    notes.add("kept", count=kept)
+    notes.add("empty", count=started - kept)
+
+
+def _read(span: Span, source: Source, notes: Notes, advance: Advance, wants_ids: bool, lenient: bool) -> Iterator[Part]:
+    file, kind = span.file, format_of(span.file, source.format)
+    name, (_, compression) = "standard input" if file.is_stdin else file.path, streams.suffixes(file)
+
+    def doubt(cause: str) -> None:
+        if kind != "text":
+            raise HchunkError(f"{name}: {cause}.")
+        if source.format == "text":
+            notes.add("doubtful", f"{name}: {cause}.")
+            return
+        message = f"{name}: {cause}, or take its exact bytes with data.format=text or --data-format text."
+        if not lenient:
+            raise HchunkError(message)
+        notes.add("doubtful", message)
+
     try:
-        with decompress(path) if decompress else path.open("rb") as stream:
-            yield from read(stream, path, reading.field)
+        with streams.open_raw(file) as raw, ExitStack() as stack:
+            if span.start:
+                raw.seek(span.start)
+            stream = streams.metered(raw, advance, span.size)
+            if pointer := _LFS_POINTER.match(stream.peek()[:1024]):
+                kind = "text" if kind == "text" and not compression else "pointer"
+                doubt('is a Git LFS pointer, not the file itself. Run "git lfs pull"')
+            stream = streams.decompressed(stream, compression, stack)
+            if not (FORMATS[kind].binary or pointer):
+                if source.encoding:
+                    stream = streams.in_utf8(stream, source.encoding)
+                elif wide := _wide_encoding(stream.peek()[:4096]):
+                    doubt(f"is {wide.upper()}. Set data.encoding={wide} or --encoding {wide}")
+            seekable = raw if not (compression or file.is_stdin) and raw.seekable() else None
+            before = cache(lambda: _count_lines(file.path, span.start))
+            yield from FORMATS[kind].read(Input(stream, seekable, file, source, notes, advance, before, wants_ids))
+    except UnicodeError as error:
+        raise HchunkError(
+            f"{name}: not {source.encoding or 'UTF-8'} ({getattr(error, 'reason', error)}). "
+            "Name its encoding with data.encoding or --encoding."
+        ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise HchunkError(f"{path}: cannot be {'decompressed' if decompress else 'read'} ({error}).") from error
+        trouble = "decompressed: it is truncated or damaged" if compression and not _is_system(error) else "read"
+        raise HchunkError(f"{name}: cannot be {trouble} ({error}).") from error
+
+
+def _is_system(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno is not None
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if not _UTF_16.match(head):
+        return None
+    if head.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        return "utf-32"
+    return "utf-16" if head[0] >= 0xFE else "utf-16-le" if head[0] else "utf-16-be"
+
+
+def _count_lines(path: str, end: int) -> int:
+    if not end:
+        return 0
+    with open(path, "rb") as stream:
+        blocks = (os.pread(stream.fileno(), min(streams.BLOCK, end - at), at) for at in range(0, end, streams.BLOCK))
+        return sum(block.count(b"\n") for block in blocks)

@@ -1,37 +1,27 @@
-"""Cuts documents into windows, which are what every arm trains on and scores."""
+"""Windows, which are what every arm trains on and scores."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from hchunk.data import order, workers
+from hchunk.data.arrays import Ints, Keys, Rows, read_columns, rows_of, slabs, write_columns
+from hchunk.data.cache import Cache, Facts
+from hchunk.data.cutting import cut, divide, pieces
 from hchunk.data.documents import Document
+from hchunk.data.table import Documents
+
+__all__ = ["SAMPLE_BYTES", "Windows", "batched", "cut", "pieces", "stored_windows"]
 
 # Enough text to estimate a rate from.
 SAMPLE_BYTES = 1_000_000
+WINDOW = np.dtype([("owners", "<i8"), ("offsets", "<i8"), ("sizes", "<i8")])
 
 Item = TypeVar("Item")
-
-
-def cut(text: bytes, limit: int) -> list[int]:
-    """The edges of pieces of at most `limit` bytes, from 0 to `len(text)`.
-
-    A piece ends before whitespace where there is any in its last eighth, else between characters.
-    """
-    edges = [0]
-    while (end := edges[-1] + limit) < len(text):
-        edge = max(text.rfind(space, end - limit // 8, end + 1) for space in b" \t\r\n")
-        if edge < 0:
-            edge = next((at for at in range(end, end - 4, -1) if text[at] & 0xC0 != 0x80), end)
-        edges.append(edge)
-    return [*edges, len(text)] if text else edges
-
-
-def pieces(text: bytes, limit: int) -> list[bytes]:
-    return [text[start:end] for start, end in pairwise(cut(text, limit))]
 
 
 def batched(items: Iterable[Item], max_bytes: int, size: Callable[[Any], int] = len) -> Iterator[list[Item]]:
@@ -49,45 +39,127 @@ def batched(items: Iterable[Item], max_bytes: int, size: Callable[[Any], int] = 
 
 
 class Windows:
-    """Documents, and for each window the document that owns it and its place there."""
+    """Documents, and for each window the document that owns it, its offset in their whole text, and its size."""
 
-    def __init__(self, documents: Iterable[Document], context: int) -> None:
-        self.documents = list(documents)
-        edges = [np.array(cut(document.text, context)) for document in self.documents]
-        self.owners = np.repeat(np.arange(len(edges)), [len(each) - 1 for each in edges])
-        self.starts = np.concatenate([each[:-1] for each in edges])
-        self.sizes = np.concatenate([np.diff(each) for each in edges])
-        self.total_bytes = int(self.sizes.sum())
+    def __init__(
+        self,
+        documents: Documents | Iterable[Document],
+        context: int,
+        shares: Sequence[float] | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        """`shares` mix the sources by bytes. `folder` holds the windows, cut already."""
+        self.documents = documents if isinstance(documents, Documents) else Documents.of(documents)
+        self.context, self.shares, self.folder = context, shares, folder
+        columns = read_columns(folder, WINDOW) if folder else np.concatenate(list(_rows(self.documents, context)))
+        self.owners: Ints = columns["owners"]
+        self.offsets: Ints = columns["offsets"]
+        self.sizes: Ints = columns["sizes"]
+        self.total_bytes = self.documents.total_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (self.documents, self.context, self.shares, self.folder)
 
     def __len__(self) -> int:
         return len(self.owners)
 
     def __getitem__(self, index: int) -> bytes:
-        start = self.starts[index]
-        return self.documents[self.owners[index]].text[start : start + self.sizes[index]]
+        start = self.offsets[index]
+        return self.documents.text[start : start + self.sizes[index]]
 
     def __iter__(self) -> Iterator[bytes]:
-        return (self[index] for index in range(len(self)))
+        return chain.from_iterable(map(self.take, slabs(len(self))))
 
-    def shuffled(self, seed: int, skip: int = 0) -> Iterator[bytes]:
-        """The training order, less its first `skip` windows: a fresh permutation each epoch, without end."""
-        epoch, skip = divmod(skip, len(self))
-        while True:
-            order = np.random.default_rng([seed, epoch]).permutation(len(self))
-            yield from (self[index] for index in order[skip:])
-            epoch, skip = epoch + 1, 0
+    def take(self, which: Ints | slice) -> Iterator[bytes]:
+        starts, text = self.offsets[which], self.documents.text
+        return (text[a:b] for a, b in zip(starts.tolist(), (starts + self.sizes[which]).tolist(), strict=True))
 
-    def sample(self, max_bytes: int, seed: int = 0) -> list[bytes]:
-        """Random windows, none twice, of at most `max_bytes` in all."""
-        order = np.random.default_rng(seed).permutation(len(self))
-        fitting = order[self.sizes[order].cumsum() <= max_bytes]
-        return [self[index] for index in fitting] or [self[order[0]][:max_bytes]]
+    @property
+    def starts(self) -> Ints:
+        """Each window's offset in its own document."""
+        return self.offsets - self.documents.starts[self.owners]
+
+    @property
+    def groups(self) -> Keys:
+        """Each window's group, which `documents.group_names` names. It is 0 without `data.group`."""
+        return self.documents.groups[self.owners]
+
+    @property
+    def sources(self) -> Ints:
+        return self.documents.sources[self.owners]
 
     @cached_property
     def hash(self) -> str:
-        """SHA-256 of the documents' lengths and texts, in order. Their ids and files play no part."""
-        digest = hashlib.sha256()
-        for document in self.documents:
-            digest.update(len(document.text).to_bytes(8, "little"))
-            digest.update(document.text)
-        return digest.hexdigest()
+        return (self.folder / "hash").read_text() if self.folder else self.documents.digest()
+
+    @property
+    def identity(self) -> list[object]:
+        """All that `order` and `sample` depend on, for the cache."""
+        return [self.hash, self.context, self.shares, self.shares and self._by_source]
+
+    @cached_property
+    def _by_source(self) -> list[tuple[int, int]]:
+        """The windows and the bytes of each source that has a share."""
+        edges = self.owners.searchsorted(self.documents.sources.searchsorted(range(len(self.shares or ()) + 1)))
+        return [(b - a, int(self.sizes[a:b].sum())) for a, b in pairwise(edges.tolist())]
+
+    def epochs(self, bytes_read: float) -> list[float]:
+        """How often each source is read, where they are mixed by weight. Else one figure, which holds for all."""
+        if not self.shares:
+            return [bytes_read / self.total_bytes]
+        return [bytes_read * share / size for share, (_, size) in zip(self.shares, self._by_source, strict=True)]
+
+    def order(self, seed: int, skip: int = 0) -> Iterator[Ints]:
+        """The training order, less its first `skip` windows, in blocks of window numbers, without end."""
+        if not self.shares:
+            return order.shuffled(len(self), seed, skip)
+        rates = [share * count / size for share, (count, size) in zip(self.shares, self._by_source, strict=True)]
+        return order.mixed([count for count, _ in self._by_source], rates, seed, skip)
+
+    def shuffled(self, seed: int, skip: int = 0) -> Iterator[bytes]:
+        """The windows of `order`."""
+        return chain.from_iterable(map(self.take, self.order(seed, skip)))
+
+    def sample(self, max_bytes: int, seed: int = 0) -> list[bytes]:
+        """Random windows of at most `max_bytes` in all. Only weights make one come twice."""
+        if self.shares:
+            blocks = self.order(seed)
+        else:
+            drawn = order.permutation(len(self), seed)
+            blocks = (drawn[start : start + order.BLOCK] for start in range(0, len(self), order.BLOCK))
+        sample: list[bytes] = []
+        room = min(max_bytes, self.total_bytes)
+        for block in blocks:
+            filled = self.sizes[block].cumsum()
+            sample += self.take(block[filled <= room])
+            if (room := room - filled[-1]) < 0:
+                return sample or [self[block[0]][:max_bytes]]
+        return sample
+
+
+def _rows(documents: Documents, context: int) -> Iterator[Rows]:
+    yield np.zeros(0, WINDOW)
+    for owners, offsets, sizes in divide(documents, context):
+        yield rows_of(WINDOW, owners=owners, offsets=offsets, sizes=sizes)
+
+
+def stored_windows(documents: Documents, context: int, cache: Cache, shares: Sequence[float] | None = None) -> Windows:
+    """Of documents that are themselves in the cache."""
+
+    def build(folder: Path) -> Facts:
+        jobs: list[workers.Job[str]] = [documents.digest, partial(_write, documents, context, folder)]
+        meter = workers.Meter("cutting windows", 2 * documents.total_bytes)
+        digest, _ = workers.run(jobs, meter, parallel=documents.total_bytes > 8 * workers.PARALLEL_BYTES)
+        (folder / "hash").write_text(digest)
+        return {}
+
+    assert documents.folder
+    entry = cache.get("windows", [str(documents.folder.relative_to(cache.root)), context], build)
+    return Windows(documents, context, shares, entry.folder)
+
+
+def _write(documents: Documents, context: int, folder: Path, advance: workers.Advance) -> str:
+    for rows in _rows(documents, context):
+        write_columns(folder, WINDOW, [rows])
+        advance(int(rows["sizes"].sum()))
+    return ""

@@ -1,25 +1,30 @@
-"""Scores several models on the same windows, and compares each pair."""
+"""Scores several models on the same windows, and compares each pair: on all of them, by source and by group."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from hchunk.data.corpus import FEW_DOCUMENTS
+from hchunk.data.arrays import Ints
+from hchunk.data.formats.base import NO_GROUP
+from hchunk.data.holdout import FEW_DOCUMENTS
 from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation import cautions
-from hchunk.evaluation.intervals import groups, margin
+from hchunk.evaluation.intervals import clusters, margin
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.models.folder import load_model, read_model_config
 
 log = logging.getLogger("hchunk")
 
 
-def compare(folders: dict[str, Path], windows: Windows, device: torch.device, precision: str) -> dict[str, Any]:
-    """The `arms`, `comparisons` and `warnings` of a result."""
+def compare(
+    folders: dict[str, Path], windows: Windows, device: torch.device, precision: str, sources: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The `arms`, `comparisons`, `sources`, `groups` and `warnings` of a result. `sources` names the windows' own."""
     origins = {name: read_model_config(folder).origin for name, folder in folders.items()}
     tallies: dict[str, Tally] = {}
     warnings = list(cautions.about_encoding("held-out", windows.sample(SAMPLE_BYTES)))
@@ -33,30 +38,74 @@ def compare(folders: dict[str, Path], windows: Windows, device: torch.device, pr
         )
         warnings += [f"{name}: {caution}" for caution in found]
 
-    group = groups(windows)
     if len({origin.budget for origin in origins.values()}) > 1:
         budgets = ", ".join(f"{name} {origin.budget:.3g}" for name, origin in origins.items())
         warnings.append(f"These models did not have equal FLOPs: {budgets}.")
     if len({origin.train_hash for origin in origins.values()}) > 1:
         warnings.append("These models were not trained on the same text.")
-    if len(folders) > 1 and (count := group.max() + 1) < FEW_DOCUMENTS:
+    elif len({tuple(np.round(origin.data.shares or [], 9)) for origin in origins.values()}) > 1:
+        warnings.append("These models mixed their training sources by different weights.")
+    everything = np.arange(len(windows))
+    if len(folders) > 1 and (count := clusters(windows, everything).max() + 1) < FEW_DOCUMENTS:
         warnings.append(
             f"The held-out text is too short for a reliable interval: it has {count} of {FEW_DOCUMENTS} windows."
         )
 
+    parts = {"sources": _by_source(windows, sources), "groups": _by_group(windows)}
+    verdicts = {
+        kind: {name: _verdict(tallies, windows, which) for name, which in each.items()} for kind, each in parts.items()
+    }
+    for kind, each in parts.items():
+        if len(folders) > 1 and (short := sum(len(which) < FEW_DOCUMENTS for which in each.values())):
+            warnings.append(
+                f"{short:,} of {len(each):,} {kind} have under {FEW_DOCUMENTS} windows, too few for a sound interval."
+            )
+    return _verdict(tallies, windows, everything) | verdicts | {"warnings": warnings}
+
+
+def _verdict(tallies: dict[str, Tally], windows: Windows, which: Ints) -> dict[str, Any]:
+    sizes, cluster = windows.sizes[which], clusters(windows, which)
+    total = int(sizes.sum())
+    arms = {
+        name: {
+            "bits_per_byte": float(each.bits[which].sum() / total),
+            "bytes_scored": total,
+            "bytes_per_unit": total / int(each.units[which].sum()),
+        }
+        for name, each in tallies.items()
+    }
     comparisons = []
     for b, a in combinations(tallies, 2):
-        difference = tallies[a].bits_per_byte - tallies[b].bits_per_byte
-        half = margin(tallies[a].bits - tallies[b].bits, windows.sizes, group)
+        difference = arms[a]["bits_per_byte"] - arms[b]["bits_per_byte"]
+        half = margin(tallies[a].bits[which] - tallies[b].bits[which], sizes, cluster)
         low, high = (None, None) if half is None else (difference - half, difference + half)
         comparisons.append(
             {"a": a, "b": b, "difference": difference, "low": low, "high": high, "covers": "held-out sample"}
         )
-    arms = {
-        name: {"bits_per_byte": each.bits_per_byte, "bytes_scored": each.bytes, "bytes_per_unit": each.bytes_per_unit}
-        for name, each in tallies.items()
-    }
-    return {"arms": arms, "comparisons": comparisons, "warnings": warnings}
+    return {"arms": arms, "comparisons": comparisons}
+
+
+def _members(labels: Any) -> dict[int, Ints]:
+    """For each label, the windows that have it."""
+    order = labels.argsort(kind="stable")
+    distinct, firsts = np.unique(labels[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, firsts[1:]), strict=True))
+
+
+def _by_source(windows: Windows, names: Sequence[str]) -> dict[str, Ints]:
+    if len(names) < 2:
+        return {}
+    unique = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return {unique[source]: which for source, which in _members(windows.sources).items()}
+
+
+def _by_group(windows: Windows) -> dict[str, Ints]:
+    if not windows.documents.groups.any():
+        return {}
+    members = _members(windows.groups)
+    names = windows.documents.group_names(members)
+    named = {name: members[key] for key, name in sorted(names.items(), key=lambda each: each[1])}
+    return {} if list(named) == [NO_GROUP] else named
 
 
 def _announced(name: str, windows: Windows) -> Iterator[bytes]:

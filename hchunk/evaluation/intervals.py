@@ -1,44 +1,52 @@
 """The paired 95% interval of a difference in bits per byte."""
 
+from functools import cache
+
 import numpy as np
 
-from hchunk.data.corpus import FEW_DOCUMENTS, HOLDOUT_BLOCKS
+from hchunk.data.holdout import FEW_DOCUMENTS, HOLDOUT_BLOCKS
 from hchunk.data.windows import Windows
 from hchunk.evaluation.scoring import Floats
 from hchunk.tokenizers import Ids
 
 RESAMPLES = 4000
+DRAWN_AT_ONCE = 2**20
 # Beyond this many, neighbouring documents are drawn together, which bounds the time.
-MOST_GROUPS = 20_000
+MOST_CLUSTERS = 20_000
 
 
-def groups(windows: Windows) -> Ids:
-    """For each window, the group that it is resampled with: its document, or a block where documents are few.
+def clusters(windows: Windows, which: Ids) -> Ids:
+    """For each of the windows `which`, the cluster that it is resampled with.
 
-    Windows of one document are alike, so resampling them one by one would give too narrow an interval.
+    That is its group, or its document where groups are few, or a block where documents are. What lies in one cluster
+    is alike, so resampling it piece by piece would give too narrow an interval.
     """
-    documents = len(windows.documents)
-    if documents >= FEW_DOCUMENTS:
-        return windows.owners * min(documents, MOST_GROUPS) // documents
-    blocks = windows.starts // -(-windows.total_bytes // HOLDOUT_BLOCKS)
-    return np.unique(windows.owners * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
+    documents, owners = windows.documents, windows.owners[which]
+    groups = documents.groups[owners]
+    for labels in (groups, owners) if groups.all() else (owners,):
+        distinct, ranks = np.unique(labels, return_inverse=True)
+        if len(distinct) >= FEW_DOCUMENTS:
+            return ranks * min(len(distinct), MOST_CLUSTERS) // len(distinct)
+    blocks = (windows.offsets[which] - documents.starts[owners]) // -(-windows.sizes[which].sum() // HOLDOUT_BLOCKS)
+    return np.unique(owners * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
 
 
-def margin(bits: Floats, sizes: Ids, group: Ids) -> float | None:
-    """Half the interval's width, from each window's difference in bits and its bytes. One group gives None."""
-    summed, total = np.bincount(group, bits), np.bincount(group, sizes)
+def margin(bits: Floats, sizes: Ids, cluster: Ids) -> float | None:
+    """Half the interval's width, from each window's difference in bits and its bytes. One cluster gives None."""
+    summed, total = np.bincount(cluster, bits), np.bincount(cluster, sizes)
     n = len(total)
     if n < 2:
         return None
-    random = np.random.default_rng(0)
-    draws = (random.integers(n, size=n) for _ in range(RESAMPLES))
-    ratios = np.array([summed[drawn].sum() / total[drawn].sum() for drawn in draws])
-    # The bootstrap's own percentiles are too narrow for few groups; Student's t and n / (n - 1) make up for it.
-    # Where a few groups hold most of the bytes, there are in effect fewer (Kish's effective sample size).
+    random, step = np.random.default_rng(0), max(1, DRAWN_AT_ONCE // n)
+    draws = (random.integers(n, size=(min(step, RESAMPLES - done), n)) for done in range(0, RESAMPLES, step))
+    ratios = np.concatenate([summed[drawn].sum(1) / total[drawn].sum(1) for drawn in draws])
+    # The bootstrap's own percentiles are too narrow for few clusters; Student's t and n / (n - 1) make up for it.
+    # Where a few clusters hold most of the bytes, there are in effect fewer (Kish's effective sample size).
     freedom = max(1, round(total.sum() ** 2 / (total**2).sum()) - 1)
     return float(student_t(0.975, freedom) * np.sqrt(n / (n - 1)) * ratios.std())
 
 
+@cache
 def student_t(quantile: float, freedom: int) -> float:
     """With `t = sqrt(freedom) * tan(angle)`, the density is proportional to `cos(angle) ** (freedom - 1)`."""
     edges = np.linspace(-np.pi / 2, np.pi / 2, 200_001)

@@ -33,7 +33,7 @@ def plots(metrics: Metrics, arms: dict[str, Any]) -> dict[str, bytes]:
         "Bits per byte against seconds": _figure(metrics, "seconds", "validation_bits_per_byte", marker="o"),
         "Bytes per chunk over training": rates,
     }
-    return {title: _svg(figure) for title, figure in figures.items()}
+    return {title: svg(figure) for title, figure in figures.items()}
 
 
 def _figure(metrics: Metrics, x: str, y: str, **style: Any) -> Figure:
@@ -51,7 +51,7 @@ def _figure(metrics: Metrics, x: str, y: str, **style: Any) -> Figure:
     return figure
 
 
-def _svg(figure: Figure) -> bytes:
+def svg(figure: Figure) -> bytes:
     stream = io.BytesIO()
     figure.savefig(stream, format="svg", metadata={"Date": None})
     return stream.getvalue()

@@ -1,7 +1,10 @@
 """Results and plans as tables and sentences, the same in the terminal and in the report."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+MOST_PARTS = 50
+LONGEST_NAME = 60
 
 
 def _millions(count: int) -> str:
@@ -47,12 +50,18 @@ def verdicts(results: dict[str, Any]) -> list[str]:
     return [_verdict(comparison, results["arms"]) for comparison in results["comparisons"]]
 
 
+def _better(comparison: dict[str, Any]) -> str | None:
+    if comparison["low"] is None or comparison["low"] <= 0 <= comparison["high"]:
+        return None
+    return comparison["b" if comparison["difference"] > 0 else "a"]
+
+
 def _verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
     a, b, difference, low, high = (comparison[key] for key in ("a", "b", "difference", "low", "high"))
-    if low is None or low <= 0 <= high:
+    if (better := _better(comparison)) is None:
         lead = f"There is no clear difference between {a} and {b}"
     else:
-        lead = f"{b} is better than {a}" if difference > 0 else f"{a} is better than {b}"
+        lead = f"{better} is better than {a if better == b else b}"
     share = f" ({difference / baseline:+.1%})" if (baseline := arms[b]["bits_per_byte"]) else ""
     interval = (
         "from too little text for an interval"
@@ -60,3 +69,69 @@ def _verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
         else f"with a 95% interval of {low:+.4f} to {high:+.4f} that covers the {comparison['covers']} alone, not seeds"
     )
     return f"{lead}: {a} - {b} = {difference:+.4f} bits a byte{share}, {interval}."
+
+
+class Breakdown(NamedTuple):
+    title: str
+    rows: list[list[str]]
+    note: str
+
+
+def breakdowns(results: dict[str, Any]) -> Iterator[Breakdown]:
+    """The verdict for each source, and for each group: one row for each pair of arms."""
+    for kind in ("source", "group"):
+        if not (parts := results.get(f"{kind}s")):
+            continue
+        scored = {name: next(iter(part["arms"].values()))["bytes_scored"] for name, part in parts.items()}
+        shown = set(sorted(scored, key=scored.__getitem__, reverse=True)[:MOST_PARTS])
+        paired = ["pair", "difference", "95% interval", "verdict"] if results["comparisons"] else []
+        rows = [[kind, "bytes", *results["arms"], *paired]]
+        for name in (name for name in parts if name in shown):
+            figures = [f"{arm['bits_per_byte']:.4f}" for arm in parts[name]["arms"].values()]
+            lead = [_short(name), f"{scored[name]:,}", *figures]
+            for cells in [*map(_pair, parts[name]["comparisons"])] or [[]]:
+                rows.append(lead + cells)
+                lead = [""] * len(lead)
+        note = f"Bits per byte for each {kind}."
+        if paired:
+            note += " Each interval stands alone: where the arms are equal, one in twenty still shows a difference."
+        if len(shown) < len(parts):
+            note += f" These are the largest {len(shown)} of {len(parts):,}; the JSON has them all."
+        yield Breakdown(f"By {kind}", rows, note)
+
+
+def _pair(comparison: dict[str, Any]) -> list[str]:
+    low, high, better = comparison["low"], comparison["high"], _better(comparison)
+    return [
+        f"{comparison['a']} - {comparison['b']}",
+        f"{comparison['difference']:+.4f}",
+        "too little text" if low is None else f"{low:+.4f} to {high:+.4f}",
+        f"{better} is better" if better else "no clear difference",
+    ]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= LONGEST_NAME else f"...{name[3 - LONGEST_NAME :]}"
+
+
+def mixture_table(summary: dict[str, Any]) -> list[list[str]]:
+    """No rows unless sources are mixed by weight."""
+    rows = [
+        [
+            _short(each["source"]),
+            size(each["bytes"]),
+            f"{each['share']:.1%}",
+            *map("{:,.2f}".format, each["epochs"].values()),
+        ]
+        for each in summary.get("mixture", ())
+    ]
+    return rows and [["training source", "text", "share", *(f"epochs of {name}" for name in summary["arms"])], *rows]
+
+
+def corpus_table(summary: dict[str, Any]) -> list[list[str]]:
+    rows = [["split", "documents", "bytes", "passages also in train", "their bytes"]]
+    for name, split in summary["corpus"].items():
+        shared = summary["overlap"].get(name)
+        counts = [f"{shared['passages']:,}", f"{shared['bytes']:,}"] if shared else ["", ""]
+        rows.append([name, f"{split['documents']:,}", f"{split['bytes']:,}", *counts])
+    return rows

@@ -1,31 +1,26 @@
 """Fills in what a config leaves open, and sizes every arm without allocating it."""
 
-import logging
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from hchunk.config import ArmConfig, Config, TokenizerConfig
 from hchunk.data.corpus import Corpus
-from hchunk.data.sources import absolute
-from hchunk.data.windows import SAMPLE_BYTES, batched
+from hchunk.data.encoding import CachedIds, Encoded, as_bytes, trained_tokenizer
+from hchunk.data.sources import anchored
+from hchunk.data.windows import SAMPLE_BYTES
 from hchunk.errors import HchunkError
 from hchunk.evaluation.cautions import about_encoding, about_training
 from hchunk.layout import MAX_BLOCKS
 from hchunk.models.folder import Reader
 from hchunk.models.origin import Origin
 from hchunk.models.sequences import pack
-from hchunk.tokenizers import BPE, Ids
+from hchunk.tokenizers import Subwords
 
-log = logging.getLogger("hchunk")
+__all__ = ["ArmPlan", "Encoded", "Plan", "make_plan"]
 
 MISMATCH_TOLERANCE = 0.25
-
-
-class Encoded(NamedTuple):
-    size: int  # of the window, in bytes
-    ids: Ids
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,7 @@ class Plan:
     corpus: Corpus
     arms: dict[str, ArmPlan]
     warnings: list[str]
+    _ids: dict[str, CachedIds] = field(default_factory=dict, repr=False)
 
     @cached_property
     def curve(self) -> list[bytes]:
@@ -49,9 +45,31 @@ class Plan:
 
     def stream(self, name: str, skip: int) -> Generator[Encoded, None, None]:
         """The training windows as an arm reads them, less the first `skip`, without end."""
-        tokenizer = self.arms[name].reader.tokenizer
-        for windows in batched(self.corpus.train.shuffled(self.config.seed, skip), self.batch_bytes(name)):
-            yield from map(Encoded, map(len, windows), tokenizer.encode(windows))
+        reader, train, seed = self.arms[name].reader, self.corpus.train, self.config.seed
+        if not reader.arm.tokenizer:
+            yield from as_bytes(train, seed, skip)
+        else:
+            if name not in self._ids:
+                self._ids[name] = CachedIds(train, reader.bpe, seed, self.bytes_expected(name), self.corpus.cache)
+            yield from self._ids[name].stream(skip)
+
+    def bytes_expected(self, name: str) -> float:
+        return self.config.flops / self.arms[name].flops_per_byte
+
+    def mixture(self, bytes_read: dict[str, float]) -> list[dict[str, Any]]:
+        """For each source that is mixed by weight: its share, its training bytes, and its epochs in each arm."""
+        train = self.corpus.train
+        return [
+            {
+                "source": source.path,
+                "share": share,
+                "bytes": train.documents.of_source(number).total_bytes,
+                "epochs": {name: train.epochs(read)[number] for name, read in bytes_read.items()},
+            }
+            for number, (source, share) in enumerate(
+                zip(self.config.data.sources("train"), train.shares or (), strict=False)
+            )
+        ]
 
     def origin(self, flops: int, steps: int, bytes_trained: int, seconds: float) -> Origin:
         return Origin(
@@ -62,7 +80,7 @@ class Plan:
             flops=flops,
             steps=steps,
             bytes_trained=bytes_trained,
-            epochs=bytes_trained / self.corpus.train.total_bytes,
+            epochs=max(self.corpus.train.epochs(bytes_trained)),
             seconds=seconds,
             seed=self.config.seed,
         )
@@ -74,8 +92,8 @@ class Plan:
         first = next(iter(self.arms.values()))
         arms, warnings = {}, list(self.warnings)
         for name, arm in self.arms.items():
-            read = self.config.flops / arm.flops_per_byte
-            steps, epochs = round(read / self.batch_bytes(name)), read / self.corpus.train.total_bytes
+            read = self.bytes_expected(name)
+            steps, epochs = round(read / self.batch_bytes(name)), max(self.corpus.train.epochs(read))
             arms[name] = arm.reader.sizes() | {
                 "bytes_per_unit": arm.bytes_per_unit,
                 "flops_per_byte": arm.flops_per_byte,
@@ -85,16 +103,22 @@ class Plan:
                 "epochs": epochs,
             }
             warnings += [f"{name}: {caution}" for caution in about_training(arm.reader, epochs, steps)]
-        return {"flops": self.config.flops, "corpus": self.corpus.sizes(), "arms": arms, "warnings": warnings}
+        return {
+            "flops": self.config.flops,
+            "corpus": self.corpus.sizes(),
+            "mixture": self.mixture({name: self.bytes_expected(name) for name in arms}),
+            "overlap": self.corpus.overlaps,
+            "arms": arms,
+            "warnings": warnings,
+        }
 
 
 def make_plan(config: Config, corpus: Corpus) -> Plan:
     sample = corpus.train.sample(max(SAMPLE_BYTES, config.context))
 
     @cache
-    def trained(settings: TokenizerConfig) -> BPE:
-        log.info("Training a BPE of %s tokens", f"{settings.vocab_size:,}")
-        return BPE.train(corpus.train.sample(settings.max_bytes), settings.vocab_size)
+    def trained(settings: TokenizerConfig) -> Subwords:
+        return trained_tokenizer(settings, corpus.train, corpus.cache)
 
     shared = trained(next((arm.tokenizer for arm in config.arms.values() if arm.tokenizer), TokenizerConfig()))
     rate = round(sum(map(len, sample)) / sum(map(len, shared.encode(sample))), 3)
@@ -109,8 +133,7 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
             arm = _match(name, arm, bpe, config.context, sample, next(iter(arms.values())).flops_per_byte)
         arms[name] = _size(arm, bpe, config.context, sample)
 
-    splits = {key: getattr(config.data, key) for key in ("train", "validation", "test")}
-    data = config.data.model_copy(update={key: paths and list(map(absolute, paths)) for key, paths in splits.items()})
+    data = anchored(config.data)
     resolved = config.model_copy(update={"data": data, "arms": {name: arm.reader.arm for name, arm in arms.items()}})
     plan = Plan(resolved, corpus, arms, corpus.warnings + _fairness(arms, sample))
     for name, sized in arms.items():
@@ -122,14 +145,14 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
     return plan
 
 
-def _size(arm: ArmConfig, bpe: BPE, context: int, sample: list[bytes]) -> ArmPlan:
+def _size(arm: ArmConfig, bpe: Subwords, context: int, sample: list[bytes]) -> ArmPlan:
     reader = Reader.build(arm, bpe, context, "meta")
     levels = reader.network.expected_levels(pack(reader.tokenizer.encode(sample)))
     size = sum(map(len, sample))
     return ArmPlan(reader, reader.network.training_flops(levels) / size, size / int(levels[-1].sum()))
 
 
-def _match(name: str, arm: ArmConfig, bpe: BPE, context: int, sample: list[bytes], target: float) -> ArmConfig:
+def _match(name: str, arm: ArmConfig, bpe: Subwords, context: int, sample: list[bytes], target: float) -> ArmConfig:
     """Put in place of `*` the depth that comes closest to `target` FLOPs per byte."""
 
     def at(depth: int) -> ArmConfig:

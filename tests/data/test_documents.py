@@ -1,34 +1,16 @@
-import bz2
 import gzip
-import lzma
+import io
+import sys
 
-import pyarrow
 import pytest
 
 from hchunk import HchunkError
-from hchunk.config import STDLIB, Reading
-from hchunk.data.documents import read_documents
+from hchunk.config import STDLIB
 from hchunk.data.sources import absolute
+from tests.data.helpers import COMPRESSORS, documents, read, write
 from tests.helpers import AWKWARD
 
-COMPRESSORS = {
-    "": bytes,
-    ".gz": gzip.compress,
-    ".xz": lzma.compress,
-    ".bz2": bz2.compress,
-    ".zst": lambda data: pyarrow.compress(data, "zstd", asbytes=True),
-}
-
-
-def read(*sources, notices=None, **keys):
-    found = read_documents(list(map(str, sources)), Reading(**keys), [] if notices is None else notices)
-    return [document.text for document in found]
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    return path
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12\n"
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
@@ -42,7 +24,7 @@ def test_a_text_file_is_its_exact_bytes_and_json_lines_are_their_texts(tmp_path,
 @pytest.mark.parametrize("suffix", [".gz", ".xz", ".bz2", ".zst"])
 def test_a_truncated_archive_is_an_error(tmp_path, suffix):
     packed = COMPRESSORS[suffix](b"".join(b"%d " % n for n in range(5000)))
-    with pytest.raises(HchunkError, match=rf"a.txt{suffix}: cannot be decompressed"):
+    with pytest.raises(HchunkError, match=rf"a.txt{suffix}: cannot be decompressed: it is truncated"):
         read(write(tmp_path / f"a.txt{suffix}", packed[: len(packed) // 2]))
 
 
@@ -73,9 +55,15 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.jsonl", b'{"text": 7}', "line 1: .* not a string"),
         ("a.jsonl", b'["a"]', "line 1: not a JSON object"),
         ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),
-        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "line 1: not UTF-8"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "a.jsonl: is UTF-16"),
         ("a.txt", b"", "a.txt: is empty"),
-        ("a.csv", b"text\na", "does not read .csv files"),
+        ("a.zip", b"PK", "does not read .zip files"),
+        ("a.jsonl", b'{"text": "\xe9"}', "line 1: not UTF-8. .* data.encoding"),
+        ("a.txt", "some text".encode("utf-16"), "a.txt: is UTF-16. Set data.encoding=utf-16 "),
+        ("a.txt", "no byte-order mark".encode("utf-16-be"), "data.encoding=utf-16-be"),
+        ("a.txt", "wider".encode("utf-32"), "data.encoding=utf-32"),
+        ("a.csv.gz", gzip.compress("text\na".encode("utf-16")), "a.csv.gz: is UTF-16"),
+        *((name, POINTER, f"{name}: is a Git LFS pointer") for name in ("a.txt", "a.parquet", "a.jsonl.zst")),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
@@ -114,3 +102,89 @@ def test_the_built_in_corpus_is_the_standard_library():
         texts = read(STDLIB)
         assert ours.read() in texts
         assert installed.read() not in texts
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_any_bytes_are_text(tmp_path, name):
+    notices = []
+    assert (read(write(tmp_path / "a.txt", AWKWARD[name]), notices=notices), notices) == ([AWKWARD[name]], [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252", "gb18030"])
+def test_a_named_encoding_becomes_utf8_with_its_line_ends(tmp_path, encoding):
+    text = "café\r\n" * 30_000
+    assert read(write(tmp_path / "a.txt", text.encode(encoding)), encoding=encoding) == [text.encode()]
+    table = write(tmp_path / "a.csv.gz", gzip.compress("id;text\n1;é".encode(encoding)))
+    assert read(table, encoding=encoding) == ["é".encode()]
+
+
+def test_a_wrong_encoding_is_an_error(tmp_path):
+    with pytest.raises(HchunkError, match=r"a\.txt: not ascii .* data\.encoding"):
+        read(write(tmp_path / "a.txt", b"caf\xe9"), encoding="ascii")
+
+
+def test_the_format_text_takes_doubtful_files_as_they_are_and_says_so(tmp_path):
+    contents, notices = ["wide".encode("utf-16"), POINTER, gzip.compress(b"packed")], []
+    for number, content in enumerate(contents):
+        write(tmp_path / f"{number}.txt", content)
+    assert read(tmp_path, format="text", notices=notices) == contents
+    assert "2 files were taken byte for byte" in notices[0]
+    assert "2.txt is compressed" in notices[1]
+
+
+REPOSITORY = ["README.md", "build/a.py", "data.csv", "src/a.py", "src/a.min.js", "src/build/b.py", "x.json"]
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left_out"),
+    [
+        ("*.min.js", ["src/a.min.js"]),
+        ("build", ["build/a.py", "src/build/b.py"]),
+        ("**/build/**", ["build/a.py", "src/build/b.py"]),
+        ("src/*.py", ["src/a.py"]),
+        ("./src/**/*.py", ["src/a.py", "src/build/b.py"]),
+        (["src/build/", "*.md"], ["README.md", "src/build/b.py"]),
+        ("repo/build/*", ["build/a.py"]),
+        ("{root}/x.json", ["x.json"]),
+        ("repo", []),
+    ],
+)
+def test_a_repository_is_read_as_text_less_what_is_excluded(tmp_path, exclude, left_out):
+    root, notices = tmp_path / "build/repo", []
+    for name in REPOSITORY:
+        write(root / name, name.encode())
+    exclude = exclude.format(root=root) if isinstance(exclude, str) else exclude
+    for source in (root, root / "**"):
+        found = read(source, format="text", exclude=exclude, notices=notices)
+        assert found == sorted(name.encode() for name in REPOSITORY if name not in left_out)
+    assert [f"left out {len(left_out)} files" in each for each in notices] == [True] * 2 * bool(left_out)
+
+
+def test_a_cache_inside_the_corpus_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("HCHUNK_CACHE", str(write(tmp_path / "cache/entry", b"old").parent))
+    assert read(write(tmp_path / "a.txt", b"a").parent) == [b"a"]
+
+
+def test_max_bytes_stops_between_characters_and_reads_no_further(tmp_path):
+    path, notices = write(tmp_path / "a.jsonl", '{"text": "abc"}\n{"text": "déf"}\nbroken'.encode()), []
+    assert read(path, max_bytes=5, notices=notices) == [b"abc", b"d"]
+    assert notices == [f"{path}: read the first 4 bytes of text, as data.max_bytes asks, and left the rest."]
+    assert read(path, max_bytes=3) == [b"abc"]
+
+
+def test_a_dash_is_standard_input(monkeypatch):
+    for content, keys, texts in [(b"a\r\n\xff", {}, [b"a\r\n\xff"]), (b"text\na\nb", {"format": "csv"}, [b"a", b"b"])]:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+        assert read("-", **keys) == texts
+
+
+def test_a_group_is_a_field_or_the_file_or_its_folder(tmp_path):
+    lines = b'{"text": "a", "meta": {"Lang": "de"}}\n{"text": "b", "meta": {"lang": 7}}\n{"text": "c", "meta": null}'
+    path, notices = write(tmp_path / "one/deep/a.jsonl", lines), []
+    write(tmp_path / "b.txt", b"d")
+    assert [each.group for each in documents(path, group="meta.lang", notices=notices)] == ["de", "7", "(none)"]
+    assert "1 documents have no group" in notices[0]
+    assert [each.group for each in documents(tmp_path, group="folder")] == [".", "one", "one", "one"]
+    assert {each.group for each in documents(tmp_path / "**/*.*", group="file")} == {"b.txt", "one/deep/a.jsonl"}
+    with pytest.raises(HchunkError, match=r'no field "language" to group by .*\(it has: text, meta\)'):
+        read(path, group="language")

@@ -1,15 +1,15 @@
 from itertools import islice
+from unittest import mock
 
-import pytest
-from hypothesis import given
+import numpy as np
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hchunk import HchunkError
-from hchunk.config import DataConfig
-from hchunk.data.corpus import hold_out, read_corpus
+from hchunk.data import arrays
 from hchunk.data.documents import Document
+from hchunk.data.order import mixed
 from hchunk.data.windows import Windows, batched, pieces
-from tests.helpers import prose, write_jsonl
+from tests.helpers import prose
 
 
 @given(st.binary(max_size=300) | st.lists(st.sampled_from([b" ", b"\x80", b"a"])).map(b"".join), st.integers(8, 40))
@@ -54,41 +54,32 @@ def test_a_sample_is_seeded_and_within_its_size():
     assert sorted(windows.sample(10**9)) == sorted(windows)
 
 
-def test_many_documents_are_held_out_whole_with_their_copies():
-    corpus = documents(300, 40) * 2
-    train, validation = hold_out(corpus, 10**9)
-    assert sorted(each.id for each in train + validation) == sorted(each.id for each in corpus)
-    assert not {each.text for each in train} & {each.text for each in validation}
-    assert 10 <= len(validation) <= 70
+@given(st.lists(st.text(" aé學", min_size=1, max_size=60), min_size=1, max_size=9), st.integers(8, 20))
+def test_windows_of_many_documents_are_each_ones_pieces_whatever_the_slab(texts, limit):
+    with mock.patch.object(arrays, "SLAB", 3):
+        windows = Windows([Document("", text.encode()) for text in texts], limit)
+        expected = [(number, piece) for number, text in enumerate(texts) for piece in pieces(text.encode(), limit)]
+        assert list(zip(windows.owners, windows, strict=True)) == expected
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_few_documents_give_contiguous_blocks_and_lose_no_byte(count):
-    corpus = documents(count, 40_000)
-    train, validation = hold_out(corpus, 10**9)
-    for document in corpus:
-        parts = [each.text for each in train + validation if each.id == document.id]
-        assert b"".join(sorted(parts, key=document.text.index)) == document.text
-    held, total = (sum(len(each.text) for each in split) for split in (validation, corpus))
-    assert 0.05 <= held / total < 0.06
-    assert 10 <= len(validation) <= 22
+def test_the_order_and_the_sample_are_numpys_permutations():
+    windows = Windows(documents(30, 100), 8)
+    n = len(windows)
+    order = np.concatenate([np.random.default_rng([5, epoch]).permutation(n) for epoch in range(3)])
+    assert list(islice(windows.shuffled(5, 7), 3 * n - 7)) == [windows[at] for at in order[7:]]
+    sample = windows.sample(9000)
+    assert sample == [windows[at] for at in np.random.default_rng(0).permutation(n)[: len(sample)]]
+    assert len(sample) > 1024
 
 
-def test_a_corpus_too_small_to_split_is_an_error():
-    with pytest.raises(HchunkError, match="too little distinct text"):
-        hold_out([Document("", b"tiny")], 1000)
-
-
-def test_held_out_documents_that_are_also_trained_on_are_flagged(tmp_path):
-    write_jsonl(tmp_path / "train.jsonl", ["one", "two"])
-    validation = write_jsonl(tmp_path / "validation.jsonl", ["three"])
-    assert not read_corpus(DataConfig(train=tmp_path / "train.jsonl", validation=validation), 64).warnings
-    (warning,) = read_corpus(DataConfig(train=tmp_path, validation=validation), 64).warnings
-    assert warning.startswith("1 of 1 validation documents are also in the training text")
-
-
-def test_a_test_file_inside_the_training_folder_is_flagged_also_when_blocks_are_held_out(tmp_path):
-    for seed, name in enumerate(["train.txt", "test.txt"]):
-        (tmp_path / name).write_text(prose(seed, 3000))
-    (warning,) = read_corpus(DataConfig(train=tmp_path, test=tmp_path / "test.txt"), 64).warnings
-    assert warning.startswith("1 of 1 test documents")
+@given(st.lists(st.tuples(st.integers(1, 50), st.floats(0.01, 9)), min_size=2, max_size=4), st.integers(0, 3000))
+@settings(max_examples=20)
+def test_a_mixture_keeps_its_rates_and_can_be_entered_anywhere(sources, skip):
+    counts, rates = zip(*sources, strict=True)
+    whole, rest = (np.concatenate(list(islice(mixed(counts, rates, 1, at), 5))) for at in (0, skip))
+    assert whole[skip : skip + 1100].tolist() == rest[:1100].tolist()
+    for first, count, rate in zip(np.cumsum([0, *counts]), counts, rates, strict=False):
+        mine = whole[(first <= whole) & (whole < first + count)]
+        assert abs(len(mine) - len(whole) * rate / sum(rates)) <= len(counts)
+        for epoch in range(min(3, len(mine) // count)):
+            assert sorted(mine[epoch * count :][:count]) == list(range(first, first + count))

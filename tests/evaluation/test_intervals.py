@@ -4,7 +4,7 @@ import pytest
 from hchunk.data.documents import Document
 from hchunk.data.windows import Windows
 from hchunk.evaluation import intervals
-from hchunk.evaluation.intervals import groups, margin, student_t
+from hchunk.evaluation.intervals import clusters, margin, student_t
 
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (9, 2.262), (19, 2.093), (10_000, 1.960)])
@@ -30,15 +30,22 @@ def test_the_interval_covers_the_truth_95_times_in_100_when_a_documents_windows_
     assert 0.92 <= covered / 400 <= 0.98
 
 
-def windows(*sizes):
-    return Windows([Document("", b"x" * size) for size in sizes], 10)
+def groups(*sizes, group=lambda number: None):
+    windows = Windows([Document("", b"x" * size, group(number)) for number, size in enumerate(sizes)], 10)
+    return clusters(windows, np.arange(len(windows)))
 
 
 def test_documents_are_resampled_whole_and_blocks_stand_in_for_under_ten():
-    assert groups(windows(*[30] * 10)).tolist() == np.repeat(np.arange(10), 3).tolist()
-    assert groups(windows(1000)).tolist() == np.repeat(np.arange(20), 5).tolist()
-    assert groups(windows(990, 5, 5)).tolist()[-3:] == [19, 20, 21]
+    assert groups(*[30] * 10).tolist() == np.repeat(np.arange(10), 3).tolist()
+    assert groups(1000).tolist() == np.repeat(np.arange(20), 5).tolist()
+    assert groups(990, 5, 5).tolist()[-3:] == [19, 20, 21]
+
+
+def test_ten_groups_or_more_are_resampled_whole():
+    found = groups(*[5] * 30, group=lambda number: str(number % 10))
+    assert (sorted(found[:10]), found.tolist()) == (list(range(10)), found[:10].tolist() * 3)
+    assert groups(*[5] * 30, group=lambda number: str(number % 9)).tolist() == list(range(30))
 
 
 def test_one_window_gives_no_interval():
-    assert margin(np.ones(1), np.ones(1), groups(windows(5))) is None
+    assert margin(np.ones(1), np.ones(1), groups(5)) is None

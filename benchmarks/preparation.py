@@ -1,0 +1,131 @@
+"""Measures the time and memory of `hchunk prepare`, and the speed of the training stream. Linux only.
+
+    python benchmarks/preparation.py SCRATCH_FOLDER [--megabytes 200 2000] [--kinds jsonl solid short] [KEY=VALUE ...]
+
+It makes each corpus up, prepares it in a new process with an empty cache, and deletes both. It needs about four times
+the largest corpus in free disk. Memory is the largest sum of RssAnon over that process and its workers, sampled every
+20 ms. Time is user plus system, of all of them.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+BLOCK = 10**6
+# The arms of `small`, with a budget that reads about 50 MB.
+SETTINGS = ["small", "flops=3e15"]
+
+
+def blocks(kind: str) -> Iterator[bytes]:
+    """`jsonl` has documents of about 4 kB, and `short` of about 100 bytes. `solid` has no space and no newline."""
+    random = np.random.default_rng(0)
+    letters = np.frombuffer(b"etaoinshrdlcumwfgypb", np.uint8)
+    words = [random.choice(letters, random.integers(2, 9)).tobytes() + b" " for _ in range(30_000)]
+    odds = 1 / np.arange(1, len(words) + 1)
+    pool = np.frombuffer(b"".join(words[at] for at in random.choice(len(words), 10**6, p=odds / odds.sum())), np.uint8)
+    while True:
+        if kind == "solid":
+            yield np.frombuffer(b"ACGT", np.uint8)[random.integers(4, size=BLOCK, dtype=np.uint8)].tobytes()
+            continue
+        runs = np.lib.stride_tricks.sliding_window_view(pool, 25)
+        text = runs[random.integers(len(runs), size=BLOCK // 25)].tobytes()
+        size = 4000 if kind == "jsonl" else 100
+        yield b"".join(b'{"text": "%s"}\n' % text[at : at + size] for at in range(0, BLOCK, size))
+
+
+def anonymous(pid: int) -> int:
+    """In bytes, with every descendant."""
+    with suppress(OSError, IndexError):
+        own = int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+        children = " ".join(each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children"))
+        return own + sum(anonymous(int(child)) for child in children.split())
+    return 0
+
+
+def cpu_seconds() -> float:
+    return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def stages(settings: list[str]) -> None:
+    """Runs in the measured process, and prints one line after each stage."""
+    from hchunk.api.preparation import plan_run
+    from hchunk.config_file import read_config
+    from hchunk.data.corpus import read_corpus
+
+    config, last = read_config(settings[0], settings[1:]), cpu_seconds()
+
+    def done(stage: str, size: int = 0) -> None:
+        nonlocal last
+        spent, last = cpu_seconds() - last, cpu_seconds()
+        print(json.dumps([stage, f"{size / spent / 1e6:.0f} MB/s" if size else f"{spent:.1f} s"]), flush=True)
+
+    read_corpus(config.data, config.context)
+    done("corpus")
+    plan = plan_run(config)
+    done("tokenizer")
+    for name in plan.arms:
+        next(plan.stream(name, 0))
+    done("ids")
+    plan = plan_run(config)
+    for name in plan.arms:
+        next(plan.stream(name, 0))
+    done("warm")
+    for name in plan.arms:
+        size, stream = 0, plan.stream(name, 0)
+        while size < plan.bytes_expected(name):
+            window = next(stream)
+            window.ids.astype(np.int64)  # As a batch does, so that every id is really read.
+            size += window.size
+        done(f"{name} stream", size)
+
+
+def measure(kind: str, megabytes: int, folder: Path, overrides: list[str]) -> str:
+    path = folder / ("corpus.txt" if kind == "solid" else "corpus.jsonl")
+    with path.open("wb") as stream:
+        stream.writelines(block for _, block in zip(range(megabytes), blocks(kind), strict=False))
+    command = [sys.executable, __file__, "--stages", *SETTINGS, f"data.train={path}", *overrides]
+    environment = os.environ | {"HCHUNK_CACHE": str(folder / "cache")}
+    cells, peak = [], 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
+        assert child.stdout
+        os.set_blocking(child.stdout.fileno(), False)
+        while (running := child.poll() is None) | bool(line := child.stdout.readline()):
+            peak = max(peak, anonymous(child.pid) if running else 0)
+            if line:
+                stage, figure = json.loads(line)
+                cells.append(f"{stage} {figure}, {peak / 2**20:,.0f} MiB")
+                peak = 0
+            time.sleep(0.02)
+    if child.returncode:
+        raise SystemExit(child.returncode)
+    return " | ".join([f"{kind} {megabytes:,} MB", *cells])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[200, 2000])
+    parser.add_argument("--kinds", nargs="+", choices=["jsonl", "solid", "short"], default=["jsonl", "solid", "short"])
+    given = parser.parse_args()
+    for kind in given.kinds:
+        for megabytes in given.megabytes:
+            with tempfile.TemporaryDirectory(dir=given.scratch) as folder:
+                print(measure(kind, megabytes, Path(folder), given.overrides), flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--stages"]:
+        stages(sys.argv[2:])
+    else:
+        main()

@@ -1,0 +1,52 @@
+"""Where a document is cut."""
+
+from collections.abc import Iterator
+from itertools import islice, pairwise
+
+import numpy as np
+
+from hchunk.data import arrays
+from hchunk.data.arrays import Buffer, Ints
+from hchunk.data.table import Documents
+
+
+def cut(text: bytes, limit: int) -> list[int]:
+    """The edges of pieces of at most `limit` bytes, from 0 to `len(text)`.
+
+    A piece ends before whitespace where there is any in its last eighth, else between characters.
+    """
+    return [0, *_inner_edges(text, 0, len(text), limit), len(text)] if text else [0]
+
+
+def pieces(text: bytes, limit: int) -> list[bytes]:
+    return [text[start:end] for start, end in pairwise(cut(text, limit))]
+
+
+def _inner_edges(text: Buffer, edge: int, stop: int, limit: int) -> Iterator[int]:
+    eighth = limit // 8
+    while (end := edge + limit) < stop:
+        tail = text[end - eighth : end + 1]
+        if (space := max(tail.rfind(32), tail.rfind(10), tail.rfind(9), tail.rfind(13))) >= 0:
+            edge = end - eighth + space
+        elif tail[-1] & 0xC0 != 0x80:
+            edge = end
+        else:
+            edge = next((at for at in range(end - 1, end - 4, -1) if text[at] & 0xC0 != 0x80), end)
+        yield edge
+
+
+def divide(documents: Documents, limit: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """`cut` for every document, a slab at a time: each piece's document, its offset in the whole text, and its size."""
+    for rows in arrays.slabs(len(documents)):
+        starts, sizes = documents.starts[rows], documents.sizes[rows]
+        ends = starts + sizes
+        long = zip(starts[sizes > limit].tolist(), ends[sizes > limit].tolist(), strict=True)
+        edges = (edge for start, end in long for edge in _inner_edges(documents.text, start, end, limit))
+        low = starts[0]
+        while low < ends[-1]:
+            some = np.fromiter(islice(edges, arrays.SLAB), np.int64)
+            high = some[-1] if len(some) == arrays.SLAB else ends[-1]
+            offsets = np.sort(np.concatenate([[low], starts[(low < starts) & (starts < high)], some[some < high]]))
+            owners = starts.searchsorted(offsets, "right") - 1
+            yield rows.start + owners, offsets, np.minimum(np.append(offsets[1:], high), ends[owners]) - offsets
+            low = high

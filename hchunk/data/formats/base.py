@@ -1,0 +1,115 @@
+"""What a reader is given, and what it gives."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+from hchunk.config.data import Source
+from hchunk.data.notes import Notes
+from hchunk.data.sources import File
+from hchunk.data.streams import Stream
+from hchunk.data.workers import Advance
+from hchunk.errors import HchunkError
+
+NO_GROUP = "(none)"
+MISSING: Any = object()
+
+
+class Part(NamedTuple):
+    """A document, or some of it, so that a long one need not fit in memory."""
+
+    id: str | int
+    text: bytes
+    group: str | None
+    continues: bool = False  # the document of the part before
+
+
+def to_bytes(text: str) -> bytes:
+    """UTF-8. Half an emoji, as scraped JSON often has, becomes its three bytes."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def spelling(name: str, fields: Iterable[str]) -> str | None:
+    """The field that `name` means: itself, else one that differs in letter case or in spaces around it."""
+    fields = list(fields)
+    for same in (str, str.lower, lambda field: field.strip().lower()):
+        wanted = same(name)
+        for field in fields:
+            if same(field) == wanted:
+                return field
+    return None
+
+
+def look_up(record: Any, name: str) -> Any:
+    """A dot in `name` goes into a nested record, unless a field is called just that."""
+    if not isinstance(record, dict):
+        return MISSING
+    if name in record:
+        return record[name]
+    if (field := spelling(name, record)) is not None:
+        return record[field]
+    outer, dot, inner = name.partition(".")
+    return look_up(look_up(record, outer), inner) if dot else MISSING
+
+
+@dataclass(frozen=True)
+class Input:
+    stream: Stream
+    seekable: IO[bytes] | None  # the same bytes, where they can be read in any order
+    file: File
+    source: Source
+    notes: Notes
+    advance: Advance  # for what is not read through `stream`
+    lines_before: Callable[[], int]  # where the stream starts inside the file
+    wants_ids: bool
+
+    @property
+    def name(self) -> str:
+        return "standard input" if self.file.is_stdin else self.file.path
+
+    def at(self, unit: str, number: int) -> str:
+        return f"{self.name}, {unit} {number + self.lines_before()}"
+
+    def no_field(self, place: str, fields: Iterable[str]) -> HchunkError:
+        found = ", ".join(fields) or "none"
+        found = found if len(found) < 1000 else f"{found[:1000]}..."
+        return HchunkError(f'{place}: no field "{self.source.field}" (it has: {found}). Set data.field or --field.')
+
+    def part(self, record: dict[str, Any], unit: str, number: int) -> Part:
+        """The document of a record, in any format that has fields."""
+        text = look_up(record, self.source.field)
+        if text is MISSING:
+            raise self.no_field(self.at(unit, number), record)
+        if isinstance(text, str):
+            text = to_bytes(text)
+        elif not isinstance(text, bytes | None):
+            raise HchunkError(
+                f'{self.at(unit, number)}: the field "{self.source.field}" holds a value of type '
+                f"{type(text).__name__}, not a string."
+            )
+        own = look_up(record, "id") if self.wants_ids else None
+        name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else _label(own)
+        group = self.group(look_up(record, self.source.group), record) if self.source.group and text else None
+        return Part(name, text or b"", group)
+
+    def group(self, value: Any, fields: Iterable[str] = ()) -> str | None:
+        """Call it once a document. "file" and "folder" need no field of that name."""
+        if not self.source.group:
+            return None
+        if value is MISSING and self.source.group in ("file", "folder"):
+            folder, slash, _ = self.file.relative.partition("/")
+            value = self.file.relative if self.source.group == "file" else folder if slash else "."
+        if value is not MISSING:
+            self.notes.add("grouped")
+        if value is MISSING or value is None or value == "":
+            first = not self.notes["ungrouped"]
+            self.notes.add("ungrouped", first and f"in {self.name} (it has: {', '.join(fields) or 'no fields'})")
+            return NO_GROUP
+        return _label(value)
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return json.dumps(value, default=str) if isinstance(value, dict | list | float | bool) else str(value)

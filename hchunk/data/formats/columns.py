@@ -1,0 +1,99 @@
+"""Parquet and Arrow. Only the columns that are asked for are converted."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from hchunk.data.formats.base import Input, Part, spelling
+from hchunk.data.streams import BLOCK
+from hchunk.errors import HchunkError
+
+BATCH_BYTES = 2**23
+MOST_ROWS = 1024
+
+
+def read_parquet(given: Input) -> Iterator[Part]:
+    import pyarrow.parquet
+
+    with _opened(given, "Parquet") as stream:
+        file = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
+        names = file.schema_arrow.names
+        yield from _parts(given, names, _parquet_batches(given, file, _wanted(given, names)))
+
+
+def _parquet_batches(given: Input, file: Any, columns: list[str]) -> Iterator[Any]:
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        rows = max(1, min(MOST_ROWS, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
+        stored = sum(group.column(each).total_compressed_size for each in range(group.num_columns))
+        for batch in file.iter_batches(rows, [number], columns, use_threads=False):
+            given.advance(stored * len(batch) // group.num_rows)
+            yield batch
+
+
+def read_arrow(given: Input) -> Iterator[Part]:
+    import pyarrow
+
+    with _opened(given, "Arrow") as stream:
+        is_file = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        # Mapped, since one batch may hold the whole table.
+        source = stream if given.file.is_remote and given.seekable else pyarrow.memory_map(stream.name)
+        reader = pyarrow.ipc.open_file(source) if is_file else pyarrow.ipc.open_stream(source)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+        names = reader.schema.names
+        yield from _parts(given, names, _slices(given, batches, _wanted(given, names)))
+
+
+def _slices(given: Input, batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
+    for batch in filter(len, batches):
+        each = max(1, batch.nbytes // len(batch))
+        rows = max(1, min(MOST_ROWS, BATCH_BYTES // each))
+        for start in range(0, len(batch), rows):
+            given.advance(each * min(rows, len(batch) - start))
+            yield batch.select(columns).slice(start, rows)
+
+
+@contextmanager
+def _opened(given: Input, kind: str) -> Iterator[IO[bytes]]:
+    """Both formats are read out of order, so a compressed or piped file is first copied."""
+    import pyarrow
+
+    try:
+        if given.seekable:
+            given.seekable.seek(0)
+            yield given.seekable
+        else:
+            with tempfile.NamedTemporaryFile(prefix="hchunk-") as copy:
+                shutil.copyfileobj(given.stream, copy)
+                copy.seek(0)
+                yield copy
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise HchunkError(f"{given.name}: is cut short, damaged or not {kind} ({error}).") from error
+
+
+def _wanted(given: Input, names: list[str]) -> list[str]:
+    def column(field: str) -> str | None:
+        return spelling(field, names) or spelling(field.partition(".")[0], names)
+
+    if column(given.source.field) is None:
+        raise given.no_field(given.name, names)
+    fields = filter(None, (given.source.field, given.source.group, "id" if given.wants_ids else None))
+    return sorted(set(filter(None, map(column, fields))))
+
+
+def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[Part]:
+    import pyarrow
+
+    number, others = 0, dict.fromkeys(names)  # So that a message can list every column.
+    for batch in batches:
+        columns = {}
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            # As bytes: that saves decoding and encoding them, and keeps those that are not UTF-8.
+            is_text = column.type in (pyarrow.string(), pyarrow.large_string())
+            columns[name] = (column.cast(pyarrow.large_binary()) if is_text else column).to_pylist()
+        for values in zip(*columns.values(), strict=True):
+            number += 1
+            yield given.part(others | dict(zip(columns, values, strict=True)), "row", number)

@@ -1,0 +1,47 @@
+"""Counts what reading passes over or doubts, so that the user sees all of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+WORDING = {
+    "hidden": "left out {count:,} hidden, linked or special entries, such as {example}.",
+    "excluded": "left out {count:,} files that data.exclude matches, such as {example}.",
+    "repeated": "left out {count:,} files that had been read already, such as {example}.",
+    "empty": "skipped {count:,} of {total:,} documents, which had no text.",
+    "titles": "skipped {count:,} lines above a table's header, such as in {example}.",
+    "headers": "skipped {count:,} rows that repeat their table's header, such as {example}.",
+    "short rows": "{count:,} rows have fewer cells than their header, such as {example}.",
+    "bare quotes": "{count:,} rows have quotes that enclose no cell, which were kept as text, such as {example}.",
+    "gaps": "left out {count:,} bases in runs of N.",
+    "ungrouped": '{count:,} documents have no group, and count as the group "(none)". The first is {example}.',
+    "doubtful": "{count:,} files were taken byte for byte, which may be a mistake. {example}",
+    "packed": "{count:,} files were taken byte for byte, though they do not look like text. {example}",
+    "cut": "read the first {example} bytes of text, as data.max_bytes asks, and left the rest.",
+}
+
+
+@dataclass
+class Notes:
+    """Of one source. Beside the kinds in WORDING, it counts the documents that were "kept" and "grouped"."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def __getitem__(self, kind: str) -> int:
+        return self.counts.get(kind, 0)
+
+    def add(self, kind: str, example: object = "", count: int = 1) -> None:
+        if count:
+            self.counts[kind] = self[kind] + count
+            if kind not in self.examples:
+                self.examples[kind] = str(example)
+
+    def merge(self, other: "Notes") -> None:
+        for kind, count in other.counts.items():
+            self.add(kind, other.examples[kind], count)
+
+    def sentences(self, source: str) -> Iterator[str]:
+        for kind, wording in WORDING.items():
+            if self[kind] and (kind != "ungrouped" or self["grouped"]):
+                total = self["kept"] + self["empty"]
+                yield f"{source}: " + wording.format(count=self[kind], example=self.examples[kind], total=total)

@@ -1,0 +1,137 @@
+"""Finds held-out passages that also occur in the training text, at any offset in either.
+
+Every PASSAGE bytes of the held-out text are hashed, at every offset. The training text then needs hashing only at
+every eighth, which is a few passes over it as 64-bit words. So no shared passage under PASSAGE bytes counts, and none
+of PASSAGE + 7 or more is missed.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hchunk.data import workers
+from hchunk.data.arrays import Buffer, Ints, Keys, load, slabs
+from hchunk.data.cache import Cache, Facts
+from hchunk.data.table import Documents
+from hchunk.data.windows import Windows
+
+PASSAGE = 64
+WORD = 8
+# More held-out text than this is sampled, in evenly spaced stretches, which bounds the memory.
+MOST_CHECKED = 2**23
+STRETCHES = 128
+FILTER_BITS = 26
+SCANNED_AT_ONCE = 2**18
+JOB_BYTES = 2**28
+_ODD = [np.uint64(each) for each in (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED4963EE407, 0x9FB21C651E98DF25)]
+
+
+def overlap(train: Windows, held_out: Windows, cache: Cache) -> dict[str, int]:
+    """The count of shared `passages`, their `bytes`, and the `bytes_checked` of the held-out text."""
+    return cache.get("overlap", [train.hash, held_out.hash], partial(_count, train.documents, held_out.documents)).facts
+
+
+def copies(train: Documents, held_out: Documents) -> int:
+    """How many held-out documents equal a training document. That takes in those too short for a passage."""
+    keys, counts = np.unique(held_out.keys, return_counts=True)
+    found = np.zeros(len(keys), bool)
+    for rows in slabs(len(train)):
+        found[_places(keys, train.keys[rows])[1]] = True
+    return int(counts[found].sum())
+
+
+def _places(keys: Keys, wanted: Keys) -> tuple[NDArray[np.bool_], Ints]:
+    """Which of `wanted` are among the sorted `keys`, and where."""
+    at = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+    found = keys[at] == wanted
+    return found, at[found]
+
+
+def _hashes(text: Buffer, start: int, end: int) -> Keys:
+    """Of the PASSAGE bytes at `start`, at `start + WORD`, and so on."""
+    if end - start < PASSAGE:
+        return np.zeros(0, np.uint64)
+    hashes = np.frombuffer(text, np.uint64, (end - start) // WORD, start)
+    for odd, words in zip(_ODD, (1, 2, 4), strict=False):
+        mixed = hashes * odd
+        mixed ^= mixed >> np.uint64(32)
+        mixed *= _ODD[-1]
+        hashes = mixed[:-words] + hashes[words:]
+    return hashes * _ODD[0]
+
+
+def _stretches(documents: Documents) -> Iterator[tuple[bytes, Ints]]:
+    """Held-out text, and where documents end in it."""
+    ends, total = documents.sizes.cumsum(), documents.total_bytes
+    count, size = (1, total) if total <= MOST_CHECKED else (STRETCHES, MOST_CHECKED // STRETCHES)
+    for low in (number * total // count for number in range(count)):
+        first, last = ends.searchsorted(low, "right"), ends.searchsorted(low + size) + 1
+        edges = np.append(low, ends[first:last].clip(max=low + size))
+        shifts = (documents.starts[first:last] + documents.sizes[first:last] - ends[first:last]).tolist()
+        parts = zip(pairwise(edges.tolist()), shifts, strict=True)
+        yield b"".join(documents.text[a + shift : b + shift] for (a, b), shift in parts), edges[1:] - low
+
+
+def _count(train: Documents, held_out: Documents, folder: Path) -> Facts:
+    stretches = list(_stretches(held_out))
+    text = b"".join(each for each, _ in stretches)
+    ends = np.concatenate([ends + number * len(each) for number, (each, ends) in enumerate(stretches)])
+    hashes = np.zeros(len(text), np.uint64)
+    for phase in range(WORD):
+        some = _hashes(text, phase, len(text))
+        hashes[phase::WORD][: len(some)] = some
+    whole = np.repeat(ends, np.diff(ends, prepend=0)) - np.arange(len(text)) >= PASSAGE
+    if not whole.any():
+        return {"passages": 0, "bytes": 0, "bytes_checked": len(text)}
+
+    keys = np.sort(hashes[whole])
+    (folder / "keys").write_bytes(keys)  # type: ignore[arg-type]
+    jobs = (partial(_scan, train, folder / "keys", start) for start in range(0, len(train.text), JOB_BYTES))
+    meter, seen = workers.Meter("looking for held-out passages", len(train.text)), np.zeros(len(keys), bool)
+    for found in workers.run(jobs, meter, parallel=len(train.text) > JOB_BYTES):
+        seen |= found
+    (folder / "keys").unlink()
+
+    starts = np.flatnonzero(whole & _places(keys[seen], hashes)[0]) if seen.any() else np.zeros(0, np.int64)
+    gaps, owners = np.diff(starts), ends.searchsorted(starts, "right")
+    passages = min(len(starts), 1) + np.count_nonzero((gaps > PASSAGE) | (np.diff(owners) > 0))
+    covered = min(len(starts), 1) * PASSAGE + gaps.clip(max=PASSAGE).sum()
+    return {"passages": int(passages), "bytes": int(covered), "bytes_checked": len(text)}
+
+
+def _scan(train: Documents, path: Path, start: int, advance: workers.Advance) -> NDArray[np.bool_]:
+    """Which of the keys in `path` occur inside a training document, in one job's share of the text."""
+    keys, stop = load(path, np.uint64), min(start + JOB_BYTES, len(train.text))
+    bits = min(FILTER_BITS, len(keys).bit_length() + 4)
+    shift, possible, seen = np.uint64(64 - bits), np.zeros(2**bits, bool), np.zeros(len(keys), bool)
+    possible[keys >> shift] = True
+    for at in range(start, stop, SCANNED_AT_ONCE):
+        hashes = _hashes(train.text, at, min(at + SCANNED_AT_ONCE + PASSAGE - WORD, len(train.text)))
+        likely = np.flatnonzero(possible[(hashes >> shift).view(np.int64)])
+        offsets = at + WORD * likely
+        owners = train.starts.searchsorted(offsets, "right") - 1
+        inside = (owners >= 0) & (offsets + PASSAGE <= train.starts[owners] + train.sizes[owners])
+        seen[_places(keys, np.sort(hashes[likely[inside]]))[1]] = True
+        advance(min(SCANNED_AT_ONCE, stop - at))
+    return seen
+
+
+def about_overlap(split: str, found: dict[str, int], copied: int = 0, documents: int = 0) -> Iterator[str]:
+    share = found["bytes"] / found["bytes_checked"]
+    amount = f"{share:.2%}" if share >= 1e-4 else "under 0.01%"
+    passages = f"{found['passages']:,} passage{'s' * (found['passages'] != 1)} of {PASSAGE} bytes or more"
+    scope = f"{found['bytes']:,} of the {found['bytes_checked']:,} bytes checked"
+    if copied:
+        yield (
+            f"{copied:,} of {documents:,} {split} documents are also in the training text, so their scores are too "
+            "good. Remove them from data.train." + f" In all, it shares {passages}: {scope}." * bool(share)
+        )
+    elif share:
+        yield (
+            f"{amount} of the {split} text is also in the training text, so scores there are too good: "
+            f"{passages}, {scope}."
+        )

@@ -1,0 +1,98 @@
+"""Opens a file as a stream of plain bytes: fetched, decompressed, and converted to UTF-8 where that is asked for."""
+
+import bz2
+import gzip
+import io
+import lzma
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
+from typing import IO, Any
+
+from hchunk.data.sources import File
+from hchunk.data.workers import Advance
+
+BLOCK = 2**20
+
+Stream = io.BufferedReader
+
+
+def _zstd(stream: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(pyarrow.PythonFile(stream, mode="r"), "zstd")
+
+
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".xz": lzma.open,
+    ".bz2": bz2.open,
+    ".zst": _zstd,
+    ".zstd": _zstd,
+}
+
+
+def suffixes(file: File) -> tuple[str, str]:
+    """The format's and the compression's, either of which may be empty."""
+    path = PurePath(file.path)
+    if (outer := path.suffix.lower()) in DECOMPRESSORS:
+        return PurePath(path.stem).suffix.lower(), outer
+    return outer, ""
+
+
+class _Pulled(io.RawIOBase):
+    """A stream over a function that gives about as many bytes as it is asked for."""
+
+    def __init__(self, pull: Callable[[int], bytes]) -> None:
+        self.pull, self.left = pull, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self.left = self.left or memoryview(self.pull(len(buffer)))
+        count = min(len(buffer), len(self.left))
+        buffer[:count], self.left = self.left[:count], self.left[count:]
+        return count
+
+
+def _buffered(pull: Callable[[int], bytes]) -> Stream:
+    return io.BufferedReader(_Pulled(pull), 2**16)
+
+
+@contextmanager
+def open_raw(file: File) -> Iterator[IO[bytes]]:
+    if file.is_stdin:
+        yield sys.stdin.buffer
+    elif file.is_remote:
+        import fsspec
+
+        system, path = fsspec.url_to_fs(file.path)
+        with system.open(path, "rb") as stream:
+            yield stream
+    else:
+        with open(file.path, "rb") as stream:
+            yield stream
+
+
+def metered(raw: IO[bytes], advance: Advance, limit: int = sys.maxsize) -> Stream:
+    """The next `limit` bytes."""
+
+    def pull(count: int) -> bytes:
+        nonlocal limit
+        block = raw.read(min(count, limit))
+        limit -= len(block)
+        advance(len(block))
+        return block
+
+    return _buffered(pull)
+
+
+def decompressed(stream: Stream, suffix: str, stack: ExitStack) -> Stream:
+    return _buffered(stack.enter_context(DECOMPRESSORS[suffix](stream)).read) if suffix else stream
+
+
+def in_utf8(stream: Stream, encoding: str) -> Stream:
+    text = io.TextIOWrapper(stream, encoding, newline="")
+    return _buffered(lambda count: text.read(count).encode("utf-8", "surrogatepass"))

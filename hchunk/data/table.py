@@ -1,0 +1,114 @@
+"""Documents as ranges of one text, which is usually a memory-mapped file."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hchunk.data.arrays import Buffer, Ints, Keys, Rows, mapped, read_columns, rows_of, slabs
+from hchunk.data.documents import Document, to_bytes
+from hchunk.data.workers import Advance
+
+TEXT = "text"
+GROUP_NAMES = "group-names.jsonl"
+DOCUMENT = np.dtype([("starts", "<i8"), ("sizes", "<i8"), ("keys", "<u8"), ("groups", "<u8"), ("sources", "<i8")])
+HASHED_AT_ONCE = 2**24
+
+
+def key_of(digest: "hashlib._Hash") -> int:
+    """The first 64 bits, which sort as whole digests do."""
+    return int.from_bytes(digest.digest()[:8], "big")
+
+
+@lru_cache(2**12)
+def group_key(name: str | None) -> int:
+    return 0 if name is None else key_of(hashlib.sha256(to_bytes(name)))
+
+
+@dataclass(frozen=True, eq=False)
+class Documents:
+    """In the text's order. None is empty."""
+
+    text: Buffer
+    starts: Ints
+    sizes: Ints
+    keys: Keys  # `key_of` each one's text; not kept up when documents are split
+    groups: Keys  # each one's `group_key`
+    sources: Ints  # each one's place in the list of sources
+    store: Path | None = None  # the folder of the text and the groups' names
+    folder: Path | None = None  # of the columns
+    first: int = 0  # of the rows there
+    names: frozenset[str] = field(default_factory=frozenset)  # of the groups, where there is no store
+
+    @classmethod
+    def open(cls, store: Path, folder: Path, rows: slice = slice(0, None)) -> "Documents":
+        columns = read_columns(folder, DOCUMENT)
+        return cls(mapped(store / TEXT), **columns, store=store, folder=folder)[rows]  # type: ignore[arg-type]
+
+    @classmethod
+    def of(cls, documents: Iterable[Document]) -> "Documents":
+        """In memory."""
+        kept = [each for each in documents if each.text]
+        sizes = np.array([len(each.text) for each in kept], np.int64)
+        return cls(
+            b"".join(each.text for each in kept),
+            sizes.cumsum() - sizes,
+            sizes,
+            np.array([key_of(hashlib.sha256(each.text)) for each in kept], np.uint64),
+            np.array([group_key(each.group) for each in kept], np.uint64),
+            np.zeros_like(sizes),
+            names=frozenset(each.group for each in kept if each.group is not None),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker maps the files again."""
+        return Documents.open, (self.store, self.folder, slice(self.first, self.first + len(self)))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, rows: slice) -> "Documents":
+        columns = {name: getattr(self, name)[rows] for name in DOCUMENT.names or ()}
+        return replace(self, **columns, first=self.first + rows.start)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.text[start:end] for start, end in self.ranges())
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.sizes.sum())
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        for rows in slabs(len(self)):
+            yield from zip(self.starts[rows].tolist(), (self.starts[rows] + self.sizes[rows]).tolist(), strict=True)
+
+    def rows(self, which: slice | Ints) -> Rows:
+        return rows_of(DOCUMENT, **{name: getattr(self, name)[which] for name in DOCUMENT.names or ()})
+
+    def of_source(self, source: int) -> "Documents":
+        return self[slice(*self.sources.searchsorted([source, source + 1]).tolist())]
+
+    def group_names(self, keys: Iterable[int]) -> dict[int, str]:
+        wanted = set(keys)
+        if self.store is None:
+            return {key: name for name in self.names if (key := group_key(name)) in wanted}
+        with (self.store / GROUP_NAMES).open() as lines:
+            return {key: name for name in map(json.loads, lines) if (key := group_key(name)) in wanted}
+
+    def digest(self, advance: Advance = lambda count: None) -> str:
+        """SHA-256 of the documents' lengths and texts, in order. Their ids and files play no part."""
+        digest, text, unreported = hashlib.sha256(), memoryview(self.text), 0
+        for start, end in self.ranges():
+            digest.update((end - start).to_bytes(8, "little"))
+            for at in range(start, end, HASHED_AT_ONCE):
+                digest.update(block := text[at : min(at + HASHED_AT_ONCE, end)])
+                if (unreported := unreported + len(block)) >= HASHED_AT_ONCE:
+                    advance(unreported)
+                    unreported = 0
+        advance(unreported)
+        return digest.hexdigest()

@@ -1,0 +1,40 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import pyarrow
+
+from hchunk.config import DataConfig, Reading
+from hchunk.data.corpus import read_corpus
+from hchunk.data.documents import read_documents
+
+COMPRESSORS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".xz": lzma.compress,
+    ".bz2": bz2.compress,
+    ".zst": lambda data: pyarrow.compress(data, "zstd", asbytes=True),
+}
+
+
+def documents(*sources, notices=None, **keys):
+    return list(read_documents(list(map(str, sources)), Reading(**keys), [] if notices is None else notices))
+
+
+def read(*sources, **keys):
+    return [document.text for document in documents(*sources, **keys)]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def write_records(path, records):
+    return write(path, "".join(f"{json.dumps(record)}\n" for record in records).encode())
+
+
+def corpus_of(train, context=64, **keys):
+    return read_corpus(DataConfig(train=train, **keys), context)

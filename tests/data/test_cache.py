@@ -1,0 +1,164 @@
+import errno
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+
+import pytest
+
+from hchunk import HchunkError
+from hchunk.config import TokenizerConfig
+from hchunk.data import encoding, store, workers
+from hchunk.data.cache import Cache
+from hchunk.data.encoding import CachedIds, as_bytes, trained_tokenizer
+from tests.data.helpers import corpus_of, write, write_records
+from tests.helpers import TINY_BPE, prose, write_jsonl
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "cache"))
+    return Cache.shared()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_jsonl(tmp_path / "a.jsonl", [prose(seed, 40) for seed in range(300)])
+
+
+def test_a_prepared_corpus_is_not_read_again_and_keeps_its_notices(cache, source, monkeypatch):
+    write(source, source.read_bytes() + b'{"text": null}')
+    cold = corpus_of(source)
+    monkeypatch.setattr(store, "read_parts", None)
+    warm = corpus_of(source)
+    assert (warm.hash, warm.warnings, len(warm.warnings)) == (cold.hash, cold.warnings, 1)
+    assert {len(window) for window in corpus_of(source, context=8).train} <= set(range(9))
+
+
+def test_a_change_that_keeps_the_size_and_the_time_is_noticed(cache, source):
+    before, times = corpus_of(source).hash, source.stat()
+    source.write_bytes(source.read_bytes().replace(b" a", b" A"))
+    os.utime(source, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert corpus_of(source).hash != before
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(cache, source, monkeypatch):
+    append = store._append
+    monkeypatch.setattr(store, "_append", lambda *arguments: (append(*arguments), source.write_text("{}")))
+    with pytest.raises(HchunkError, match="changed while it was read"):
+        corpus_of(source)
+
+
+def test_an_entry_that_lost_a_file_is_made_again(cache, source):
+    expected = list(corpus_of(source).train)
+    for pattern in ("text-*/text", "split-*/train/starts", "windows-*/manifest.json"):
+        next(cache.root.glob(pattern)).write_bytes(b"")
+        assert list(corpus_of(source).train) == expected
+
+
+def fill(folder):
+    (folder / "file").write_text("whole")
+    return {}
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_behind(cache):
+    def full(folder):
+        (folder / "file").write_text("wh")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(HchunkError, match=r"No space left.*HCHUNK_CACHE"):
+        cache.get("text", 1, full)
+    assert not [each for each in cache.root.iterdir() if each.is_dir()]
+    assert (cache.get("text", 1, fill).folder / "file").read_text() == "whole"
+
+
+def test_what_a_killed_builder_left_is_cleared_away(cache):
+    script = (
+        "import os; from hchunk.data.cache import Cache\n"
+        "Cache.shared().get('text', 1, lambda at: ((at / 'file').write_text('wh'), os.kill(os.getpid(), 9)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert len(list(cache.root.glob("*/file"))) == 1
+    cache.get("text", 1, fill)
+    assert [file.read_text() for file in cache.root.glob("*/file")] == ["whole"]
+
+
+def test_of_several_that_want_one_entry_only_one_builds_it(cache):
+    built = []
+
+    def slowly(folder):
+        built.append(folder)
+        time.sleep(0.1)
+        return fill(folder)
+
+    with ThreadPoolExecutor(3) as threads:
+        entries = list(threads.map(lambda _: cache.get("text", 1, slowly), range(3)))
+    assert (len(built), [(entry.folder / "file").read_text() for entry in entries]) == (1, ["whole"] * 3)
+
+
+def test_a_home_that_cannot_be_written_stops_nothing_but_a_chosen_cache_must_work(source, monkeypatch, caplog):
+    monkeypatch.setenv("HCHUNK_CACHE", str(source))
+    with pytest.raises(HchunkError, match=r"HCHUNK_CACHE: .* cannot be used"):
+        corpus_of(source)
+    monkeypatch.delenv("HCHUNK_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(source))
+    assert len(corpus_of(source).train)
+    assert "nothing prepared is kept" in caplog.text
+
+
+def test_workers_give_what_one_process_does_with_progress_and_the_right_line(cache, tmp_path, monkeypatch, caplog):
+    records = [{"text": prose(seed, 40) if seed % 9 else "", "repo": seed % 70} for seed in range(400)]
+    first = write_records(tmp_path / "corpus/a.jsonl", records[:300])
+    write_records(tmp_path / "corpus/b.jsonl", records[300:])
+    alone = corpus_of(first.parent, group="repo")
+
+    monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "other"))
+    monkeypatch.setenv("HCHUNK_WORKERS", "2")
+    monkeypatch.setattr(store, "JOB_BYTES", 9000)
+    monkeypatch.setattr(workers, "PARALLEL_BYTES", 5000)
+    monkeypatch.setattr(workers, "QUIET_SECONDS", 0)
+    with caplog.at_level(logging.INFO, "hchunk"):
+        shared = corpus_of(first.parent, group="repo")
+    assert (shared.hash, shared.warnings, list(shared.train)) == (alone.hash, alone.warnings, list(alone.train))
+    done = [record.done for record in caplog.records if getattr(record, "task", "") == "reading"]
+    assert done[0] < 0.5 < done[-2] == 1
+
+    write_records(first, [*records[:250], "broken", *records[250:]])
+    with pytest.raises(HchunkError, match=r"a\.jsonl, line 251: not a JSON object"):
+        corpus_of(first)
+
+
+def test_a_worker_that_dies_is_an_error(monkeypatch):
+    monkeypatch.setenv("HCHUNK_WORKERS", "2")
+    with pytest.raises(HchunkError, match="ended with status"):
+        list(workers.run([partial(sys.exit)], workers.Meter("", 1), parallel=True))
+
+
+def test_a_tokenizer_is_trained_once_for_its_settings_and_its_text(cache, source, monkeypatch):
+    trained, make = [], encoding.make_tokenizer
+    monkeypatch.setattr(encoding, "make_tokenizer", lambda *given: trained.append(make(*given)) or trained[-1])
+    for size, context in [(300, 64), (300, 64), (310, 64), (300, 32)]:
+        loaded = trained_tokenizer(TokenizerConfig(vocab_size=size), corpus_of(source, context).train, cache)
+        assert loaded.to_json() == trained[-1].to_json()
+    assert len(trained) == 3
+
+
+@pytest.mark.parametrize(("expected", "whole"), [(1e4, False), (1e9, True)])
+def test_cached_ids_are_those_of_the_windows_also_past_what_was_expected(cache, tmp_path, monkeypatch, expected, whole):
+    for name, value in {"LEAST_REACH": 1, "JOB_BYTES": 9000, "FETCHED_AHEAD_FROM": 0, "PARALLEL_BYTES": 50_000}.items():
+        monkeypatch.setattr(encoding, name, value)
+    windows = corpus_of(write(tmp_path / "a.txt", prose(0, 20_000).encode()), 32).train
+    ids = CachedIds(windows, TINY_BPE, 3, expected, cache)
+    assert (len(ids.numbers) == len(windows)) == whole
+    for skip in (0, 1000, len(windows) - 5):
+        texts = list(islice(windows.shuffled(3, skip), 1500))
+        found = [(each.size, each.ids.tolist()) for each in islice(ids.stream(skip), 1500)]
+        assert found == [(len(text), each.tolist()) for text, each in zip(texts, TINY_BPE.encode(texts), strict=True)]
+        assert [each.ids.tobytes() for each in islice(as_bytes(windows, 3, skip), 1500)] == texts
+    monkeypatch.setattr(TINY_BPE, "encode", None)
+    assert len(list(islice(CachedIds(windows, TINY_BPE, 3, expected, cache).stream(0), 500))) == 500

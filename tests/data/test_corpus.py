@@ -1,0 +1,160 @@
+import hashlib
+import random
+from itertools import groupby, islice
+
+import pytest
+
+from hchunk import HchunkError
+from hchunk.config_file import read_config
+from hchunk.data import arrays, overlap
+from hchunk.data.windows import pieces
+from tests.data.helpers import corpus_of, write, write_records
+from tests.helpers import prose, write_jsonl
+
+
+def plain_split(texts, max_bytes):
+    """The split that docs/fairness.md describes, with everything in memory."""
+
+    def draw(parts, min_count):
+        chosen, size = set(), 0
+        for text in sorted((text for each in parts for text in each), key=lambda text: hashlib.sha256(text).digest()):
+            if size >= target and len(chosen) >= min_count:
+                break
+            chosen.add(text)
+            size += len(text)
+        return chosen
+
+    target, parts = min(max_bytes, int(sum(map(len, texts)) * 0.05)), [[text] for text in texts]
+    chosen = draw(parts, 10)
+    if len(chosen) < 10 or sum(len(text) for text in texts if text in chosen) > 3 * target:
+        parts = [pieces(text, max(target // 20, 64)) for text in texts]
+        chosen = draw(parts, 1)
+    runs = [(held, b"".join(run)) for each in parts for held, run in groupby(each, chosen.__contains__)]
+    return [[text for held, text in runs if held == side] for side in (False, True)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_split_is_that_of_a_plain_loop_whatever_the_slab(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(arrays, "SLAB", 17)
+    draw = random.Random(seed)
+    count = [1, 3, 30, 400][seed % 4]
+    texts = [prose(draw.randrange(2 * count), draw.choice([3, 6000 // count])) for _ in range(count)] + ["x" * 999]
+    max_bytes = draw.choice([300, 10**9])
+    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", texts), holdout_bytes=max_bytes)
+    found = [list(split.documents) for split in (corpus.train, corpus.validation)]
+    assert found == plain_split([text.encode() for text in texts], max_bytes)
+
+
+@pytest.mark.parametrize(("count", "words", "start"), [(300, 40, "22f29e33fb9d0ca7"), (3, 9000, "b068daff73672d25")])
+def test_a_corpus_has_the_hash_that_the_first_release_gave_it(tmp_path, count, words, start):
+    assert corpus_of(write_jsonl(tmp_path / "a.jsonl", [prose(n, words) for n in range(count)])).hash.startswith(start)
+
+
+def test_a_corpus_too_small_to_split_is_an_error(tmp_path):
+    with pytest.raises(HchunkError, match="too little distinct text"):
+        corpus_of(write(tmp_path / "a.txt", b"tiny"))
+
+
+def grouped(tmp_path, sizes):
+    records = [{"text": f"{n} {prose(at, 30)}", "repo": f"r{n}"} for n, size in enumerate(sizes) for at in range(size)]
+    random.Random(0).shuffle(records)
+    corpus = corpus_of(write_records(tmp_path / "a.jsonl", records), group="repo")
+    assert len(corpus.train.documents) + len(corpus.validation.documents) == sum(sizes)
+    train, held = ({int(text.split()[0]) for text in split.documents} for split in (corpus.train, corpus.validation))
+    assert not train & held
+    return corpus, held
+
+
+def test_groups_stay_on_one_side_and_a_huge_one_is_trained_on(tmp_path):
+    corpus, held = grouped(tmp_path, [300] + [3] * 200)
+    assert 0 not in held
+    assert 0.05 <= corpus.validation.total_bytes / corpus.train.total_bytes < 0.06
+    assert set(corpus.validation.documents.group_names(corpus.validation.groups.tolist()).values()) == {
+        f"r{n}" for n in held
+    }
+
+
+def test_of_a_few_large_groups_the_smallest_is_held_out_and_named(tmp_path):
+    corpus, held = grouped(tmp_path, [40, 30, 50])
+    assert held == {1}
+    assert "validation is 1 of 3 groups (r1)" in corpus.warnings[0]
+    with pytest.raises(HchunkError, match='only one group, "r0"'):
+        grouped(tmp_path, [40])
+
+
+def test_weights_are_shares_of_bytes_and_epochs_are_each_sources_own(tmp_path):
+    large = write_jsonl(tmp_path / "large.jsonl", [prose(seed, 200) for seed in range(300)])
+    small = write_records(tmp_path / "small.jsonl", [{"body": prose(seed, 4).upper()} for seed in range(400)])
+    corpus = corpus_of([str(large), {"path": str(small), "weight": 3, "field": "body"}], holdout_bytes=500)
+    for windows in (list(islice(corpus.train.shuffled(0), 9000)), corpus.train.sample(50_000)):
+        assert sum(len(each) for each in windows if each.isupper()) / sum(map(len, windows)) == pytest.approx(
+            0.75, 0.01
+        )
+    sizes = [sum(len(text) for text in corpus.train.documents if text.isupper() == upper) for upper in (False, True)]
+    assert corpus.train.epochs(1e6) == pytest.approx([0.25e6 / sizes[0], 0.75e6 / sizes[1]])
+    held = sum(len(text) for text in corpus.validation.documents if text.isupper())
+    assert held / corpus.validation.total_bytes == pytest.approx(0.75, abs=0.1)
+    with pytest.raises(HchunkError, match="no text left to give its weight to"):
+        corpus_of([str(large), {"path": str(large), "weight": 3}])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=[{path: a, wieght: 2}]", 'data.train.0: unknown key "wieght". A source has: .*weight'),
+        ("data.train=[a, {path: b, weight: 0}]", "data.train.1: weight: should be greater"),
+        ("data.train=[[a]]", "should be a path, or a mapping"),
+        ("data.test={path: a, weight: 2}", "only data.train takes a weight"),
+        ("data.encoding=rot13", "not a text encoding"),
+        ("data.fasta.uper=true", 'Did you mean "upper"'),
+    ],
+)
+def test_a_mistake_in_a_source_is_named(override, message):
+    with pytest.raises(HchunkError, match=message):
+        read_config("quickstart", [override])
+
+
+def test_held_out_documents_that_are_also_trained_on_are_flagged(tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", ["one", "two"])
+    validation = write_jsonl(tmp_path / "validation.jsonl", ["three"])
+    assert not corpus_of(tmp_path / "train.jsonl", validation=validation).warnings
+    (warning,) = corpus_of(tmp_path, validation=validation).warnings
+    assert warning.startswith("1 of 1 validation documents are also in the training text")
+
+
+def test_a_test_file_inside_the_training_folder_is_flagged_also_when_blocks_are_held_out(tmp_path):
+    for seed, name in enumerate(["train.txt", "test.txt"]):
+        (tmp_path / name).write_text(prose(seed, 3000))
+    (warning,) = corpus_of(tmp_path, test=tmp_path / "test.txt").warnings
+    assert warning.startswith("1 of 1 test documents")
+
+
+def dna(draw, size):
+    return "".join(draw.choices("ACGT", k=size))
+
+
+def test_shared_passages_are_found_at_every_offset_and_nothing_else_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(overlap, "SCANNED_AT_ONCE", 40)
+    monkeypatch.setattr(overlap, "JOB_BYTES", 400)
+    draw = random.Random(0)
+    long, short, halves = [dna(draw, 71) for _ in range(64)], dna(draw, 63), [dna(draw, 60), dna(draw, 60)]
+    train = ["".join(f"{'x' * (1 + at % 11)}{each}" for at, each in enumerate([*long, *[short] * 16])), *halves]
+    held = [f"{'y' * (at % 8)}{each}y" for at, each in enumerate([*long, short, "".join(halves)])]
+    held += [train[0][100:150], train[0][150:200]]
+    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", train), validation=write_jsonl(tmp_path / "b.jsonl", held))
+    assert corpus.overlaps == {"validation": {"passages": 64, "bytes": 64 * 64, "bytes_checked": len("".join(held))}}
+    assert "is also in the training text" in corpus.warnings[0]
+
+
+def test_a_long_held_out_text_is_sampled_evenly(tmp_path, monkeypatch):
+    monkeypatch.setattr(overlap, "MOST_CHECKED", 2**17)
+    draw = random.Random(1)
+    held = [dna(draw, 9999) for _ in range(40)]
+    train = write_jsonl(tmp_path / "a.jsonl", ["-".join(held[30:])])
+    found = corpus_of(train, validation=write_jsonl(tmp_path / "b.jsonl", held)).overlaps["validation"]
+    assert (found["bytes_checked"], found["bytes"] / 2**17) == (2**17, pytest.approx(0.25, abs=0.01))
+
+
+def test_text_that_is_split_off_does_not_match_itself(tmp_path):
+    corpus = corpus_of(write(tmp_path / "a.txt", dna(random.Random(2), 100_000).encode()))
+    assert (corpus.overlaps["validation"]["bytes"], corpus.warnings) == (0, [])

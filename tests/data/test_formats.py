@@ -1,0 +1,159 @@
+import csv
+import io
+import json
+import re
+from unittest import mock
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hchunk import HchunkError
+from hchunk.data.formats import fasta, records
+from tests.data.helpers import COMPRESSORS, documents, read, write
+
+TEXTS = ["1999-12-31", "NA", "007", 'a "b",\tc; d\r\n\n e ', "\u2028\x85學\0", "long " * 40_000]
+RECORDS = [{"Id": f"d{n}", "other": n, "Text": text, "lang": "xy"[n % 2]} for n, text in enumerate(TEXTS)]
+
+
+def table(rows, **dialect):
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, rows[0], **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return stream.getvalue().encode()
+
+
+def arrow(rows, writer):
+    stream, content = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with writer(stream, content.schema) as out:
+        out.write_table(content.slice(0, 2))
+        out.write_table(content.slice(2))
+    return stream.getvalue()
+
+
+WRITERS = {
+    "a.jsonl": lambda rows: "\r\n".join(map(json.dumps, rows)).encode(),
+    "lines.json": lambda rows: "\n".join(map(json.dumps, rows)).encode(),
+    "array.json": lambda rows: json.dumps(rows, ensure_ascii=False).encode("utf-8-sig"),
+    "pretty.json": lambda rows: json.dumps(rows, indent=2).encode(),
+    "objects.json": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows).encode(),
+    "a.csv": table,
+    "excel.csv": lambda rows: b"\xef\xbb\xbf" + table(rows, delimiter=";"),
+    "a.tsv": lambda rows: table(rows, delimiter="\t"),
+    "a.parquet": lambda rows: arrow(rows, pyarrow.parquet.ParquetWriter),
+    "file.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_file),
+    "stream.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_stream),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_in_every_compression_gives_the_same_documents(tmp_path, name):
+    expected = [(record["Id"], record["Text"].encode(), record["lang"]) for record in RECORDS]
+    for suffix, compress in COMPRESSORS.items():
+        notices = []
+        found = documents(
+            write(tmp_path / f"{name}{suffix}", compress(WRITERS[name](RECORDS))), group="lang", notices=notices
+        )
+        assert ([(each.id, each.text, each.group) for each in found], notices) == (expected, [])
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_counts_records_without_text_and_lists_its_fields(tmp_path, name):
+    rows, notices = [{"n": 1, "body": text} for text in ("kept", None, "")], []
+    path = write(tmp_path / name, WRITERS[name](rows))
+    assert read(path, field="body", notices=notices) == [b"kept"]
+    assert notices == [f"{path}: skipped 2 of 3 documents, which had no text."]
+    with pytest.raises(HchunkError, match=r'no field "text" \(it has: n, body\)'):
+        read(path)
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "a.tsv"])
+def test_a_file_that_is_cut_short_is_an_error(tmp_path, name):
+    content = WRITERS[name]([{"n": n, "text": 'a "b", c' * 99} for n in range(5)])
+    with pytest.raises(HchunkError, match=name):
+        read(write(tmp_path / name, content[:-303]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts", "notice"),
+    [
+        ("a.csv", b"text\nNA\nnull\n\nTRUE\n1.50", ["NA", "null", "TRUE", "1.50"], None),
+        ("a.csv", b'text\na, b\n"c; d"\ntext', ["a, b", "c; d", "text"], None),
+        ("a.csv", b'\r\n n ; TEXT \r\n1;"a;\nb"\r\n\r\n;\r\n2;c,d', ["a;\nb", "c,d"], "skipped 1 of 3"),
+        ("a.csv", b"n,text\r1,a\r2,b,\r", ["a", "b"], None),
+        ("a.csv", b"sep=;\nn;text\n1;a", ["a"], None),
+        ("a.csv", b"My export,\n\nn,text\n1,a", ["a"], "skipped 1 lines above"),
+        ("a.csv", b"n,text\n1,a\nn,text\n2,b", ["a", "b"], "repeat their table's header"),
+        ("a.csv", b"text,n\na\nb,2", ["a", "b"], "1 rows have fewer cells"),
+        ("a.tsv", b'n\ttext\n1\t"Oh," I said\n2\t"open\n3\tx "y"', ['"Oh," I said', '"open', 'x "y"'], "2 rows have q"),
+        ("a.json", b' ["a", "b"]\n[] [{"text": "c"}]', ["a", "b", "c"], None),
+        ("a.jsonl", b'{"text": "a", "m": 1}\n{"m": {"k": []}, "text": "b", "more": true}', ["a", "b"], None),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content, texts, notice):
+    notices = []
+    assert read(write(tmp_path / name, content), notices=notices) == [text.encode() for text in texts]
+    assert [notice in each for each in notices] == ([True] if notice else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b'n,text\n1,"a\nb"\n2,c, d', "line 4: has 3 cells, and the header 2"),
+        ("a.csv", b"n,kind,body\n1,text,a", r"it has: n, kind, body\)"),
+        ("a.csv", b"n,text\n1,caf\xe9", r"not UTF-8 .* data\.encoding"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": b}]', "line 3: not valid JSON"),
+        ("a.json", b'[{"text": "a"}', "ends inside an array"),
+        ("a.json", b'[{"text": "a"}, {"text": ["b"]}]', "record 2: .* type list, not a string"),
+        ("a.json", b"[" * 100_000, "not valid JSON"),
+        ("a.parquet", WRITERS["a.parquet"]([{"text": 7}]), "row 1: .* type int, not a string"),
+        ("a.arrow", b"text", "a.arrow: .* not Arrow"),
+        ("a.fa", b"ACGT\n>one\nA", "not FASTA"),
+        ("a.fa", b">one\nAC>two\nGT", "needs a line of its own"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(HchunkError, match=message):
+        read(write(tmp_path / name, content))
+
+
+def test_columns_may_be_binary_encoded_or_nested(tmp_path):
+    columns = {"raw": [b"\xff\0"], "coded": pyarrow.array(["b"]).dictionary_encode(), "meta": [{"text": "c"}]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert [read(tmp_path, field=field) for field in ("raw", "coded", "meta.text")] == [[b"\xff\0"], [b"b"], [b"c"]]
+
+
+@given(st.lists(st.text(min_size=1), min_size=1), st.sampled_from([None, 1]))
+@settings(max_examples=40)
+def test_a_json_array_may_be_cut_into_blocks_anywhere(tmp_path_factory, texts, indent):
+    content = json.dumps([{"n": -1.5e-7, "text": text, "ok": False} for text in texts], indent=indent)
+    with mock.patch.object(records, "BLOCK", 3):
+        assert read(write(tmp_path_factory.getbasetemp() / "a.json", content.encode())) == [t.encode() for t in texts]
+
+
+def test_fasta_gives_its_letters_under_their_names(tmp_path):
+    path = write(tmp_path / "a.fa", b"\xef\xbb\xbf; about\r\n>chr1 a > b\r\nACgt\r\n\r\nNNnA N\r\n>empty\r>chr2\nTT")
+    notices = []
+    found = [(each.id, each.text, each.group) for each in documents(path, group="chromosome", notices=notices)]
+    assert found == [("chr1", b"ACgtNNnAN", "chr1"), ("chr2", b"TT", "chr2")]
+    found = documents(path, fasta={"upper": True, "split_at_n": 2}, notices=notices)
+    assert [(each.id, each.text) for each in found] == [("chr1:0", b"ACGT"), ("chr1:7", b"AN"), ("chr2:0", b"TT")]
+    assert [each.split(": ")[1][:19] for each in notices] == [
+        "skipped 1 of 3 docu",
+        "skipped 1 of 4 docu",
+        "left out 3 bases in",
+    ]
+
+
+@given(st.text("ANn", max_size=60), st.integers(1, 5), st.integers(1, 30))
+def test_runs_of_n_are_found_across_lines_and_blocks(tmp_path_factory, letters, least, width):
+    lines = [letters[at : at + width] for at in range(0, len(letters), width)]
+    path = write(tmp_path_factory.getbasetemp() / "a.fa", "\n".join([">s", *lines, ">t", "C"]).encode())
+    masked = re.sub(f"[Nn]{{{least},}}", lambda gap: " " * len(gap[0]), letters)
+    with mock.patch.object(fasta, "BLOCK", 4):
+        found = [(each.id, each.text.decode()) for each in documents(path, fasta={"split_at_n": least})]
+    assert found == [*((f"s:{each.start()}", each[0]) for each in re.finditer(r"\S+", masked)), ("t:0", "C")]

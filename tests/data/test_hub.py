@@ -1,0 +1,95 @@
+import datasets
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from hchunk import HchunkError
+from hchunk.data import hub
+from hchunk.data.sources import absolute
+from tests.data.helpers import corpus_of, read, write, write_records
+from tests.helpers import prose
+
+CARD = b"""---
+configs:
+- config_name: de
+  data_files:
+  - {split: train, path: de/train-*}
+  - {split: test, path: de/held.jsonl}
+- config_name: fr
+  data_files: fr/*.jsonl
+---
+A data set.
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write(tmp_path / "set/README.md", CARD)
+    for name, text in {"de/train-0": "2020-01-01", "de/train-1": "zwei\r\n", "de/held": "drei", "fr/a": "un"}.items():
+        write_records(tmp_path / f"set/{name}.jsonl", [{"text": text}])
+    return tmp_path / "set"
+
+
+def test_a_name_a_config_and_a_split_choose_the_files(folder, monkeypatch):
+    assert read(f"hub:{folder}:de") == [b"2020-01-01", b"zwei\r\n"]
+    assert read(f"hub:{folder}:de:test") == [b"drei"]
+    assert read(f"hub:{folder}:de", max_bytes=12) == [b"2020-01-01", b"zw"]
+    monkeypatch.chdir(folder.parent)
+    assert absolute("hub:set:fr") == f"hub:{folder}:fr"
+    assert read("hub:set:fr") == [b"un"]
+
+
+def test_a_data_set_with_no_card_is_split_by_its_file_names_and_a_new_file_is_noticed(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train-00000-of-00002", "test-00000-of-00001", "train-00001-of-00002"):
+        pyarrow.parquet.write_table(pyarrow.table({"text": [name]}), tmp_path / f"data/{name}.parquet")
+        found = read(f"hub:{tmp_path}")
+    assert found == [b"train-00000-of-00002", b"train-00001-of-00002"]
+    assert read(f"hub:{tmp_path}::test") == [b"test-00000-of-00001"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("", "de.*fr"),
+        (":es", "de.*fr"),
+        (":de:dev", r"it has: train, test\)"),
+        ("-gone", "no such folder"),
+        (":::", "write"),
+    ],
+)
+def test_a_wrong_name_lists_the_choices(folder, ending, message):
+    with pytest.raises(HchunkError, match=message):
+        read(f"hub:{folder}{ending}")
+
+
+def test_remote_files_are_fetched_only_up_to_max_bytes_and_then_work_offline(monkeypatch):
+    remote, addresses = fsspec.filesystem("memory"), [f"memory://set@commit/{n}.parquet" for n in range(2)]
+    texts = [prose(seed, 20) for seed in range(300)]
+    with remote.open(addresses[0], "wb") as stream:  # The second does not exist.
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), stream, row_group_size=50)
+    monkeypatch.setattr(hub, "_ask", lambda name: addresses)
+    online = corpus_of("hub:owner/set", max_bytes=20_000)
+    assert online.train.total_bytes + online.validation.total_bytes == 20_000
+
+    def offline(name):
+        raise HchunkError("No network.")
+
+    remote.rm(addresses[0])
+    monkeypatch.setattr(hub, "_ask", offline)
+    assert corpus_of("hub:owner/set", max_bytes=20_000).hash == online.hash
+    with pytest.raises(HchunkError, match="No network"):
+        corpus_of("hub:owner/other")
+
+
+def test_a_saved_folder_gives_its_rows_and_its_splits_are_never_mixed(tmp_path):
+    rows = datasets.Dataset.from_dict({"text": ["a", "b\0", "c"]})
+    datasets.DatasetDict({"train": rows, "test": rows}).save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path / "train").map(lambda row: {"text": "a leftover in the folder"})
+    assert read(tmp_path / "train") == [b"a", b"b\0", b"c"]
+    with pytest.raises(HchunkError, match="holds the splits train, test"):
+        read(tmp_path)
+    next(tmp_path.glob("train/data-00001*")).unlink()
+    with pytest.raises(HchunkError, match=r"data-00001.*is missing"):
+        read(tmp_path / "train")
