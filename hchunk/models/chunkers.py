@@ -15,6 +15,8 @@ from hchunk.tokenizers import Ids
 # A histogram of entropy rises stands in for their quantile, since it adds up over micro-batches and processes.
 # Its bins are 2% wide, on both sides of zero, from FINEST nats to beyond the ln(256) that a rise can reach.
 BINS, BINS_PER_E_FOLD, FINEST = 1024, 50, 1e-3
+# In nats. In the first steps every rise is close to zero, and with a sharp threshold, rounding would pick the targets.
+RAMP = 0.01
 
 
 class Chunker(nn.Module):
@@ -105,7 +107,8 @@ class Learned(Stride):
     def loss(self, chunks: Chunks, rise: Tensor, deeper: Tensor) -> Tensor:
         n, f, p = self.target, self.share, chunks.p
         ratio = n / (n - 1) * ((n - 1) * f * p + (1 - f) * (1 - p))
-        guidance = -(torch.where(rise > self.threshold, p, 1 - p) + 1e-4).log()
+        wanted = ((rise - self.threshold) / RAMP + 0.5).clamp(0, 1)
+        guidance = -wanted * (p + 1e-4).log() - (1 - wanted) * (1 - p + 1e-4).log()
         own = (self.config.ratio_weight * ratio + self.config.guidance * guidance) * chunks.outer.real
         # The next stage has a share f of the positions, and its mean should weigh as much as this one's.
         return own.sum() + deeper / f
