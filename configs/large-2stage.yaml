@@ -4,7 +4,8 @@ data:
   train: builtin:stdlib
 flops: 6e20
 context: 8192
-training: {batch_size: 4, muon_lr: 0.005, adamw_lr: 0.001}
+# With a much smaller batch, Muon's own matrix products would rival the model's.
+training: {batch_size: 256, micro_batch: 4, muon_lr: 0.005, adamw_lr: 0.001}
 arms:
   bpe:
     tokenizer: {kind: bpe, vocab_size: 50257}

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from hchunk.api.preparation import plan as plan
     from hchunk.api.preparation import prepare as prepare
     from hchunk.api.run import train as train
+    from hchunk.bench.suite import benchmark as benchmark
     from hchunk.evaluation.scoring import Score as Score
 
 _MODULES = {
     "Model": "api.model",
     "Score": "evaluation.scoring",
+    "benchmark": "bench.suite",
     "evaluate": "api.evaluation",
     "export_boundaries": "api.model",
     "load": "api.model",

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import Config, Json, Overrides
+from hchunk.report.bench_tables import sections
+from hchunk.report.text import printable
 
 app = typer.Typer()
 
@@ -36,3 +38,24 @@ def plan(config: Config, overrides: Overrides = None, as_json: Json = False) -> 
         print(json.dumps(summary, indent=2))
     else:
         terminal.show_plan(summary)
+
+
+@app.command()
+def bench(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[CONFIG] [KEY=VALUE]...", help="By default `small` on a GPU, and `quickstart` on a CPU."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time each arm's training steps, and each kernel."""
+    overrides = list(arguments or ())
+    config = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()) else None
+    with terminal.session():
+        figures = hchunk.benchmark(config, overrides)
+    if as_json:
+        print(json.dumps(figures, indent=2))
+        return
+    for heading, rows in sections(figures):
+        print(printable(heading))
+        terminal.show_table(rows)

@@ -34,6 +34,10 @@ def pick_precision(name: str, device: torch.device) -> str:
     return name if name != "auto" else "bfloat16" if fast_gpu(device) else "float32"
 
 
+def pick_compile(choice: bool | None, device: torch.device) -> bool:
+    return fast_gpu(device) if choice is None else choice
+
+
 def describe(device: torch.device) -> dict[str, Any]:
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",

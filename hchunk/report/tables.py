@@ -16,7 +16,9 @@ def size(count: int) -> str:
     return f"{count / scale:,.1f} {unit}"
 
 
-ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+Rows = dict[str, tuple[str, Callable[[Any], str]]]
+
+ROWS: Rows = {
     "bits_per_byte": ("bits per byte", "{:.4f}".format),
     "bytes_scored": ("bytes scored", "{:,}".format),
     "layout": ("layout", str),
@@ -36,10 +38,10 @@ ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def table(arms: dict[str, dict[str, Any]]) -> list[list[str]]:
+def table(arms: dict[str, dict[str, Any]], shown: Rows = ROWS) -> list[list[str]]:
     """A header, then a row for each figure that some arm has. Arms are the columns."""
     rows = [["", *arms]]
-    for key, (label, show) in ROWS.items():
+    for key, (label, show) in shown.items():
         values = [arm.get(key) for arm in arms.values()]
         if any(value is not None for value in values):
             rows.append([label, *("" if value is None else show(value) for value in values)])

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hchunk.config import Config
 from hchunk.evaluation.scoring import Floats
-from hchunk.kernels.backend import fast_gpu, uses_flash, uses_triton
-from hchunk.models.devices import pick_precision
+from hchunk.kernels.backend import uses_flash, uses_triton
+from hchunk.models.devices import pick_compile, pick_precision
 from hchunk.models.folder import Reader
 from hchunk.models.sequences import PADDING, Capacity, pack
 from hchunk.tokenizers import Ids
@@ -48,7 +48,7 @@ class Learner:
         self.settings = config.training_of(reader.arm)
         self.bfloat16 = pick_precision(config.precision, device) == "bfloat16"
         self.objective = Objective(reader.network)
-        self.compiled = fast_gpu(device) if config.compile is None else config.compile
+        self.compiled = pick_compile(config.compile, device)
         if self.compiled:
             compile_regions(self.objective)
         if self.settings.activation_checkpointing:

@@ -1,0 +1,105 @@
+"""Whole training steps of one arm, on the run's own windows."""
+
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import profile
+
+from hchunk.bench.timing import seconds
+from hchunk.data.windows import batched
+from hchunk.models.chunkers import Learned
+from hchunk.models.sequences import Sequences
+from hchunk.training.learner import Learner, Outcome
+from hchunk.training.loop import initial_reader
+from hchunk.training.planning import Plan
+from hchunk.training.team import Team
+
+SECONDS = 4.0  # of warming up, and again of timing, once each has LEAST_STEPS
+LEAST_STEPS = 3
+SCHEDULE = 0.01
+PROFILE_ROWS = 8
+
+
+class HeldRouter(Learned):
+    """A new router is far off its rate for a hundred steps. This one does the same work, and starts chunks on it."""
+
+    def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
+        return super().forward(h, sequences) / 4 + 0.7 * self.rule(sequences)
+
+
+def time_arm(plan: Plan, name: str, device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    started, reader = time.perf_counter(), initial_reader(plan, name)
+    for level, stage in enumerate(list(reader.network.stages())):
+        if isinstance(stage.chunker, Learned):
+            stage.chunker = HeldRouter(reader.arm, level)
+    learner = Learner(plan.config, reader, Team(device))
+    with closing(plan.stream(name, 0)) as stream:
+        batches = batched(stream, plan.batch_bytes(name), lambda window: window.size)
+
+        def step() -> tuple[float, int, Outcome]:
+            windows, before = next(batches), time.perf_counter()
+            outcome = learner.step(windows, SCHEDULE)
+            learner.wait()
+            return time.perf_counter() - before, sum(window.size for window in windows), outcome
+
+        step()
+        first_step = time.perf_counter() - started
+        _repeat(step)
+        timed = _repeat(step)
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces itself on standard error.
+        with profile(profile_memory=device.type == "cpu") as profiled:
+            step()
+    step_seconds = statistics.median(each for each, _, _ in timed)
+    flops = statistics.median(outcome.flops / each for each, _, outcome in timed)
+    return {
+        "layout": str(reader.arm.layout),
+        "bytes_per_unit": sum(size for _, size, _ in timed) / sum(outcome.positions[-1] for _, _, outcome in timed),
+        "step_ms": 1000 * step_seconds,
+        "optimizer_ms": 1000 * seconds(lambda: learner.updates(torch.tensor([0.0, 1.0])), device, captured=False),
+        "bytes_per_second": statistics.median(size / each for each, size, _ in timed),
+        "flops_per_second": flops,
+        "peak_memory": _peak_memory(learner, profiled),
+        "first_step_seconds": first_step,
+        "profile": _shares(profiled, device),
+    }
+
+
+def _repeat(step: Callable[[], tuple[float, int, Outcome]]) -> list[tuple[float, int, Outcome]]:
+    taken = [step() for _ in range(LEAST_STEPS)]
+    while sum(each for each, _, _ in taken) < SECONDS:
+        taken.append(step())
+    return taken
+
+
+def _peak_memory(learner: Learner, profiled: Any) -> int:
+    """Of tensors. A CPU keeps no such count: there it is what stays between steps, and the most that one step adds."""
+    if learner.team.device.type == "cuda":
+        return torch.cuda.max_memory_allocated(learner.team.device)
+    moments = [
+        each for optimizer in learner.optimizers for state in optimizer.state.values() for each in state.values()
+    ]
+    weights = list(learner.objective.parameters())
+    kept = sum(each.nbytes for each in [*weights, *moments, *(weight.grad for weight in weights)] if each is not None)
+    events = sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return kept + max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+
+
+def _shares(profiled: Any, device: torch.device) -> dict[str, float]:
+    """The GPU's kernels, or the CPU's operators, that take the most of a step."""
+    spent: Counter[str] = Counter()
+    for each in profiled.key_averages():
+        if device.type == "cpu":
+            spent[each.key] += each.self_cpu_time_total
+        elif each.device_type.name == "CUDA":
+            spent[each.key[:60]] += each.self_device_time_total
+    return {key: microseconds / spent.total() for key, microseconds in spent.most_common(PROFILE_ROWS)}

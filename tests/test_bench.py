@@ -1,0 +1,72 @@
+"""The benchmark's bookkeeping. No test depends on how long anything takes."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from hchunk import HchunkError
+from hchunk.bench import operations, steps, timing
+from hchunk.bench.cases import CASES, Case, Sizes
+from hchunk.bench.dense import Dense
+from hchunk.cli import app
+from hchunk.models.blocks.base import Shape
+from hchunk.models.sequences import pack
+from hchunk.report.bench_tables import sections
+from tests.helpers import arm_keys, random_reader
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(timing, "SECONDS", 0)
+    monkeypatch.setattr(timing, "LEAST_REPEATS", 1)
+    monkeypatch.setattr(steps, "SECONDS", 0)
+
+
+@pytest.mark.parametrize("keys", [["compile=false"], pytest.param(["device=cuda"], marks=pytest.mark.gpu)], ids=str)
+def test_bench_reports_every_arm_and_kernel(config, keys):
+    done = CliRunner().invoke(app, ["bench", str(config), *keys, "arms.hnet.chunker.bytes_per_chunk=4", "--json"])
+    assert done.exit_code == 0, done.output
+    figures = json.loads(done.stdout)
+    bpe, hnet = figures["arms"].values()
+    assert hnet["bytes_per_unit"] == pytest.approx(4, rel=0.06)
+    assert hnet["time_over_first"] == bpe["flops_per_second"] / hnet["flops_per_second"]
+    # The weights, their gradients and two moments of the n-gram table alone.
+    assert hnet["peak_memory"] > 4 * 4 * 2048 * 16
+    assert 0.2 < sum(hnet["profile"].values()) <= 1
+    assert "speed_over_dense" in bpe
+    assert list(figures["kernels"]) == list(CASES)
+    assert all((each["kernel_ms"] is None) == ("compile=false" in keys) for each in figures["kernels"].values())
+    (_, arms), (_, kernels), *profiles = sections(figures)
+    assert (arms[0], kernels[0][1:], len(profiles)) == (["", "bpe", "hnet"], list(CASES), 2)
+
+
+@pytest.mark.parametrize("fault", [lambda x: x * torch.nan, lambda x: x.detach() + 1.01 * (x - x.detach())])
+def test_a_kernel_with_a_wrong_result_or_gradient_is_not_timed(fault, monkeypatch):
+    monkeypatch.setattr(operations, "uses_triton", lambda device: True)
+    monkeypatch.setitem(CASES, "route", lambda _: Case(fault, torch.clone, (torch.rand(9, requires_grad=True),), 64))
+    with pytest.raises(HchunkError, match=r"The route kernel is wrong .* HCHUNK_KERNELS=reference"):
+        operations.time_operation("route", Sizes(9, 9, 8, 8, 2, torch.float32, torch.device("cpu")), compiled=False)
+
+
+def test_the_dense_transformer_computes_what_the_token_arm_computes():
+    reader = random_reader(**arm_keys("T", 0, ngrams=[], heads=[2]))
+    network, dense = reader.network, Dense(Shape.of(reader.arm, 0), 1, 256, 10)
+    (block,), (twin,) = network.stage.stack.blocks, dense.blocks
+    attention, mlp = block.layers
+    for target, sources in [
+        (dense.norm, [network.stage.stack.norm]),
+        (dense.head, [network.head]),
+        (twin.attention_norm, block.norms[:1]),
+        (twin.mlp_norm, block.norms[1:]),
+        (twin.qkv, [attention.query, attention.key, attention.value]),
+        (twin.attention_out, [attention.out]),
+        (twin.gate_and_up, [mlp.gate, mlp.up]),
+        (twin.mlp_out, [mlp.out]),
+    ]:
+        target.weight.data = torch.cat([each.weight.data for each in sources])
+    dense.embedding.weight.data = network.embedding.units.data.roll(-1, 0)  # The start symbol's row goes last.
+    ids = torch.randint(256, (3, 10))
+    ours = torch.nn.functional.cross_entropy(network(pack(ids.numpy())).logits, ids.flatten())
+    torch.testing.assert_close(dense(torch.nn.functional.pad(ids, (1, 0), value=256)), ours)
