@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import jit, launch, strips, tl, uses_triton
-from .recurrence import delay
 
 TAPS = 4
 STRIP = 32
@@ -29,11 +28,10 @@ def reference(x: Tensor, taps: Tensor, position: Tensor, gated: bool) -> Tensor:
         value, gate_in, gate_out = x.chunk(3, dim=1)
         x = gate_in * value
     inside = (position > 0).to(x.dtype)[:, None]
-    now, *earlier = taps.to(x.dtype)
-    y = x * now
-    for tap in earlier:
-        x = delay(x, 1) * inside
-        y = torch.addcmul(y, x, tap)
+    *later, oldest = taps.to(x.dtype)
+    y = x * oldest
+    for tap in reversed(later):
+        y = torch.addcmul(x * tap, y.roll(1, 0), inside)
     return gate_out * y if gated else F.silu(y)
 
 

@@ -10,10 +10,13 @@ def delay(x: Tensor, steps: int) -> Tensor:
 
 
 def recurrence(values: Tensor, carry: Tensor, reach: int) -> Tensor:
-    """`s[t] = values[t] + carry[t] * s[t-1]` along the first axis, over at least the last `reach` terms."""
+    """`s[t] = values[t] + carry[t] * s[t-1]` along the first axis, over at least the last `reach` terms.
+
+    `carry[0]` is 0, so that nothing wraps around.
+    """
     covered = 1
     while covered < reach:
-        values = torch.addcmul(values, carry, delay(values, covered))
-        carry = carry * delay(carry, covered)
+        values = torch.addcmul(values, carry, values.roll(covered, 0))
+        carry = carry * carry.roll(covered, 0)
         covered *= 2
     return values

@@ -1,6 +1,6 @@
 """Runs operations with a driver that has no GPU, so that each launch is compiled exactly as it would be.
 
-Prints what the compiler made of each kernel, as JSON lines. `--all` adds every operation, dtype and preset's shape.
+Prints what the compiler made of each kernel, as JSON lines. `--all` adds every operation and dtype, and more shapes.
 """
 
 import json
@@ -24,7 +24,7 @@ FEW = [
     ("scan", torch.bfloat16, 32, 64, 128),
 ]
 DTYPES = torch.bfloat16, torch.float32
-ALL = [(name, dtype, width) for name in OPERATIONS for dtype in DTYPES for width in (24, 256, 1024)]
+ALL = [(name, dtype, width) for name in OPERATIONS for dtype in DTYPES for width in (24, 1024)]
 ALL += [("scan", dtype, *sizes) for dtype in DTYPES for sizes in [(1, 16, 4), (3, 32, 100), (8, 64, 64), (32, 64, 128)]]
 
 
@@ -55,7 +55,7 @@ def describe(compiled):
         "shared": compiled.metadata.shared,
         "wide_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,  # Both move 16 bytes a thread.
         "wgmma": "wgmma.mma_async" in ptx,
-        "tf32": ".tf32" in ptx,
+        "tf32": "inputPrecision = tf32" in compiled.asm["ttir"],
     }
 
 

@@ -65,6 +65,7 @@ def test_an_overflow_stays_in_bounds(name, device):
     assert torch.autograd.grad(out.sum(), x)[0].isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:aten..where")  # torch's own, for any compiled `where` on meta tensors.
 def test_the_fast_path_is_one_graph_for_all_sizes_and_reads_no_values(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("HCHUNK_KERNELS", "triton")

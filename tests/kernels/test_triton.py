@@ -178,6 +178,7 @@ def test_kernels_compile_ahead_of_time():
     for report in reports:
         assert report["shared"] <= 99 * 1024, report  # The least of any supported card: sm_86 and sm_89.
         assert report["wide_loads"], report
+        assert not report["tf32"], report
         if report["target"] == "sm_90a":
             assert report["spilled"] == 0, report
             assert report["wgmma"] == report["kernel"].startswith("scan"), report
