@@ -76,6 +76,10 @@ def read_config(source: PathLike, overrides: Iterable[str] = ()) -> Config:
     tree = _parse(read_bounded(path, MOST_BYTES), str(source))
     if not isinstance(tree, dict):
         raise HchunkError(f"{source}: a config is a YAML mapping with the keys data, flops and arms.")
+    return validate(Config, overridden(tree, overrides), str(source))
+
+
+def overridden(tree: Any, overrides: Iterable[str]) -> Any:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
@@ -83,7 +87,7 @@ def read_config(source: PathLike, overrides: Iterable[str] = ()) -> Config:
         # Anything else is taken as it stands: YAML would stumble over `*.txt`, and cut `books #2` short.
         structured = value in ("", "null") or value[0] in "[{'\""
         tree = _assign(tree, key.split("."), _parse(value, override) if structured else value)
-    return validate(Config, tree, str(source))
+    return tree
 
 
 def to_yaml(config: Config) -> str:

@@ -22,7 +22,8 @@ def test_a_path_in_an_override_is_taken_as_it_stands(config, path):
 
 @pytest.mark.parametrize("preset", presets())
 def test_a_saved_config_reads_back_the_same(preset, tmp_path):
-    read = read_config(preset, ["arms.hnet.training.muon_lr=0.01", "data.field='null'"])
+    last = list(read_config(preset).arms)[-1]
+    read = read_config(preset, [f"arms.{last}.training.muon_lr=0.01", "data.field='null'"])
     (tmp_path / "saved.yaml").write_text(to_yaml(read))
     assert read_config(tmp_path / "saved.yaml").model_dump() == read.model_dump()
 

@@ -77,11 +77,19 @@ def score_batch(reader: Reader, batch: list[Ids], precision: str) -> tuple[Float
     return nats.cpu().double().numpy() / math.log(2), output.levels
 
 
+def score_windows(reader: Reader, windows: Iterable[bytes], precision: str) -> Iterator[Score]:
+    for batch in encoded_batches(reader, windows):
+        bits, levels = score_batch(reader, batch, precision)
+        for ids, own in zip(batch, np.split(bits, levels[0].cumsum()[:-1]), strict=True):
+            firsts, ends = reader.tokenizer.units(ids)
+            yield Score(np.add.reduceat(own, firsts), ends)
+
+
 def score_text(reader: Reader, text: bytes, precision: str = "float32") -> Score:
     bits, sizes = [np.zeros(0)], [np.zeros(0, dtype=np.int64)]
-    for batch in encoded_batches(reader, pieces(text, reader.network.context)):
-        bits.append(score_batch(reader, batch, precision)[0])
-        sizes.append(reader.tokenizer.sizes[np.concatenate(batch)])
+    for score in score_windows(reader, pieces(text, reader.network.context), precision):
+        bits.append(score.bits)
+        sizes.append(np.diff(score.ends, prepend=0))
     return Score(np.concatenate(bits), np.concatenate(sizes).cumsum())
 
 
@@ -91,7 +99,7 @@ def tally(reader: Reader, windows: Iterable[bytes], precision: str = "float32") 
     for batch in encoded_batches(reader, windows):
         units, levels = score_batch(reader, batch, precision)
         bits.append(np.add.reduceat(units, levels[0].cumsum() - levels[0]))
-        scored += int(reader.tokenizer.sizes[np.concatenate(batch)].sum())
+        scored += sum(int(reader.tokenizer.ends(ids)[-1]) for ids in batch)
         positions += [lengths.sum() for lengths in levels]
         innermost.append(levels[-1])
     return Tally(np.concatenate(bits), scored, positions.tolist(), np.concatenate(innermost))

@@ -35,11 +35,11 @@ class Reader:
     def build(cls, arm: ArmConfig, bpe: Subwords, context: int, device: torch.device | str) -> "Reader":
         if bpe.loses:
             raise HchunkError(
-                f"this tokenizer loses bytes, so its bits per byte would be too low: {bpe.loses}. "
-                "Try byte_fallback: true, or study it with `hchunk tokenizer compare`."
+                f"its tokenizer loses bytes, so its bits per byte would be too low: {bpe.loses}. "
+                "Try tokenizer.byte_fallback=true, or study it with `hchunk tokenizer compare`."
             )
         with torch.device(device):
-            return cls(arm, Network(arm, (bpe if arm.tokenizer else BYTES).vocab_size, context), bpe)
+            return cls(arm, Network(arm, bpe if arm.tokenizer else BYTES, context), bpe)
 
     @property
     def tokenizer(self) -> Tokenizer:

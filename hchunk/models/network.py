@@ -10,7 +10,7 @@ from hchunk.models.blocks.base import Linear
 from hchunk.models.embedding import Embedding
 from hchunk.models.sequences import START, Capacity, Chunks, Sequences
 from hchunk.models.stage import Stage, build_stage
-from hchunk.tokenizers import Ids
+from hchunk.tokenizers import Ids, Tokenizer
 
 
 class Output(NamedTuple):
@@ -29,12 +29,12 @@ def _levels(sequences: Sequences, chunks: list[Chunks]) -> list[Ids]:
 
 
 class Network(nn.Module):
-    def __init__(self, arm: ArmConfig, vocab_size: int, context: int) -> None:
+    def __init__(self, arm: ArmConfig, tokenizer: Tokenizer, context: int) -> None:
         super().__init__()
-        self.context = context
-        self.embedding = Embedding(vocab_size, arm.width[0], arm.ngrams, arm.ngram_rows)
+        self.context, self.longest = context, tokenizer.most_tokens(context)
+        self.embedding = Embedding(tokenizer.vocab_size, arm.width[0], arm.ngrams, arm.ngram_rows)
         self.stage = build_stage(arm)
-        self.head = Linear(arm.width[0], vocab_size, zero=True)
+        self.head = Linear(arm.width[0], tokenizer.vocab_size, zero=True)
 
     def forward(self, ids: Tensor) -> Output:
         """ids: [T], as `pack` lays them out"""
@@ -74,4 +74,4 @@ class Network(nn.Module):
         return 3 * (self.stage.flops(levels) + self.head.flops(levels[0]))
 
     def _sequences(self, ids: Tensor, most: int | None = None) -> Sequences:
-        return Sequences.of(ids, ids == START, self.context + 1, most)
+        return Sequences.of(ids, ids == START, self.longest, most)

@@ -5,6 +5,4 @@ from hchunk.tokenizers.making import identity, make_tokenizer
 from hchunk.tokenizers.sources import load_tokenizer
 from hchunk.tokenizers.subwords import Subwords
 
-BPE = Subwords
-
-__all__ = ["BPE", "Bytes", "Ids", "Subwords", "Tokenizer", "identity", "load_tokenizer", "make_tokenizer"]
+__all__ = ["Bytes", "Ids", "Subwords", "Tokenizer", "identity", "load_tokenizer", "make_tokenizer"]

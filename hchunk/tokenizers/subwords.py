@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, groupby, tee
 
 import numpy as np
 import tokenizers
@@ -25,6 +25,13 @@ _PROBES = [b"a", b" a", b"a  b \n\n\tc\r\n ", b"x" * 600, bytes(range(256)), "É
 def runs(text: bytes, strays: re.Pattern[str] = _NOT_UTF_8) -> list[str]:
     """What the library can read at the even places, and the rest between them, with bytes as lone surrogates."""
     return strays.split(text.decode("utf-8", "surrogateescape"))
+
+
+def _batches(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Of about a megabyte, since the library takes a hundred times that to encode one."""
+    texts, sizes = tee(texts)
+    for _, batch in groupby(zip(accumulate(map(len, sizes)), texts, strict=True), lambda each: each[0] >> 20):
+        yield [text for _, text in batch]
 
 
 class Subwords(Tokenizer):
@@ -74,13 +81,6 @@ class Subwords(Tokenizer):
 
     def __reduce__(self) -> tuple[type["Subwords"], tuple[Spec]]:
         return Subwords, (self.spec,)
-
-    @staticmethod
-    def train(texts: Iterable[bytes], vocab_size: int) -> "Subwords":
-        from hchunk.config import TokenizerConfig
-        from hchunk.tokenizers.making import make_tokenizer
-
-        return make_tokenizer(TokenizerConfig(vocab_size=vocab_size), texts)
 
     @property
     def spec(self) -> Spec:
@@ -148,8 +148,8 @@ class Subwords(Tokenizer):
 
     def counts(self, texts: Iterable[bytes]) -> tuple[Ids, int]:
         """How often each token is used, and how often the text held something that has no token."""
-        counts, texts = np.zeros(self.vocab_size + 1, dtype=np.int64), iter(texts)
-        while batch := list(islice(texts, 256)):
+        counts = np.zeros(self.vocab_size + 1, dtype=np.int64)
+        for batch in _batches(texts):
             ids = np.concatenate(self._encode_lossily(batch) if self.loses else self.encode(batch))
             counts += np.bincount(ids, minlength=len(counts))
         return counts[:-1], int(counts[-1 if self.unknown is None else self.unknown])

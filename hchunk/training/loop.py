@@ -15,6 +15,7 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import tally
 from hchunk.models.devices import explaining_failures, memory
 from hchunk.models.folder import Reader, save_model
+from hchunk.models.transfer import start_from
 from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, prune
 from hchunk.training.learner import Learner, NotFinite
 from hchunk.training.metrics import Metrics, Row, recording
@@ -50,7 +51,9 @@ def initial_reader(plan: Plan, name: str) -> Reader:
     """Drawn on the CPU, so that a seed gives the same start on every device and in every process."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(plan.config.seed)
-        return Reader.build(plan.config.arms[name], plan.arms[name].reader.bpe, plan.config.context, "cpu")
+        reader = Reader.build(plan.config.arms[name], plan.arms[name].reader.bpe, plan.config.context, "cpu")
+    start_from(reader)
+    return reader
 
 
 def train_arm(plan: Plan, name: str, folder: Path, team: Team) -> None:
