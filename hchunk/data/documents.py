@@ -1,5 +1,6 @@
 """Reads sources as documents, whatever their format."""
 
+import csv
 import lzma
 import os
 import re
@@ -155,6 +156,8 @@ def _read(span: Span, source: Source, notes: Notes, advance: Advance, wants_ids:
             f"{name}: not {source.encoding or 'UTF-8'} ({getattr(error, 'reason', error)}). "
             "Name its encoding with data.encoding or --encoding."
         ) from None
+    except csv.Error as error:
+        raise HchunkError(f"{name}: not a table ({error}).") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         trouble = "decompressed: it is truncated or damaged" if compression and not _is_system(error) else "read"
         raise HchunkError(f"{name}: cannot be {trouble} ({error}).") from error

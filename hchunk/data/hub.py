@@ -5,11 +5,12 @@ import json
 import logging
 import os
 import re
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hchunk.data.cache import Cache, fingerprint
 from hchunk.errors import HchunkError
-from hchunk.files import write_text
 
 log = logging.getLogger("hchunk")
 
@@ -52,7 +53,10 @@ def resolve(name: HubName) -> list[tuple[str, str]]:
     remembered = Cache.shared().root / f"hub-{fingerprint(str(name))}.json"
     try:
         addresses = _ask(name)
-        write_text(remembered, json.dumps(addresses))
+        with suppress(OSError):  # Ranks write this at once, and a cache may be read-only.
+            scratch = remembered.with_suffix(f".{uuid.uuid4().hex}.partial")
+            scratch.write_text(json.dumps(addresses))
+            scratch.replace(remembered)
     except HchunkError as error:
         if not remembered.exists():
             raise

@@ -90,7 +90,8 @@ def _count(train: Documents, held_out: Documents, folder: Path) -> Facts:
 
     keys = np.sort(hashes[whole])
     (folder / "keys").write_bytes(keys)  # type: ignore[arg-type]
-    jobs = (partial(_scan, train, folder / "keys", start) for start in range(0, len(train.text), JOB_BYTES))
+    edges = pairwise([*range(0, len(train.text), JOB_BYTES), len(train.text)])
+    jobs = (partial(_scan, train, folder / "keys", start, stop) for start, stop in edges)
     meter, seen = workers.Meter("looking for held-out passages", len(train.text)), np.zeros(len(keys), bool)
     for found in workers.run(jobs, meter, parallel=len(train.text) > JOB_BYTES):
         seen |= found
@@ -103,9 +104,9 @@ def _count(train: Documents, held_out: Documents, folder: Path) -> Facts:
     return {"passages": int(passages), "bytes": int(covered), "bytes_checked": len(text)}
 
 
-def _scan(train: Documents, path: Path, start: int, advance: workers.Advance) -> NDArray[np.bool_]:
+def _scan(train: Documents, path: Path, start: int, stop: int, advance: workers.Advance) -> NDArray[np.bool_]:
     """Which of the keys in `path` occur inside a training document, in one job's share of the text."""
-    keys, stop = load(path, np.uint64), min(start + JOB_BYTES, len(train.text))
+    keys = load(path, np.uint64)
     bits = min(FILTER_BITS, len(keys).bit_length() + 4)
     shift, possible, seen = np.uint64(64 - bits), np.zeros(2**bits, bool), np.zeros(len(keys), bool)
     possible[keys >> shift] = True

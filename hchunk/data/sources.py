@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from hchunk.config.data import STDLIB, DataConfig, Source
 from hchunk.data import hub
 from hchunk.data.cache import cache_folder
-from hchunk.data.exclusion import excluder
+from hchunk.data.exclusion import excluder, matches
 from hchunk.data.notes import Notes
 from hchunk.errors import HchunkError
 
@@ -96,7 +96,7 @@ def _files(source: Source, notes: Notes, leave_out: Path | None) -> list[File]:
             if os.path.exists(inside := os.path.join(os.path.realpath(folder), "")):
                 paths = [path for path in paths if not os.path.realpath(path).startswith(inside)]
         files = [File(str(path), "/".join(path.parts[len(root.parts) :])) for path in paths]
-    if source.exclude:
+    if source.exclude and not os.path.isfile(os.path.expanduser(source.path)):  # A file named outright is wanted.
         excluded, kept = excluder(source.exclude, root), []
         for file in files:
             if excluded(file.relative):
@@ -104,7 +104,10 @@ def _files(source: Source, notes: Notes, leave_out: Path | None) -> list[File]:
             else:
                 kept.append(file)
         if files and not kept:
-            raise HchunkError(f"{source.path}: data.exclude leaves none of its {len(files):,} files.")
+            raise HchunkError(
+                f"{source.path}: data.exclude leaves none of its {len(files):,} files. "
+                "To exempt one source, write it as {path: ..., exclude: null}."
+            )
         files = kept
     return _without_bookkeeping(files) if source.format in ("auto", "arrow") else files
 
@@ -115,18 +118,36 @@ def _local(source: str, notes: Notes) -> tuple[Path, list[Path]]:
         root = Path(sysconfig.get_path("stdlib"))
         return root, sorted(file for file in _walk(root, set(), _NOT_STDLIB) if file.suffix == ".py")
     path = os.path.expanduser(source)
-    if os.path.exists(path):
-        root, matches = Path(path) if os.path.isdir(path) else Path(path).parent, [path]
-    else:
-        *parts, _ = PurePath(path).parts or ("",)
-        fixed = next((at for at, part in enumerate(parts) if glob.has_magic(_ESCAPED.sub("", part))), len(parts))
-        root, matches = Path(*(_ESCAPED.sub(r"\1", part) for part in parts[:fixed])), glob.glob(path, recursive=True)
-    if not matches:
-        raise HchunkError(f"{source}: no such file or folder, and no file matches it as a glob.")
     skipped: set[Path] = set()
-    files = {file for match in map(Path, matches) for file in (_walk(match, skipped) if match.is_dir() else [match])}
+    if os.path.exists(path):
+        root, found = Path(path) if os.path.isdir(path) else Path(path).parent, [Path(path)]
+    else:
+        root, found = _glob(path, skipped)
+    if not found:
+        raise HchunkError(f"{source}: no such file or folder, and no file matches it as a glob.")
+    files = {file for each in found for file in (_walk(each, skipped) if each.is_dir() else [each])}
     notes.add("hidden", min(skipped, default=""), len(skipped))
     return root, sorted(files)
+
+
+def _glob(pattern: str, skipped: set[Path]) -> tuple[Path, list[Path]]:
+    """The folder before the first wildcard, and the matches."""
+    parts = PurePath(pattern).parts
+    fixed = next((at for at, part in enumerate(parts) if glob.has_magic(_ESCAPED.sub("", part))), len(parts) - 1)
+    root = Path(*(_ESCAPED.sub(r"\1", part) for part in parts[:fixed]))
+    # `**` follows links. The system ends one loop after 40 turns, but two make 2**40 paths.
+    if "**" in parts and _count_loops(root) > 1:
+        return root, [file for file in _walk(root, skipped) if matches(parts[fixed:], file.parts[len(root.parts) :])]
+    return root, list(map(Path, glob.glob(pattern, recursive=True)))
+
+
+def _count_loops(root: Path) -> int:
+    count = 0
+    for folder, names, _ in os.walk(root):
+        names[:] = [name for name in names if not name.startswith(".")]
+        links = [link for name in names if (link := Path(folder, name)).is_symlink()]
+        count += sum(link.parent.resolve().is_relative_to(link.resolve()) for link in links)
+    return count
 
 
 def _walk(folder: Path, skipped: set[Path], unwanted: set[str] | None = None) -> Iterator[Path]:

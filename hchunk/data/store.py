@@ -169,6 +169,8 @@ def _spans(file: File, size: int, source: Source) -> Iterator[Span]:
     if size <= JOB_BYTES or kind not in ("json", "jsonl") or source.encoding or suffixes(file)[1]:
         yield Span(file)
         return
+    if not os.access(file.path, os.R_OK):
+        raise HchunkError(f"{file.path}: cannot be read (permission denied).")
     with open(file.path, "rb") as stream:
         if NOT_LINES.match(stream.peek()):
             yield Span(file)

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from hchunk.data.sources import File
 from hchunk.data.workers import Advance
+from hchunk.errors import HchunkError
 
 BLOCK = 2**20
 
@@ -68,9 +69,14 @@ def open_raw(file: File) -> Iterator[IO[bytes]]:
     elif file.is_remote:
         import fsspec
 
-        system, path = fsspec.url_to_fs(file.path)
-        with system.open(path, "rb") as stream:
-            yield stream
+        try:
+            system, path = fsspec.url_to_fs(file.path)
+            with system.open(path, "rb") as stream:
+                yield stream
+        except (HchunkError, UnicodeError):
+            raise
+        except Exception as error:  # The HTTP libraries have kinds of their own.
+            raise HchunkError(f"{file.path}: cannot be fetched or read ({error!r}).") from error
     else:
         with open(file.path, "rb") as stream:
             yield stream

@@ -136,6 +136,7 @@ def dna(draw, size):
 def test_shared_passages_are_found_at_every_offset_and_nothing_else_is(tmp_path, monkeypatch):
     monkeypatch.setattr(overlap, "SCANNED_AT_ONCE", 40)
     monkeypatch.setattr(overlap, "JOB_BYTES", 400)
+    monkeypatch.setenv("HCHUNK_WORKERS", "1")
     draw = random.Random(0)
     long, short, halves = [dna(draw, 71) for _ in range(64)], dna(draw, 63), [dna(draw, 60), dna(draw, 60)]
     train = ["".join(f"{'x' * (1 + at % 11)}{each}" for at, each in enumerate([*long, *[short] * 16])), *halves]

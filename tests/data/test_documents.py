@@ -188,3 +188,18 @@ def test_a_group_is_a_field_or_the_file_or_its_folder(tmp_path):
     assert {each.group for each in documents(tmp_path / "**/*.*", group="file")} == {"b.txt", "one/deep/a.jsonl"}
     with pytest.raises(HchunkError, match=r'no field "language" to group by .*\(it has: text, meta\)'):
         read(path, group="language")
+
+
+def test_a_glob_ends_in_a_folder_with_several_link_loops(tmp_path):
+    for name in ("a/x.txt", "b/y.txt", "b/z.md"):
+        write(tmp_path / name, name.encode())
+    for name in ("a/up", "b/up", "here"):
+        (tmp_path / name).symlink_to(tmp_path)
+    assert read(tmp_path / "**/*.txt") == [b"a/x.txt", b"b/y.txt"]
+
+
+def test_what_is_excluded_from_one_source_can_be_named_as_another(tmp_path):
+    for name in ("a.txt", "b.txt", "held/c.txt"):
+        write(tmp_path / name, name.encode())
+    found = read(tmp_path, tmp_path / "held", tmp_path / "b.txt", exclude=["b.txt", f"{tmp_path}/held/*"])
+    assert found == [b"a.txt", b"held/c.txt", b"b.txt"]

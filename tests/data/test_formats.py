@@ -84,6 +84,8 @@ def test_a_file_that_is_cut_short_is_an_error(tmp_path, name):
         ("a.csv", b'text\na, b\n"c; d"\ntext', ["a, b", "c; d", "text"], None),
         ("a.csv", b'\r\n n ; TEXT \r\n1;"a;\nb"\r\n\r\n;\r\n2;c,d', ["a;\nb", "c,d"], "skipped 1 of 3"),
         ("a.csv", b"n,text\r1,a\r2,b,\r", ["a", "b"], None),
+        ("a.csv", b'"n", "text"\n1, a\n2, " b, c"', ["a", " b, c"], None),
+        ("a.csv", b"n,text\n1, a", [" a"], None),
         ("a.csv", b"sep=;\nn;text\n1;a", ["a"], None),
         ("a.csv", b"My export,\n\nn,text\n1,a", ["a"], "skipped 1 lines above"),
         ("a.csv", b"n,text\n1,a\nn,text\n2,b", ["a", "b"], "repeat their table's header"),

@@ -73,6 +73,9 @@ def test_remote_files_are_fetched_only_up_to_max_bytes_and_then_work_offline(mon
     online = corpus_of("hub:owner/set", max_bytes=20_000)
     assert online.train.total_bytes + online.validation.total_bytes == 20_000
 
+    with pytest.raises(HchunkError, match=r"0\.parquet: cannot be fetched"):
+        corpus_of("hub:owner/set")
+
     def offline(name):
         raise HchunkError("No network.")
 

@@ -30,7 +30,10 @@ def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[P
         return
     number, separator, header = found
     quotes_optional = separator == "\t" or (quotes_optional and len(header) == 1)
-    for start, row in _rows(given, lines, separator, number, quotes_optional):
+    # Spaces after a separator are text, unless the header has them too.
+    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    header = [name.strip().strip('"') for name in header] if padded else header
+    for start, row in _rows(given, lines, separator, number, quotes_optional, padded):
         if len(row) <= 1 and not "".join(row).strip() and (len(header) > 1 or not row):
             continue
         if any(row[len(header) :]):
@@ -58,7 +61,9 @@ def _header(given: Input, lines: Iterator[str], separators: str) -> tuple[int, s
     for number, line in islice(filled, MOST_TITLES):
         splits = {separator: next(csv.reader([line], delimiter=separator)) for separator in separators}
         for separator, names in sorted(splits.items(), key=lambda each: -len(each[1])):
-            if spelling(given.source.field, names) is not None and (len(names) > 1 or not titles):
+            if spelling(given.source.field, [name.strip('" ') for name in names] + names) is not None and (
+                len(names) > 1 or not titles
+            ):
                 given.notes.add("titles", given.name, sum(not title.startswith("sep=") for title in titles))
                 return number, separator if len(names) > 1 else NO_SEPARATOR, names
         names = [name for name in max(splits.values(), key=len) if name]
@@ -72,7 +77,7 @@ def _header(given: Input, lines: Iterator[str], separators: str) -> tuple[int, s
 
 
 def _rows(
-    given: Input, lines: Iterator[str], separator: str, number: int, quotes_optional: bool
+    given: Input, lines: Iterator[str], separator: str, number: int, quotes_optional: bool, padded: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row behind the number of its first line. Many TSV files have no quoting, and some of their texts quote."""
     taken: list[str] = []
@@ -82,7 +87,7 @@ def _rows(
         taken.append(again.popleft() if again else next(lines, ""))
         return taken[-1]
 
-    rows = csv.reader(iter(next_line, ""), delimiter=separator, strict=True)
+    rows = csv.reader(iter(next_line, ""), delimiter=separator, strict=True, skipinitialspace=padded)
     while True:
         taken.clear()
         try:
@@ -98,7 +103,7 @@ def _rows(
             again.extendleft(filter(None, reversed(taken[1:])))
             del taken[1:]
             row = taken[0].rstrip("\r\n").split(separator)
-            rows = csv.reader(iter(next_line, ""), delimiter=separator, strict=True)
+            rows = csv.reader(iter(next_line, ""), rows.dialect)
             given.notes.add("bare quotes", given.at("line", number + 1))
         yield number + 1, row
         number += len(taken)
