@@ -79,7 +79,8 @@ class Checkpoints:
                         save_file(tensors, scratch, {"hchunk": json.dumps(header)})
                 except (OSError, SafetensorError) as error:
                     raise HchunkError(f"{path}: cannot be written ({error}). {self.fallback}") from error
-                prune(self.folder, path, self.last_good)
+                if not mark:  # The weights may have been going wrong for a while.
+                    prune(self.folder, path, self.last_good)
         self.last_good = path
 
     def load(self) -> Progress | None:

@@ -57,6 +57,7 @@ class Graphs:
         self, function: Callable[[Tensor, Sizes], list[Tensor]], device: torch.device, recorder: Recorder | None
     ) -> None:
         self.function, self.device, self.recorder = function, device, recorder
+        self.largest: Sizes = ()  # each size's, of all that were ever captured
         self.warm: set[Sizes] = set()
         self.captured: dict[Sizes, _Captured] = {}
 
@@ -68,15 +69,15 @@ class Graphs:
             return self.function(argument, sizes)
         if sizes not in self.captured:
             # Smaller tensors fit into the pool's blocks. Larger ones would add their own, so the pool starts anew.
-            largest = map(max, zip(*self.captured, strict=True))
-            if len(self.captured) == MOST_GRAPHS or any(a > b for a, b in zip(sizes, largest, strict=False)):
+            largest = tuple(map(max, sizes, self.largest or sizes))
+            if len(self.captured) == MOST_GRAPHS or (self.captured and largest != self.largest):
                 self.captured.clear()
                 self.recorder.release()
             if sizes not in self.warm:  # Compiling and tuning kernels cannot be captured.
                 self.warm.add(sizes)
                 with self.recorder.warming_up():
                     return self.function(argument, sizes)
-            kept = argument.clone()
+            kept, self.largest = argument.clone(), largest
             with self.recorder.capturing() as graph:
                 self.captured[sizes] = _Captured(graph, kept, self.function(kept, sizes))
         graph, kept, results = self.captured[sizes]

@@ -7,6 +7,7 @@ from hchunk.models.sequences import Capacity
 
 REMEMBERED_STEPS = 8
 HEADROOM = 1.02
+FIRST_SHARE = 1 / 8
 
 
 def rung(size: int) -> int:
@@ -22,8 +23,8 @@ class Ladder:
     recent: list[list[float]] = field(default_factory=list)
 
     def capacity(self, sequences: int, positions: int) -> Capacity:
-        # A new router keeps about half of what it sees.
-        shares = map(max, zip(*self.recent or [[0.5 ** (1 + stage) for stage in range(self.stages)]], strict=True))
+        # The first guess is low: an overflow mends it for one step's time, and too high a one would cost memory.
+        shares = map(max, zip(*self.recent or [[FIRST_SHARE] * self.stages], strict=True))
         chunks = tuple(rung(min(positions, math.ceil(share * positions * HEADROOM))) for share in shares)
         return Capacity(max(32, 1 << (sequences - 1).bit_length()), chunks)
 

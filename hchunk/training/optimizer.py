@@ -86,6 +86,7 @@ def build_optimizers(network: Network, settings: TrainingConfig, by_level: list[
         return [{"params": each, "lr": rate, "peak": rate, "weight_decay": decay} for rate, each in by_rate.items()]
 
     fused = AdamW(groups(adamw, 0), betas=(0.9, 0.95), eps=1e-10, fused=True, capturable=network.head.weight.is_cuda)
+    vars(fused)["_warned_capturable_if_run_uncaptured"] = True  # The first step is never captured.
     return [Muon(groups(muon, settings.weight_decay)), fused] if muon else [fused]
 
 

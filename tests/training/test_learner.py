@@ -163,6 +163,13 @@ def test_graphs_are_dropped_before_a_larger_one_is_made():
     assert (set(graphs.captured), graphs.recorder.releases) == ({(5,), (3,)}, 1)
 
 
+def test_sizes_that_are_each_larger_in_one_way_do_not_keep_dropping_each_other():
+    graphs = Graphs(lambda x, sizes: [x + 1], torch.device("cpu"), TapeRecorder())
+    for sizes in [(4, 2), (3, 3)] * 10:
+        graphs(torch.zeros(1), sizes)
+    assert len(graphs.recorder.tapes) == 3
+
+
 def assert_same_curve(fast, reference, tolerance):
     assert reference[-20:].mean() < 0.6 * reference[:20].mean()
     np.testing.assert_allclose(fast.reshape(-1, 20).mean(1), reference.reshape(-1, 20).mean(1), rtol=tolerance)
