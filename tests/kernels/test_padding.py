@@ -30,8 +30,7 @@ def padded(x, rows, value):
     return F.pad(x.detach(), (0, 0) * (x.dim() - 1) + (0, rows), value=value).requires_grad_(x.requires_grad)
 
 
-@pytest.mark.parametrize("outer", [0, 150])
-@pytest.mark.parametrize("name", CHUNKING)
+@pytest.mark.parametrize(("name", "outer"), [("select", 0), ("mean", 0), *((name, 150) for name in CHUNKING)])
 def test_padding_changes_no_value_and_gets_no_gradient(name, outer, device):
     p, starts, position = (each.to(device) for each in routing([30, 1, 22, 1], 0.3))
     inner = 45

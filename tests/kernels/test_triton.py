@@ -70,6 +70,8 @@ def typed(shapes, half):
 @pytest.mark.parametrize(("shape", "device", "dtype", "tolerance"), typed(SHAPES, "sequences of length 1"))
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_kernels_match_their_references(name, shape, device, dtype, tolerance, monkeypatch):
+    if name in ("route", "gated", "silu") and shape.endswith("a start"):
+        pytest.skip("this operation does not read the starts")
     function, inputs = case(name, *SHAPES[shape], dtype, device)
     assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), tolerance)
 
