@@ -52,7 +52,8 @@ class Cache:
     def shared(cls) -> "Cache":
         root = cache_folder()
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            # It holds copies of the text, so only a folder that the user chose may be open to others.
+            root.mkdir(0o777 if os.environ.get(VARIABLE) else 0o700, parents=True, exist_ok=True)
             if not os.environ.get(VARIABLE):
                 tempfile.TemporaryFile(dir=root).close()
         except OSError as error:

@@ -12,6 +12,7 @@ import torch
 from hchunk.data.arrays import Ints
 from hchunk.data.formats.base import NO_GROUP
 from hchunk.data.holdout import FEW_DOCUMENTS
+from hchunk.data.table import group_key
 from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation import cautions
 from hchunk.evaluation.intervals import clusters, margin
@@ -102,8 +103,9 @@ def _by_source(windows: Windows, names: Sequence[str]) -> dict[str, Ints]:
 def _by_group(windows: Windows) -> dict[str, Ints]:
     if not windows.documents.groups.any():
         return {}
-    members = _members(windows.groups)
-    names = windows.documents.group_names(members)
+    none = group_key(NO_GROUP)  # It takes in sources that name no field.
+    members = _members(np.where(windows.groups, windows.groups, np.uint64(none)))
+    names = windows.documents.group_names(members) | ({none: NO_GROUP} if none in members else {})
     named = {name: members[key] for key, name in sorted(names.items(), key=lambda each: each[1])}
     return {} if list(named) == [NO_GROUP] else named
 

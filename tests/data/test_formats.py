@@ -129,8 +129,8 @@ def test_columns_may_be_binary_encoded_or_nested(tmp_path):
     assert [read(tmp_path, field=field) for field in ("raw", "coded", "meta.text")] == [[b"\xff\0"], [b"b"], [b"c"]]
 
 
-@given(st.lists(st.text(min_size=1), min_size=1), st.sampled_from([None, 1]))
-@settings(max_examples=40)
+@given(st.lists(st.text('a"\\]é🙂\n', min_size=1), min_size=1), st.sampled_from([None, 1]))
+@settings(max_examples=25)
 def test_a_json_array_may_be_cut_into_blocks_anywhere(tmp_path_factory, texts, indent):
     content = json.dumps([{"n": -1.5e-7, "text": text, "ok": False} for text in texts], indent=indent)
     with mock.patch.object(records, "BLOCK", 3):

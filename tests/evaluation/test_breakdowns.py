@@ -68,12 +68,14 @@ def test_eval_flags_passages_of_the_training_text(run, tmp_path):
 
 def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
     held, extra = write_records(tmp_path / "held.jsonl", RECORDS), write_jsonl(tmp_path / "x.jsonl", [prose(300, 300)])
+    plain = write(tmp_path / "plain.txt", prose(999, 20).encode())
     train = f"data.train=[{tmp_path / 'corpus.jsonl'}, {{path: {extra}, weight: 1}}]"
-    overrides = [train, f"data.validation={{path: {held}, group: lang}}", "flops=1e9"]
+    overrides = [train, f"data.validation=[{{path: {held}, group: lang}}, {plain}]", "flops=1e9"]
     results = hchunk.train(config, overrides, out=tmp_path / "run")
     arm, (_, small) = results["arms"]["bpe"], results["mixture"]
     assert arm["epochs"] == small["epochs"]["bpe"] == pytest.approx(arm["bytes_trained"] / 2 / len(prose(300, 300)))
-    assert hchunk.evaluate(tmp_path / "run")["groups"] == results["groups"] != {}
+    assert hchunk.evaluate(tmp_path / "run")["groups"] == results["groups"]
+    assert list(results["groups"]) == ["(none)", "<b>\x1b", "en"]
     page = (tmp_path / "run/report.html").read_text()
     assert all(each in page for each in ("By group", "&lt;b&gt;\\x1b", "epochs of hnet", "50.0%"))
 
