@@ -17,19 +17,29 @@ if TYPE_CHECKING:
     from hchunk.api.preparation import plan as plan
     from hchunk.api.preparation import prepare as prepare
     from hchunk.api.run import train as train
+    from hchunk.api.tokenizer import Tokenizer as Tokenizer
+    from hchunk.api.tokenizer import load_tokenizer as load_tokenizer
+    from hchunk.api.tokenizer import train_tokenizer as train_tokenizer
     from hchunk.bench.suite import benchmark as benchmark
     from hchunk.evaluation.scoring import Score as Score
+    from hchunk.studies.efficiency import compare_tokenizers as compare_tokenizers
+    from hchunk.studies.inspection import inspect_tokenizers as inspect_tokenizers
 
 _MODULES = {
     "Model": "api.model",
     "Score": "evaluation.scoring",
     "benchmark": "bench.suite",
+    "Tokenizer": "api.tokenizer",
+    "compare_tokenizers": "studies.efficiency",
     "evaluate": "api.evaluation",
     "export_boundaries": "api.model",
+    "inspect_tokenizers": "studies.inspection",
     "load": "api.model",
+    "load_tokenizer": "api.tokenizer",
     "plan": "api.preparation",
     "prepare": "api.preparation",
     "train": "api.run",
+    "train_tokenizer": "api.tokenizer",
 }
 
 __all__ = ["HchunkError"]

@@ -2,9 +2,13 @@
 
 import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 from hchunk.config import Reading
+from hchunk.config.data import Source
 from hchunk.config_file import validate
+from hchunk.data.documents import to_bytes
+from hchunk.data.sources import list_sources
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike
 
@@ -15,6 +19,22 @@ PRECISIONS = ("float32", "bfloat16")
 
 def listed(values: OneOrMore) -> list[str]:
     return [os.fspath(each) for each in ([values] if isinstance(values, str | os.PathLike) else values)]
+
+
+def as_bytes(text: bytes | str) -> bytes:
+    return to_bytes(text) if isinstance(text, str) else bytes(memoryview(text))
+
+
+def writable(out: PathLike, sources: Iterable[str], how: Reading) -> Path:
+    """The file for `--out`, checked before the work starts."""
+    path = Path(out)
+    if path.is_dir():
+        raise HchunkError(f"{path}: is a folder, and --out must be a file.")
+    inputs = list_sources([Source.of(source, how) for source in sources]) if path.exists() else []
+    if path.resolve() in {Path(file.path).resolve() for each in inputs for file in each.files}:
+        raise HchunkError(f"{path}: is also an input, and would be overwritten. Choose another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def one_of(choices: Collection[str], name: str, value: str) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ from hchunk.api.run_folder import RESULTS, UNFINISHED
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import held_out_sources, read_held_out, read_training
+from hchunk.data.documents import read_documents
 from hchunk.data.overlap import about_overlap, overlap
 from hchunk.data.store import read_store
 from hchunk.data.windows import Windows, stored_windows
 from hchunk.errors import HchunkError
+from hchunk.evaluation.attribution import BY, Attribution
 from hchunk.evaluation.comparison import compare
+from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
 from hchunk.files import read_json, versioned
 from hchunk.models.devices import pick_device
 from hchunk.models.folder import ModelConfig, is_model, read_model_config
@@ -28,6 +32,8 @@ def evaluate(
     models: OneOrMore,
     data: OneOrMore = (),
     *,
+    by: str | Iterable[str] = (),
+    words: OneOrMore = (),
     field: str = "text",
     data_format: str = "auto",
     group: str | None = None,
@@ -43,8 +49,14 @@ def evaluate(
 
     With no `data`, the text is the one that the run's own verdict used. The source "-" is standard input. The
     arguments from `field` to `fasta_split_at_n` are the config's `data` keys, for the text in `data`.
+
+    `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
+    frequent words are those of the text in `words`, or else of the scored text.
     """
     one_of(PRECISIONS, "precision", precision)
+    by = [one_of(BY, "by", each.strip()) for entry in listed(by) for each in entry.split(",")]
+    if (words := listed(words)) and "frequency" not in by:
+        raise HchunkError("--words needs --by frequency.")
     chosen = pick_device(device)
     models = listed(models)
     folders = _named([folder for path in models for folder in _model_folders(Path(path))])
@@ -81,7 +93,18 @@ def evaluate(
         else:
             windows, sources = _held_out(origins, context, warnings), held_out_sources(own)
         overlaps = _overlaps({name: (folder, configs[folder]) for name, folder in folders.items()}, windows, warnings)
-        results = compare(folders, windows, chosen, precision, sources)
+        counted = (
+            (each.text for each in read_documents(words, how.model_copy(update={"group": None}), warnings))
+            if words
+            else windows
+        )
+        frequent = frequent_words(counted) if "frequency" in by else set()
+        if "frequency" in by and len(frequent) < FREQUENT_WORDS:
+            warnings.append(f"All {len(frequent):,} words that were counted are frequent. Give --words a longer text.")
+        if "tokenization" in by and not any(config.arm.tokenizer for config in configs.values()):
+            warnings.append("None of these models reads tokens, so --by tokenization shows nothing.")
+        attribution = Attribution(windows, by, frequent, precision) if by else None
+        results = compare(folders, windows, chosen, precision, sources, attribution)
     return versioned(results | {"overlap": overlaps, "warnings": warnings + results["warnings"]})
 
 

@@ -5,10 +5,8 @@ import sys
 from itertools import chain, islice
 from pathlib import Path
 
-from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
-from hchunk.config.data import Source
-from hchunk.data.documents import Document, read_documents, to_bytes
-from hchunk.data.sources import list_sources
+from hchunk.api.arguments import PRECISIONS, OneOrMore, as_bytes, listed, one_of, reading, writable
+from hchunk.data.documents import Document, read_documents
 from hchunk.errors import HchunkError
 from hchunk.evaluation.boundaries import segment
 from hchunk.evaluation.scoring import Score, score_text
@@ -28,16 +26,12 @@ class Model:
 
     def score(self, text: bytes | str) -> Score:
         """The cost in bits of each byte, or of each token for a token model."""
-        return score_text(self._reader, _bytes(text), self._precision)
+        return score_text(self._reader, as_bytes(text), self._precision)
 
     def boundaries(self, text: bytes | str) -> list[list[int]]:
         """The byte offsets where chunks start: one list a stage, outermost first. A token model gives one list."""
-        (segmented,) = segment(self._reader, [Document("", _bytes(text))], self._precision)
+        (segmented,) = segment(self._reader, [Document("", as_bytes(text))], self._precision)
         return segmented.starts
-
-
-def _bytes(text: bytes | str) -> bytes:
-    return to_bytes(text) if isinstance(text, str) else bytes(memoryview(text))
 
 
 def load(path: PathLike, *, device: str = "auto", precision: str = "float32") -> Model:
@@ -82,9 +76,8 @@ def export_boundaries(
         fasta_upper=fasta_upper,
         fasta_split_at_n=fasta_split_at_n,
     )
-    inputs = list_sources([Source.of(source, how) for source in sources]) if path and path.exists() else []
-    if path and path.resolve() in {Path(file.path).resolve() for each in inputs for file in each.files}:
-        raise HchunkError(f"{path}: is also an input, and would be overwritten. Choose another --out.")
+    if path:
+        writable(path, sources, how)
 
     notices: list[str] = []
     documents = read_documents(sources, how, notices)
@@ -95,7 +88,6 @@ def export_boundaries(
         FORMATS[name].write(export, sys.stdout.buffer)
         sys.stdout.buffer.flush()
     else:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch, scratch.open("wb") as stream:
             FORMATS[name].write(export, stream)
     for notice in notices:

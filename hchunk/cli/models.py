@@ -35,6 +35,13 @@ def evaluate(
     group: Annotated[
         str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
     ] = None,
+    by: Annotated[
+        list[str] | None,
+        Option(help="Show where the loss goes: frequency, kind, position, noise or tokenization; repeatable."),
+    ] = None,
+    words: Annotated[
+        list[str] | None, Option(help="The text to count frequent words in; repeatable. Else the scored text.")
+    ] = None,
     as_json: Json = False,
     field: Field = "text",
     data_format: DataFormat = "auto",
@@ -51,6 +58,8 @@ def evaluate(
         results = hchunk.evaluate(
             models,
             data or (),
+            by=by or (),
+            words=words or (),
             field=field,
             data_format=data_format,
             group=group,

@@ -4,7 +4,7 @@ import logging
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Table
 
 from hchunk.errors import HchunkError
-from hchunk.report.tables import breakdowns, corpus_table, mixture_table, size, table, verdicts
+from hchunk.report.loss_tables import loss_tables
+from hchunk.report.tables import Breakdown, breakdowns, corpus_table, mixture_table, size, table, verdicts
 from hchunk.report.text import printable
 
 SECONDS_BETWEEN_LINES = 10
@@ -94,18 +95,22 @@ def show_table(rows: list[list[str]]) -> None:
     console(width=10_000).print(grid)  # Never squeezed, which would cut digits off.
 
 
-def _show_lines(lines: list[str], warnings: list[str]) -> None:
+def show_lines(lines: list[str], warnings: list[str]) -> None:
     for line in [*lines, *(f"Warning: {warning}" for warning in warnings)]:
         print(printable(line))
+
+
+def show_breakdowns(tables: Iterable[Breakdown]) -> None:
+    for each in tables:
+        show_table(each.rows)
+        show_lines([f"{each.note}\n"], [])
 
 
 def show_results(results: dict[str, Any]) -> None:
     show_table(table(results["arms"]))
     show_table(mixture_table(results))
-    for breakdown in breakdowns(results):
-        show_table(breakdown.rows)
-        _show_lines([f"{breakdown.note}\n"], [])
-    _show_lines(verdicts(results), results["warnings"])
+    show_breakdowns([*breakdowns(results), *loss_tables(results)])
+    show_lines(verdicts(results), results["warnings"])
 
 
 def show_run(results: dict[str, Any], out: Path) -> None:
@@ -119,10 +124,10 @@ def show_plan(summary: dict[str, Any]) -> None:
     show_table(table(summary["arms"]))
     show_table(mixture_table(summary))
     splits = ", ".join(f"{name} {size(split['bytes'])}" for name, split in summary["corpus"].items())
-    _show_lines([f"Each arm spends {summary['flops']:.3g} FLOPs. Corpus: {splits}."], summary["warnings"])
+    show_lines([f"Each arm spends {summary['flops']:.3g} FLOPs. Corpus: {splits}."], summary["warnings"])
 
 
 def show_prepared(summary: dict[str, Any]) -> None:
     show_table(corpus_table(summary))
     show_table(mixture_table(summary))
-    _show_lines([f"Corpus {summary['hash'][:16]} is ready in {summary['cache']}."], summary["warnings"])
+    show_lines([f"Corpus {summary['hash'][:16]} is ready in {summary['cache']}."], summary["warnings"])

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from hchunk.config import TokenizerConfig
 from hchunk.data import workers
 from hchunk.data.arrays import Buffer, Ints, fetch_soon, load, mapped, slabs
+from hchunk.data.balance import languages, tokenizer_sample
 from hchunk.data.cache import Cache, Facts
 from hchunk.data.windows import Windows, batched
 from hchunk.tokenizers import Subwords, Tokenizer, identity, load_tokenizer, make_tokenizer
+from hchunk.tokenizers.dropout import Dropout
 
 log = logging.getLogger("hchunk")
 
@@ -38,12 +40,15 @@ class Encoded(NamedTuple):
 
 def trained_tokenizer(settings: TokenizerConfig, windows: Windows, cache: Cache) -> Subwords:
     def build(folder: Path) -> Facts:
-        log.info("Training a tokenizer of %s tokens", f"{settings.vocab_size:,}")
-        tokenizer = make_tokenizer(settings, windows.sample(settings.max_bytes))
+        log.info("Making the tokenizer %s", settings.source or f"{settings.kind}, of {settings.vocab_size:,} tokens")
+        tokenizer = make_tokenizer(settings, tokenizer_sample(settings, windows))
         (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
         return {}
 
-    entry = cache.get("tokenizer", [identity(settings), windows.identity, version("tokenizers")], build)
+    inputs = [identity(settings), windows.identity, version("tokenizers")]
+    if settings.balance < 1:
+        inputs.append(hashlib.sha256(languages(windows).tobytes()).hexdigest())
+    entry = cache.get("tokenizer", inputs, build)
     return load_tokenizer(entry.folder / "tokenizer.json")
 
 
@@ -59,6 +64,13 @@ def as_bytes(windows: Windows, seed: int, skip: int) -> Iterator[Encoded]:
 def afresh(windows: Windows, tokenizer: Tokenizer, seed: int, skip: int) -> Iterator[Encoded]:
     for texts in batched(windows.shuffled(seed, skip), ENCODED_AT_ONCE):
         yield from map(Encoded, map(len, texts), tokenizer.encode(texts))
+
+
+def with_dropout(windows: Windows, dropout: Dropout, seed: int, skip: int) -> Iterator[Encoded]:
+    """A window's ids follow from its place in the stream, so they differ by epoch, and are the same on resuming."""
+    for texts in batched(windows.shuffled(seed, skip), ENCODED_AT_ONCE):
+        yield from map(Encoded, map(len, texts), dropout.encode(texts, seed, skip))
+        skip += len(texts)
 
 
 class CachedIds:

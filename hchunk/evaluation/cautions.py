@@ -15,10 +15,15 @@ FLOPS_TOLERANCE = 0.01
 
 
 def about_training(reader: Reader, epochs: float, steps: int) -> Iterator[str]:
-    if (asked := reader.arm.tokenizer) and reader.bpe.vocab_size < asked.vocab_size:
+    if (asked := reader.arm.tokenizer) and reader.bpe.vocab_size < asked.expected_size:
         yield (
-            f"the vocabulary came out smaller than asked: {reader.bpe.vocab_size:,} of {asked.vocab_size:,} tokens. "
-            "Its sample of the corpus has no more pairs to merge."
+            f"the vocabulary came out smaller than asked: {reader.bpe.vocab_size:,} of {asked.expected_size:,} tokens. "
+            "Its sample of the corpus has no more pairs to merge, or words to list."
+        )
+    if start := reader.arm.start_from:
+        yield (
+            f"started from {start.model}, which took {start.flops:.3g} FLOPs that are outside this budget. "
+            "Against an arm that started from nothing, that is not equal compute."
         )
     if epochs > MANY_EPOCHS:
         yield f"{epochs:,.1f} epochs over a small corpus, so overfitting may decide. Add text, or lower flops."
@@ -30,7 +35,7 @@ def about_encoding(split: str, sample: list[bytes]) -> Iterator[str]:
     valid = sum(len(window.decode(errors="ignore").encode()) for window in sample) / sum(map(len, sample))
     if valid < 0.99:
         yield (
-            f"{1 - valid:.0%} of the {split} bytes are not UTF-8. A BPE cannot merge those, which handicaps it: "
+            f"{1 - valid:.0%} of the {split} bytes are not UTF-8. A tokenizer cannot merge those, which handicaps it: "
             "convert the text to UTF-8, and leave out binary files."
         )
 

@@ -15,6 +15,7 @@ from hchunk.data.holdout import FEW_DOCUMENTS
 from hchunk.data.table import group_key
 from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation import cautions
+from hchunk.evaluation.attribution import Attribution
 from hchunk.evaluation.intervals import clusters, margin
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.models.folder import load_model, read_model_config
@@ -23,15 +24,24 @@ log = logging.getLogger("hchunk")
 
 
 def compare(
-    folders: dict[str, Path], windows: Windows, device: torch.device, precision: str, sources: Sequence[str] = ()
+    folders: dict[str, Path],
+    windows: Windows,
+    device: torch.device,
+    precision: str,
+    sources: Sequence[str] = (),
+    attribution: Attribution | None = None,
 ) -> dict[str, Any]:
     """The `arms`, `comparisons`, `sources`, `groups` and `warnings` of a result. `sources` names the windows' own."""
     origins = {name: read_model_config(folder).origin for name, folder in folders.items()}
     tallies: dict[str, Tally] = {}
+    head_starts = {}
     warnings = list(cautions.about_encoding("held-out", windows.sample(SAMPLE_BYTES)))
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), origins[name]
         tallies[name] = tally(reader, _announced(name, windows), precision)
+        head_starts[name] = reader.head_start()
+        if attribution:
+            attribution.add(name, reader, float(tallies[name].bits.sum()))
         found = (
             *cautions.about_router(reader.arm, tallies[name]),
             *cautions.about_training(reader, origin.epochs, origin.steps),
@@ -61,7 +71,12 @@ def compare(
             warnings.append(
                 f"{short:,} of {len(each):,} {kind} have under {FEW_DOCUMENTS} windows, too few for a sound interval."
             )
-    return _verdict(tallies, windows, everything) | verdicts | {"warnings": warnings}
+    whole = _verdict(tallies, windows, everything)
+    for name, arm in whole["arms"].items():
+        arm |= head_starts[name]
+    if attribution:
+        attribution.write_into(whole)
+    return whole | verdicts | {"warnings": warnings}
 
 
 def _verdict(tallies: dict[str, Tally], windows: Windows, which: Ints) -> dict[str, Any]:

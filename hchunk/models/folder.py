@@ -33,11 +33,6 @@ class Reader:
 
     @classmethod
     def build(cls, arm: ArmConfig, bpe: Subwords, context: int, device: torch.device | str) -> "Reader":
-        if bpe.loses:
-            raise HchunkError(
-                f"its tokenizer loses bytes, so its bits per byte would be too low: {bpe.loses}. "
-                "Try tokenizer.byte_fallback=true, or study it with `hchunk tokenizer compare`."
-            )
         with torch.device(device):
             return cls(arm, Network(arm, bpe if arm.tokenizer else BYTES, context), bpe)
 
@@ -55,7 +50,11 @@ class Reader:
             "vocab_size": self.tokenizer.vocab_size,
             "parameters": sum(each.numel() for each in self.network.parameters()),
             "embedding_parameters": sum(each.numel() for each in self.network.embedding.parameters()),
-        }
+        } | self.head_start()
+
+    def head_start(self) -> dict[str, int]:
+        """What every result says of an arm that did not start from nothing."""
+        return {"earlier_flops": self.arm.start_from.flops} if self.arm.start_from else {}
 
 
 BYTES = Bytes()

@@ -28,7 +28,7 @@ def resolve_start(arm: ArmConfig) -> ArmConfig:
         for each in (arm, earlier.arm)
     )
     if differing := [f"{key} {value}" for key, value in theirs.items() if ours[key] != value]:
-        raise HchunkError(f"start_from: the arm needs the shape of {folder}, which has {', '.join(differing)}.")
+        raise HchunkError(f"the arm needs the shape of {folder}, which has {', '.join(differing)}.")
     flops = earlier.origin.flops + (earlier.arm.start_from.flops if earlier.arm.start_from else 0)
     start = arm.start_from.model_copy(update={"model": str(folder), "flops": flops})
     return arm.model_copy(update={"start_from": start})

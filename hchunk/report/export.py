@@ -59,7 +59,7 @@ def _text(export: Export, stream: BinaryIO) -> None:
 
 def _html(export: Export, stream: BinaryIO) -> None:
     documents = (
-        {"model": each, "BPE": each.tokenized(export.beside)} if export.beside else {"BPE": each}
+        {"model": each, "tokenizer": each.tokenized(export.beside)} if export.beside else {"tokenizer": each}
         for each in export.documents
     )
     stream.writelines(part.encode() for part in boundaries_page(documents))

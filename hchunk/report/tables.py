@@ -24,13 +24,14 @@ ROWS: Rows = {
     "layout": ("layout", str),
     "bytes_per_unit": ("bytes per unit", "{:.2f}".format),
     "target_bytes_per_unit": ("its target", "{:.2f}".format),
-    "bpe_agreement": ("starts shared with BPE (F1)", "{:.2f}".format),
+    "bpe_agreement": ("starts shared with tokens (F1)", "{:.2f}".format),
     "vocab_size": ("vocabulary", "{:,}".format),
     "parameters": ("parameters", _millions),
     "embedding_parameters": ("of which embeddings", _millions),
     "flops_per_byte": ("training FLOPs per byte", "{:.3e}".format),
     "mismatch": ("against the first arm", "{:+.1%}".format),
     "flops": ("FLOPs spent", "{:.3e}".format),
+    "earlier_flops": ("FLOPs of the model that it started from", "{:.3e}".format),
     "steps": ("steps", "{:,}".format),
     "bytes_trained": ("text read", size),
     "epochs": ("epochs", "{:,.2f}".format),
@@ -65,12 +66,17 @@ def _verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
     else:
         lead = f"{better} is better than {a if better == b else b}"
     share = f" ({difference / baseline:+.1%})" if (baseline := arms[b]["bits_per_byte"]) else ""
-    interval = (
+    earlier = "".join(
+        f" {name} had a head start of {flops:.3g} FLOPs."
+        for name in (a, b)
+        if (flops := arms[name].get("earlier_flops"))
+    )
+    covered = (
         "from too little text for an interval"
         if low is None
         else f"with a 95% interval of {low:+.4f} to {high:+.4f} that covers the {comparison['covers']} alone, not seeds"
     )
-    return f"{lead}: {a} - {b} = {difference:+.4f} bits a byte{share}, {interval}."
+    return f"{lead}: {a} - {b} = {difference:+.4f} bits a byte{share}, {covered}.{earlier}"
 
 
 class Breakdown(NamedTuple):
@@ -102,12 +108,16 @@ def breakdowns(results: dict[str, Any]) -> Iterator[Breakdown]:
         yield Breakdown(f"By {kind}", rows, note)
 
 
+def interval(found: dict[str, Any]) -> str:
+    return "too little text" if found["low"] is None else f"{found['low']:+.4f} to {found['high']:+.4f}"
+
+
 def _pair(comparison: dict[str, Any]) -> list[str]:
-    low, high, better = comparison["low"], comparison["high"], _better(comparison)
+    better = _better(comparison)
     return [
         f"{comparison['a']} - {comparison['b']}",
         f"{comparison['difference']:+.4f}",
-        "too little text" if low is None else f"{low:+.4f} to {high:+.4f}",
+        interval(comparison),
         f"{better} is better" if better else "no clear difference",
     ]
 

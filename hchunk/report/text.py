@@ -25,6 +25,12 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(_escape, text)
 
 
+def token_text(piece: bytes) -> str:
+    """On one line, with the bytes of a partial character escaped, and so a backslash too."""
+    text = piece.decode("utf-8", "surrogateescape")
+    return printable(text.replace("\\", "\\\\").replace("\n", "\\n").replace("\t", "\\t"))
+
+
 def _escape(match: re.Match[str]) -> str:
     code = ord(match[0])
     return f"\\x{code & 0xFF:02x}" if code < 0x80 or 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"

@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import models, trainers
 
 from hchunk.config import TokenizerConfig
+from hchunk.tokenizers import lean
 from hchunk.tokenizers.spec import ALPHABET, spec_of, to_piece
 from hchunk.tokenizers.splitting import (
     DIGITS,
@@ -41,7 +42,9 @@ def _learn(
     return model["vocab"], [(left, right) for left, right in model["merges"]]
 
 
-def learn_merges(settings: TokenizerConfig, texts: Iterable[bytes], size: int) -> tuple[dict[str, int], Merges]:
+def learn_merges(settings: TokenizerConfig, texts: Sequence[bytes], size: int) -> tuple[dict[str, int], Merges]:
+    if lean.suits(sum(map(len, texts)), words(readable(texts, settings), training_patterns(settings))):
+        return lean.learn(words(readable(texts, settings), training_patterns(settings)), size)
     return _learn(byte_level(models.BPE(), training_patterns(settings)), readable(texts, settings), size, ALPHABET)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.errors import HchunkError
 from hchunk.tokenizers.base import Ids, Tokenizer
 from hchunk.tokenizers.subwords import Subwords
 
@@ -23,8 +22,7 @@ class Dropout:
     """
 
     def __init__(self, tokenizer: Subwords, rate: float) -> None:
-        if not len(merges := tokenizer.merges):
-            raise HchunkError("dropout skips merges, and this tokenizer has none.")
+        merges = tokenizer.merges
         self.tokenizer, self.rate, self.made = tokenizer, rate, merges[:, 2]
         self.pairs, self.ranks = np.unique(merges[:, 0] * tokenizer.vocab_size + merges[:, 1], return_index=True)
         leaves = [[each] for each in range(tokenizer.vocab_size)]

@@ -1,13 +1,14 @@
 """From an arm's `tokenizer:` settings to its tokenizer."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from hchunk.config import TokenizerConfig
 from hchunk.errors import HchunkError
 from hchunk.tokenizers import bpe, edits, lists, unigram
-from hchunk.tokenizers.sources import load_tokenizer, locate
+from hchunk.tokenizers.sources import load_tokenizer, local, locate
 from hchunk.tokenizers.subwords import Subwords
 
 TRAINERS = {
@@ -35,18 +36,36 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
                 tokenizer = edits.with_byte_fallback(tokenizer)
     else:
         tokenizer = TRAINERS[settings.kind](settings, sample)
-    with naming(settings.source or "tokenizer"):
-        if settings.cut_to:
+    if settings.cut_to:
+        with naming("cut_to"):
             tokenizer = edits.cut(tokenizer, settings.cut_to)
-        if settings.trim or settings.trim_residues:
-            counts, _ = tokenizer.counts(sample)
-            tokenizer = edits.trim(tokenizer, counts, settings.trim or 1, with_residues=settings.trim_residues)
+    if settings.trim or settings.trim_residues:
+        counts, _ = tokenizer.counts(sample)
+        tokenizer = edits.trim(tokenizer, counts, settings.trim or 1, with_residues=settings.trim_residues)
     return tokenizer
+
+
+def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
+    """Refuses a tokenizer that cannot be an arm."""
+    if tokenizer.loses:
+        raise HchunkError(
+            f"it loses bytes, so its bits per byte would be too low: {tokenizer.loses}. "
+            "Try byte_fallback: true, or study it with `hchunk tokenizer compare`."
+        )
+    if settings.dropout and not len(tokenizer.merges):
+        raise HchunkError("dropout skips merges, and this tokenizer has none.")
+    return tokenizer
+
+
+def anchored_source(settings: TokenizerConfig) -> TokenizerConfig:
+    """The same settings, from any working directory."""
+    path = settings.source and local(settings.source)
+    return settings.model_copy(update={"source": os.path.abspath(path)}) if path else settings
 
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Says which tokenizer a mistake is about."""
+    """Says which tokenizer or key a mistake is about."""
     try:
         yield
     except HchunkError as error:

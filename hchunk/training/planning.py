@@ -2,21 +2,25 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hchunk.config import ArmConfig, Config, TokenizerConfig
 from hchunk.data.corpus import Corpus
-from hchunk.data.encoding import CachedIds, Encoded, as_bytes, trained_tokenizer
+from hchunk.data.encoding import CachedIds, Encoded, as_bytes, trained_tokenizer, with_dropout
 from hchunk.data.sources import anchored
 from hchunk.data.windows import SAMPLE_BYTES
 from hchunk.errors import HchunkError
 from hchunk.evaluation.cautions import about_encoding, about_training
 from hchunk.layout import MAX_BLOCKS
-from hchunk.models.folder import Reader
+from hchunk.models.folder import Reader, read_model_config
 from hchunk.models.origin import Origin
 from hchunk.models.sequences import pack
-from hchunk.tokenizers import Subwords
+from hchunk.models.transfer import resolve_start
+from hchunk.tokenizers import Ids, Subwords
+from hchunk.tokenizers.dropout import Dropout
+from hchunk.tokenizers.making import admitted, anchored_source, naming
 
 __all__ = ["ArmPlan", "Encoded", "Plan", "make_plan"]
 
@@ -48,6 +52,8 @@ class Plan:
         reader, train, seed = self.arms[name].reader, self.corpus.train, self.config.seed
         if not reader.arm.tokenizer:
             yield from as_bytes(train, seed, skip)
+        elif rate := reader.arm.tokenizer.dropout:
+            yield from with_dropout(train, Dropout(reader.bpe, rate), seed, skip)
         else:
             if name not in self._ids:
                 self._ids[name] = CachedIds(train, reader.bpe, seed, self.bytes_expected(name), self.corpus.cache)
@@ -116,26 +122,30 @@ class Plan:
 def make_plan(config: Config, corpus: Corpus) -> Plan:
     sample = corpus.train.sample(max(SAMPLE_BYTES, config.context))
 
-    @cache
-    def trained(settings: TokenizerConfig) -> Subwords:
-        return trained_tokenizer(settings, corpus.train, corpus.cache)
-
-    shared = trained(next((arm.tokenizer for arm in config.arms.values() if arm.tokenizer), TokenizerConfig()))
+    tokenizers: dict[str, Subwords] = {}
+    for name, arm in config.arms.items():
+        if arm.tokenizer:
+            with naming(f"arms.{name}.tokenizer"):
+                tokenizers[name] = admitted(trained_tokenizer(arm.tokenizer, corpus.train, corpus.cache), arm.tokenizer)
+    shared = next(iter(tokenizers.values()), None) or trained_tokenizer(TokenizerConfig(), corpus.train, corpus.cache)
     rate = round(sum(map(len, sample)) / sum(map(len, shared.encode(sample))), 3)
     arms: dict[str, ArmPlan] = {}
     for name, arm in config.arms.items():
-        bpe = trained(arm.tokenizer) if arm.tokenizer else shared
+        bpe = tokenizers.get(name, shared)
+        arm = arm.model_copy(update={"tokenizer": arm.tokenizer and anchored_source(arm.tokenizer)})
         if arm.chunker and arm.needs_rate:
             if rate <= 1:
                 raise HchunkError(f"arms.{name}: the BPE merges nothing, so set chunker.bytes_per_chunk yourself.")
             arm = arm.model_copy(update={"chunker": arm.chunker.model_copy(update={"bytes_per_chunk": rate})})
         if arm.layout.open:
             arm = _match(name, arm, bpe, config.context, sample, next(iter(arms.values())).flops_per_byte)
+        with naming(f"arms.{name}.start_from"):
+            arm = resolve_start(arm)
         arms[name] = _size(arm, bpe, config.context, sample)
 
     data = anchored(config.data)
     resolved = config.model_copy(update={"data": data, "arms": {name: arm.reader.arm for name, arm in arms.items()}})
-    plan = Plan(resolved, corpus, arms, corpus.warnings + _fairness(arms, sample))
+    plan = Plan(resolved, corpus, arms, corpus.warnings + _fairness(arms, sample) + _other_texts(arms, corpus))
     for name, sized in arms.items():
         if config.flops < (step := sized.flops_per_byte * plan.batch_bytes(name)):
             raise HchunkError(
@@ -147,9 +157,15 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
 
 def _size(arm: ArmConfig, bpe: Subwords, context: int, sample: list[bytes]) -> ArmPlan:
     reader = Reader.build(arm, bpe, context, "meta")
-    levels = reader.network.expected_levels(pack(reader.tokenizer.encode(sample)))
+    levels = reader.network.expected_levels(pack(_as_trained(reader, sample)))
     size = sum(map(len, sample))
     return ArmPlan(reader, reader.network.training_flops(levels) / size, size / int(levels[-1].sum()))
+
+
+def _as_trained(reader: Reader, sample: list[bytes]) -> list[Ids]:
+    if rate := reader.arm.tokenizer and reader.arm.tokenizer.dropout:
+        return Dropout(reader.bpe, rate).encode(sample, 0, 0)
+    return reader.tokenizer.encode(sample)
 
 
 def _match(name: str, arm: ArmConfig, bpe: Subwords, context: int, sample: list[bytes], target: float) -> ArmConfig:
@@ -171,6 +187,15 @@ def _match(name: str, arm: ArmConfig, bpe: Subwords, context: int, sample: list[
             f"arms.{name}.layout: matching the first arm takes over {MAX_BLOCKS} blocks. Raise its width."
         )
     return matched
+
+
+def _other_texts(arms: dict[str, ArmPlan], corpus: Corpus) -> list[str]:
+    return [
+        f"{name}: the model that it starts from had another training text, which was not searched for held-out text."
+        for name, arm in arms.items()
+        if (start := arm.reader.arm.start_from)
+        and read_model_config(Path(start.model)).origin.train_hash != corpus.train.hash
+    ]
 
 
 def _fairness(arms: dict[str, ArmPlan], sample: list[bytes]) -> list[str]:

@@ -98,5 +98,9 @@ def test_unlike_models_are_scored_on_the_same_windows_and_flagged(run, config, t
     ],
 )
 def test_a_router_that_collapsed_or_missed_is_flagged(positions, expected):
-    found = list(about_router(random_reader(**KINDS["chunks"]).arm, Tally(np.zeros(1), 1000, positions)))
+    found = list(
+        about_router(
+            random_reader(**KINDS["chunks"]).arm, Tally(np.zeros(1), 1000, positions, np.array(positions[-1:]))
+        )
+    )
     assert [expected in each for each in found] == ([True] if expected else [])

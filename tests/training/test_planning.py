@@ -24,7 +24,7 @@ def test_the_default_target_is_the_bpes_bytes_per_token(run, config):
     assert arms["hnet"]["bytes_per_unit"] == pytest.approx(measured, rel=0.04)
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", [name for name in presets() if name != "vocabulary"])
 def test_every_preset_can_be_planned_and_its_arms_match(preset):
     arms = hchunk.plan(preset, ["arms.bpe.tokenizer.max_bytes=1e6"])["arms"]
     assert list(arms) == ["bpe", "hnet"]

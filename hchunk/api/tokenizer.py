@@ -1,0 +1,118 @@
+"""Tokenizers on their own: loading one, and training one. None of it needs torch."""
+
+import logging
+import operator
+from collections.abc import Iterable
+from pathlib import Path
+
+from hchunk.api.arguments import OneOrMore, as_bytes, listed, reading, writable
+from hchunk.config import Config, TokenizerConfig
+from hchunk.config.data import Source
+from hchunk.config_file import overridden, validate
+from hchunk.data.balance import tokenizer_sample
+from hchunk.data.cache import Cache
+from hchunk.data.store import read_store
+from hchunk.data.windows import stored_windows
+from hchunk.errors import HchunkError
+from hchunk.files import PathLike, read_json, write_text
+from hchunk.tokenizers import Subwords, make_tokenizer, sources
+from hchunk.tokenizers.making import needs_text
+
+log = logging.getLogger("hchunk")
+
+WINDOW = Config.model_fields["context"].default
+
+
+class Tokenizer:
+    """What `hchunk.load_tokenizer` and `hchunk.train_tokenizer` return."""
+
+    def __init__(self, _subwords: Subwords) -> None:
+        self._subwords = _subwords
+
+    @property
+    def vocab_size(self) -> int:
+        return self._subwords.vocab_size
+
+    @property
+    def loses(self) -> str | None:
+        """None if `decode` gives back any bytes that `encode` was given. Else why it does not."""
+        return self._subwords.loses
+
+    def encode(self, text: bytes | str) -> list[int]:
+        """A str is read as UTF-8. No special token is added, and no text gives one."""
+        return self._subwords.encode([as_bytes(text)])[0].tolist()
+
+    def decode(self, ids: Iterable[int]) -> bytes:
+        ids = list(map(operator.index, ids))
+        if (wrong := next((each for each in ids if not 0 <= each < self.vocab_size), None)) is not None:
+            raise HchunkError(f"{wrong} is not an id of this tokenizer, whose ids go from 0 to {self.vocab_size - 1}.")
+        return self._subwords.decode(ids)
+
+
+def model_folder(source: str) -> Path | None:
+    """The path, if `source` is one of hchunk's model folders. Other makers' folders have a config.json too."""
+    path = sources.local(source)
+    ours = path and (path / "config.json").is_file() and b'"format_version"' in (path / "config.json").read_bytes()
+    return path if ours else None
+
+
+def local_files(tokenizers: Iterable[str]) -> list[str]:
+    return [str(sources.locate(each)) for each in tokenizers if sources.local(each)]
+
+
+def reads_bytes(source: str) -> bool:
+    folder = model_folder(source)
+    return folder is not None and not read_json(folder / "config.json").get("arm", {}).get("tokenizer")
+
+
+def open_tokenizer(source: str) -> Subwords:
+    if reads_bytes(source):
+        raise HchunkError(
+            f"{source}: this model reads bytes, so it has no tokens. For the tokenizer that it is compared with, "
+            f"name {Path(source, sources.FILE)}."
+        )
+    return sources.load_tokenizer(sources.locate(source))
+
+
+def load_tokenizer(source: PathLike) -> Tokenizer:
+    """Load a tokenizer.json, a folder that holds one, or a name on the Hugging Face Hub."""
+    return Tokenizer(open_tokenizer(*listed(source)))
+
+
+def train_tokenizer(
+    data: OneOrMore,
+    overrides: Iterable[str] = (),
+    *,
+    out: PathLike | None = None,
+    field: str = "text",
+    data_format: str = "auto",
+    group: str | None = None,
+    encoding: str | None = None,
+) -> Tokenizer:
+    """Train a tokenizer on `data`, or edit the one that `source=` names, and save it in the file `out`.
+
+    Each override is "KEY=VALUE", for a key of an arm's `tokenizer:` section.
+    """
+    settings = validate(TokenizerConfig, overridden({}, listed(overrides)), "tokenizer")
+    paths, how = listed(data), reading(field, data_format, group=group, encoding=encoding)
+    if settings.dropout:
+        raise HchunkError("dropout acts while a model trains, and is not saved in a tokenizer. Set it in the arm.")
+    if needs_text(settings) and not paths:
+        raise HchunkError("Name at least one file or folder of text.")
+    path = (
+        None if out is None else writable(out, paths + local_files([settings.source] if settings.source else []), how)
+    )
+    sample: list[bytes] = []
+    if needs_text(settings):
+        with Cache.temporary() as cache:
+            store = read_store([Source.of(each, how) for each in paths], cache)
+            sample = tokenizer_sample(settings, stored_windows(store.documents, WINDOW, cache))
+        for notice in store.notices:
+            log.warning("%s", notice)
+        log.info("Making the tokenizer from %s bytes", f"{sum(map(len, sample)):,}")
+    made = make_tokenizer(settings, sample)
+    if made.vocab_size < settings.expected_size:
+        log.warning("The text gave only %s of the %s tokens.", f"{made.vocab_size:,}", f"{settings.expected_size:,}")
+    if path:
+        write_text(path, made.to_json())
+    return Tokenizer(made)

@@ -1,0 +1,139 @@
+"""The `hchunk tokenizer` commands."""
+
+import json
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import hchunk
+from hchunk.cli import terminal
+from hchunk.cli.options import DataFormat, Encoding, Field, Json
+from hchunk.errors import HchunkError
+from hchunk.report.tokenizer_tables import comparison_tables, inspection_lines, inspection_table
+
+app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)
+
+_WHICH = "A tokenizer.json, a model folder, or a name on the Hub."
+Name = Annotated[str, Argument(metavar="TOKENIZER", help=_WHICH)]
+Names = Annotated[list[str], Argument(metavar="TOKENIZER...", help=_WHICH)]
+File = Annotated[Path | None, Argument(help="Else standard input.")]
+Data = Annotated[list[str] | None, Option(help="A file, folder or glob of text; repeatable.")]
+Group = Annotated[str | None, Option(help='The field that names a document\'s language, or "file" or "folder".')]
+Page = Annotated[Path | None, Option(help="An HTML file to write, with plots.")]
+
+
+def _read(file: Path | None) -> bytes:
+    return sys.stdin.buffer.read() if file in (None, Path("-")) else file.read_bytes()
+
+
+@app.command()
+def train(
+    out: Annotated[Path, Option(help="The tokenizer.json to write.")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="PATH... [KEY=VALUE]...", help="Text, and keys of an arm's tokenizer, such as kind=superbpe."),
+    ] = None,
+    group: Group = None,
+    field: Field = "text",
+    data_format: DataFormat = "auto",
+    encoding: Encoding = None,
+) -> None:
+    """Train a tokenizer, or with source=TOKENIZER, edit one."""
+    overrides = [each for each in arguments or () if re.match(r"[\w.]+=", each) and not Path(each).exists()]
+    paths = [each for each in arguments or () if each not in overrides]
+    with terminal.session():
+        made = hchunk.train_tokenizer(
+            paths, overrides, out=out, field=field, data_format=data_format, group=group, encoding=encoding
+        )
+    terminal.show_lines(
+        [f"{out}: {made.vocab_size:,} tokens."], [f"It loses bytes: {made.loses}."] if made.loses else []
+    )
+
+
+@app.command()
+def encode(tokenizer: Name, file: File = None) -> None:
+    """Print the ids of a file's exact bytes, as one JSON list."""
+    with terminal.session():
+        loaded = hchunk.load_tokenizer(tokenizer)
+        if loaded.loses:
+            logging.getLogger("hchunk").warning("%s loses bytes: %s.", tokenizer, loaded.loses)
+        print(json.dumps(loaded.encode(_read(file))))
+
+
+@app.command()
+def decode(tokenizer: Name, file: File = None) -> None:
+    """Print the bytes that a JSON list of ids stands for."""
+    with terminal.session():
+        loaded = hchunk.load_tokenizer(tokenizer)
+        mistake = f"{file or 'standard input'}: not one JSON list of whole numbers, such as [15496, 2159]"
+        try:
+            ids = json.loads(_read(file))
+        except (ValueError, RecursionError) as error:
+            raise HchunkError(f"{mistake} ({error}).") from None
+        if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
+            raise HchunkError(f"{mistake}.")
+        sys.stdout.buffer.write(loaded.decode(ids))
+        sys.stdout.buffer.flush()
+
+
+@app.command()
+def inspect(
+    tokenizers: Names,
+    data: Data = None,
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each tokenizer.")] = False,
+    out: Page = None,
+    field: Field = "text",
+    data_format: DataFormat = "auto",
+    encoding: Encoding = None,
+) -> None:
+    """Show a vocabulary's near copies, and with --data, its unused tokens and its frequency curve."""
+    with terminal.session():
+        results = hchunk.inspect_tokenizers(
+            tokenizers, data or (), out=out, field=field, data_format=data_format, encoding=encoding
+        )
+    for result in results:
+        if as_json:
+            print(json.dumps(result))
+        else:
+            terminal.show_table(inspection_table(result))
+            terminal.show_lines(list(inspection_lines(result)), result["warnings"])
+
+
+@app.command()
+def compare(
+    tokenizers: Names,
+    data: Annotated[list[str] | None, Option(help="A text; repeatable. The first is the home domain.")] = None,
+    parallel: Annotated[list[str] | None, Option(help="The same text in several languages, a file for each.")] = None,
+    reference: Annotated[str | None, Option(help="The language whose premium is 1. Else English.")] = None,
+    size: Annotated[list[int] | None, Option(help="Also cut each BPE down to this size; repeatable.")] = None,
+    as_json: Json = False,
+    out: Page = None,
+    group: Group = None,
+    field: Field = "text",
+    data_format: DataFormat = "auto",
+    encoding: Encoding = None,
+) -> None:
+    """Show bytes per token, entropy and language premiums. An H-Net's folder stands in with its chunks."""
+    with terminal.session():
+        result = hchunk.compare_tokenizers(
+            tokenizers,
+            data or (),
+            parallel=parallel or (),
+            reference=reference,
+            sizes=size or (),
+            out=out,
+            field=field,
+            data_format=data_format,
+            group=group,
+            encoding=encoding,
+        )
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        terminal.show_breakdowns(comparison_tables(result))
+        terminal.show_lines([], result["warnings"])

@@ -1,0 +1,145 @@
+"""Where a model's loss goes: its parts by word and by kind of text, and what noise or another tokenization adds."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hchunk.data.windows import Windows, batched, pieces
+from hchunk.evaluation import labels
+from hchunk.evaluation.intervals import clusters, margin
+from hchunk.evaluation.noise import NOISES
+from hchunk.evaluation.scoring import Floats, encoded_batches, score_batch, score_windows, tally
+from hchunk.models.folder import Reader
+from hchunk.tokenizers import Ids
+from hchunk.tokenizers.dropout import split_in_two
+
+log = logging.getLogger("hchunk")
+
+BY = ("frequency", "kind", "position", "noise", "tokenization")
+# Noise changes a text's length, so this much of a document at a time is cut into windows afresh.
+_NOISY_BYTES = 2**20
+
+
+class Parts(NamedTuple):
+    names: list[str]
+    bits: Floats  # [windows, parts]
+    bytes: Ids  # [parts]
+
+
+@dataclass
+class Attribution:
+    """Takes one model at a time, and then adds `by` to their results."""
+
+    windows: Windows
+    by: Sequence[str]
+    frequent: set[str]
+    precision: str
+
+    def __post_init__(self) -> None:
+        self._parts: dict[str, dict[str, Parts]] = {}
+        self._changes: dict[str, dict[str, Any]] = {}
+
+    def add(self, name: str, reader: Reader, clean_bits: float) -> None:
+        log.info("Finding where the loss of %s goes", name)
+        self._parts[name], self._changes[name] = self._divide(reader), {}
+        if "noise" in self.by:
+            self._changes[name]["noise"] = {noise: self._under(noise, reader, clean_bits) for noise in NOISES}
+        if "tokenization" in self.by and reader.arm.tokenizer:
+            self._changes[name]["tokenization"] = self._retokenized(reader)
+
+    def write_into(self, results: dict[str, Any]) -> None:
+        total, cluster = self.windows.total_bytes, clusters(self.windows, np.arange(len(self.windows)))
+        for name, arm in results["arms"].items():
+            arm["by"] = {by: _summary(parts, total) for by, parts in self._parts[name].items()} | self._changes[name]
+        for comparison in results["comparisons"]:
+            ours, theirs = self._parts[comparison["a"]], self._parts[comparison["b"]]
+            comparison["by"] = {
+                by: {
+                    part: _difference(bits, self.windows.sizes, cluster)
+                    for part, bits in zip(a.names, (a.bits - theirs[by].bits).T, strict=True)
+                }
+                for by, a in ours.items()
+                if a.names == theirs[by].names
+            }
+
+    def _divide(self, reader: Reader) -> dict[str, Parts]:
+        """A token's bits are spread evenly over its bytes."""
+        known: dict[str, tuple[list[str], Callable[[bytes, Ids], Ids]]] = {
+            "frequency": (labels.FREQUENCIES, lambda window, ends: labels.by_frequency(window, self.frequent)),
+            "kind": (labels.KINDS, lambda window, ends: labels.by_kind(window)),
+            "position": (labels.TOKEN_PLACES, labels.by_token)
+            if reader.arm.tokenizer
+            else (labels.LETTER_PLACES, lambda window, ends: labels.by_letter(window)),
+        }
+        found = {
+            by: Parts(names, np.zeros((len(self.windows), len(names))), np.zeros(len(names), dtype=np.int64))
+            for by, (names, _) in known.items()
+            if by in self.by
+        }
+        scores = zip(self.windows, score_windows(reader, self.windows, self.precision), strict=True) if found else ()
+        for number, (window, score) in enumerate(scores):
+            sizes = np.diff(score.ends, prepend=0)
+            bits = (score.bits / sizes).repeat(sizes)
+            for by, parts in found.items():
+                label = known[by][1](window, score.ends)
+                parts.bits[number] = np.bincount(label, bits, len(parts.names))
+                parts.bytes[:] += np.bincount(label, minlength=len(parts.names))
+        return found
+
+    def _under(self, noise: str, reader: Reader, clean_bits: float) -> dict[str, Any]:
+        """Every model gets the same slips."""
+        chance, slips = Random(0), 0
+
+        def noisy() -> Iterator[bytes]:
+            nonlocal slips
+            for _, document in groupby(zip(self.windows.owners, self.windows, strict=True), lambda each: each[0]):
+                for run in batched((window for _, window in document), _NOISY_BYTES):
+                    text, count = NOISES[noise](labels.as_text(b"".join(run)), chance)
+                    slips += count
+                    # A text that vanished whole would leave nothing to score.
+                    yield from pieces(text.encode("utf-8", "surrogateescape"), self.windows.context) or run
+
+        found = tally(reader, noisy(), self.precision)
+        extra = float(found.bits.sum() - clean_bits) / slips if slips else None
+        return {"bits_per_byte": found.bits_per_byte, "bytes": found.bytes, "slips": slips, "bits_per_slip": extra}
+
+    def _retokenized(self, reader: Reader) -> dict[str, Any]:
+        tokenizer, random = reader.tokenizer, np.random.default_rng(0)
+        singles = np.array([tokenizer.ids[bytes([value])] for value in range(256)])
+        changes: dict[str, Callable[[Ids], Ids]] = {
+            "a tenth of the tokens split": partial(split_in_two, tokenizer, share=0.1, random=random),
+            "every token split": partial(split_in_two, tokenizer, share=1, random=random),
+            "single bytes": lambda ids: singles[list(b"".join(tokenizer.pieces[each] for each in ids))],
+        }
+        found, total = {}, self.windows.total_bytes
+        for name, change in changes.items():
+            batches = ([change(ids) for ids in batch] for batch in encoded_batches(reader, self.windows))
+            costs = (score_batch(reader, batch, self.precision)[0] for batch in batches)
+            bits, tokens = np.sum([(each.sum(), len(each)) for each in costs], axis=0).tolist()
+            found[name] = {"bits_per_byte": bits / total, "bytes_per_unit": total / tokens}
+        return found
+
+
+def _summary(parts: Parts, total: int) -> dict[str, Any]:
+    """The contributions add up to the model's bits per byte."""
+    return {
+        name: {
+            "bytes": size,
+            "bits": bits,
+            "bits_per_byte": bits / size if size else None,
+            "contribution": bits / total,
+        }
+        for name, bits, size in zip(parts.names, parts.bits.sum(0).tolist(), parts.bytes.tolist(), strict=True)
+    }
+
+
+def _difference(bits: Floats, sizes: Ids, cluster: Ids) -> dict[str, float | None]:
+    difference, half = float(bits.sum() / sizes.sum()), margin(bits, sizes, cluster)
+    low, high = (None, None) if half is None else (difference - half, difference + half)
+    return {"difference": difference, "low": low, "high": high}

@@ -1,0 +1,90 @@
+"""Sorts the bytes of a text into the parts that a model's loss is divided among."""
+
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from hchunk.tokenizers import Ids
+
+# As in Chung and Kim, arXiv 2508.15390.
+FREQUENT_WORDS = 2500
+
+FREQUENCIES = ["frequent words", "other words", "outside words"]
+KINDS = ["letters", "digits", "punctuation", "whitespace", "non-ASCII", "control bytes"]
+LETTER_PLACES = ["letter 1", "letter 2", "letter 3", "letter 4", "later letters", "just after a word", "elsewhere"]
+TOKEN_PLACES = ["a word's first token", "its later tokens", "tokens outside words"]
+
+_MEMBERS = [
+    string.ascii_letters,
+    string.digits,
+    string.punctuation,
+    string.whitespace,
+    "".join(map(chr, range(128, 256))),
+]
+_KIND = np.array(
+    [next((n for n, each in enumerate(_MEMBERS) if chr(value) in each), len(_MEMBERS)) for value in range(256)]
+)
+
+
+class _Letters(dict[int, str]):
+    """A table for `str.translate`: "w" for what words are made of, as in the default pre-tokenization."""
+
+    def __missing__(self, code: int) -> str:
+        self[code] = "w" if unicodedata.category(chr(code))[0] in "LM" or code in (0x200C, 0x200D) else "."
+        return self[code]
+
+
+_LETTERS = _Letters()
+
+
+def as_text(window: bytes) -> str:
+    return window.decode("utf-8", "surrogateescape")
+
+
+def word_spans(text: str) -> Iterator[tuple[int, int]]:
+    """A word is a run of letters and marks."""
+    return (match.span() for match in re.finditer("w+", text.translate(_LETTERS)))
+
+
+def frequent_words(windows: Iterable[bytes]) -> set[str]:
+    counts = Counter(text[start:end].lower() for text in map(as_text, windows) for start, end in word_spans(text))
+    return {word for word, _ in counts.most_common(FREQUENT_WORDS)}
+
+
+def _for_bytes(text: str, labels: Ids) -> Ids:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype="<u4")
+    sizes = 1 + np.searchsorted([0x80, 0x800, 0x10000], codes, side="right")
+    return labels.repeat(np.where(codes >> 8 == 0xDC, 1, sizes))
+
+
+def by_kind(window: bytes) -> Ids:
+    return _KIND[np.frombuffer(window, dtype=np.uint8)]
+
+
+def by_frequency(window: bytes, frequent: set[str]) -> Ids:
+    """A word takes the space before it, as its tokens do."""
+    text = as_text(window)
+    labels = np.full(len(text), 2)
+    for start, end in word_spans(text):
+        labels[start - text.endswith(" ", 0, start) : end] = text[start:end].lower() not in frequent
+    return _for_bytes(text, labels)
+
+
+def by_letter(window: bytes) -> Ids:
+    text = as_text(window)
+    labels = np.full(len(text), 6)
+    for start, end in word_spans(text):
+        labels[start:end], labels[end : end + 1] = np.arange(end - start).clip(max=4), 5
+    return _for_bytes(text, labels)
+
+
+def by_token(window: bytes, ends: Ids) -> Ids:
+    """Each byte has its token's label. A token that starts any word counts as a first token."""
+    letters = by_letter(window)
+    first = (letters == 0) & (np.diff(letters, prepend=-1) != 0)
+    sizes = np.diff(ends, prepend=0)
+    return np.minimum.reduceat(np.where(first, 0, np.where(letters < 5, 1, 2)), ends - sizes).repeat(sizes)

@@ -1,0 +1,90 @@
+"""The plots of the studies of tokenizers, as SVG."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hchunk.report.plots import COLOURS, svg
+from hchunk.report.tokenizer_tables import short_names
+
+MARKERS = "osD^vPX*"
+MOST_PLOTS = 30  # in a section
+MEASURES = {"bytes_per_token": "bytes per token", "unigram_bits_per_byte": "unigram entropy, bits per byte"}
+
+Rows = list[dict[str, Any]]
+
+
+def _axes(x: str, y: str, size: tuple[float, float] = (4, 3.1)) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+def _plain(name: str) -> str:
+    """Between dollar signs, matplotlib would read a formula."""
+    return name.replace("$", r"\$")
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": COLOURS[number % len(COLOURS)], "marker": MARKERS[number % len(MARKERS)], "markersize": 4}
+
+
+def frequency_plot(curve: list[list[int]]) -> bytes:
+    figure, axes = _axes("rank of the token", "uses")
+    axes.loglog(*zip(*((rank, max(count, 1)) for rank, count in curve), strict=True), color=COLOURS[0])
+    return svg(figure)
+
+
+def comparison_plots(result: dict[str, Any]) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """Sections of plots, each under its title."""
+    curves = defaultdict(list)
+    for row in sorted(result["tokenizers"].values(), key=lambda row: row["vocab_size"] or 0):
+        curves[row["curve"]].append(row)
+    names = short_names(list(dict.fromkeys(row["curve"] for row in result["tokenizers"].values())))
+    named = {_plain(short): curves[name] for name, short in names.items()}
+    first = next(iter(result["tokenizers"].values()))
+    texts = list(short_names(list(first["texts"])).items())[:MOST_PLOTS]
+    for key, label in MEASURES.items() if texts else ():
+        yield label.capitalize(), {short: _by_size(named, "texts", text, key) for text, short in texts}
+    if languages := list(first["languages"]):
+        yield (
+            "Token premium",
+            {f"over {result['reference']}, at each curve's largest size": _premiums(named, languages)},
+        )
+        plots = {each: _by_size(named, "languages", each, "bytes_per_token") for each in languages[:MOST_PLOTS]}
+        yield "Bytes per token by language", plots
+
+
+def _by_size(curves: dict[str, Rows], part: str, text: str, key: str) -> bytes:
+    figure, axes = _axes("vocabulary size", MEASURES[key], (4, 3.1 + 0.1 * len(curves)))
+    axes.set_xscale("log")
+    for number, (name, rows) in enumerate(curves.items()):
+        points = [(row["vocab_size"], value) for row in rows if (value := row[part][text][key]) is not None]
+        if points and points[0][0] is None:  # A chunker has no vocabulary.
+            axes.axhline(points[0][1], label=name, color=_style(number)["color"], linestyle="--")
+        elif points:
+            axes.plot(*zip(*points, strict=True), label=name, **_style(number))
+    if axes.lines:
+        figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+    return svg(figure)
+
+
+def _premiums(curves: dict[str, Rows], languages: list[str]) -> bytes:
+    premiums = {
+        name: {each: rows[-1]["languages"][each]["premium"] or 0 for each in languages} for name, rows in curves.items()
+    }
+    order = sorted(languages, key=next(iter(premiums.values())).__getitem__)
+    figure, axes = _axes("", "tokens for the same text", (12, 3.6))
+    axes.set_xticks(range(len(order)), map(_plain, order), rotation=90 * (sum(map(len, order)) > 90))
+    axes.axhline(1, color="grey", linewidth=1)
+    for number, (name, values) in enumerate(premiums.items()):
+        axes.plot([values[each] for each in order], label=name, linestyle="", **_style(number))
+    axes.set_ylim(bottom=0)
+    figure.legend(loc="outside right center", frameon=False, fontsize="small")
+    return svg(figure)

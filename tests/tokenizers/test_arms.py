@@ -1,0 +1,134 @@
+"""Tokenizers as arms of a run."""
+
+import json
+import math
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from safetensors.torch import load_file
+
+import hchunk
+from hchunk import HchunkError
+from hchunk.api.preparation import plan_run
+from hchunk.config import ArmConfig, TokenizerConfig
+from hchunk.config_file import read_config
+from hchunk.data.balance import tokenizer_sample
+from hchunk.data.documents import Document
+from hchunk.data.windows import Windows
+from hchunk.evaluation.scoring import score_text, tally
+from hchunk.models.folder import Reader, load_model
+from hchunk.report.tables import verdicts
+from hchunk.training.loop import initial_reader
+from tests.helpers import AWKWARD, prose, write_config, write_jsonl
+from tests.tokenizers.cases import LOSSLESS, saved, sentencepiece, trained
+
+BODY = "layout: [T3], width: [32], ngram_rows: 1024"
+
+
+def planned(config, *overrides):
+    return plan_run(read_config(config, ["arms.hnet=null", *overrides]))
+
+
+@pytest.mark.parametrize("name", LOSSLESS)
+def test_every_byte_is_charged_once(name):
+    tokenizer, text = trained(**LOSSLESS[name]), b" one\n two\n\nQ\n" + b"\x01\n" * 40 + b"".join(AWKWARD.values())
+    arm = ArmConfig.model_validate({"layout": ["T1"], "width": [8], "tokenizer": {}, "ngrams": []})
+    reader = Reader.build(arm, tokenizer, 2048, "cpu")  # Its head is zero, so each token costs the same.
+    score, (ids,) = score_text(reader, text), tokenizer.encode([text])
+    assert score.bits.sum() == pytest.approx(len(ids) * math.log2(tokenizer.vocab_size))
+    assert score.ends[-1] == tally(reader, [text]).bytes == len(text)
+    assert (np.diff(score.ends, prepend=0) > 0).all()
+
+
+def test_a_foreign_tokenizer_trains_and_its_folder_needs_no_source(config, tmp_path, monkeypatch):
+    source = saved(sentencepiece("BPE", metaspace=True), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    overrides = ["arms.hnet=null", "arms.bpe.tokenizer={source: tokenizer.json, dropout: 0.1}", "flops=5e8"]
+    results = hchunk.train(config, overrides, out="run")
+    assert results["arms"]["bpe"]["bytes_scored"] == results["corpus"]["validation"]["bytes"]
+    assert read_config("run/config.yaml").arms["bpe"].tokenizer.source == str(source)
+    source.unlink()
+    model = hchunk.load("run/bpe")
+    assert model.score(" ab <s>").ends.tolist() == [3, 4, 6, 7]
+    assert model.boundaries(" ab <s>") == [[0, 3, 4, 6]]
+    stock = tokenizers.Tokenizer.from_file("run/bpe/tokenizer.json")
+    assert stock.encode(" ab a").ids == hchunk.load_tokenizer("run/bpe").encode(" ab a")
+
+
+def test_a_tokenizer_that_loses_bytes_is_refused(config):
+    with pytest.raises(HchunkError, match=r"arms\.bpe\.tokenizer: it loses bytes.*byte_fallback"):
+        planned(config, "arms.bpe.tokenizer={kind: word, byte_fallback: false}")
+
+
+def test_dropout_resumes_exactly_differs_by_epoch_and_is_in_the_plan(config):
+    plain, dropped = (planned(config, f"arms.bpe.tokenizer.dropout={rate}") for rate in (0, 0.2))
+    tokenizer, count = plain.arms["bpe"].reader.tokenizer, len(plain.corpus.train)
+    stream = [each.ids.tolist() for each in islice(dropped.stream("bpe", 0), 2 * count)]
+    assert [each.ids.tolist() for each in islice(dropped.stream("bpe", 777), 50)] == stream[777:827]
+    assert list(map(tokenizer.decode, stream[:count])) == list(islice(plain.corpus.train.shuffled(0), count))
+    assert len(set(map(tuple, stream))) > 1.8 * count
+    rate = plain.corpus.train.total_bytes / sum(map(len, stream[:count]))
+    assert dropped.arms["bpe"].bytes_per_unit == pytest.approx(rate, rel=0.01)
+    assert dropped.arms["bpe"].flops_per_byte > 1.1 * plain.arms["bpe"].flops_per_byte
+
+
+@pytest.mark.parametrize(("balance", "share"), [(1, 0.1), (0.5, 0.25), (0, 0.5)])
+def test_a_language_s_share_goes_as_a_power_of_its_size(balance, share):
+    windows = Windows([Document(0, b"a" * 90_000, "big"), Document(1, b"b" * 10_000, "small")], 64)
+    found = Counter(b"".join(tokenizer_sample(TokenizerConfig(balance=balance, max_bytes=80_000), windows)))
+    assert found.total() == pytest.approx(80_000, abs=64)
+    assert found[ord("b")] / found.total() == pytest.approx(share, abs=0.01)
+
+
+def test_rebalancing_shortens_the_small_language(config, tmp_path):
+    greek = str.maketrans("etaoinshrdlu", "εταωινσηρδλυ")
+    small = write_jsonl(tmp_path / "greek.jsonl", [prose(seed, 60).translate(greek) for seed in range(12)])
+    both, text = f"data.train=[{tmp_path / 'corpus.jsonl'}, {small}]", prose(99).translate(greek).encode()
+    natural, equal = (
+        planned(config, both, f"arms.bpe.tokenizer.balance={each}").arms["bpe"].reader.bpe for each in (1, 0)
+    )
+    assert len(equal.encode([text])[0]) < 0.7 * len(natural.encode([text])[0])
+    with pytest.raises(HchunkError, match="needs several languages"):
+        planned(config, "arms.bpe.tokenizer.balance=0")
+
+
+def test_new_embeddings_are_the_means_of_their_old_pieces(run, config):
+    plan = planned(
+        config, "arms.bpe.tokenizer={kind: superbpe, vocab_size: 420}", f"arms.bpe.start_from.model={run / 'bpe'}"
+    )
+    new, old = initial_reader(plan, "bpe"), load_model(run / "bpe", torch.device("cpu"))
+    parts = old.tokenizer.encode(new.tokenizer.pieces)
+    assert max(map(len, parts)) > 2
+    for rows in (lambda each: each.network.embedding.units[1:], lambda each: each.network.head.weight):
+        torch.testing.assert_close(rows(new), torch.stack([rows(old)[ids].mean(0) for ids in parts]))
+    assert not new.network.embedding.ngrams.any()
+    same = initial_reader(planned(config, f"arms.bpe.start_from.model={run / 'bpe'}"), "bpe")
+    assert score_text(same, b"the same").bits.tolist() == score_text(old, b"the same").bits.tolist()
+    with pytest.raises(HchunkError, match=r"arms\.bpe\.start_from: .* has layout \[T3\]"):
+        planned(config, "arms.bpe.layout=[T2]", f"arms.bpe.start_from.model={run / 'bpe'}")
+
+
+def test_a_head_start_trains_only_embeddings_if_asked_and_stands_beside_the_verdict(run, tmp_path):
+    start = f"start_from: {{model: {run / 'bpe'}, embeddings_only: true}}"
+    overrides = ["arms.hnet=null", f"arms.warm={{tokenizer: {{vocab_size: 380}}, {BODY}, {start}}}", "flops=5e8"]
+    results = hchunk.train(write_config(tmp_path), overrides, out=tmp_path / "run")
+    before, after = (load_file(each / "model.safetensors") for each in (run / "bpe", tmp_path / "run/warm"))
+    assert all(torch.equal(after[name], weight) for name, weight in before.items() if name.startswith("stage."))
+    assert after["embedding.ngrams"].any()
+    spent = json.loads((run / "results.json").read_text())["arms"]["bpe"]["flops"]
+    for each in (results, hchunk.evaluate(tmp_path / "run")):
+        assert each["arms"]["warm"]["earlier_flops"] == spent
+        assert f"warm had a head start of {spent:.3g} FLOPs" in verdicts(each)[0]
+        assert any("not equal compute" in warning for warning in each["warnings"])
+
+
+def test_the_vocabulary_preset_has_a_larger_model_as_its_control():
+    *sizes, control = read_config("vocabulary").arms.values()
+    assert len({arm.tokenizer.vocab_size for arm in sizes}) == len(sizes) > 2
+    assert len({arm.model_copy(update={"tokenizer": None}).model_dump_json() for arm in sizes}) == 1
+    assert control.tokenizer == sizes[0].tokenizer
+    assert control.width > sizes[0].width
