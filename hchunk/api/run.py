@@ -13,6 +13,7 @@ from hchunk.api.run_folder import RESULTS, check_usable, claimed, identity, is_f
 from hchunk.config_file import read_config
 from hchunk.files import PathLike, read_json, versioned
 from hchunk.models.folder import is_model
+from hchunk.training.checkpoint import vocabulary_hash
 from hchunk.training.loop import check_fits, train_arm
 from hchunk.training.metrics import check_loggers
 from hchunk.training.team import Team, find_team, joined
@@ -35,7 +36,8 @@ def train(config: PathLike, overrides: Iterable[str] = (), *, out: PathLike) -> 
             with team.together():
                 plan = plan_run(settings, out)
                 check_fits(plan, team)
-            team.agree(identity(plan.config, plan.corpus.hash), "The processes differ in their config or their corpus.")
+            run = identity(plan.config, plan.corpus.hash), [vocabulary_hash(arm.reader) for arm in plan.arms.values()]
+            team.agree(run, "The processes differ in their config, their corpus or a tokenizer.")
             with team.together():
                 if team.leads:
                     claim.enter_context(claimed(out, plan))

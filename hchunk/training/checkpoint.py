@@ -1,10 +1,12 @@
 """Checkpoints: each is one safetensors file that holds all it takes to carry on with an unfinished arm."""
 
+import hashlib
 import json
 import logging
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from hchunk.errors import HchunkError
 from hchunk.files import replacing, unversioned, versioned
+from hchunk.models.folder import Reader
 from hchunk.training.learner import Learner
 from hchunk.training.placement import placed_like, whole
 
@@ -73,7 +76,8 @@ class Checkpoints:
         with learner.team.together():
             if learner.team.leads:
                 counts = asdict(progress) | {"shares": learner.ladder.recent}
-                header = versioned({"progress": counts, "crc32": _checksum(counts, tensors)})
+                header = {"progress": counts, "tokenizer": vocabulary_hash(learner.reader)}
+                header = versioned(header | {"crc32": _checksum(header, tensors)})
                 try:
                     with replacing(path) as scratch:
                         save_file(tensors, scratch, {"hchunk": json.dumps(header)})
@@ -88,7 +92,7 @@ class Checkpoints:
         damaged = []
         for path in checkpoints(self.folder):
             try:
-                progress, tensors = _read(path)
+                progress, tensors = _read(path, vocabulary_hash(self.learner.reader))
                 self._restore(tensors)
             except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
                 if "out of memory" in str(error):
@@ -125,18 +129,25 @@ class Checkpoints:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def _read(path: Path) -> tuple[Progress, dict[str, Tensor]]:
+def vocabulary_hash(reader: Reader) -> str:
+    """The config does not settle it: a tokenizer's source can change."""
+    return hashlib.sha256(repr(reader.tokenizer.pieces).encode()).hexdigest()
+
+
+def _read(path: Path, vocabulary: str) -> tuple[Progress, dict[str, Tensor]]:
     with safe_open(path, "pt") as file:
         header = unversioned(json.loads(file.metadata()["hchunk"]), path)
     tensors = load_file(path)
-    # Format 1 had no checksum.
-    if path.stem != "checkpoint" and header["crc32"] != _checksum(header["progress"], tensors):
-        raise ValueError("its checksum does not match")
+    if path.stem != "checkpoint":  # Format 1 had neither check.
+        if header.pop("crc32") != _checksum(header, tensors):
+            raise ValueError("its checksum does not match")
+        if header["tokenizer"] != vocabulary:
+            raise HchunkError(f"{path}: was trained with other tokens than the arm has now. Restore tokenizer.source.")
     return Progress(**header["progress"]), tensors
 
 
-def _checksum(progress: dict[str, object], tensors: dict[str, Tensor]) -> int:
-    checksum = zlib.crc32(json.dumps([progress, sorted(tensors)]).encode())
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps([header, sorted(tensors)]).encode())
     for name in sorted(tensors):
         checksum = zlib.crc32(tensors[name].numpy().data, checksum)
     return checksum

@@ -49,10 +49,10 @@ class Learner:
         self.bfloat16 = pick_precision(config.precision, device) == "bfloat16"
         self.objective = Objective(reader.network)
         self.compiled = pick_compile(config.compile, device)
-        if self.compiled:
-            compile_regions(self.objective)
         if self.settings.activation_checkpointing:
             checkpoint_activations(self.objective)
+        if self.compiled:
+            compile_regions(self.objective)
         self.gradients = (Sharded if team.sharded else Replicated)(self.objective, team)
         self.optimizers = build_optimizers(reader.network, self.settings, reader.arm.level_multipliers)
         self.ladder, self.redone = Ladder(reader.arm.layout.stages), 0

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from types import MethodType
 
 import torch
 import torch.fx.experimental._config as shapes
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hchunk.models.blocks import Block
 from hchunk.models.embedding import Embedding
+from hchunk.models.sequences import Sequences
 from hchunk.models.stage import Stage
 from hchunk.training.objective import Objective
 
@@ -30,10 +31,14 @@ def compile_regions(objective: Objective) -> None:
 
 
 def checkpoint_activations(objective: Objective) -> None:
+    """Call it before compiling. From outside, the second pass can pick other compiled code than the first did."""
     for module in objective.modules():
         if isinstance(module, Block):
-            forward = partial(checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False)
-            module.forward = forward  # type: ignore[method-assign]
+            module.forward = MethodType(_recomputed, module)  # type: ignore[method-assign]
+
+
+def _recomputed(block: Block, x: Tensor, sequences: Sequences) -> Tensor:
+    return checkpoint(lambda x: Block.forward(block, x, sequences), x, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager

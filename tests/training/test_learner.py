@@ -209,6 +209,7 @@ def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_g
     monkeypatch.setattr(
         attention, "attend", lambda q, k, v, *rest: attend(q.bfloat16(), k.bfloat16(), v.bfloat16(), *rest).float()
     )
+    regions.checkpoint_activations(objective)
     regions.compile_regions(objective.to("meta"))
     counts = []
     for size, capacity in [(256, Capacity(32, (24, 24))), (992, Capacity(64, (304, 88))), (480, Capacity(32, (96, 8)))]:
@@ -218,5 +219,5 @@ def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_g
         counts.append(len(graphs))
     # The hashes, four kinds of block, two regions of each stage, and the loss.
     assert counts == [10] * 3
-    called = {str(node.target) for graph in graphs for node in graph.graph.nodes}
+    called = {str(node.target) for graph in graphs for part in graph.modules() for node in part.graph.nodes}
     assert all(any(name in each for each in called) for name in ("varlen", "hchunk.route", "hchunk.spread"))

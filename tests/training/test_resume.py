@@ -19,7 +19,7 @@ from hchunk import HchunkError
 from hchunk.training import checkpoint
 from hchunk.training.learner import Learner
 from hchunk.training.metrics import read_metrics
-from tests.helpers import write_config
+from tests.helpers import TINY_BPE, write_config
 
 SHORT = ["flops=8e8", "curve.points=1"]
 
@@ -243,6 +243,21 @@ def test_a_changed_corpus_is_refused(tmp_path):
     corpus.write_text(corpus.read_text().replace("e", "a", 40).replace("taxt", "text"))
     with pytest.raises(HchunkError, match="differs in: corpus"):
         hchunk.train(config, [*SHORT, "arms.hnet=null"], out=tmp_path / "run")
+
+
+def test_a_checkpoint_is_not_resumed_with_other_tokens(config, tmp_path, monkeypatch):
+    source, keys = tmp_path / "tokenizer.json", [*SHORT, "arms.hnet=null", "checkpoint_every=1"]
+    source.write_text(TINY_BPE.to_json())
+    keys.append(f"arms.bpe.tokenizer={{source: {source}}}")
+    before_step(2, crash, monkeypatch)
+    with pytest.raises(SystemError):
+        hchunk.train(config, keys, out=tmp_path / "run")
+    changed = TINY_BPE.spec
+    vocabulary = changed["model"]["vocab"]
+    vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
+    source.write_text(json.dumps(changed))
+    with pytest.raises(HchunkError, match="was trained with other tokens"):
+        hchunk.train(config, keys, out=tmp_path / "run")
 
 
 def test_an_arm_can_be_added_and_a_finished_one_is_not_trained_again(config, whole, tmp_path, monkeypatch):
