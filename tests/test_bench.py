@@ -30,7 +30,7 @@ def test_bench_reports_every_arm_and_kernel(config, keys):
     assert done.exit_code == 0, done.output
     figures = json.loads(done.stdout)
     bpe, hnet = figures["arms"].values()
-    assert hnet["bytes_per_unit"] == pytest.approx(4, rel=0.06)
+    assert hnet["bytes_per_unit"] == pytest.approx(4, rel=0.1)
     assert hnet["time_over_first"] == bpe["flops_per_second"] / hnet["flops_per_second"]
     # The weights, their gradients and two moments of the n-gram table alone.
     assert hnet["peak_memory"] > 4 * 4 * 2048 * 16

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
-from hchunk.api.preparation import holds_run
-from hchunk.api.run_folder import RESULTS, UNFINISHED
+from hchunk.api.run_folder import RESULTS, UNFINISHED, holds_run
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import held_out_sources, read_held_out, read_training

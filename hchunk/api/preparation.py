@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import listed
-from hchunk.api.run_folder import RESULTS, UNFINISHED
+from hchunk.api.run_folder import holds_run
 from hchunk.config import Config
 from hchunk.config_file import read_config
 from hchunk.data.corpus import read_corpus
@@ -35,7 +35,3 @@ def prepare(config: PathLike, overrides: Iterable[str] = ()) -> dict[str, Any]:
 def plan_run(config: Config, out: Path | None = None) -> Plan:
     log.info("Reading the corpus")
     return make_plan(config, read_corpus(config.data, config.context, out, lenient=bool(out and holds_run(out))))
-
-
-def holds_run(folder: Path) -> bool:
-    return (folder / RESULTS).exists() or (folder / UNFINISHED).exists()

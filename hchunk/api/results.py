@@ -46,6 +46,7 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
         results["arms"][name] |= {
             **origin.model_dump(include={"flops", "steps", "bytes_trained", "epochs", "seconds"}),
             **reader.sizes(),
+            "setups": list(origin.setups),
             "target_bytes_per_unit": reader.arm.chunker and reader.arm.chunker.bytes_per_chunk,
             "bpe_agreement": agreement(reader, plan.curve) if reader.arm.chunker else None,
             "sample": marked(samples[name]),

@@ -1,5 +1,6 @@
 """A whole run: plan it, train each arm, compare them, and write the results."""
 
+import gc
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -35,7 +36,7 @@ def train(config: PathLike, overrides: Iterable[str] = (), *, out: PathLike) -> 
         with joined(team, cluster):
             with team.together():
                 plan = plan_run(settings, out)
-                check_fits(plan, team)
+                check_fits(plan, (name for name in plan.arms if not is_model(out / name)), team)
             run = identity(plan.config, plan.corpus.hash), [vocabulary_hash(arm.reader) for arm in plan.arms.values()]
             team.agree(run, "The processes differ in their config, their corpus or a tokenizer.")
             with team.together():
@@ -47,6 +48,7 @@ def train(config: PathLike, overrides: Iterable[str] = (), *, out: PathLike) -> 
             team.agree(waiting, f"{out}: the processes see different files. They need one shared folder.")
             for name in waiting:
                 train_arm(plan, name, out / name, team)
+                gc.collect()  # An arm's graphs and weights refer to each other, and would stay on the device.
         if not team.leads:
             return {}
         if is_finished(out):

@@ -28,8 +28,7 @@ MAY_CHANGE: dict[str, Any] = {
 def check_usable(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise HchunkError(f"{out}: is a file, and --out must be a folder.")
-    is_run = (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / "config.yaml").exists())
-    if out.exists() and not is_run and any(not each.name.startswith(".") for each in out.iterdir()):
+    if out.exists() and not holds_run(out) and any(not each.name.startswith(".") for each in out.iterdir()):
         raise HchunkError(f"{out}: is not empty, and holds no run to resume. Choose another --out.")
 
 
@@ -39,6 +38,10 @@ def identity(config: Config, corpus_hash: str) -> dict[str, Any]:
     for arm in content["arms"].values():
         arm["training"] = {key: value for key, value in arm["training"].items() if key not in _EFFORT}
     return {"corpus": corpus_hash} | content
+
+
+def holds_run(out: Path) -> bool:
+    return (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / "config.yaml").exists())
 
 
 def is_finished(out: Path) -> bool:
@@ -53,25 +56,25 @@ def claimed(out: Path, plan: Plan) -> Iterator[None]:
         lock = FileLock(out / ".lock").acquire(blocking=False)
     except Timeout:
         raise HchunkError(f"{out}: another run is training in this folder.") from None
-    try:
-        with lock:
+    with lock:
+        try:
             _begin(out, plan)
             yield
             (out / UNFINISHED).unlink(missing_ok=True)
-    finally:
-        (out / ".lock").unlink(missing_ok=True)
+        finally:
+            (out / ".lock").unlink(missing_ok=True)
 
 
 def _begin(out: Path, plan: Plan) -> None:
     check_usable(out)
-    wanted, kept = identity(plan.config, plan.corpus.hash), []
+    wanted = identity(plan.config, plan.corpus.hash)
+    stored = _stored(out) if holds_run(out) else wanted | {"arms": {}}
     if is_finished(out) or any(_has_work(each) for each in out.iterdir() if each.is_dir()):
-        _check_same(out, stored := _stored(out), wanted)
-        kept = list(stored["arms"])
-    if is_finished(out) and all(name in kept and is_model(out / name) for name in plan.arms):
+        _check_same(out, stored, wanted)
+    if is_finished(out) and all(name in stored["arms"] and is_model(out / name) for name in plan.arms):
         return
     for name in plan.arms:
-        if is_model(out / name) or name not in kept:
+        if is_model(out / name) or _changes(stored, wanted, [name]):
             prune(out / name)
     write_json(out / UNFINISHED, wanted)
     write_text(out / "config.yaml", to_yaml(plan.config))
@@ -80,6 +83,11 @@ def _begin(out: Path, plan: Plan) -> None:
 def _has_work(folder: Path) -> bool:
     """An arm that diverged before its first regular checkpoint makes way for other settings."""
     return is_model(folder) or any(DIVERGED not in path.name for path in checkpoints(folder))
+
+
+def _binds(folder: Path, still_wanted: bool) -> bool:
+    """Whether an arm must stay as it was. One with no work may be dropped, and changed too once it has diverged."""
+    return _has_work(folder) or (still_wanted and not checkpoints(folder))
 
 
 def _stored(out: Path) -> dict[str, Any]:
@@ -93,18 +101,22 @@ def _stored(out: Path) -> dict[str, Any]:
 
 
 def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """An arm may be added, and one with no work in its folder may be dropped."""
     for name in wanted["arms"]:
         if name not in stored["arms"] and _has_work(out / name):
             raise HchunkError(f"{out / name}: holds a model that is not of this run. Move it, or rename the arm.")
-    names = [name for name in stored["arms"] if name in wanted["arms"] or _has_work(out / name)]
-    old, new = (each | {"arms": {name: each["arms"].get(name) for name in names}} for each in (stored, wanted))
-    if changed := list(_differences(old, new)):
+    if changed := _changes(
+        stored, wanted, [name for name in stored["arms"] if _binds(out / name, name in wanted["arms"])]
+    ):
         state = "a finished run, which is never overwritten. It" if is_finished(out) else "an unfinished run that"
         raise HchunkError(
             f"{out}: holds {state} differs in: {', '.join(changed)}. "
             "Repeat its command to resume it or to add an arm, or choose another --out."
         )
+
+
+def _changes(stored: dict[str, Any], wanted: dict[str, Any], arms: list[str]) -> list[str]:
+    old, new = (each | {"arms": {name: each["arms"].get(name) for name in arms}} for each in (stored, wanted))
+    return list(_differences(old, new))
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Whole training steps of one arm, on the run's own windows."""
 
 import os
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,34 +13,51 @@ from torch import Tensor
 from torch.profiler import profile
 
 from hchunk.bench.timing import seconds
-from hchunk.data.windows import batched
-from hchunk.models.chunkers import Learned
-from hchunk.models.sequences import Sequences
+from hchunk.config import ArmConfig
+from hchunk.data.windows import SAMPLE_BYTES, batched
+from hchunk.models.chunkers import Learned, Space
+from hchunk.models.embedding import MODULUS, MULTIPLIER
+from hchunk.models.folder import BYTES
+from hchunk.models.sequences import START, Sequences, pack
 from hchunk.training.learner import Learner, Outcome
 from hchunk.training.loop import initial_reader
 from hchunk.training.planning import Plan
 from hchunk.training.team import Team
 
-SECONDS = 4.0  # of warming up, and again of timing, once each has LEAST_STEPS
+SECONDS = 6.0  # of warming up, and again of timing, once each has LEAST_STEPS
 LEAST_STEPS = 3
 SCHEDULE = 0.01
 PROFILE_ROWS = 8
 
 
 class HeldRouter(Learned):
-    """A new router is far off its rate for a hundred steps. This one does the same work, and starts chunks on it."""
+    """A new router is far off its rate for a hundred steps. This one does the same work, at its target rate.
+
+    It starts chunks at word breaks, thinned out or filled up at random, so that their number varies with the text.
+    """
+
+    def __init__(self, arm: ArmConfig, level: int, sample: Sequences) -> None:
+        super().__init__(arm, level)
+        self.words = Space(arm, level)
+        found, wanted = self.words.rule(sample).float().mean().item(), 1 / self.target
+        self.kept, self.added = min(1, wanted / found), max(0, wanted - found) / max(1 - found, 1e-9)
 
     def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
-        return super().forward(h, sequences) / 4 + 0.7 * self.rule(sequences)
+        draw = (sequences.position + 2**20 * sequences.ids.abs()).square() % MODULUS * MULTIPLIER % MODULUS / MODULUS
+        starts = (sequences.position == 0) | (draw < torch.where(self.words.rule(sequences), self.kept, self.added))
+        return super().forward(h, sequences) / 4 + 0.7 * starts
 
 
 def time_arm(plan: Plan, name: str, device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     started, reader = time.perf_counter(), initial_reader(plan, name)
+    ids = pack(BYTES.encode(plan.corpus.train.sample(max(SAMPLE_BYTES, plan.config.context))))
+    sample = Sequences.of(ids, ids == START, plan.config.context + 1)
     for level, stage in enumerate(list(reader.network.stages())):
         if isinstance(stage.chunker, Learned):
-            stage.chunker = HeldRouter(reader.arm, level)
+            stage.chunker = HeldRouter(reader.arm, level, sample)
     learner = Learner(plan.config, reader, Team(device))
     with closing(plan.stream(name, 0)) as stream:
         batches = batched(stream, plan.batch_bytes(name), lambda window: window.size)
@@ -55,20 +71,23 @@ def time_arm(plan: Plan, name: str, device: torch.device) -> dict[str, Any]:
         step()
         first_step = time.perf_counter() - started
         _repeat(step)
-        timed = _repeat(step)
+        redone, timed = learner.redone, _repeat(step)
+        redone = learner.redone - redone
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces itself on standard error.
         with profile(profile_memory=device.type == "cpu") as profiled:
             step()
-    step_seconds = statistics.median(each for each, _, _ in timed)
-    flops = statistics.median(outcome.flops / each for each, _, outcome in timed)
+    spent, read = sum(each for each, _, _ in timed), sum(size for _, size, _ in timed)
     return {
         "layout": str(reader.arm.layout),
-        "bytes_per_unit": sum(size for _, size, _ in timed) / sum(outcome.positions[-1] for _, _, outcome in timed),
-        "step_ms": 1000 * step_seconds,
+        "bytes_per_unit": read / sum(outcome.positions[-1] for _, _, outcome in timed),
+        "steps": len(timed),
+        "steps_redone": redone,
+        "step_ms": 1000 * spent / len(timed),
         "optimizer_ms": 1000 * seconds(lambda: learner.updates(torch.tensor([0.0, 1.0])), device, captured=False),
-        "bytes_per_second": statistics.median(size / each for each, size, _ in timed),
-        "flops_per_second": flops,
+        "bytes_per_second": read / spent,
+        "flops_per_second": sum(outcome.flops for _, _, outcome in timed) / spent,
         "peak_memory": _peak_memory(learner, profiled),
+        "reserved_memory": torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
         "first_step_seconds": first_step,
         "profile": _shares(profiled, device),
     }
@@ -100,6 +119,6 @@ def _shares(profiled: Any, device: torch.device) -> dict[str, float]:
     for each in profiled.key_averages():
         if device.type == "cpu":
             spent[each.key] += each.self_cpu_time_total
-        elif each.device_type.name == "CUDA":
+        elif each.device_type.name == "CUDA" and not each.is_user_annotation:
             spent[each.key[:60]] += each.self_device_time_total
     return {key: microseconds / spent.total() for key, microseconds in spent.most_common(PROFILE_ROWS)}

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ from hchunk.training.team import Team
 
 log = logging.getLogger("hchunk")
 
-CHUNKING = "route", "pool", "spread"
+READ_THE_RESIDUAL_STREAM = "route", "pool"  # which is float32 at any precision
+CHUNKING = (*READ_THE_RESIDUAL_STREAM, "spread")
 
 
 def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> 
     device = pick_device(settings.device)
     precision, plan = pick_precision(settings.precision, device), plan_run(settings)
     dtype = getattr(torch, precision)
-    check_fits(plan, Team(device))
+    check_fits(plan, plan.arms, Team(device))
     with (
         explaining_failures("bench", LESS_MEMORY, REFERENCE_PATH),
         torch.cuda.device(device if device.type == "cuda" else -1),
@@ -54,7 +56,8 @@ def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> 
         for name in CASES:
             log.info("Timing %s", name)
             torch.compiler.reset()
-            kernels[name] = time_operation(name, sizes, compiled=settings.compile is not False)
+            typed = replace(sizes, dtype=torch.float32) if name in READ_THE_RESIDUAL_STREAM else sizes
+            kernels[name] = time_operation(name, typed, compiled=settings.compile is not False)
 
     first = next(iter(arms.values()))
     for arm in arms.values():

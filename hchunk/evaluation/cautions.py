@@ -61,3 +61,9 @@ def about_router(arm: ArmConfig, tally: Tally) -> Iterator[str]:
             f"{tally.bytes_per_unit:.2f} bytes a chunk on this text, off its target of {target:.2f}. "
             "If the text is like the training text, raise chunker.ratio_weight."
         )
+
+
+def about_setups(origins: dict[str, Origin]) -> Iterator[str]:
+    if len({setup for origin in origins.values() for setup in origin.setups}) > 1:
+        each = "; ".join(f"{name} on {' and then '.join(one.setups)}" for name, one in origins.items() if one.setups)
+        yield f"Training ran on unlike set-ups, so do not compare its seconds: {each}."

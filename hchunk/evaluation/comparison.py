@@ -56,6 +56,7 @@ def compare(
         warnings.append("These models were not trained on the same text.")
     elif len({tuple(np.round(origin.data.shares or [], 9)) for origin in origins.values()}) > 1:
         warnings.append("These models mixed their training sources by different weights.")
+    warnings += cautions.about_setups(origins)
     everything = np.arange(len(windows))
     if len(folders) > 1 and (count := clusters(windows, everything).max() + 1) < FEW_DOCUMENTS:
         warnings.append(

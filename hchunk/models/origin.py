@@ -16,3 +16,4 @@ class Origin(Section):
     epochs: float
     seconds: float
     seed: int
+    setups: tuple[str, ...] = ()  # the hardware and the precision; more than one if a resumed run changed them

@@ -5,7 +5,8 @@ from typing import Any
 from hchunk.report.tables import ROWS, Rows, size, table
 
 _ARMS: Rows = {
-    **{key: ROWS[key] for key in ("layout", "bytes_per_unit")},
+    **{key: ROWS[key] for key in ("layout", "bytes_per_unit", "steps")},
+    "steps_redone": ("of which redone", str),
     "step_ms": ("ms a step", "{:,.1f}".format),
     "optimizer_ms": ("of which optimiser", "{:,.1f}".format),
     "bytes_per_second": ("text a second", size),
@@ -16,6 +17,7 @@ _ARMS: Rows = {
     "chunking_share": ("route, pool and spread in a step", "{:.1%}".format),
     "peak_memory": ("peak memory", size),
     "memory_over_first": ("over the first arm's", "{:.2f}".format),
+    "reserved_memory": ("memory held from the driver", size),
     "first_step_seconds": ("seconds to the first step", "{:,.1f}".format),
 }
 _RIVALS = {"eager": "eager reference", "compiled": "compiled reference", "peer": "mamba-ssm", "copy": "plain copy"}

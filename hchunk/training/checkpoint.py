@@ -31,6 +31,7 @@ class Progress:
     bytes: int = 0
     flops: int = 0
     seconds: float = 0
+    setups: list[str] = field(default_factory=list)
     shares: list[list[float]] = field(default_factory=list)  # what the ladder remembers
 
     def add(self, windows: int, size: int, flops: int) -> None:

@@ -19,6 +19,10 @@ class Recorder:
         self.stream = torch.cuda.Stream()
         self.pool = torch.cuda.graph_pool_handle()
 
+    def crowded(self) -> bool:
+        """Whether a warm-up, which runs outside the pool, might not fit beside it."""
+        return torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2
+
     def release(self) -> None:
         """Gives back the memory of graphs that were dropped."""
         torch.cuda.synchronize()
@@ -31,6 +35,7 @@ class Recorder:
         with torch.cuda.stream(self.stream):
             yield
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # No other stream could use what it freed.
 
     @contextmanager
     def capturing(self) -> Iterator[Any]:
@@ -70,7 +75,8 @@ class Graphs:
         if sizes not in self.captured:
             # Smaller tensors fit into the pool's blocks. Larger ones would add their own, so the pool starts anew.
             largest = tuple(map(max, sizes, self.largest or sizes))
-            if len(self.captured) == MOST_GRAPHS or (self.captured and largest != self.largest):
+            in_the_way = largest != self.largest or (sizes not in self.warm and self.recorder.crowded())
+            if len(self.captured) == MOST_GRAPHS or (self.captured and in_the_way):
                 self.captured.clear()
                 self.recorder.release()
             if sizes not in self.warm:  # Compiling and tuning kernels cannot be captured.

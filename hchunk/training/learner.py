@@ -13,7 +13,7 @@ from torch import Tensor
 from hchunk.config import Config
 from hchunk.evaluation.scoring import Floats
 from hchunk.kernels.backend import uses_flash, uses_triton
-from hchunk.models.devices import pick_compile, pick_precision
+from hchunk.models.devices import describe, pick_compile, pick_precision
 from hchunk.models.folder import Reader
 from hchunk.models.sequences import PADDING, Capacity, pack
 from hchunk.tokenizers import Ids
@@ -58,6 +58,15 @@ class Learner:
         self.ladder, self.redone = Ladder(reader.arm.layout.stages), 0
         self.passes = Graphs(self._pass, device, self._recorder())
         self.updates = Graphs(self._update, device, self._recorder())
+
+    @property
+    def setup(self) -> str:
+        """What `seconds` depends on."""
+        hardware = describe(self.team.device)
+        parts = [f"{self.team.size} x {hardware['device']}", "bfloat16" if self.bfloat16 else "float32"]
+        parts += [f"{hardware['threads']} threads"] if self.team.device.type == "cpu" else []
+        parts += ["fsdp"] * self.team.sharded + ["compiled"] * self.compiled
+        return ", ".join([*parts, f"{hardware['kernels']} kernels"])
 
     def _recorder(self) -> Recorder | None:
         # The references read from the device, and FSDP communicates in the middle of a pass.

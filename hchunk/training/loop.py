@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -36,10 +36,10 @@ REFERENCE_PATH = "compile=false, with HCHUNK_KERNELS=reference in the environmen
 BYTES_PER_PARAMETER = 12
 
 
-def check_fits(plan: Plan, team: Team) -> None:
+def check_fits(plan: Plan, names: Iterable[str], team: Team) -> None:
     """An operating system may promise memory that it lacks, and kill the process later with no message."""
-    for name, arm in plan.arms.items():
-        needed = BYTES_PER_PARAMETER * arm.reader.sizes()["parameters"] / (team.size if team.sharded else 1)
+    for name in names:
+        needed = BYTES_PER_PARAMETER * plan.arms[name].reader.sizes()["parameters"] / (team.size if team.sharded else 1)
         if needed > (available := memory(team.device)):
             raise HchunkError(
                 f"{name}: out of memory. Lower its ngram_rows, width or depth, or use strategy=fsdp: weights, "
@@ -64,6 +64,7 @@ def train_arm(plan: Plan, name: str, folder: Path, team: Team) -> None:
         with team.together():
             progress = saved.load() or Progress(plan.arms[name].flops_per_byte)
         team.agree(progress.steps, f"{folder}: the processes see different checkpoints. They need one shared folder.")
+        progress.setups = list(dict.fromkeys([*progress.setups, learner.setup]))
         if progress.steps:
             log.info("Resuming %s after step %d", name, progress.steps)
         try:
@@ -73,7 +74,7 @@ def train_arm(plan: Plan, name: str, folder: Path, team: Team) -> None:
             raise HchunkError(
                 f"{name}: the {error} is not finite at step {progress.steps + 1}, which was not taken. "
                 f"{saved.fallback} The usual cause is too high a learning rate: "
-                "lower training.muon_lr and training.adamw_lr."
+                f"lower muon_lr and adamw_lr, under training or arms.{name}.training."
             ) from None
         except (OSError, SafetensorError) as error:
             raise HchunkError(f"{name}: cannot go on ({error}). {saved.fallback}") from error
@@ -101,7 +102,7 @@ class _Arm:
                     if metrics:
                         metrics.secure()
                         origin = self.plan.origin(progress.flops, progress.steps, progress.bytes, progress.seconds)
-                        save_model(folder, reader, origin)
+                        save_model(folder, reader, origin.model_copy(update={"setups": tuple(progress.setups)}))
                         prune(folder)
 
     def _steps(
@@ -132,7 +133,7 @@ class _Arm:
                 self.saved.save(progress)
                 if outcome.stop:
                     stop.signal = outcome.stop
-                    log.info("Saved %s after step %d. Repeat the command to resume.", self.name, progress.steps)
+                    log.info("Stopped. %s Repeat the command to resume.", self.saved.fallback)
                     return False
             if validates or saves:
                 clock = time.perf_counter()

@@ -43,7 +43,10 @@ def _recomputed(block: Block, x: Tensor, sequences: Sequences) -> Tensor:
 
 @contextmanager
 def compiler_settings() -> Iterator[None]:
-    # All kinds and widths of block share one `forward`, and so one limit. And a capacity that happens to equal
-    # a width or another capacity must not be compiled in as equal to it.
-    with torch._dynamo.config.patch(recompile_limit=64), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+    # All kinds and widths of block share one `forward`, and so one limit. Floats would else become tensors on the CPU.
+    # And a capacity that happens to equal a width or another capacity must not be compiled in as equal to it.
+    with (
+        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
         yield

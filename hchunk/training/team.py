@@ -1,5 +1,6 @@
 """The processes that train together: one, or those that torchrun or SLURM's srun started."""
 
+import atexit
 import hashlib
 import logging
 import os
@@ -16,6 +17,7 @@ from lightning_fabric.plugins.environments.cluster_environment import ClusterEnv
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning_fabric.strategies.ddp import DDPStrategy
+from lightning_fabric.utilities.distributed import _destroy_dist_connection
 from numpy.typing import ArrayLike
 
 from hchunk.config import Config
@@ -107,7 +109,8 @@ def joined(team: Team, cluster: ClusterEnvironment | None) -> Iterator[None]:
         if cluster is not None:
             accelerator = CUDAAccelerator() if team.device.type == "cuda" else CPUAccelerator()
             DDPStrategy(accelerator, [team.device] * (cluster.local_rank() + 1), cluster).setup_environment()
+            atexit.unregister(_destroy_dist_connection)
         yield
-    # Not after a failure, when it could wait for a process that is in the middle of a step.
+    # Not after a failure, here or at exit as Fabric would: it could wait for a process that is in the middle of a step.
     if ours:
         distributed.destroy_process_group()

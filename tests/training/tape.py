@@ -45,7 +45,10 @@ class TapeRecorder:
     warming_up = nullcontext
 
     def __init__(self):
-        self.tapes, self.releases = [], 0
+        self.tapes, self.releases, self.full = [], 0, False
+
+    def crowded(self):
+        return self.full
 
     def release(self):
         self.releases += 1

@@ -161,6 +161,11 @@ def test_graphs_are_dropped_before_a_larger_one_is_made():
     results = [graphs(torch.tensor(number), (size,))[0] for number, size in enumerate([4, 4, 3, 3, 4, 5, 5, 3])]
     assert results == [0, 4, 6, 9, 16, 25, 30, 21]
     assert (set(graphs.captured), graphs.recorder.releases) == ({(5,), (3,)}, 1)
+    graphs(torch.tensor(0), (2,))
+    assert len(graphs.captured) == 2
+    graphs.recorder.full = True
+    graphs(torch.tensor(0), (1,))
+    assert not graphs.captured
 
 
 def test_sizes_that_are_each_larger_in_one_way_do_not_keep_dropping_each_other():

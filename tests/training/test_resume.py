@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,13 @@ def test_a_resumed_run_repeats_only_the_steps_since_its_checkpoint(config, whole
     hchunk.train(config, SHORT, out=broken)
     assert len(taken) == steps(whole, "hnet") - 6
     assert_same_run(broken, whole)
+
+
+def test_a_finished_arm_leaves_the_device(config, tmp_path, monkeypatch):
+    learners, most, step = weakref.WeakSet(), [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *a: (learners.add(a[0]), most.append(len(learners)), step(*a))[2])
+    hchunk.train(config, ["flops=2e8"], out=tmp_path / "run")
+    assert (set(most), len(learners)) == ({1}, 0)
 
 
 KILLER = """
@@ -194,10 +202,22 @@ def test_a_loss_that_is_not_finite_is_not_learned_from(config, whole, broken, mo
     assert_same_run(broken, whole)
 
 
-def test_early_divergence_leaves_the_folder_free_for_other_settings(config, whole, tmp_path):
-    with pytest.raises(HchunkError, match=r"bpe: the (loss|gradient) is not finite at step"):
-        hchunk.train(config, [*SHORT, "training.adamw_lr=1e30"], out=tmp_path / "run")
+def test_early_divergence_leaves_the_folder_free_for_other_settings(config, whole, tmp_path, caplog):
+    caplog.set_level("INFO", "hchunk")
+    for resumed in (False, True):
+        with pytest.raises(HchunkError, match=r"bpe: the (loss|gradient) is not finite at step"):
+            hchunk.train(config, [*SHORT, "training.adamw_lr=1e30"], out=tmp_path / "run")
+        assert ("Resuming bpe" in caplog.text) == resumed
     hchunk.train(config, SHORT, out=tmp_path / "run")
+    assert_same_run(tmp_path / "run", whole)
+
+
+def test_an_arm_that_diverges_early_can_be_changed_without_training_the_others_again(config, whole, tmp_path):
+    with pytest.raises(HchunkError, match=r"hnet: the .* arms\.hnet\.training"):
+        hchunk.train(config, [*SHORT, "arms.hnet.training.adamw_lr=1e30"], out=tmp_path / "run")
+    before = snapshot(tmp_path / "run/bpe")
+    hchunk.train(config, SHORT, out=tmp_path / "run")
+    assert snapshot(tmp_path / "run/bpe") == before
     assert_same_run(tmp_path / "run", whole)
 
 

@@ -110,6 +110,9 @@ def test_two_processes_give_one_processs_result_through_overflow_signals_and_cha
     assert leader["redone"] == other["redone"] >= 1
     assert "differs in: seed" in leader["changed"]
     assert "process 0 failed" in other["changed"]
+    flagged = [any("unlike set-ups" in each for each in leader[name]["warnings"]) for name in ("ddp", "mixed")]
+    assert flagged == [False, True]
+    assert leader["ddp"]["arms"]["bpe"]["setups"][0].startswith("2 x ")
     assert len(read_metrics(tmp_path / "alone/hnet")) > 6
     for name in ("ddp", "mixed"):
         assert (list(leader[name]["arms"]), other[name]) == (["bpe", "hnet"], {})
