@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test setup
+# pip is told not to compile every installed module, so Python must be able to keep those that it does.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart test lint pytest setup
 
 # A finished run is never overwritten, so each one gets the first free name.
 quickstart: setup
@@ -11,15 +14,20 @@ quickstart: setup
 	$(BIN)/hchunk train quickstart --out $$out
 
 test: setup
+	@$(MAKE) --no-print-directory -j2 lint pytest
+
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+pytest: setup
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hchunk needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[dev]'
 	@touch $@

@@ -7,6 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 # Triton reads this when it is imported, so one process has either the interpreter or the compiler.
@@ -41,7 +42,18 @@ def config(tmp_path):
 
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
-    """A finished run of a BPE arm and an H-Net. Tests must not change it."""
-    folder = tmp_path_factory.mktemp("shared")
-    hchunk.train(write_config(folder), ["flops=2.5e10"], out=folder / "run")
+    """A finished run of a BPE arm and an H-Net, which all workers share. Tests must not change it."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "shared"
+    with FileLock(folder / "lock"):
+        if not (folder / "run/results.json").exists():
+            hchunk.train(write_config(folder), ["flops=2.5e10"], out=folder / "run")
     return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def no_plots():
+    """For tests of many short runs, in which drawing the report would take most of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hchunk.api.results.report_page", lambda *_: "")
+        yield

@@ -59,7 +59,8 @@ def test_a_window_scores_the_same_alone_packed_and_at_any_batch_size(arm):
     def bits(size):
         return np.concatenate([score_batch(reader, ids[at : at + size], "float32")[0] for at in range(0, 5, size)])
 
+    alone = bits(1)
     for size in (2, 5):
-        np.testing.assert_allclose(bits(size), bits(1), atol=2e-4)
+        np.testing.assert_allclose(bits(size), alone, atol=2e-4)
     packed = segment(reader, [Document("", window) for window in windows])
     assert [each.starts for each in packed] == [Model(reader, "float32").boundaries(window) for window in windows]

@@ -22,6 +22,8 @@ from hchunk.training.learner import Learner
 from hchunk.training.metrics import read_metrics
 from tests.helpers import TINY_BPE, write_config
 
+pytestmark = pytest.mark.usefixtures("no_plots")
+
 SHORT = ["flops=8e8", "curve.points=1"]
 
 
@@ -105,6 +107,7 @@ def test_a_finished_arm_leaves_the_device(config, tmp_path, monkeypatch):
 KILLER = """
 import os, signal, sys
 import hchunk, hchunk.api.run, torch._dynamo
+hchunk.api.results.report_page = lambda *_: ""
 config, out, *overrides = sys.argv[1:]
 # Each child dies just before one change to the folder, and the next child carries on from there.
 for change, name in [

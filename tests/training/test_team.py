@@ -29,7 +29,7 @@ KEYS = [
 ]
 
 WORKER = """
-import json, os, signal, sys, torch, hchunk
+import json, os, signal, sys, torch, hchunk.api.results
 from hchunk.training.learner import Learner
 from hchunk.training.ladder import Ladder
 from hchunk.models.sequences import Capacity
@@ -38,6 +38,7 @@ config, folder, *keys = sys.argv[1:]
 second, steps, step, capacity = os.environ["SLURM_PROCID"] == "1", [], Learner.step, Ladder.capacity
 torch.distributed.init_process_group("gloo", rank=int(second), world_size=2)
 torch.compile = lambda function, **_: function
+hchunk.api.results.report_page = lambda *_: ""
 
 def troubled(learner, *arguments):
     steps.append(learner)
