@@ -1,7 +1,7 @@
 """Where a model's loss goes: its parts by word and by kind of text, and what noise or another tokenization adds."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -14,7 +14,7 @@ from hchunk.data.windows import Windows, batched, pieces
 from hchunk.evaluation import labels
 from hchunk.evaluation.intervals import clusters, margin
 from hchunk.evaluation.noise import NOISES
-from hchunk.evaluation.scoring import Floats, encoded_batches, score_batch, score_windows, tally
+from hchunk.evaluation.scoring import Floats, Score, Tally, encoded_batches, score_batch, tally
 from hchunk.models.folder import Reader
 from hchunk.tokenizers import Ids
 from hchunk.tokenizers.dropout import split_in_two
@@ -45,13 +45,17 @@ class Attribution:
         self._parts: dict[str, dict[str, Parts]] = {}
         self._changes: dict[str, dict[str, Any]] = {}
 
-    def add(self, name: str, reader: Reader, clean_bits: float) -> None:
-        log.info("Finding where the loss of %s goes", name)
-        self._parts[name], self._changes[name] = self._divide(reader), {}
+    def tally(self, name: str, reader: Reader, windows: Iterable[bytes]) -> Tally:
+        """`windows` are those of `self.windows`, and may report their progress."""
+        self._parts[name], watch = self._dividing(reader)
+        clean, changes = tally(reader, windows, self.precision, watch), self._changes.setdefault(name, {})
         if "noise" in self.by:
-            self._changes[name]["noise"] = {noise: self._under(noise, reader, clean_bits) for noise in NOISES}
+            log.info("Scoring %s under noise", name)
+            changes["noise"] = {noise: self._under(noise, reader, clean.bits.sum()) for noise in NOISES}
         if "tokenization" in self.by and reader.arm.tokenizer:
-            self._changes[name]["tokenization"] = self._retokenized(reader)
+            log.info("Scoring %s under other tokenizations", name)
+            changes["tokenization"] = self._retokenized(reader)
+        return clean
 
     def write_into(self, results: dict[str, Any]) -> None:
         total, cluster = self.windows.total_bytes, clusters(self.windows, np.arange(len(self.windows)))
@@ -68,8 +72,8 @@ class Attribution:
                 if a.names == theirs[by].names
             }
 
-    def _divide(self, reader: Reader) -> dict[str, Parts]:
-        """A token's bits are spread evenly over its bytes."""
+    def _dividing(self, reader: Reader) -> tuple[dict[str, Parts], Callable[[Score], None]]:
+        """Empty parts, and what fills them window by window. A token's bits are spread evenly over its bytes."""
         known: dict[str, tuple[list[str], Callable[[bytes, Ids], Ids]]] = {
             "frequency": (labels.FREQUENCIES, lambda window, ends: labels.by_frequency(window, self.frequent)),
             "kind": (labels.KINDS, lambda window, ends: labels.by_kind(window)),
@@ -82,15 +86,18 @@ class Attribution:
             for by, (names, _) in known.items()
             if by in self.by
         }
-        scores = zip(self.windows, score_windows(reader, self.windows, self.precision), strict=True) if found else ()
-        for number, (window, score) in enumerate(scores):
+        windows = enumerate(self.windows)
+
+        def watch(score: Score) -> None:
+            number, window = next(windows)
             sizes = np.diff(score.ends, prepend=0)
             bits = (score.bits / sizes).repeat(sizes)
             for by, parts in found.items():
                 label = known[by][1](window, score.ends)
                 parts.bits[number] = np.bincount(label, bits, len(parts.names))
                 parts.bytes[:] += np.bincount(label, minlength=len(parts.names))
-        return found
+
+        return found, watch
 
     def _under(self, noise: str, reader: Reader, clean_bits: float) -> dict[str, Any]:
         """Every model gets the same slips."""

@@ -38,10 +38,11 @@ def compare(
     warnings = list(cautions.about_encoding("held-out", windows.sample(SAMPLE_BYTES)))
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), origins[name]
-        tallies[name] = tally(reader, _announced(name, windows), precision)
+        announced = _announced(name, windows)
+        tallies[name] = (
+            attribution.tally(name, reader, announced) if attribution else tally(reader, announced, precision)
+        )
         head_starts[name] = reader.head_start()
-        if attribution:
-            attribution.add(name, reader, float(tallies[name].bits.sum()))
         found = (
             *cautions.about_router(reader.arm, tallies[name]),
             *cautions.about_training(reader, origin.epochs, origin.steps),

@@ -1,7 +1,7 @@
 """Bits per byte: the summed loss in bits, over the text's own length in bytes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -77,29 +77,35 @@ def score_batch(reader: Reader, batch: list[Ids], precision: str) -> tuple[Float
     return nats.cpu().double().numpy() / math.log(2), output.levels
 
 
-def score_windows(reader: Reader, windows: Iterable[bytes], precision: str) -> Iterator[Score]:
-    for batch in encoded_batches(reader, windows):
-        bits, levels = score_batch(reader, batch, precision)
-        for ids, own in zip(batch, np.split(bits, levels[0].cumsum()[:-1]), strict=True):
-            firsts, ends = reader.tokenizer.units(ids)
-            yield Score(np.add.reduceat(own, firsts), ends)
+def _scores(reader: Reader, batch: list[Ids], bits: Floats) -> Iterator[Score]:
+    """One for each window."""
+    for ids, own in zip(batch, np.split(bits, np.cumsum(list(map(len, batch)))[:-1]), strict=True):
+        firsts, ends = reader.tokenizer.units(ids)
+        yield Score(np.add.reduceat(own, firsts), ends)
 
 
 def score_text(reader: Reader, text: bytes, precision: str = "float32") -> Score:
     bits, sizes = [np.zeros(0)], [np.zeros(0, dtype=np.int64)]
-    for score in score_windows(reader, pieces(text, reader.network.context), precision):
-        bits.append(score.bits)
-        sizes.append(np.diff(score.ends, prepend=0))
+    for batch in encoded_batches(reader, pieces(text, reader.network.context)):
+        for score in _scores(reader, batch, score_batch(reader, batch, precision)[0]):
+            bits.append(score.bits)
+            sizes.append(np.diff(score.ends, prepend=0))
     return Score(np.concatenate(bits), np.concatenate(sizes).cumsum())
 
 
-def tally(reader: Reader, windows: Iterable[bytes], precision: str = "float32") -> Tally:
+def tally(
+    reader: Reader, windows: Iterable[bytes], precision: str = "float32", watch: Callable[[Score], None] | None = None
+) -> Tally:
+    """`watch` is shown each window's score, in order."""
     bits, scored, positions = [], 0, np.zeros(reader.arm.layout.stages + 1, dtype=np.int64)
     innermost = []
     for batch in encoded_batches(reader, windows):
         units, levels = score_batch(reader, batch, precision)
         bits.append(np.add.reduceat(units, levels[0].cumsum() - levels[0]))
-        scored += sum(int(reader.tokenizer.ends(ids)[-1]) for ids in batch)
+        for score in _scores(reader, batch, units):
+            scored += int(score.ends[-1])
+            if watch:
+                watch(score)
         positions += [lengths.sum() for lengths in levels]
         innermost.append(levels[-1])
     return Tally(np.concatenate(bits), scored, positions.tolist(), np.concatenate(innermost))
