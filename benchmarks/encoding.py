@@ -2,19 +2,21 @@
 
     RAYON_NUM_THREADS=1 python benchmarks/encoding.py TEXT TOKENIZER ...
 
-Both encode the text's windows of 4,096 bytes in batches of 64. The stock side is its fastest call, on text that is
-decoded already. Each time is the least process time of three turns, taken alternately.
+Both encode the text's windows of 4,096 bytes in batches of 16. The stock side is its fastest call, on text that is
+decoded already. A batch's time is the least process time of five turns, taken alternately.
 """
 
 import sys
 import time
 from collections.abc import Callable
 
+import numpy as np
 import tokenizers
 
 from hchunk.config import Reading
 from hchunk.data.documents import read_documents
 from hchunk.data.windows import pieces
+from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.dropout import Dropout
 from hchunk.tokenizers.sources import load_tokenizer, locate
 
@@ -25,14 +27,18 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
+def both(ours: Subwords, stock: tokenizers.Tokenizer, batch: list[bytes]) -> list[float]:
+    decoded = [window.decode(errors="replace") for window in batch]
+    works: list[Callable[[], object]] = [
+        lambda: ours.encode(batch),
+        lambda: [each.ids for each in stock.encode_batch_fast(decoded, add_special_tokens=False)],
+    ]
+    return np.min([[seconds(work) for work in works] for _ in range(5)], axis=0).tolist()
+
+
 def measure(name: str, batches: list[list[bytes]]) -> None:
     ours, stock = load_tokenizer(locate(name)), tokenizers.Tokenizer.from_file(str(locate(name)))
-    decoded = [[window.decode(errors="replace") for window in batch] for batch in batches]
-    works: list[Callable[[], object]] = [
-        lambda: [ours.encode(batch) for batch in batches],
-        lambda: [[each.ids for each in stock.encode_batch_fast(batch, add_special_tokens=False)] for batch in decoded],
-    ]
-    mine, theirs = map(min, zip(*([seconds(work) for work in works] for _ in range(3)), strict=True))
+    mine, theirs = np.sum([both(ours, stock, batch) for batch in batches], axis=0)
     megabytes = sum(len(window) for batch in batches for window in batch) / 1e6
     line = f"{name}: {megabytes / mine:.2f} MB/s, {mine / theirs:.2f} times stock's time"
     if len(ours.merges):
@@ -48,4 +54,4 @@ if __name__ == "__main__":
         each for document in read_documents(sys.argv[1:2], Reading(), []) for each in pieces(document.text, 4096)
     ]
     for name in sys.argv[2:]:
-        measure(name, [windows[at : at + 64] for at in range(0, len(windows), 64)])
+        measure(name, [windows[at : at + 16] for at in range(0, len(windows), 16)])

@@ -1,18 +1,22 @@
 """The plots of the studies of tokenizers, as SVG."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from hchunk.report.plots import COLOURS, svg
 from hchunk.report.tokenizer_tables import short_names
 
 MARKERS = "osD^vPX*"
 MOST_PLOTS = 30  # in a section
-MEASURES = {"bytes_per_token": "bytes per token", "unigram_bits_per_byte": "unigram entropy, bits per byte"}
+MEASURES = {"bytes_per_token": "bytes per token", "unigram_bits_per_byte": "unigram bits per byte"}
+# Beyond this unknown rate, a few tokens stand for any amount of text, and the point would only flatten the others.
+MOST_UNKNOWN = 0.05
 
 Rows = list[dict[str, Any]]
 
@@ -50,8 +54,13 @@ def comparison_plots(result: dict[str, Any]) -> Iterator[tuple[str, dict[str, by
     named = {_plain(short): curves[name] for name, short in names.items()}
     first = next(iter(result["tokenizers"].values()))
     texts = list(short_names(list(first["texts"])).items())[:MOST_PLOTS]
-    for key, label in MEASURES.items() if texts else ():
-        yield label.capitalize(), {short: _by_size(named, "texts", text, key) for text, short in texts}
+    if texts:
+        plots = {
+            f"{short}: {label}": _by_size(named, "texts", text, key)
+            for key, label in MEASURES.items()
+            for text, short in texts
+        }
+        yield "Against vocabulary size", plots
     if languages := list(first["languages"]):
         yield (
             "Token premium",
@@ -61,25 +70,33 @@ def comparison_plots(result: dict[str, Any]) -> Iterator[tuple[str, dict[str, by
         yield "Bytes per token by language", plots
 
 
+def _value(figures: dict[str, Any], key: str) -> float | None:
+    return None if figures["unknown_rate"] > MOST_UNKNOWN else figures[key]
+
+
 def _by_size(curves: dict[str, Rows], part: str, text: str, key: str) -> bytes:
-    figure, axes = _axes("vocabulary size", MEASURES[key], (4, 3.1 + 0.1 * len(curves)))
-    axes.set_xscale("log")
+    columns = 2 if max(map(len, curves)) <= 20 else 1
+    figure, axes = _axes("vocabulary size", MEASURES[key], (4, 3.1 + 0.2 * len(curves) / columns))
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(LogLocator(base=2, numticks=5))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     for number, (name, rows) in enumerate(curves.items()):
-        points = [(row["vocab_size"], value) for row in rows if (value := row[part][text][key]) is not None]
+        points = [(row["vocab_size"], value) for row in rows if (value := _value(row[part][text], key)) is not None]
         if points and points[0][0] is None:  # A chunker has no vocabulary.
             axes.axhline(points[0][1], label=name, color=_style(number)["color"], linestyle="--")
         elif points:
             axes.plot(*zip(*points, strict=True), label=name, **_style(number))
     if axes.lines:
-        figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
+        figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
     return svg(figure)
 
 
 def _premiums(curves: dict[str, Rows], languages: list[str]) -> bytes:
     premiums = {
-        name: {each: rows[-1]["languages"][each]["premium"] or 0 for each in languages} for name, rows in curves.items()
+        name: {each: _value(rows[-1]["languages"][each], "premium") or math.nan for each in languages}
+        for name, rows in curves.items()
     }
-    order = sorted(languages, key=next(iter(premiums.values())).__getitem__)
+    order = sorted(languages, key=lambda each: next(iter(curves.values()))[-1]["languages"][each]["tokens"])
     figure, axes = _axes("", "tokens for the same text", (12, 3.6))
     axes.set_xticks(range(len(order)), map(_plain, order), rotation=90 * (sum(map(len, order)) > 90))
     axes.axhline(1, color="grey", linewidth=1)

@@ -76,9 +76,9 @@ def comparison_tables(result: dict[str, Any]) -> Iterator[Breakdown]:
         ]
         return [["tokenizer", "vocabulary", *texts.values()], *body]
 
-    def by_language(key: str) -> list[list[str]]:
+    def by_language(key: str, form: str = ".2f") -> list[list[str]]:
         body = [
-            [each, *(_cell(row["languages"][each][key], ".2f") for row in rows.values())] for each in first["languages"]
+            [each, *(_cell(row["languages"][each][key], form) for row in rows.values())] for each in first["languages"]
         ]
         return [["language", *names.values()], *body]
 
@@ -100,3 +100,5 @@ def comparison_tables(result: dict[str, Any]) -> Iterator[Breakdown]:
         yield Breakdown("Bytes per token by language", by_language("bytes_per_token"), "Bytes per token by language.")
         note = f"The token premium: tokens for the same text, over those in {result['reference']}."
         yield Breakdown("Token premium", by_language("premium"), note)
+    if any(each["unknown_rate"] for row in rows.values() for each in row["languages"].values()):
+        yield Breakdown("Unknown rate by language", by_language("unknown_rate", ".1%"), "The unknown rate by language.")

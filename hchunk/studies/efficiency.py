@@ -79,7 +79,7 @@ def compare_tokenizers(
     """What `hchunk tokenizer compare --json` prints. `out` is a file for the page of plots.
 
     Each entry of `data` is a text, and the first is the home domain. `parallel` holds one text in several languages,
-    a file or a `group` for each, whose premiums are over the language `reference`. Each BPE is also cut to `sizes`.
+    a file or a `group` for each, whose premiums are over the language `reference`. A BPE is also cut to `sizes`.
     """
     translations, warnings = listed(parallel), list[str]()
     paths = list(dict.fromkeys(listed(data))) or ([] if translations else [STDLIB])
@@ -116,7 +116,7 @@ def compare_tokenizers(
 
 
 def _entrants(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator[tuple[str, Entrant]]:
-    # Names that differ only in their last number lie on one curve.
+    # Names that differ only in their last number lie on one curve, which then needs no cuts.
     patterns = {source: re.sub(r"\d+(?=\D*$)", "*", source) for source in sources}
     shared = Counter(patterns.values())
     for source in sources:
@@ -125,8 +125,9 @@ def _entrants(sources: list[str], sizes: list[int], warnings: list[str]) -> Iter
             yield source, Entrant(_chunker(Path(source).expanduser()), source)
             continue
         whole = open_tokenizer(source)
-        smaller = [size for size in sizes if size < whole.vocab_size and len(whole.merges)]
-        curve = patterns[source] if shared[patterns[source]] > 1 and not smaller else source
+        alone = shared[patterns[source]] == 1
+        curve = source if alone else patterns[source]
+        smaller = [size for size in sizes if alone and size < whole.vocab_size and len(whole.merges)]
         if whole.loses:
             warnings.append(f"{source}: loses bytes, which flatters its bytes per token: {whole.loses}.")
         with naming(source):
