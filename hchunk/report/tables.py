@@ -68,8 +68,8 @@ def _verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
     share = f" ({difference / baseline:+.1%})" if (baseline := arms[b]["bits_per_byte"]) else ""
     earlier = "".join(
         f" {name} had a head start of {flops:.3g} FLOPs."
-        for name in (a, b)
-        if (flops := arms[name].get("earlier_flops"))
+        for name, arm in arms.items()
+        if name in (a, b) and (flops := arm.get("earlier_flops"))
     )
     covered = (
         "from too little text for an interval"
