@@ -13,6 +13,7 @@ from hchunk.data.cache import Cache
 from hchunk.data.corpus import held_out_sources, read_held_out, read_training
 from hchunk.data.documents import read_documents
 from hchunk.data.overlap import about_overlap, overlap
+from hchunk.data.sources import absolute
 from hchunk.data.store import read_store
 from hchunk.data.windows import Windows, stored_windows
 from hchunk.errors import HchunkError
@@ -81,8 +82,11 @@ def evaluate(
     )
     with Cache.temporary() as cache:
         if sources := listed(data):
-            store = read_store([Source.of(source, how) for source in sources], cache, needs_group=bool(group))
-            windows = stored_windows(store.documents, context, cache)
+            scored = {_run_of(folder) or folder.resolve() for folder in configs}
+            # Text that is named inside a run is wanted.
+            runs = [run for run in scored if not any(Path(absolute(s)).resolve().is_relative_to(run) for s in sources)]
+            store = read_store([Source.of(source, how) for source in sources], cache, runs, needs_group=bool(group))
+            windows, sources = stored_windows(store.documents, context, cache), store.names
             warnings += store.notices
         elif how != reading(field, data_format, group=own.group):
             raise HchunkError(

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from filelock import FileLock, Timeout
 
@@ -23,10 +24,13 @@ from hchunk.version import __version__
 log = logging.getLogger("hchunk")
 
 VARIABLE = "HCHUNK_CACHE"
-LAYOUT = 1  # Raise it when the same inputs come to give another entry.
+LAYOUT = 2  # Raise it when the same inputs come to give another entry.
 MANIFEST = "manifest.json"
 
 Facts = dict[str, Any]
+Kind = Literal["text", "reach", "split", "windows", "overlap", "tokenizer", "ids", "hub"]
+# The names of what hchunk puts in the cache's folder, which may also hold the user's own files.
+ENTRY = re.compile(rf"({'|'.join(get_args(Kind))})-[0-9a-f]{{32}}(\.lock|\.json|\.[0-9a-f]{{32}}\.partial)?")
 
 
 def cache_folder() -> Path:
@@ -69,7 +73,7 @@ class Cache:
         with tempfile.TemporaryDirectory(prefix="hchunk-", ignore_cleanup_errors=True) as folder:
             yield cls(Path(folder))
 
-    def find(self, kind: str, inputs: object) -> Entry | None:
+    def find(self, kind: Kind, inputs: object) -> Entry | None:
         """None also where a file of the entry has been deleted or cut short."""
         folder = self._folder(kind, inputs)
         try:
@@ -79,7 +83,7 @@ class Cache:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def get(self, kind: str, inputs: object, build: Callable[[Path], Facts]) -> Entry:
+    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Facts]) -> Entry:
         """`inputs` is JSON, and holds everything that the entry depends on. `build` fills an empty folder."""
         while not (entry := self.find(kind, inputs)):
             folder = self._folder(kind, inputs)
@@ -94,7 +98,7 @@ class Cache:
                 ) from error
         return entry
 
-    def _folder(self, kind: str, inputs: object) -> Path:
+    def _folder(self, kind: Kind, inputs: object) -> Path:
         return self.root / f"{kind}-{fingerprint([LAYOUT, __version__, inputs])}"
 
 
@@ -107,7 +111,7 @@ def _stand_in(root: Path) -> Path:
 
 
 @contextmanager
-def _locked(path: Path, kind: str) -> Iterator[None]:
+def _locked(path: Path, kind: Kind) -> Iterator[None]:
     """The system frees the lock of a process that is killed."""
     lock = FileLock(path)
     try:

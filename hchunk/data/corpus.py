@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hchunk.config.data import DataConfig, Source
 from hchunk.data.cache import Cache
+from hchunk.data.exclusion import about_globs
 from hchunk.data.holdout import hold_out
 from hchunk.data.overlap import about_overlap, copies, overlap
 from hchunk.data.sources import absolute, is_stdin
@@ -55,16 +56,15 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None, *
     cache, warnings = Cache.shared(), list[str]()
     # The small splits first, so that a mistake in one of them shows at once.
     stores = {
-        split: read_store(_sources(data, split), cache, leave_out, lenient=lenient)
+        split: read_store(_sources(data, split), cache, [leave_out] if leave_out else [], lenient=lenient)
         for split in ("test", "validation", "train")
         if getattr(data, split)
     }
-    warnings += [notice for store in reversed(stores.values()) for notice in store.notices]
+    warnings += [notice for store in reversed(stores.values()) for notice in store.notes]
+    warnings += about_globs(tried for store in stores.values() for tried in store.globs)
     documents = {split: store.documents for split, store in stores.items()}
     if not data.validation:
-        documents["train"], documents["validation"] = hold_out(
-            stores["train"], data.holdout_bytes, data.shares, cache, warnings
-        )
+        documents["train"], documents["validation"] = hold_out(stores["train"], data, cache, warnings)
     _check_mixture(data, documents["train"])
     train = stored_windows(documents["train"], context, cache, data.shares)
     held = {
@@ -74,7 +74,8 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None, *
     }
     overlaps: dict[str, dict[str, int]] = {split: overlap(train, windows, cache) for split, windows in held.items()}
     for split, found in overlaps.items():
-        copied = copies(stores["train"].documents, documents[split]) if split in stores else 0
+        # The keys of a given split are those of whole documents, which the training text has until it is split.
+        copied = copies(stores["train"].documents if split in stores else documents["train"], documents[split])
         warnings += about_overlap(split, found, copied, len(documents[split]))
     return Corpus(train, held["validation"], held.get("test"), overlaps, warnings, cache)
 
@@ -92,12 +93,16 @@ def read_training(data: DataConfig, context: int, leave_out: Path | None = None)
 def _stored_split(data: DataConfig, split: str, context: int, notices: list[str], leave_out: Path | None) -> Windows:
     cache, split_off = Cache.shared(), split != "test" and not data.validation
     store = read_store(
-        data.sources("train" if split_off else split), cache, leave_out, lenient=True, if_quick=split == "train"
+        data.sources("train" if split_off else split),
+        cache,
+        [leave_out] if leave_out else [],
+        lenient=True,
+        if_quick=split == "train",
     )
-    notices += store.notices
+    notices += store.notes
     documents = store.documents
     if split_off:
-        documents = hold_out(store, data.holdout_bytes, data.shares, cache, notices)[split == "validation"]
+        documents = hold_out(store, data, cache, notices)[split == "validation"]
     return stored_windows(documents, context, cache)
 
 

@@ -10,18 +10,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
+from operator import length_hint
 from pathlib import Path
 
 from hchunk.config.data import STDLIB, Reading, Source
 from hchunk.data import streams
+from hchunk.data.exclusion import about_globs
 from hchunk.data.formats import FORMATS, format_of
 from hchunk.data.formats.base import Input, Part, to_bytes
 from hchunk.data.notes import Notes
-from hchunk.data.sources import File, list_sources
+from hchunk.data.sources import File, Listing, list_sources
 from hchunk.data.workers import Advance
 from hchunk.errors import HchunkError
 
-__all__ = ["Document", "Span", "check", "notices_of", "read_documents", "read_parts", "to_bytes"]
+__all__ = ["Document", "Span", "check", "files_reached", "notices_of", "read_documents", "read_parts", "to_bytes"]
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(.*\n)*?oid sha256:")
 # A byte-order mark alone proves little, as any bytes may start so: some ASCII character has to follow it.
@@ -47,10 +49,11 @@ class Span:
 
 
 def read_documents(
-    sources: Sequence[str], reading: Reading, notices: list[str], leave_out: Path | None = None
+    sources: Sequence[str], reading: Reading, notices: list[str], leave_out: Sequence[Path] = ()
 ) -> Iterator[Document]:
     """Every document that has text, each file once, with no cache. What is passed over is counted in `notices`."""
-    for listing in list_sources([Source.of(source, reading) for source in sources], leave_out):
+    listings = list_sources([Source.of(source, reading) for source in sources], leave_out, files_reached)
+    for listing in listings:
         source, notes = listing.source, listing.notes
         run: list[Part] = []
         for part in read_parts(map(Span, listing.files), source, notes, wants_ids=True):
@@ -62,6 +65,16 @@ def read_documents(
             yield _joined(run)
         check(source, notes)
         notices += notices_of(source, notes)
+    notices += about_globs(tried for listing in listings for tried in listing.globs)
+
+
+def files_reached(listing: Listing) -> int:
+    """How many files a source takes text from before its `max_bytes`."""
+    files = iter(listing.files)
+    left = len(listing.files)
+    for _ in read_parts(map(Span, files), listing.source, Notes(), lenient=True):
+        left = length_hint(files)
+    return len(listing.files) - left
 
 
 def _joined(parts: list[Part]) -> Document:
@@ -72,7 +85,7 @@ def check(source: Source, notes: Notes, *, lenient: bool = False, needs_group: b
     """Refuses a source for what reading it showed. See `read_parts` for `lenient`."""
     if notes["doubtful"] and source.format != "text" and not lenient:
         raise HchunkError(notes.examples["doubtful"])
-    if not notes["kept"] and not notes["repeated"]:
+    if not notes["kept"] and not notes["repeated"] and not notes["taken"]:
         raise HchunkError(f"{source.path}: is empty: it holds no text.")
     if notes["ungrouped"] and not notes["grouped"] and needs_group:
         raise HchunkError(

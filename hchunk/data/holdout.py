@@ -2,16 +2,18 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hchunk.config.data import DataConfig
 from hchunk.data.arrays import Ints, Keys, Rows, slabs, write_columns
 from hchunk.data.cache import Cache, Facts
 from hchunk.data.cutting import divide
+from hchunk.data.groups import FEW_DOCUMENTS, SLACK, Groups, totals
 from hchunk.data.store import Store
 from hchunk.data.table import DOCUMENT, Documents, key_of
 from hchunk.data.workers import Meter
@@ -19,59 +21,101 @@ from hchunk.errors import HchunkError
 
 HOLDOUT_SHARE = 0.05
 HOLDOUT_BLOCKS = 20
-# An interval over fewer documents than this is too rough, so blocks take their place.
-FEW_DOCUMENTS = 10
-# Whole documents or groups may come to this many times the text that is wanted.
-SLACK = 3
+# The share of validation that may come from other sources than the mixture says, with no warning.
+MOST_MISPLACED = 0.1
 SPLITS = ("train", "validation")
 
 Mask = NDArray[np.bool_]
 
 
-def hold_out(
-    store: Store, max_bytes: int, shares: Sequence[float] | None, cache: Cache, notices: list[str]
-) -> tuple[Documents, Documents]:
+def hold_out(store: Store, data: DataConfig, cache: Cache, notices: list[str]) -> tuple[Documents, Documents]:
     """Training and validation: whole groups, whole documents, or long contiguous blocks where documents are few.
 
-    Sources that are mixed by `shares` each give their share, so that the verdict is about the mixture.
+    With weights or groups, each source gives its share, so that the verdict is about the mixture.
     """
-    documents = store.documents
-
-    def build(folder: Path) -> Facts:
-        if documents.groups.any():
-            return {"notices": _by_group(documents, max_bytes, folder)}
-        for number, share in enumerate(shares or [1]):
-            _by_text(documents.of_source(number) if shares else documents, max(1, int(max_bytes * share)), folder)
-        if not (folder / "validation/sizes").stat().st_size:
-            raise HchunkError(
-                f"data.train: its {documents.total_bytes:,} bytes hold too little distinct text to split off a "
-                "validation set. Add text, or set data.validation."
-            )
-        return {"notices": []}
-
-    entry = cache.get("split", [store.identity, max_bytes, shares], build)
+    documents, sources = store.documents, data.sources("train")
+    apart = bool(data.shares) or any(source.group for source in sources)
+    pools = [documents.of_source(number) for number in range(len(sources))] if apart else [documents]
+    sizes = [pool.total_bytes for pool in pools]
+    shares = data.shares or [size / sum(sizes) for size in sizes]
+    # The source that is smallest for its share sets the size, since none gives more than HOLDOUT_SHARE of itself.
+    room, smallest = min((sizes[at] / shares[at], at) for at in range(len(pools)) if sizes[at])
+    wanted = min(data.holdout_bytes, int((room if data.shares else sum(sizes)) * HOLDOUT_SHARE))
+    targets = [int(wanted * share) for share in shares]
+    # Sources that are grouped alike and have no weights draw their groups together.
+    labels = [
+        source.group and (f"data.group, in {source.path}" if data.shares else f"data.group={source.group}")
+        for source in sources[: len(pools)]
+    ]
+    inputs = [store.identity, data.holdout_bytes, data.shares, labels]
+    entry = cache.get("split", inputs, partial(_build, pools, targets, labels))
     notices += entry.facts["notices"]
     assert documents.store
     train, validation = (Documents.open(documents.store, entry.folder / name) for name in SPLITS)
+    if SLACK * wanted < min(data.holdout_bytes, int(sum(sizes) * HOLDOUT_SHARE)):
+        notices.append(
+            f"data.train: validation is only {validation.total_bytes:,} bytes, since it follows the weights and takes "
+            f"about {HOLDOUT_SHARE:.0%} of {sources[smallest].path} at most. For more, give data.validation."
+        )
+    if len(pools) > 1:
+        notices += _about_shares(validation, [source.path for source in sources], shares)
     return train, validation
 
 
-def _target(documents: Documents, max_bytes: int) -> int:
-    return min(max_bytes, int(documents.total_bytes * HOLDOUT_SHARE))
+def _about_shares(validation: Documents, names: Sequence[str], shares: Sequence[float]) -> Iterator[str]:
+    given = np.array([validation.of_source(at).total_bytes for at in range(len(names))]) / validation.total_bytes
+    missing = (np.array(shares) - given).clip(min=0)
+    if missing.sum() > MOST_MISPLACED:
+        at = int(missing.argmax())
+        yield (
+            f"data.train: {names[at]} is {shares[at]:.0%} of the mixture but {given[at]:.0%} of validation, which "
+            "takes whole documents or groups. Read each source's own verdict, or give data.validation."
+        )
 
 
-def _by_text(documents: Documents, max_bytes: int, folder: Path) -> None:
-    """Copies of a text have one key, and so stay on one side."""
-    target, parts = _target(documents, max_bytes), documents
+def _build(pools: list[Documents], targets: list[int], labels: list[str | None], folder: Path) -> Facts:
+    """What one pool draws, a text or a group, is held out of the others too."""
+    filled = [at for at, pool in enumerate(pools) if len(pool)]
+    grouped = []
+    for label in dict.fromkeys(filter(None, (labels[at] for at in filled))):
+        members = [at for at in filled if labels[at] == label]
+        grouped.append(Groups(label, [pools[at] for at in members], sum(targets[at] for at in members)))
+    groups = texts = np.zeros(0, np.uint64)
+    for each in grouped:
+        groups = each.draw(groups)
+    parts = list(pools)
+    for at in filled:
+        if not labels[at]:
+            parts[at], keys = _by_text(pools[at], targets[at], folder / f"blocks-{at}")
+            texts = np.union1d(texts, keys)
+
+    def is_held(pool: Documents, rows: Rows) -> Mask:
+        if rows["groups"].any():
+            return np.isin(rows["groups"], groups)
+        whole = pool.keys[pool.starts.searchsorted(rows["starts"], "right") - 1]
+        return np.isin(rows["keys"], texts) | np.isin(whole, texts)
+
+    for at in filled:
+        _write(parts[at], pools[at].starts, partial(is_held, pools[at]), folder)
+        shutil.rmtree(folder / f"blocks-{at}", ignore_errors=True)
+    if not all((folder / name / "sizes").stat().st_size for name in SPLITS):
+        raise HchunkError(
+            f"data.train: its {sum(pool.total_bytes for pool in pools):,} bytes hold too little distinct text to "
+            "split off a validation set. Add text, or set data.validation."
+        )
+    return {"notices": [notice for each in grouped for notice in each.notices(groups)]}
+
+
+def _by_text(documents: Documents, target: int, scratch: Path) -> tuple[Documents, Keys]:
+    """The documents or their blocks, and the keys to hold out. Copies of a text have one key, so stay on one side."""
+    parts = documents
     keys, sizes = _draw(parts, target, FEW_DOCUMENTS)
-    if len(documents) and (len(keys) < FEW_DOCUMENTS or sizes.sum() > SLACK * target):
-        write_columns(folder / "blocks", DOCUMENT, _blocks(documents, max(target // HOLDOUT_BLOCKS, 64)))
+    if len(keys) < FEW_DOCUMENTS or sizes.sum() > SLACK * target:
+        write_columns(scratch, DOCUMENT, _blocks(documents, max(target // HOLDOUT_BLOCKS, 64)))
         assert documents.store
-        parts = Documents.open(documents.store, folder / "blocks")
+        parts = Documents.open(documents.store, scratch)
         keys, sizes = _draw(parts, target, 1)
-    leaves_some = sizes.sum() < documents.total_bytes
-    _write(parts, documents.starts, lambda rows: leaves_some & (rows["keys"] <= keys[-1]), folder)
-    shutil.rmtree(folder / "blocks", ignore_errors=True)
+    return parts, keys if sizes.sum() < documents.total_bytes else keys[:0]
 
 
 def _blocks(documents: Documents, limit: int) -> Iterator[Rows]:
@@ -86,65 +130,14 @@ def _blocks(documents: Documents, limit: int) -> Iterator[Rows]:
     meter.finish()
 
 
-def _totals(keys: Iterable[Keys], sizes: Iterable[Ints]) -> tuple[Keys, Ints]:
-    """Each distinct key, in order, and the sum of its sizes."""
-    distinct, which = np.unique(np.concatenate(list(keys)), return_inverse=True)
-    return distinct, np.bincount(which, np.concatenate(list(sizes))).astype(np.int64)
-
-
 def _draw(parts: Documents, min_bytes: int, min_count: int) -> tuple[Keys, Ints]:
     """The lowest keys, as few as give that many bytes and distinct texts, and the bytes that each stands for."""
     keys, sizes = np.zeros(0, np.uint64), np.zeros(0, np.int64)
     for rows in slabs(len(parts)):
-        keys, sizes = _totals([keys, parts.keys[rows]], [sizes, parts.sizes[rows]])
+        keys, sizes = totals([keys, parts.keys[rows]], [sizes, parts.sizes[rows]])
         count = max(min_count, int(sizes.cumsum().searchsorted(min_bytes)) + 1)
         keys, sizes = keys[:count], sizes[:count]
     return keys, sizes
-
-
-def _by_group(documents: Documents, max_bytes: int, folder: Path) -> list[str]:
-    """Groups in the order of their keys, less those that are too large. If all are, the smallest."""
-    keys, sizes = map(np.concatenate, zip(*_group_totals(documents), strict=True))
-    target, total = _target(documents, max_bytes), documents.total_bytes
-    # Documents of a source without groups have the key 0, and are trained on.
-    keys, sizes = keys[keys > 0], sizes[keys > 0]
-    if len(keys) < 2:
-        (name,) = documents.group_names(keys.tolist()).values()
-        raise HchunkError(
-            f'data.group: there is only one group, "{name}", so none can be held out. '
-            "Group by another field, or set data.validation."
-        )
-    chosen, size = list[int](), 0
-    for at in map(int, np.flatnonzero(sizes <= SLACK * target)):
-        if size >= target and len(chosen) >= FEW_DOCUMENTS:
-            break
-        if size + sizes[at] <= SLACK * target and len(chosen) + 1 < len(keys):
-            chosen.append(at)
-            size += sizes[at]
-    if size < target / SLACK or not chosen:
-        others = np.delete(np.arange(len(keys)), chosen)
-        chosen += [int(others[sizes[others].argmin()])] if len(others) > 1 else []
-    held = keys[chosen]
-    _write(documents, documents.starts, lambda rows: np.isin(rows["groups"], held), folder)
-    if len(chosen) >= FEW_DOCUMENTS:
-        return []
-    names = ", ".join(sorted(documents.group_names(held.tolist()).values()))
-    return [
-        f"data.group: validation is {len(chosen)} of {len(keys):,} groups ({names}), {sizes[chosen].sum() / total:.1%} "
-        "of the text, and the models train on none of them. To score every group, give data.validation."
-    ]
-
-
-def _group_totals(documents: Documents) -> Iterator[tuple[Keys, Ints]]:
-    """For one range of keys after another, so that sorting takes little memory even if every document has its own."""
-    passes = min(-(-len(documents) // 2**22), 256)
-    for number in range(passes):
-        found = []
-        for rows in slabs(len(documents)):
-            keys = documents.groups[rows]
-            mine = (keys >> np.uint64(56)) * np.uint64(passes) // np.uint64(256) == number
-            found.append(_totals([keys[mine]], [documents.sizes[rows][mine]]))
-        yield _totals(*zip(*found, strict=True))
 
 
 def _write(parts: Documents, document_starts: Ints, is_held: Callable[[Rows], Mask], folder: Path) -> None:

@@ -69,9 +69,10 @@ def _ask(name: HubName) -> list[str]:
     import datasets
 
     path, _, revision = (name.name, "", "") if name.is_local else name.name.partition("@")
+    scratch = Cache.shared().root / f"hub-{fingerprint('datasets')}"
     try:
         builder = datasets.load_dataset_builder(
-            path, name.config or None, revision=revision or None, cache_dir=str(Cache.shared().root / "datasets")
+            path, name.config or None, revision=revision or None, cache_dir=str(scratch)
         )
     except Exception as error:  # The library and those below it raise many kinds.
         raise HchunkError(f"{name}: cannot be found or opened ({' '.join(str(error).split())}).") from error

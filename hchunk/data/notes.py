@@ -7,11 +7,15 @@ WORDING = {
     "hidden": "left out {count:,} hidden, linked or special entries, such as {example}.",
     "excluded": "left out {count:,} files that data.exclude matches, such as {example}.",
     "repeated": "left out {count:,} files that had been read already, such as {example}.",
+    "taken": "left out {count:,} files that an earlier source read, such as {example}. Its own verdict, if it has "
+    "text left for one, is over the rest. For one over all of it, score it by itself.",
     "empty": "skipped {count:,} of {total:,} documents, which had no text.",
     "titles": "skipped {count:,} lines above a table's header, such as in {example}.",
     "headers": "skipped {count:,} rows that repeat their table's header, such as {example}.",
     "short rows": "{count:,} rows have fewer cells than their header, such as {example}.",
-    "bare quotes": "{count:,} rows have quotes that enclose no cell, which were kept as text, such as {example}.",
+    "bare quotes": "{count:,} rows have quotes that were kept as text, since their table is not quoted, such as "
+    "{example}.",
+    "joined": "{count:,} rows have a quoted cell over several lines that could each be a row, such as {example}.",
     "gaps": "left out {count:,} bases in runs of N.",
     "ungrouped": '{count:,} documents have no group, and count as the group "(none)". The first is {example}.',
     "doubtful": "{count:,} files were taken byte for byte, which may be a mistake. {example}",

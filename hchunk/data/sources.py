@@ -5,13 +5,13 @@ import json
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from hchunk.config.data import STDLIB, DataConfig, Source
 from hchunk.data import hub
-from hchunk.data.cache import cache_folder
+from hchunk.data.cache import ENTRY, cache_folder
 from hchunk.data.exclusion import excluder, matches
 from hchunk.data.notes import Notes
 from hchunk.errors import HchunkError
@@ -27,6 +27,7 @@ _ESCAPED = re.compile(r"\[([*?[])\]")
 class File:
     path: str  # or an address on the Hub, or STDIN
     relative: str  # to its source's folder
+    origin: str = ""  # what tells that folder from those of other sources, where files or folders are groups
 
     @property
     def is_stdin(self) -> bool:
@@ -42,6 +43,7 @@ class Listing:
     source: Source
     files: list[File]
     notes: Notes
+    globs: list[tuple[str, bool]]  # of `exclude`, and whether each matched
 
 
 def is_stdin(source: str) -> bool:
@@ -68,48 +70,89 @@ def anchored(data: DataConfig) -> DataConfig:
     return data.model_copy(update={key: entries and list(map(anchor, entries)) for key, entries in splits.items()})
 
 
-def list_sources(sources: Sequence[Source], leave_out: Path | None = None) -> list[Listing]:
-    """Each source's files, in sorted order. A file that two sources read alike belongs to the first."""
-    seen: set[tuple[str, str]] = set()
-    listings = []
-    for source in sources:
-        listing = Listing(source, [], Notes())
-        for file in _files(source, listing.notes, leave_out):
-            identity = (file.path if file.is_remote else os.path.realpath(file.path), source.field)
-            if identity in seen:
+def list_sources(
+    sources: Sequence[Source],
+    leave_out: Sequence[Path] = (),
+    reach: Callable[[Listing], int] = lambda listing: len(listing.files),
+) -> list[Listing]:
+    """Each source's files, in sorted order. A file that two sources read alike belongs to the first that gets to it.
+
+    `reach` tells how many files a source gets to before its `max_bytes`. It is asked only where that matters.
+    """
+    listings = [Listing(source, [], Notes(), []) for source in sources]
+    roots, found = zip(*(_files(each, leave_out) for each in listings), strict=True) if listings else ((), ())
+    owners: dict[tuple[str, str], tuple[int, int]] = {}  # The source, and the file's place in it.
+    reached: dict[int, int] = {}
+
+    def gets_to(owner: int, place: int) -> bool:
+        if place and sources[owner].max_bytes and owner not in reached:
+            reached[owner] = reach(listings[owner])
+        return not place or place < reached.get(owner, place + 1)
+
+    for number, (listing, files, origin) in enumerate(zip(listings, found, _origins(sources, roots), strict=True)):
+        for file in files:
+            identity = (file.path if file.is_remote else os.path.realpath(file.path), listing.source.field)
+            if identity in owners and owners[identity][0] == number:
                 listing.notes.add("repeated", file.path)
+            elif identity in owners and gets_to(*owners[identity]):
+                listing.notes.add("taken", file.path)
             else:
-                seen.add(identity)
-                listing.files.append(file)
-        listings.append(listing)
+                owners[identity] = number, len(listing.files)
+                listing.files.append(replace(file, origin=origin) if origin else file)
     return listings
 
 
-def _files(source: Source, notes: Notes, leave_out: Path | None) -> list[File]:
+def _origins(sources: Sequence[Source], roots: Sequence[Path | None]) -> list[str]:
+    """Each source's folder, below the one that they all lie in. A source that has no folder goes by its name."""
+    named = [at for at, source in enumerate(sources) if source.group in ("file", "folder")]
+    folders = {at: os.path.abspath(root) for at in named if (root := roots[at])}
+    origins = {at: sources[at].path for at in named if len(named) > 1 and not is_stdin(sources[at].path)}
+    common = os.path.commonpath(list(folders.values())) if folders else ""
+    origins |= {at: "/".join(PurePath(folder).relative_to(common).parts) for at, folder in folders.items()}
+    return [origins.get(at, "") for at in range(len(sources))]
+
+
+def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, list[File]]:
+    """The local folder that a source starts from, if there is one, and its files."""
+    source = listing.source
     if is_stdin(source.path):
-        return [File(STDIN, STDIN)]
+        return None, [File(STDIN, STDIN)]
     if name := hub.parse(source.path):
         root, files = Path(name.name), [File(*each) for each in hub.resolve(name)]
     else:
-        root, paths = _local(source.path, notes)
-        for folder in filter(None, (leave_out, cache_folder())):
-            if os.path.exists(inside := os.path.join(os.path.realpath(folder), "")):
-                paths = [path for path in paths if not os.path.realpath(path).startswith(inside)]
-        files = [File(str(path), "/".join(path.parts[len(root.parts) :])) for path in paths]
+        root, paths = _local(source.path, listing.notes)
+        files = [File(str(path), "/".join(path.parts[len(root.parts) :])) for path in _not_ours(paths, leave_out)]
     if source.exclude and not os.path.isfile(os.path.expanduser(source.path)):  # A file named outright is wanted.
-        excluded, kept = excluder(source.exclude, root), []
-        for file in files:
-            if excluded(file.relative):
-                notes.add("excluded", file.path)
-            else:
-                kept.append(file)
-        if files and not kept:
-            raise HchunkError(
-                f"{source.path}: data.exclude leaves none of its {len(files):,} files. "
-                "To exempt one source, write it as {path: ..., exclude: null}."
-            )
-        files = kept
-    return _without_bookkeeping(files) if source.format in ("auto", "arrow") else files
+        files = _not_excluded(files, root, listing)
+    files = _without_bookkeeping(files) if source.format in ("auto", "arrow") else files
+    return None if name and not name.is_local else root, files
+
+
+def _not_ours(paths: list[Path], runs: Sequence[Path]) -> Iterator[Path]:
+    """Less the runs' files and the cache's entries."""
+    cache, *inside = (os.path.join(os.path.realpath(folder), "") for folder in (cache_folder(), *runs))
+    for path in paths:
+        real = os.path.realpath(path)
+        is_entry = real.startswith(cache) and ENTRY.fullmatch(real.removeprefix(cache).partition(os.sep)[0])
+        if not (is_entry or real.startswith(tuple(inside))):
+            yield path
+
+
+def _not_excluded(files: list[File], root: Path, listing: Listing) -> list[File]:
+    excluded: set[File] = set()
+    for text in listing.source.exclude or ():
+        is_match = excluder(text, root)
+        matched = [file for file in files if is_match(file.relative)]
+        listing.globs.append((text, bool(matched)))
+        excluded.update(matched)
+    listing.notes.add("excluded", next((file.path for file in files if file in excluded), ""), len(excluded))
+    kept = [file for file in files if file not in excluded]
+    if files and not kept:
+        raise HchunkError(
+            f"{listing.source.path}: data.exclude leaves none of its {len(files):,} files. "
+            "To exempt one source, write it as {path: ..., exclude: null}."
+        )
+    return kept
 
 
 def _local(source: str, notes: Notes) -> tuple[Path, list[Path]]:

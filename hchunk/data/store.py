@@ -20,7 +20,8 @@ from hchunk.config.data import Source
 from hchunk.data import workers
 from hchunk.data.arrays import SLAB, Rows, slabs, write_columns
 from hchunk.data.cache import Cache, Facts
-from hchunk.data.documents import Span, check, notices_of, read_parts
+from hchunk.data.documents import Span, check, files_reached, notices_of, read_parts
+from hchunk.data.exclusion import about_globs
 from hchunk.data.formats import format_of
 from hchunk.data.formats.records import NOT_LINES
 from hchunk.data.notes import Notes
@@ -41,7 +42,13 @@ QUICK_BYTES = 200_000_000
 class Store:
     documents: Documents
     identity: str
-    notices: list[str]
+    notes: list[str]  # about its sources
+    globs: list[tuple[str, bool]]  # see `Listing`
+    names: list[str]  # of its sources, for their verdicts
+
+    @property
+    def notices(self) -> list[str]:
+        return self.notes + about_globs(self.globs)
 
 
 class Stamp(NamedTuple):
@@ -57,7 +64,7 @@ class Stamp(NamedTuple):
 def read_store(
     sources: Sequence[Source],
     cache: Cache,
-    leave_out: Path | None = None,
+    leave_out: Sequence[Path] = (),
     *,
     lenient: bool = False,
     needs_group: bool = True,
@@ -65,16 +72,9 @@ def read_store(
 ) -> Store:
     """See `read_parts` for `lenient`. `if_quick` refuses sources that are large and not in the cache."""
     judge = partial(check, lenient=lenient, needs_group=needs_group)
-    listings = list_sources(sources, leave_out)
+    listings = list_sources(sources, leave_out, partial(_reach, cache))
     stamps = [_settled(listing.files) for listing in listings]
-    inputs = [
-        [
-            listing.source.model_dump(exclude={"path", "weight", "exclude"}),
-            [file.relative for file in listing.files] if listing.source.group else None,
-            [uuid.uuid4().hex if stamp.is_stream else stamp for stamp in each],
-        ]
-        for listing, each in zip(listings, stamps, strict=True)
-    ]
+    inputs = list(map(_inputs, listings, stamps))
     if if_quick and not cache.find("text", inputs) and not all(map(_is_quick, stamps)):
         raise HchunkError("It is large, and not in the cache: run hchunk prepare on the run's config.yaml.")
     entry = cache.get("text", inputs, partial(_build, listings, stamps, lenient, judge))
@@ -83,7 +83,22 @@ def read_store(
         listing.notes.merge(Notes(**notes))
         judge(listing.source, listing.notes)
         notices += notices_of(listing.source, listing.notes)
-    return Store(Documents.open(entry.folder, entry.folder), entry.folder.name, notices)
+    globs = [tried for listing in listings for tried in listing.globs]
+    names = [each.source.path + " (less earlier sources)" * bool(each.notes["taken"]) for each in listings]
+    return Store(Documents.open(entry.folder, entry.folder), entry.folder.name, notices, globs, names)
+
+
+def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:
+    return [
+        listing.source.model_dump(exclude={"path", "weight", "exclude"}),
+        [(file.origin, file.relative) for file in listing.files] if listing.source.group else None,
+        [uuid.uuid4().hex if stamp.is_stream else stamp for stamp in stamps],
+    ]
+
+
+def _reach(cache: Cache, listing: Listing) -> int:
+    inputs = _inputs(listing, _settled(listing.files))
+    return int(cache.get("reach", inputs, lambda folder: {"files": files_reached(listing)}).facts["files"])
 
 
 def _stamp(file: File) -> Stamp:
@@ -115,7 +130,7 @@ def _build(
     listings: list[Listing],
     stamps: list[list[Stamp]],
     lenient: bool,
-    judge: Callable[[Source, Notes], None],
+    judge: Callable[..., None],
     folder: Path,
 ) -> Facts:
     jobs = [(number, spans) for number, each in enumerate(listings) for spans in _share_out(each, stamps[number])]
@@ -133,11 +148,13 @@ def _build(
             number, _ = jobs[at]
             _append(folder, folder / f"shard-{at}", number)
             notes[number].merge(found)
-            if notes[number]["kept"] or at + 1 == len(jobs) or jobs[at + 1][0] != number:
+            is_last = at + 1 == len(jobs) or jobs[at + 1][0] != number
+            if notes[number]["kept"] or is_last:
                 so_far = Notes()
                 so_far.merge(listings[number].notes)
                 so_far.merge(notes[number])
-                judge(listings[number].source, so_far)
+                # A later record may yet have the group's field.
+                (judge if is_last else partial(judge, needs_group=False))(listings[number].source, so_far)
     for listing, each in zip(listings, stamps, strict=True):
         for file, stamp in zip(listing.files, each, strict=True):
             if _stamp(file) != stamp:

@@ -7,6 +7,7 @@ import lzma
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import PurePath
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from hchunk.data.workers import Advance
 from hchunk.errors import HchunkError
 
 BLOCK = 2**20
+_PADDING = b"\0 \r\n"
 
 Stream = io.BufferedReader
 
@@ -25,10 +27,31 @@ def _zstd(stream: IO[bytes]) -> Any:
     return pyarrow.CompressedInputStream(pyarrow.PythonFile(stream, mode="r"), "zstd")
 
 
+def _end_to_end(start: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor], stream: IO[bytes]) -> Stream:
+    """Streams that follow each other. `bz2.open` and `lzma.open` stop silently at padding or at a damaged start."""
+
+    def blocks() -> Iterator[bytes]:
+        data = stream.read(io.DEFAULT_BUFFER_SIZE)
+        while True:
+            current = start()
+            while not current.eof:
+                if current.needs_input and not (data := data or stream.read(io.DEFAULT_BUFFER_SIZE)):
+                    raise EOFError("it ends inside a stream")
+                yield current.decompress(data, BLOCK)
+                data = b""
+            data = current.unused_data
+            while not (data := data.lstrip(_PADDING)):
+                if not (data := stream.read(io.DEFAULT_BUFFER_SIZE)):
+                    return
+
+    filled = filter(None, blocks())
+    return _buffered(lambda count: next(filled, b""))
+
+
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
-    ".xz": lzma.open,
-    ".bz2": bz2.open,
+    ".xz": partial(_end_to_end, lzma.LZMADecompressor),
+    ".bz2": partial(_end_to_end, bz2.BZ2Decompressor),
     ".zst": _zstd,
     ".zstd": _zstd,
 }

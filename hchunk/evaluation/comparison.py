@@ -11,7 +11,7 @@ import torch
 
 from hchunk.data.arrays import Ints
 from hchunk.data.formats.base import NO_GROUP
-from hchunk.data.holdout import FEW_DOCUMENTS
+from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.table import group_key
 from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation import cautions

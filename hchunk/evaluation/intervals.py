@@ -4,7 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from hchunk.data.holdout import FEW_DOCUMENTS, HOLDOUT_BLOCKS
+from hchunk.data.groups import FEW_DOCUMENTS
+from hchunk.data.holdout import HOLDOUT_BLOCKS
 from hchunk.data.windows import Windows
 from hchunk.evaluation.scoring import Floats
 from hchunk.tokenizers import Ids

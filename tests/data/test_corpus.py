@@ -1,12 +1,15 @@
 import hashlib
 import random
+import shutil
 from itertools import groupby, islice
+from pathlib import Path
 
 import pytest
 
+import hchunk
 from hchunk import HchunkError
 from hchunk.config_file import read_config
-from hchunk.data import arrays, overlap
+from hchunk.data import arrays, overlap, store
 from hchunk.data.windows import pieces
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import prose, write_jsonl
@@ -77,9 +80,95 @@ def test_groups_stay_on_one_side_and_a_huge_one_is_trained_on(tmp_path):
 def test_of_a_few_large_groups_the_smallest_is_held_out_and_named(tmp_path):
     corpus, held = grouped(tmp_path, [40, 30, 50])
     assert held == {1}
-    assert "validation is 1 of 3 groups (r1)" in corpus.warnings[0]
+    assert "validation is 1 of 3 groups (r1: 25." in corpus.warnings[0]
     with pytest.raises(HchunkError, match='only one group, "r0"'):
         grouped(tmp_path, [40])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [([600, 400] + [1] * 12, "13 of 14 groups (r1: 39."), ([300, 200] + [3] * 12, "largest (r0: 5")],
+)
+def test_held_out_groups_that_are_unlike_the_corpus_are_named_with_their_share(tmp_path, sizes, message):
+    assert message in grouped(tmp_path, sizes)[0].warnings[0]
+
+
+def source(path, count, group=None, start=0, **keys):
+    """Of distinct texts of 20 bytes, three to a repository."""
+    records = [{"text": f"{start + n:020}", "repo": f"{path.stem}{n // 3}"} for n in range(count)]
+    return {"path": str(write_records(path, records)), "group": group, **keys}
+
+
+@pytest.mark.parametrize("groups", [(None, None), (None, "repo"), ("repo", "repo")])
+def test_validation_follows_the_weights_also_with_groups_and_a_small_source(tmp_path, groups):
+    large, small = (
+        source(tmp_path / "a.jsonl", 6000, groups[0]),
+        source(tmp_path / "b.jsonl", 2400, groups[1], 10**6, weight=4),
+    )
+    corpus = corpus_of([large, small])
+    assert [len(corpus.validation.documents.of_source(at)) for at in (0, 1)] == [30, 120]
+    assert not corpus.warnings
+
+
+def test_without_weights_a_source_with_no_groups_gives_its_share_of_the_bytes(tmp_path):
+    corpus = corpus_of([source(tmp_path / "a.jsonl", 1800), source(tmp_path / "b.jsonl", 600, "repo", 10**6)])
+    assert [len(corpus.validation.documents.of_source(at)) for at in (0, 1)] == [90, 30]
+
+
+def test_validation_that_weights_make_small_or_unlike_the_mixture_is_flagged(tmp_path):
+    small, unlike = (
+        corpus_of(
+            [source(tmp_path / "a.jsonl", 3000), source(tmp_path / "b.jsonl", 600, "repo", 10**6, weight=9)]
+        ).warnings[0],
+        corpus_of([source(tmp_path / "a.jsonl", 3000, weight=9), source(tmp_path / "b.jsonl", 3000)]).warnings[0],
+    )
+    assert "validation is only" in small
+    assert "a.jsonl is 90% of the mixture but 50% of validation" in unlike
+
+
+def test_copies_stay_on_one_side_with_weights_and_are_flagged_where_groups_part_them(tmp_path):
+    corpus = corpus_of([source(tmp_path / "a.jsonl", 900, weight=3), source(tmp_path / "b.jsonl", 1200)])
+    assert not set(corpus.train.documents) & set(corpus.validation.documents)
+    corpus = corpus_of([source(tmp_path / name, 900, "repo") for name in ("a.jsonl", "b.jsonl")])
+    trained = set(corpus.train.documents)
+    assert corpus.warnings[0].startswith(
+        f"{sum(text in trained for text in corpus.validation.documents)} of 90 validation"
+    )
+
+
+def test_a_group_field_may_first_come_in_a_later_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "JOB_BYTES", 200)
+    records = [{"text": f"{n:020}"} | ({"repo": n} if n >= 20 else {}) for n in range(40)]
+    assert (
+        "20 documents have no group"
+        in corpus_of(write_records(tmp_path / "a.jsonl", records), group="repo").warnings[0]
+    )
+
+
+def test_a_file_past_one_sources_max_bytes_is_left_to_the_next(tmp_path):
+    for name in "abc":
+        write(tmp_path / f"corpus/{name}.txt", name.encode() * 4)
+    held = write(tmp_path / "held.txt", b"held")
+    for limit, texts in [(4, [b"aaaa", b"bbbb", b"cccc"]), (5, [b"aaaa", b"b", b"cccc"])]:
+        sources = [{"path": str(tmp_path / "corpus"), "max_bytes": limit}, str(tmp_path / "corpus/*")]
+        assert list(corpus_of(sources, validation=held).train.documents) == texts
+
+
+def test_a_glob_is_flagged_only_if_it_matches_in_no_split(tmp_path):
+    for name in ("train/a.txt", "train/b.txt", "held/c.txt"):
+        write(tmp_path / name, name.encode())
+    warnings = corpus_of(tmp_path / "train", validation=tmp_path / "held", exclude=["b.txt", "typo"]).warnings
+    assert warnings[1:] == ['data.exclude: "typo" matches no file, so it left nothing out.']
+
+
+def test_eval_leaves_out_the_run_and_says_when_a_verdict_is_over_part_of_a_source(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "runs/a")
+    files = [write(tmp_path / "a.txt", b"one"), write(tmp_path / "b.txt", b"other")]
+    results = hchunk.evaluate(run / "bpe", [files[0], tmp_path], data_format="text", device="cpu")
+    scored = {name: each["arms"]["bpe"]["bytes_scored"] for name, each in results["sources"].items()}
+    assert scored == {str(files[0]): 3, f"{tmp_path} (less earlier sources)": 5}
+    inside = write(run / "sample.txt", b"wanted")
+    assert hchunk.evaluate(run / "bpe", inside, device="cpu")["arms"]["bpe"]["bytes_scored"] == 6
 
 
 def test_weights_are_shares_of_bytes_and_epochs_are_each_sources_own(tmp_path):

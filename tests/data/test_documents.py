@@ -6,6 +6,7 @@ import pytest
 
 from hchunk import HchunkError
 from hchunk.config import STDLIB
+from hchunk.data.cache import Cache
 from hchunk.data.sources import absolute
 from tests.data.helpers import COMPRESSORS, documents, read, write
 from tests.helpers import AWKWARD
@@ -26,6 +27,15 @@ def test_a_truncated_archive_is_an_error(tmp_path, suffix):
     packed = COMPRESSORS[suffix](b"".join(b"%d " % n for n in range(5000)))
     with pytest.raises(HchunkError, match=rf"a.txt{suffix}: cannot be decompressed: it is truncated"):
         read(write(tmp_path / f"a.txt{suffix}", packed[: len(packed) // 2]))
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".xz", ".bz2"])
+def test_a_later_stream_is_read_past_padding_and_is_an_error_if_damaged(tmp_path, suffix):
+    texts, path = [b"a" * 3_000_000, b"", b"b"], tmp_path / f"a.txt{suffix}"
+    first, empty, last = map(COMPRESSORS[suffix], texts)
+    assert read(write(path, first + bytes(20_000) + empty + last + bytes(4))) == [b"".join(texts)]
+    with pytest.raises(HchunkError, match="truncated or damaged"):
+        read(write(path, last + b"?" + last[1:]))
 
 
 @pytest.mark.parametrize(
@@ -157,12 +167,35 @@ def test_a_repository_is_read_as_text_less_what_is_excluded(tmp_path, exclude, l
     for source in (root, root / "**"):
         found = read(source, format="text", exclude=exclude, notices=notices)
         assert found == sorted(name.encode() for name in REPOSITORY if name not in left_out)
-    assert [f"left out {len(left_out)} files" in each for each in notices] == [True] * 2 * bool(left_out)
+    expected = f"left out {len(left_out)} files" if left_out else "matches no file"
+    assert [expected in each for each in notices] == [True] * 2
 
 
-def test_a_cache_inside_the_corpus_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setenv("HCHUNK_CACHE", str(write(tmp_path / "cache/entry", b"old").parent))
-    assert read(write(tmp_path / "a.txt", b"a").parent) == [b"a"]
+@pytest.fixture
+def languages(tmp_path, monkeypatch):
+    for name in ("en/test.txt", "en/train.txt", "de/test.txt", "de/train.txt"):
+        write(tmp_path / "x/corpus" / name, name.encode())
+    monkeypatch.chdir(tmp_path / "x")
+    return ["corpus/de", "corpus/en"]
+
+
+@pytest.mark.parametrize("exclude", ["corpus/*/test.txt", "corpus/**/test.txt", "../x/corpus/??/test.txt"])
+def test_a_glob_may_start_with_the_sources_path_in_any_spelling(languages, exclude):
+    for sources in (languages, ["../x/corpus"]):
+        assert read(*sources, exclude=exclude) == [b"de/train.txt", b"en/train.txt"]
+
+
+def test_files_and_folders_of_different_sources_are_different_groups(languages):
+    assert [each.group for each in documents(*languages, group="folder")] == ["de", "de", "en", "en"]
+    assert all(each.group == each.text.decode() for each in documents(*languages, group="file"))
+
+
+@pytest.mark.parametrize("cache", [".", "corpus", "corpus/de"])
+def test_of_the_caches_folder_only_its_entries_are_left_out(languages, monkeypatch, cache):
+    expected = read("corpus")
+    monkeypatch.setenv("HCHUNK_CACHE", cache)
+    Cache.shared().get("text", 1, lambda folder: {"size": (folder / "text").write_text("old")})
+    assert read("corpus") == expected
 
 
 def test_max_bytes_stops_between_characters_and_reads_no_further(tmp_path):

@@ -15,7 +15,7 @@ from hchunk.data.formats import fasta, records
 from tests.data.helpers import COMPRESSORS, documents, read, write
 
 TEXTS = ["1999-12-31", "NA", "007", 'a "b",\tc; d\r\n\n e ', "\u2028\x85學\0", "long " * 40_000]
-RECORDS = [{"Id": f"d{n}", "other": n, "Text": text, "lang": "xy"[n % 2]} for n, text in enumerate(TEXTS)]
+RECORDS = [{"id": f"d{n}", "other": n, "Text": text, "lang": "xy"[n % 2]} for n, text in enumerate(TEXTS)]
 
 
 def table(rows, **dialect):
@@ -51,7 +51,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_in_every_compression_gives_the_same_documents(tmp_path, name):
-    expected = [(record["Id"], record["Text"].encode(), record["lang"]) for record in RECORDS]
+    expected = [(record["id"], record["Text"].encode(), record["lang"]) for record in RECORDS]
     for suffix, compress in COMPRESSORS.items():
         notices = []
         found = documents(
@@ -70,7 +70,7 @@ def test_every_format_counts_records_without_text_and_lists_its_fields(tmp_path,
         read(path)
 
 
-@pytest.mark.parametrize("name", [name for name in WRITERS if name != "a.tsv"])
+@pytest.mark.parametrize("name", WRITERS)
 def test_a_file_that_is_cut_short_is_an_error(tmp_path, name):
     content = WRITERS[name]([{"n": n, "text": 'a "b", c' * 99} for n in range(5)])
     with pytest.raises(HchunkError, match=name):
@@ -91,6 +91,15 @@ def test_a_file_that_is_cut_short_is_an_error(tmp_path, name):
         ("a.csv", b"n,text\n1,a\nn,text\n2,b", ["a", "b"], "repeat their table's header"),
         ("a.csv", b"text,n\na\nb,2", ["a", "b"], "1 rows have fewer cells"),
         ("a.tsv", b'n\ttext\n1\t"Oh," I said\n2\t"open\n3\tx "y"', ['"Oh," I said', '"open', 'x "y"'], "2 rows have q"),
+        ("a.tsv", b'n\ttext\n1\t"Go.\n2\tb\n3\tBack."\n4\t"Hi"\n', ['"Go.', "b", 'Back."', '"Hi"'], "2 rows have q"),
+        ("a.tsv", b'n\ttext\n1\t"Hi"\n2\tsay "x"\n', ['"Hi"', 'say "x"'], "1 rows have q"),
+        ("a.tsv", b'n\ttext\n1\t"if a:\n\tb"\n', ["if a:\n\tb"], None),
+        ("a.tsv", b'n\ttext\n1\t"a\n2\tb"\n3\t"c""d"\n4\t"e\nf"', ["a\n2\tb", 'c"d', "e\nf"], "could each be a row"),
+        ("a.tsv", b'text\n"a\nb"\n', ["a\nb"], "could each be a row"),
+        ("a.tsv", b'\xef\xbb\xbf"n"\t"text"\n1\t"a"\n' * 2, ["a", "a"], "repeat their table's header"),
+        ("a.csv", b"\xef\xbb\xbftext\na\n" * 2, ["a", "a"], "repeat their table's header"),
+        ("a.csv", b'text,"my\nid"\na,1', ["a"], None),
+        ("a.csv", b'"my\nid";text\n1;a', ["a"], None),
         ("a.json", b' ["a", "b"]\n[] [{"text": "c"}]', ["a", "b", "c"], None),
         ("a.jsonl", b'{"text": "a", "m": 1}\n{"m": {"k": []}, "text": "b", "more": true}', ["a", "b"], None),
     ],
@@ -106,6 +115,10 @@ def test_files_as_people_save_them(tmp_path, name, content, texts, notice):
     [
         ("a.csv", b'n,text\n1,"a\nb"\n2,c, d', "line 4: has 3 cells, and the header 2"),
         ("a.csv", b"n,kind,body\n1,text,a", r"it has: n, kind, body\)"),
+        ("a.csv", b"review\nGood, but long\nbad\n", r"it has: review\)"),
+        ("a.csv", b"My export\nn,body\n1,a\n", r"it has: n, body\)"),
+        ("a.csv", b'text,"n\na,1\n', "line 1: a quoted name in the header does not end"),
+        ("a.tsv", b'n\ttext\n1\ta\n2\t"b\nc', "line 3: a quoted cell does not end"),
         ("a.csv", b"n,text\n1,caf\xe9", r"not UTF-8 .* data\.encoding"),
         ("a.json", b'[\n{"text": "a"},\n{"text": b}]', "line 3: not valid JSON"),
         ("a.json", b'[{"text": "a"}', "ends inside an array"),
@@ -121,6 +134,37 @@ def test_files_as_people_save_them(tmp_path, name, content, texts, notice):
 def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, message):
     with pytest.raises(HchunkError, match=message):
         read(write(tmp_path / name, content))
+
+
+@given(
+    st.lists(st.text('ab "\t\n', min_size=1), min_size=1, max_size=4),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+@settings(max_examples=40)
+def test_a_table_with_tabs_gives_back_what_a_quoting_writer_wrote(tmp_path_factory, texts, quoting):
+    content = table([{"n": n, "text": text, "m": n} for n, text in enumerate(texts)], delimiter="\t", quoting=quoting)
+    assert read(write(tmp_path_factory.getbasetemp() / "a.tsv", content)) == [text.encode() for text in texts]
+
+
+def test_an_id_in_json_is_spelt_exactly_as_in_the_first_release(tmp_path):
+    path = write(tmp_path / "a.jsonl", b'{"ID": 7, "text": "a"}\n{"id": 8, "text": "b"}')
+    assert [each.id for each in documents(path)] == [str(path), 8]
+    assert documents(write(tmp_path / "a.csv", b"ID,text\n7,a"))[0].id == "7"
+
+
+@pytest.mark.parametrize(
+    ("name", "writer"), [("a.parquet", pyarrow.parquet.ParquetWriter), ("a.arrow", pyarrow.ipc.new_file)]
+)
+def test_the_first_of_two_columns_wins_and_one_that_cannot_be_read_is_named(tmp_path, name, writer):
+    def saved(names, *columns):
+        content = pyarrow.table(list(columns), names=names)
+        with writer(tmp_path / name, content.schema) as out:
+            out.write_table(content)
+        return tmp_path / name
+
+    assert read(saved(["text", "text"], ["a"], ["b"])) == [b"a"]
+    with pytest.raises(HchunkError, match='the column "id" holds a timestamp'):
+        read(saved(["text", "id"], ["a"], pyarrow.array([2**62], pyarrow.timestamp("ms"))))
 
 
 def test_columns_may_be_binary_encoded_or_nested(tmp_path):

@@ -76,7 +76,7 @@ class Input:
         found = found if len(found) < 1000 else f"{found[:1000]}..."
         return HchunkError(f'{place}: no field "{self.source.field}" (it has: {found}). Set data.field or --field.')
 
-    def part(self, record: dict[str, Any], unit: str, number: int) -> Part:
+    def part(self, record: dict[str, Any], unit: str, number: int, *, exact_id: bool = False) -> Part:
         """The document of a record, in any format that has fields."""
         text = look_up(record, self.source.field)
         if text is MISSING:
@@ -88,7 +88,7 @@ class Input:
                 f'{self.at(unit, number)}: the field "{self.source.field}" holds a value of type '
                 f"{type(text).__name__}, not a string."
             )
-        own = look_up(record, "id") if self.wants_ids else None
+        own = None if not self.wants_ids else record.get("id") if exact_id else look_up(record, "id")
         name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else _label(own)
         group = self.group(look_up(record, self.source.group), record) if self.source.group and text else None
         return Part(name, text or b"", group)
@@ -99,7 +99,8 @@ class Input:
             return None
         if value is MISSING and self.source.group in ("file", "folder"):
             folder, slash, _ = self.file.relative.partition("/")
-            value = self.file.relative if self.source.group == "file" else folder if slash else "."
+            below = self.file.relative if self.source.group == "file" else folder if slash else ""
+            value = "/".join(filter(None, (self.file.origin, below))) or "."
         if value is not MISSING:
             self.notes.add("grouped")
         if value is MISSING or value is None or value == "":

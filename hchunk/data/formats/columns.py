@@ -53,7 +53,7 @@ def _slices(given: Input, batches: Iterable[Any], columns: list[str]) -> Iterato
         rows = max(1, min(MOST_ROWS, BATCH_BYTES // each))
         for start in range(0, len(batch), rows):
             given.advance(each * min(rows, len(batch) - start))
-            yield batch.select(columns).slice(start, rows)
+            yield batch.select(list(map(batch.schema.names.index, columns))).slice(start, rows)
 
 
 @contextmanager
@@ -91,9 +91,16 @@ def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[P
     for batch in batches:
         columns = {}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if name in columns:  # Of two columns with one name, the first wins.
+                continue
             # As bytes: that saves decoding and encoding them, and keeps those that are not UTF-8.
             is_text = column.type in (pyarrow.string(), pyarrow.large_string())
-            columns[name] = (column.cast(pyarrow.large_binary()) if is_text else column).to_pylist()
+            try:
+                columns[name] = (column.cast(pyarrow.large_binary()) if is_text else column).to_pylist()
+            except (OverflowError, ValueError) as error:
+                raise HchunkError(
+                    f'{given.name}: the column "{name}" holds a {column.type} that cannot be read ({error}).'
+                ) from None
         for values in zip(*columns.values(), strict=True):
             number += 1
             yield given.part(others | dict(zip(columns, values, strict=True)), "row", number)

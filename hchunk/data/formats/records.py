@@ -34,7 +34,7 @@ def read_json_lines(given: Input) -> Iterator[Part]:
         if not isinstance(record, dict):
             hint = " For one array of records, set data.format=json." if isinstance(record, list) else ""
             raise HchunkError(f'{given.at("line", number)}: not a JSON object, such as {{"text": "..."}}.{hint}')
-        yield given.part(record, "line", number)
+        yield given.part(record, "line", number, exact_id=True)
 
 
 def read_json(given: Input) -> Iterator[Part]:
@@ -43,7 +43,9 @@ def read_json(given: Input) -> Iterator[Part]:
         yield from read_json_lines(given)
         return
     for number, value in enumerate(_Values(given), 1):
-        yield given.part(value if isinstance(value, dict) else {given.source.field: value}, "record", number)
+        yield given.part(
+            value if isinstance(value, dict) else {given.source.field: value}, "record", number, exact_id=True
+        )
 
 
 class _Values:

@@ -2,15 +2,20 @@
 
 import csv
 import io
-from collections import deque
+import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice, tee
+from typing import Any
 
 from hchunk.data.formats.base import Input, Part, spelling
 from hchunk.errors import HchunkError
 
 MOST_TITLES = 20
 LONGEST_CELL = 2**28
+# Characters, from the first quote on, that decide whether a table with tabs is quoted.
+SAMPLE = 2**22
+BOM = "\ufeff"
+_OPEN_CELL = re.compile(r'(^|[,;\t|]) ?"[^"]*$')
 # For a table of one column, whose cells may hold any separator without quotes. No decoded text holds this.
 NO_SEPARATOR = "\udfff"
 
@@ -33,7 +38,7 @@ def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[P
     # Spaces after a separator are text, unless the header has them too.
     padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     header = [name.strip().strip('"') for name in header] if padded else header
-    for start, row in _rows(given, lines, separator, number, quotes_optional, padded):
+    for start, row in _rows(given, lines, separator, number, len(header), quotes_optional, padded):
         if len(row) <= 1 and not "".join(row).strip() and (len(header) > 1 or not row):
             continue
         if any(row[len(header) :]):
@@ -43,7 +48,7 @@ def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[P
             )
         if len(row) < len(header):
             given.notes.add("short rows", given.at("line", start))
-        if row == header and len(header) > 1:  # Files were joined end to end.
+        if _repeats(row, header):
             given.notes.add("headers", given.at("line", start))
             continue
         # Of two columns with one name, the first wins.
@@ -53,57 +58,124 @@ def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[P
         yield given.part(cells, "line", start)
 
 
+def _repeats(row: list[str], header: list[str]) -> bool:
+    """Where files were joined end to end. In a single column, only a byte-order mark tells a header from a text."""
+    if row[0].startswith(BOM):
+        return [row[0].removeprefix(BOM).strip('"'), *row[1:]] == header
+    return row == header and len(header) > 1
+
+
 def _header(given: Input, lines: Iterator[str], separators: str) -> tuple[int, str, list[str]] | None:
-    """Its line, its separator and its names. The separator is the one that makes the text's field a column."""
+    """Its last line, its separator and its names. The separator is the one that makes the text's field a column."""
     titles: list[str] = []
-    widest: list[str] = []
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip().strip(separators))
-    for number, line in islice(filled, MOST_TITLES):
-        splits = {separator: next(csv.reader([line], delimiter=separator)) for separator in separators}
-        for separator, names in sorted(splits.items(), key=lambda each: -len(each[1])):
+    fields: list[str] = []
+    for number, own in islice(_candidates(given, lines, separators), MOST_TITLES):
+        splits = sorted(
+            ((each, next(csv.reader(own, delimiter=each))) for each in separators), key=lambda each: -len(each[1])
+        )
+        for separator, names in splits:
             if spelling(given.source.field, [name.strip('" ') for name in names] + names) is not None and (
                 len(names) > 1 or not titles
             ):
                 given.notes.add("titles", given.name, sum(not title.startswith("sep=") for title in titles))
                 return number, separator if len(names) > 1 else NO_SEPARATOR, names
-        names = [name for name in max(splits.values(), key=len) if name]
-        widest = max(widest, names, key=len)
-        if len(names) > 1 and not line.startswith("#"):
+        separator, cells = splits[0]
+        names = [name for name in cells if name]
+        if len(names) > 1 and not own[0].startswith("#"):
+            # Below a single name, this is a header only if the rows after it are as wide. Else it is that name's text.
+            below = islice(filter(None, csv.reader(lines, delimiter=separator)), MOST_TITLES)
+            fields = names if not fields or set(map(len, below)) == {len(cells)} else fields
             break
-        titles.append(line)
-    if widest:
-        raise given.no_field(given.name, widest)
+        if not own[0].startswith(("#", "sep=")):
+            fields = fields or names
+        titles.append(own[0])
+    if fields or titles:
+        raise given.no_field(given.name, fields or [titles[0].strip()])
     return None
 
 
+def _candidates(given: Input, lines: Iterator[str], separators: str) -> Iterator[tuple[int, list[str]]]:
+    """Each line that has content, and any that a quoted name goes on over, behind the number of the last."""
+    number = 0
+    for line in lines:
+        own = [line]
+        while not line.startswith("#") and _OPEN_CELL.search(line) and "".join(own).count('"') % 2:
+            own.append(next(lines, ""))
+            if len(own) > MOST_TITLES:
+                raise HchunkError(f"{given.at('line', number + 1)}: a quoted name in the header does not end.")
+        number += len(own)
+        if line.strip().strip(separators):
+            yield number, own
+
+
 def _rows(
-    given: Input, lines: Iterator[str], separator: str, number: int, quotes_optional: bool, padded: bool
+    given: Input, lines: Iterator[str], separator: str, number: int, width: int, quotes_optional: bool, padded: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row behind the number of its first line. Many TSV files have no quoting, and some of their texts quote."""
-    taken: list[str] = []
-    again: deque[str] = deque()
+    dialect: dict[str, Any] = {"delimiter": separator, "strict": True, "skipinitialspace": padded}
+    lead = 1
+    if quotes_optional:
+        for line in lines:
+            if '"' in line:
+                ahead, lines = tee(chain([line], lines))
+                lead = _lead_of_quoting(_records(ahead, **dialect), separator, width)
+                del ahead  # Else it would keep every line.
+                break
+            number += 1
+            yield number, next(csv.reader([line], **dialect))
+    for own, row in _records(lines, quoting=csv.QUOTE_NONE if lead < 0 else csv.QUOTE_MINIMAL, **dialect):
+        if isinstance(row, csv.Error):
+            raise HchunkError(
+                f"{given.at('line', number + 1)}: a quoted cell does not end properly ({row}). "
+                'The file is cut short, or a " inside the cell is not doubled.'
+            )
+        if lead < 0 and any(cell.startswith('"') for cell in row):
+            given.notes.add("bare quotes", given.at("line", number + 1))
+        elif quotes_optional and len(own) > 1 and (width > 1 or not lead) and _like_rows(own, separator, width):
+            given.notes.add("joined", given.at("line", number + 1))
+        yield number + 1, row
+        number += len(own)
 
-    def next_line() -> str:
-        taken.append(again.popleft() if again else next(lines, ""))
-        return taken[-1]
 
-    rows = csv.reader(iter(next_line, ""), delimiter=separator, strict=True, skipinitialspace=padded)
+def _records(lines: Iterator[str], **dialect: Any) -> Iterator[tuple[list[str], list[str] | csv.Error]]:
+    """Each row's lines, and its cells or what is wrong with it."""
+    own: list[str] = []
+
+    def taken() -> Iterator[str]:
+        for line in lines:
+            own.append(line)
+            yield line
+
+    rows = csv.reader(taken(), **dialect)
     while True:
-        taken.clear()
+        own = []
         try:
-            row = next(rows)
+            yield own, next(rows)
         except StopIteration:
             return
         except csv.Error as error:
-            if not quotes_optional:
-                raise HchunkError(
-                    f"{given.at('line', number + 1)}: a quoted cell does not end properly ({error}). "
-                    'The file is cut short, or a " inside the cell is not doubled.'
-                ) from None
-            again.extendleft(filter(None, reversed(taken[1:])))
-            del taken[1:]
-            row = taken[0].rstrip("\r\n").split(separator)
-            rows = csv.reader(iter(next_line, ""), rows.dialect)
-            given.notes.add("bare quotes", given.at("line", number + 1))
-        yield number + 1, row
-        number += len(taken)
+            yield own, error
+
+
+def _lead_of_quoting(records: Iterator[tuple[list[str], list[str] | csv.Error]], separator: str, width: int) -> int:
+    """The rows that only a writer that quotes would have made, less those that only one that does not would have."""
+    lead = size = 0
+    for own, row in records:
+        text = "".join(own)
+        if isinstance(row, csv.Error):
+            whole = text.endswith(("\n", "\r")) or len(own) > 1 < width
+            is_cut = "end of data" in str(row) and not (whole and _like_rows(own, separator, width))
+            lead += 1 if is_cut else -1
+        elif len(own) > 1 < width:
+            lead += 1 if len(row) == width and not _like_rows(own, separator, width) else -1
+        elif not text.startswith(BOM) and (special := [cell for cell in row if '"' in cell or "\t" in cell]):
+            doubled = all('"' + cell.replace('"', '""') + '"' in text for cell in special)
+            lead += 1 if doubled and len(row) == width else -1 if '"' in text else 0
+        if (size := size + len(text)) > SAMPLE:
+            break
+    return lead
+
+
+def _like_rows(lines: list[str], separator: str, width: int) -> bool:
+    """A line that starts with a tab is more likely indented."""
+    return all(line.count(separator) == width - 1 and line[0] != separator for line in lines if line.strip())

@@ -1,0 +1,84 @@
+"""Chooses the groups that are held out, and says where they are unlike the text as a whole."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from hchunk.data.arrays import Ints, Keys, slabs
+from hchunk.data.table import Documents
+from hchunk.errors import HchunkError
+
+# An interval over fewer documents or groups than this is too rough.
+FEW_DOCUMENTS = 10
+# Whole documents or groups may come to this many times the text that is wanted.
+SLACK = 3
+# Of the text, the most that may be in groups too large to be drawn before validation is called unlike it.
+MOST_PASSED_OVER = 0.25
+MOST_NAMED = 5
+
+
+def totals(keys: Iterable[Keys], sizes: Iterable[Ints]) -> tuple[Keys, Ints]:
+    """Each distinct key, in order, and the sum of its sizes."""
+    distinct, which = np.unique(np.concatenate(list(keys)), return_inverse=True)
+    return distinct, np.bincount(which, np.concatenate(list(sizes))).astype(np.int64)
+
+
+class Groups:
+    """Those of some sources, which are to give `target` bytes between them. `name` is for messages."""
+
+    def __init__(self, name: str, sources: Sequence[Documents], target: int) -> None:
+        self.name, self.documents, self.target = name, sources[0], target
+        self.keys, self.sizes = map(np.concatenate, zip(*_group_totals(sources), strict=True))
+
+    def draw(self, held: Keys) -> Keys:
+        """Adds to `held` in the order of the keys, less groups that are too large. If all are, the smallest."""
+        keys, sizes, target = self.keys, self.sizes, self.target
+        if len(keys) < 2:
+            (name,) = self.documents.group_names(keys.tolist()).values()
+            raise HchunkError(
+                f'{self.name}: there is only one group, "{name}", so none can be held out. '
+                "Group by another field, or set data.validation."
+            )
+        taken = np.isin(keys, held)
+        chosen, size = list(map(int, np.flatnonzero(taken))), sizes[taken].sum()
+        for at in map(int, np.flatnonzero(~taken & (sizes <= SLACK * target))):
+            if size >= target and len(chosen) >= FEW_DOCUMENTS:
+                break
+            if size + sizes[at] <= SLACK * target and len(chosen) + 1 < len(keys):
+                chosen.append(at)
+                size += sizes[at]
+        if size < target / SLACK or not chosen:
+            others = np.delete(np.arange(len(keys)), chosen)
+            chosen += [int(others[sizes[others].argmin()])] if len(others) > 1 else []
+        return np.union1d(held, keys[chosen])
+
+    def notices(self, held: Keys) -> Iterator[str]:
+        taken, total, most = np.isin(self.keys, held), self.sizes.sum(), SLACK * self.target
+        chosen, large = np.flatnonzero(taken), np.flatnonzero(~taken & (self.sizes > most))
+        size, lopsided = self.sizes[chosen].sum(), self.sizes[large].sum() > MOST_PASSED_OVER * total
+        if len(chosen) < FEW_DOCUMENTS or size > most or lopsided:
+            yield (
+                f"{self.name}: validation is {len(chosen):,} of {len(self.keys):,} groups ({self._largest(chosen)}), "
+                f"{size / total:.1%} of the text, and the models train on none of them. "
+                + (f"It has none of the largest ({self._largest(large)}). " if lopsided else "")
+                + "To score every group, give data.validation."
+            )
+
+    def _largest(self, which: Ints) -> str:
+        named = which[np.argsort(-self.sizes[which], kind="stable")[:MOST_NAMED]]
+        names, total = self.documents.group_names(self.keys[named].tolist()), self.sizes.sum()
+        listed = ", ".join(f"{names[int(self.keys[at])]}: {self.sizes[at] / total:.1%}" for at in named)
+        return listed + f", and {len(which) - len(named):,} more" * (len(which) > len(named))
+
+
+def _group_totals(sources: Sequence[Documents]) -> Iterator[tuple[Keys, Ints]]:
+    """For one range of keys after another, so that sorting takes little memory even if every document has its own."""
+    passes = min(-(-sum(map(len, sources)) // 2**22), 256)
+    for number in range(passes):
+        found = []
+        for documents in sources:
+            for rows in slabs(len(documents)):
+                keys = documents.groups[rows]
+                mine = (keys >> np.uint64(56)) * np.uint64(passes) // np.uint64(256) == number
+                found.append(totals([keys[mine]], [documents.sizes[rows][mine]]))
+        yield totals(*zip(*found, strict=True))
