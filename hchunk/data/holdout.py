@@ -50,7 +50,6 @@ def hold_out(store: Store, data: DataConfig, cache: Cache, notices: list[str]) -
     inputs = [store.identity, data.holdout_bytes, data.shares, labels]
     entry = cache.get("split", inputs, partial(_build, pools, targets, labels))
     notices += entry.facts["notices"]
-    assert documents.store
     train, validation = (Documents.open(documents.store, entry.folder / name) for name in SPLITS)
     if SLACK * wanted < min(data.holdout_bytes, int(sum(sizes) * HOLDOUT_SHARE)):
         notices.append(
@@ -112,7 +111,6 @@ def _by_text(documents: Documents, target: int, scratch: Path) -> tuple[Document
     keys, sizes = _draw(parts, target, FEW_DOCUMENTS)
     if len(keys) < FEW_DOCUMENTS or sizes.sum() > SLACK * target:
         write_columns(scratch, DOCUMENT, _blocks(documents, max(target // HOLDOUT_BLOCKS, 64)))
-        assert documents.store
         parts = Documents.open(documents.store, scratch)
         keys, sizes = _draw(parts, target, 1)
     return parts, keys if sizes.sum() < documents.total_bytes else keys[:0]

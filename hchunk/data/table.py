@@ -1,9 +1,9 @@
-"""Documents as ranges of one text, which is usually a memory-mapped file."""
+"""Documents as ranges of one text in a memory-mapped file."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hchunk.data.arrays import Buffer, Ints, Keys, Rows, mapped, read_columns, rows_of, slabs
-from hchunk.data.documents import Document, to_bytes
+from hchunk.data.documents import to_bytes
 from hchunk.data.workers import Advance
 
 TEXT = "text"
@@ -40,30 +40,14 @@ class Documents:
     keys: Keys  # `key_of` each one's text; not kept up when documents are split
     groups: Keys  # each one's `group_key`
     sources: Ints  # each one's place in the list of sources
-    store: Path | None = None  # the folder of the text and the groups' names
-    folder: Path | None = None  # of the columns
+    store: Path  # the folder of the text and the groups' names
+    folder: Path  # of the columns
     first: int = 0  # of the rows there
-    names: frozenset[str] = field(default_factory=frozenset)  # of the groups, where there is no store
 
     @classmethod
     def open(cls, store: Path, folder: Path, rows: slice = slice(0, None)) -> "Documents":
         columns = read_columns(folder, DOCUMENT)
         return cls(mapped(store / TEXT), **columns, store=store, folder=folder)[rows]  # type: ignore[arg-type]
-
-    @classmethod
-    def of(cls, documents: Iterable[Document]) -> "Documents":
-        """In memory."""
-        kept = [each for each in documents if each.text]
-        sizes = np.array([len(each.text) for each in kept], np.int64)
-        return cls(
-            b"".join(each.text for each in kept),
-            sizes.cumsum() - sizes,
-            sizes,
-            np.array([key_of(hashlib.sha256(each.text)) for each in kept], np.uint64),
-            np.array([group_key(each.group) for each in kept], np.uint64),
-            np.zeros_like(sizes),
-            names=frozenset(each.group for each in kept if each.group is not None),
-        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker maps the files again."""
@@ -95,8 +79,6 @@ class Documents:
 
     def group_names(self, keys: Iterable[int]) -> dict[int, str]:
         wanted = set(keys)
-        if self.store is None:
-            return {key: name for name in self.names if (key := group_key(name)) in wanted}
         with (self.store / GROUP_NAMES).open() as lines:
             return {key: name for name in map(json.loads, lines) if (key := group_key(name)) in wanted}
 

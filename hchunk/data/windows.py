@@ -12,7 +12,6 @@ from hchunk.data import order, workers
 from hchunk.data.arrays import Ints, Keys, Rows, read_columns, rows_of, slabs, write_columns
 from hchunk.data.cache import Cache, Facts
 from hchunk.data.cutting import cut, divide, pieces
-from hchunk.data.documents import Document
 from hchunk.data.table import Documents
 
 __all__ = ["SAMPLE_BYTES", "Windows", "batched", "cut", "pieces", "stored_windows"]
@@ -41,17 +40,10 @@ def batched(items: Iterable[Item], max_bytes: int, size: Callable[[Any], int] = 
 class Windows:
     """Documents, and for each window the document that owns it, its offset in their whole text, and its size."""
 
-    def __init__(
-        self,
-        documents: Documents | Iterable[Document],
-        context: int,
-        shares: Sequence[float] | None = None,
-        folder: Path | None = None,
-    ) -> None:
+    def __init__(self, documents: Documents, context: int, shares: Sequence[float] | None, folder: Path) -> None:
         """`shares` mix the sources by bytes. `folder` holds the windows, cut already."""
-        self.documents = documents if isinstance(documents, Documents) else Documents.of(documents)
-        self.context, self.shares, self.folder = context, shares, folder
-        columns = read_columns(folder, WINDOW) if folder else np.concatenate(list(_rows(self.documents, context)))
+        self.documents, self.context, self.shares, self.folder = documents, context, shares, folder
+        columns = read_columns(folder, WINDOW)
         self.owners: Ints = columns["owners"]
         self.offsets: Ints = columns["offsets"]
         self.sizes: Ints = columns["sizes"]
@@ -90,7 +82,7 @@ class Windows:
 
     @cached_property
     def hash(self) -> str:
-        return (self.folder / "hash").read_text() if self.folder else self.documents.digest()
+        return (self.folder / "hash").read_text()
 
     @property
     def identity(self) -> list[object]:
@@ -153,7 +145,6 @@ def stored_windows(documents: Documents, context: int, cache: Cache, shares: Seq
         (folder / "hash").write_text(digest)
         return {}
 
-    assert documents.folder
     entry = cache.get("windows", [str(documents.folder.relative_to(cache.root)), context], build)
     return Windows(documents, context, shares, entry.folder)
 

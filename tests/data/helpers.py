@@ -2,12 +2,19 @@ import bz2
 import gzip
 import json
 import lzma
+import os
+import tempfile
+from pathlib import Path
 
 import pyarrow
 
 from hchunk.config import DataConfig, Reading
+from hchunk.config.data import Source
+from hchunk.data.cache import Cache
 from hchunk.data.corpus import read_corpus
 from hchunk.data.documents import read_documents
+from hchunk.data.store import read_store
+from hchunk.data.windows import stored_windows
 
 COMPRESSORS = {
     "": bytes,
@@ -34,6 +41,16 @@ def write(path, content):
 
 def write_records(path, records):
     return write(path, "".join(f"{json.dumps(record)}\n" for record in records).encode())
+
+
+def windows_of(documents, context):
+    """By way of a file and the cache, as the product makes them."""
+    cache = Cache(Path(tempfile.mkdtemp(dir=os.environ["HCHUNK_CACHE"])))
+    path = write_records(
+        cache.root / "a.jsonl", [{"text": each.text.decode(), "group": each.group} for each in documents]
+    )
+    source = Source(path=str(path), group="group" if documents[0].group else None)
+    return stored_windows(read_store([source], cache).documents, context, cache)
 
 
 def corpus_of(train, context=64, **keys):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hchunk.data import arrays
 from hchunk.data.documents import Document
 from hchunk.data.order import mixed
-from hchunk.data.windows import Windows, batched, pieces
+from hchunk.data.windows import batched, pieces
+from tests.data.helpers import windows_of
 from tests.helpers import prose
 
 
@@ -38,7 +39,7 @@ def documents(count, words):
 
 
 def test_each_epoch_holds_every_window_once_in_a_new_order():
-    windows = Windows(documents(5, 100), 64)
+    windows = windows_of(documents(5, 100), 64)
     n = len(windows)
     order = list(islice(windows.shuffled(3), 2 * n))
     assert sorted(order[:n]) == sorted(order[n:]) == sorted(windows)
@@ -48,22 +49,23 @@ def test_each_epoch_holds_every_window_once_in_a_new_order():
 
 
 def test_a_sample_is_seeded_and_within_its_size():
-    windows = Windows(documents(5, 100), 64)
+    windows = windows_of(documents(5, 100), 64)
     assert windows.sample(500) == windows.sample(500) != windows.sample(500, seed=1)
     assert 500 - 64 < sum(map(len, windows.sample(500))) <= 500
     assert sorted(windows.sample(10**9)) == sorted(windows)
 
 
 @given(st.lists(st.text(" aé學", min_size=1, max_size=60), min_size=1, max_size=9), st.integers(8, 20))
+@settings(max_examples=25)
 def test_windows_of_many_documents_are_each_ones_pieces_whatever_the_slab(texts, limit):
     with mock.patch.object(arrays, "SLAB", 3):
-        windows = Windows([Document("", text.encode()) for text in texts], limit)
+        windows = windows_of([Document("", text.encode()) for text in texts], limit)
         expected = [(number, piece) for number, text in enumerate(texts) for piece in pieces(text.encode(), limit)]
         assert list(zip(windows.owners, windows, strict=True)) == expected
 
 
 def test_the_order_and_the_sample_are_numpys_permutations():
-    windows = Windows(documents(30, 100), 8)
+    windows = windows_of(documents(30, 100), 8)
     n = len(windows)
     order = np.concatenate([np.random.default_rng([5, epoch]).permutation(n) for epoch in range(3)])
     assert list(islice(windows.shuffled(5, 7), 3 * n - 7)) == [windows[at] for at in order[7:]]

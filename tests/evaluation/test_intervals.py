@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from hchunk.data.documents import Document
-from hchunk.data.windows import Windows
 from hchunk.evaluation import intervals
 from hchunk.evaluation.intervals import clusters, margin, student_t
+from tests.data.helpers import windows_of
 
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (9, 2.262), (19, 2.093), (10_000, 1.960)])
@@ -31,7 +31,7 @@ def test_the_interval_covers_the_truth_95_times_in_100_when_a_documents_windows_
 
 
 def groups(*sizes, group=lambda number: None):
-    windows = Windows([Document("", b"x" * size, group(number)) for number, size in enumerate(sizes)], 10)
+    windows = windows_of([Document("", b"x" * size, group(number)) for number, size in enumerate(sizes)], 10)
     return clusters(windows, np.arange(len(windows)))
 
 

@@ -18,11 +18,11 @@ from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config_file import read_config
 from hchunk.data.balance import tokenizer_sample
 from hchunk.data.documents import Document
-from hchunk.data.windows import Windows
 from hchunk.evaluation.scoring import score_text, tally
 from hchunk.models.folder import Reader, load_model
 from hchunk.report.tables import verdicts
 from hchunk.training.loop import initial_reader
+from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
 from tests.tokenizers.cases import LOSSLESS, saved, sentencepiece, trained
 
@@ -78,7 +78,7 @@ def test_dropout_resumes_exactly_differs_by_epoch_and_is_in_the_plan(config):
 
 @pytest.mark.parametrize(("balance", "share"), [(1, 0.1), (0.5, 0.25), (0, 0.5)])
 def test_a_language_s_share_goes_as_a_power_of_its_size(balance, share):
-    windows = Windows([Document(0, b"a" * 90_000, "big"), Document(1, b"b" * 10_000, "small")], 64)
+    windows = windows_of([Document(0, b"a" * 90_000, "big"), Document(1, b"b" * 10_000, "small")], 64)
     found = Counter(b"".join(tokenizer_sample(TokenizerConfig(balance=balance, max_bytes=80_000), windows)))
     assert found.total() == pytest.approx(80_000, abs=64)
     assert found[ord("b")] / found.total() == pytest.approx(share, abs=0.01)
