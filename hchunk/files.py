@@ -9,7 +9,10 @@ from typing import Any
 
 from hchunk.errors import HchunkError
 
-FORMAT_VERSION = 1
+# Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
+FORMAT_VERSION = 2
+# Of results and `--json`, which have only ever gained keys.
+RESULTS_VERSION = 1
 MOST_JSON_BYTES = 64 * 2**20
 
 PathLike = str | os.PathLike[str]
@@ -40,12 +43,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def versioned(content: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **content}
+def versioned(content: dict[str, Any], version: int = RESULTS_VERSION) -> dict[str, Any]:
+    return {"format_version": version, **content}
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps(versioned(content), indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, content: dict[str, Any], version: int = FORMAT_VERSION) -> None:
+    write_text(path, json.dumps(versioned(content, version), indent=2, allow_nan=False) + "\n")
 
 
 def read_bounded(path: Path, limit: int) -> bytes:

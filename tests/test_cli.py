@@ -74,7 +74,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
         ("boundaries {run}/hnet {run}/config.yaml --format xml", "not one of jsonl, parquet, text, html"),
         ("boundaries {run}/hnet {run}/config.yaml --format parquet", "needs --out"),
         ("boundaries {run}/hnet nothing --format html", "no such file"),
-        ("boundaries {run}/hnet {run}/config.yaml --out {run}/bpe", "Is a directory"),
+        ("boundaries {run}/hnet {run}/config.yaml --out {run}/bpe", "is a folder, and --out must be a file"),
         ("boundaries {run}/bpe {run}/config.yaml --probabilities", "needs a model with a chunker"),
     ],
 )

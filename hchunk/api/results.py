@@ -13,7 +13,7 @@ from hchunk.data.documents import Document
 from hchunk.data.windows import pieces
 from hchunk.evaluation.boundaries import Segmented, agreement, segment
 from hchunk.evaluation.comparison import compare
-from hchunk.files import versioned, write_json, write_text
+from hchunk.files import RESULTS_VERSION, versioned, write_json, write_text
 from hchunk.models.devices import describe, pick_precision
 from hchunk.models.folder import load_model, read_model_config
 from hchunk.report.pages import report_page
@@ -30,7 +30,7 @@ def write_results(plan: Plan, out: Path, device: torch.device) -> dict[str, Any]
     results, samples = _results(plan, folders, device)
     metrics = {name: read_metrics(folder) for name, folder in folders.items()}
     write_text(out / "report.html", report_page(out.resolve().name, results, metrics, samples))
-    write_json(out / RESULTS, results)
+    write_json(out / RESULTS, results, RESULTS_VERSION)
     return versioned(results)
 
 

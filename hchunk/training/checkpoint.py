@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hchunk.errors import HchunkError
-from hchunk.files import replacing, unversioned, versioned
+from hchunk.files import FORMAT_VERSION, replacing, unversioned, versioned
 from hchunk.models.folder import Reader
 from hchunk.training.learner import Learner
 from hchunk.training.placement import placed_like, whole
@@ -78,7 +78,7 @@ class Checkpoints:
             if learner.team.leads:
                 counts = asdict(progress) | {"shares": learner.ladder.recent}
                 header = {"progress": counts, "tokenizer": vocabulary_hash(learner.reader)}
-                header = versioned(header | {"crc32": _checksum(header, tensors)})
+                header = versioned(header | {"crc32": _checksum(header, tensors)}, FORMAT_VERSION)
                 try:
                     with replacing(path) as scratch:
                         save_file(tensors, scratch, {"hchunk": json.dumps(header)})

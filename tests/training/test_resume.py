@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.files import FORMAT_VERSION
 from hchunk.training import checkpoint
 from hchunk.training.learner import Learner
 from hchunk.training.metrics import read_metrics
@@ -170,6 +171,13 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, whole, broken,
     assert_same_run(broken, whole)
 
 
+def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(config, broken):
+    newest = checkpoint.checkpoints(broken / "hnet")[0]
+    newest.write_bytes(newest.read_bytes().replace(rb"version\": 2", rb"version\": 9"))
+    with pytest.raises(HchunkError, match=r"format_version 9.*Upgrade"):
+        hchunk.train(config, SHORT, out=broken)
+
+
 def test_with_no_whole_checkpoint_nothing_is_deleted(config, broken):
     for path in checkpoint.checkpoints(broken / "hnet"):
         path.write_bytes(b"")
@@ -304,8 +312,9 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
         hchunk.train(config, out=tmp_path / "run")
 
 
-def test_a_run_that_format_1_left_unfinished_resumes(tmp_path):
-    run = shutil.copytree(Path(__file__).parents[1] / "stored/format-1-unfinished", tmp_path / "run")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / f"stored/format-{version}-unfinished", tmp_path / "run")
     for name in ("config.yaml", "unfinished.json"):
         (run / name).write_text((run / name).read_text().replace("/data/", f"{tmp_path}/"))
     shutil.move(run / "corpus.jsonl", tmp_path)
