@@ -51,7 +51,7 @@ def evaluate(
     arguments from `field` to `fasta_split_at_n` are the config's `data` keys, for the text in `data`.
 
     `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
-    frequent words are those of the text in `words`, or else of the scored text.
+    frequent words are those of the text in `words`, or else of the first model's training text.
     """
     one_of(PRECISIONS, "precision", precision)
     by = [one_of(BY, "by", each.strip()) for entry in listed(by) for each in entry.split(",")]
@@ -96,12 +96,13 @@ def evaluate(
         else:
             windows, sources = _held_out(origins, context, warnings), held_out_sources(own)
         overlaps = _overlaps({name: (folder, configs[folder]) for name, folder in folders.items()}, windows, warnings)
-        counted = (
-            (each.text for each in read_documents(words, how.model_copy(update={"group": None}), warnings))
-            if words
-            else windows
-        )
-        frequent = frequent_words(counted) if "frequency" in by else set()
+        frequent: set[str] = set()
+        if words:
+            frequent = frequent_words(
+                each.text for each in read_documents(words, how.model_copy(update={"group": None}), warnings)
+            )
+        elif "frequency" in by:
+            frequent = frequent_words(_trained_on(*next(iter(configs.items())), warnings) or windows)
         if "frequency" in by and len(frequent) < FREQUENT_WORDS:
             warnings.append(f"All {len(frequent):,} words that were counted are frequent. Give --words a longer text.")
         if "tokenization" in by and not any(config.arm.tokenizer for config in configs.values()):
@@ -152,6 +153,25 @@ def _run_of(folder: Path) -> Path | None:
     return run if holds_run(run) else None
 
 
+def _training_text(folder: Path, config: ModelConfig) -> Windows:
+    train = read_training(config.origin.data, config.context, _run_of(folder))
+    if train.hash != config.origin.train_hash:
+        raise HchunkError("It has changed.")
+    return train
+
+
+def _trained_on(folder: Path, config: ModelConfig, warnings: list[str]) -> list[bytes]:
+    """Enough of the training text to rank its words."""
+    try:
+        return _training_text(folder, config).sample(20_000_000)
+    except (HchunkError, OSError):
+        warnings.append(
+            f"{folder}: its training text is not at hand, so words were counted in the scored text, "
+            "which takes some rare ones for frequent. Give --words."
+        )
+        return []
+
+
 def _overlaps(
     models: dict[str, tuple[Path, ModelConfig]], windows: Windows, warnings: list[str]
 ) -> dict[str, dict[str, int] | None]:
@@ -160,13 +180,10 @@ def _overlaps(
     for name, (_, config) in models.items():
         by_text.setdefault(config.origin.train_hash, []).append(name)
     overlaps: dict[str, dict[str, int] | None] = dict.fromkeys(models)
-    for train_hash, names in by_text.items():
+    for names in by_text.values():
         folder, config = models[names[0]]
         try:
-            train = read_training(config.origin.data, config.context, _run_of(folder))
-            if train.hash != train_hash:
-                raise HchunkError("It has changed.")
-            found = overlap(train, windows, Cache.shared())
+            found = overlap(_training_text(folder, config), windows, Cache.shared())
         except (HchunkError, OSError) as error:
             log.info("The training text of %s was not searched for the scored text. %s", ", ".join(names), error)
             continue

@@ -40,7 +40,7 @@ def evaluate(
         Option(help="Show where the loss goes: frequency, kind, position, noise or tokenization; repeatable."),
     ] = None,
     words: Annotated[
-        list[str] | None, Option(help="The text to count frequent words in; repeatable. Else the scored text.")
+        list[str] | None, Option(help="The text to count frequent words in; repeatable. Else the training text.")
     ] = None,
     as_json: Json = False,
     field: Field = "text",

@@ -44,7 +44,7 @@ def train(
     encoding: Encoding = None,
 ) -> None:
     """Train a tokenizer, or with source=TOKENIZER, edit one."""
-    overrides = [each for each in arguments or () if re.match(r"[\w.]+=", each) and not Path(each).exists()]
+    overrides = [each for each in arguments or () if re.match(r"[\w.-]+=", each) and not Path(each).exists()]
     paths = [each for each in arguments or () if each not in overrides]
     with terminal.session():
         made = hchunk.train_tokenizer(

@@ -47,16 +47,24 @@ class TokenizerConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         keys = KEYS["source" if self.source else self.kind]
-        if unused := [key for key in self._changed() if key not in keys]:
+        given = [*self._changed(), *self.model_fields_set & {"vocab_size"}]
+        if unused := [key for key in given if key not in keys]:
             what = "a tokenizer from a source (cut_to makes one smaller)" if self.source else f"the kind {self.kind}"
             raise ValueError(f"{unused[0]} does not apply to {what}. Its keys are: {', '.join(sorted(keys))}")
         if self.pretokenizer == "none" and self.kind != "bpe":
             raise ValueError(f"the kind {self.kind} starts from words, so it needs a pretokenizer")
         if self.transition and self.transition >= self.vocab_size:
             raise ValueError(f"transition must be under vocab_size, which is {self.vocab_size}")
+        if self.kind == "superbpe" and self.cut_to and self.cut_to <= self.first_stage:
+            raise ValueError(f"cut_to must be over the transition, {self.first_stage}, or a plain BPE is left")
         if self.dropout and self.trim_residues:
             raise ValueError("dropout skips merges, and trim_residues leaves none: use one of them")
         return self
+
+    @property
+    def first_stage(self) -> int:
+        """Of a SuperBPE. The paper's best model has its transition at 180,000 of 200,000 tokens."""
+        return self.transition or max(256, int(0.9 * self.vocab_size))
 
     @property
     def expected_size(self) -> int:

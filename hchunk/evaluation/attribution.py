@@ -43,10 +43,13 @@ class Attribution:
 
     def __post_init__(self) -> None:
         self._parts: dict[str, dict[str, Parts]] = {}
+        self._token_models: set[str] = set()
         self._changes: dict[str, dict[str, Any]] = {}
 
     def tally(self, name: str, reader: Reader, windows: Iterable[bytes]) -> Tally:
         """`windows` are those of `self.windows`, and may report their progress."""
+        if reader.arm.tokenizer:
+            self._token_models.add(name)
         self._parts[name], watch = self._dividing(reader)
         clean, changes = tally(reader, windows, self.precision, watch), self._changes.setdefault(name, {})
         if "noise" in self.by:
@@ -69,7 +72,9 @@ class Attribution:
                     for part, bits in zip(a.names, (a.bits - theirs[by].bits).T, strict=True)
                 }
                 for by, a in ours.items()
-                if a.names == theirs[by].names
+                # Letters and tokens are different parts, and by kind, a token's even spread would pass for a finding.
+                if by == "frequency"
+                or (comparison["a"] in self._token_models) == (comparison["b"] in self._token_models)
             }
 
     def _dividing(self, reader: Reader) -> tuple[dict[str, Parts], Callable[[Score], None]]:

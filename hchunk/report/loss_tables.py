@@ -45,6 +45,8 @@ def _divided(by: str, parts: list[str], found: dict[str, Any], arms: dict[str, A
             )
     rows.append(["all", *(f"{arm['bits_per_byte']:.4f}" for arm in arms.values())])
     note = "What each part adds to bits per byte, and in brackets its bits over its own bytes."
+    if by == "kind":
+        note += " A token's bits are spread evenly over its bytes, so token and byte models do not compare here."
     return Breakdown(f"By {DIVIDED[by]}", rows, note)
 
 

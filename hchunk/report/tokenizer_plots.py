@@ -10,13 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from hchunk.report.plots import COLOURS, svg
-from hchunk.report.tokenizer_tables import short_names
+from hchunk.report.text import printable
+from hchunk.report.tokenizer_tables import MOST_UNKNOWN, short_names
 
 MARKERS = "osD^vPX*"
 MOST_PLOTS = 30  # in a section
 MEASURES = {"bytes_per_token": "bytes per token", "unigram_bits_per_byte": "unigram bits per byte"}
-# Beyond this unknown rate, a few tokens stand for any amount of text, and the point would only flatten the others.
-MOST_UNKNOWN = 0.05
 
 Rows = list[dict[str, Any]]
 
@@ -31,8 +30,8 @@ def _axes(x: str, y: str, size: tuple[float, float] = (4, 3.1)) -> tuple[Figure,
 
 
 def _plain(name: str) -> str:
-    """Between dollar signs, matplotlib would read a formula."""
-    return name.replace("$", r"\$")
+    """Between dollar signs matplotlib would read a formula, and it hides a label that starts with "_"."""
+    return " " * name.startswith("_") + printable(name).replace("$", r"\$")
 
 
 def _style(number: int) -> dict[str, Any]:

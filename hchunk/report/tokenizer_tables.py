@@ -7,6 +7,8 @@ from typing import Any
 from hchunk.report.tables import Breakdown, size
 
 PAIRS = {"space": "a leading space", "case": "case"}
+# Beyond this unknown rate, a few tokens stand for any amount of text, and their count means nothing.
+MOST_UNKNOWN = 0.05
 
 
 def _cell(value: float | None, form: str) -> str:

@@ -20,6 +20,7 @@ from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike, versioned, write_text
 from hchunk.report.tokenizer_pages import comparison_page
+from hchunk.report.tokenizer_tables import MOST_UNKNOWN
 from hchunk.studies.texts import LONGEST_PART, entropy, parts
 from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.edits import cut
@@ -98,6 +99,12 @@ def compare_tokenizers(
         texts[path] = {name: _summed(each[name] for each in groups.values()) for name in entrants}
         if len(groups) > 1:
             texts |= {f"{path}: {name}": each for name, each in sorted(groups.items())}
+    if short := [
+        text for text, uses in texts.items() if any(each.units.total() < 10 * len(each.units) for each in uses.values())
+    ]:
+        warnings.append(
+            f"Unigram entropy is too low on a short text: {', '.join(short[:5])}{' and more' * (len(short) > 5)}."
+        )
     by_language = _measure(entrants, (each for documents in languages.values() for each in documents))
     rows = {
         name: {
@@ -116,24 +123,37 @@ def compare_tokenizers(
 
 
 def _entrants(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator[tuple[str, Entrant]]:
-    # Names that differ only in their last number lie on one curve, which then needs no cuts.
-    patterns = {source: re.sub(r"\d+(?=\D*$)", "*", source) for source in sources}
-    shared = Counter(patterns.values())
+    loaded = {source: open_tokenizer(source) for source in sources if not reads_bytes(source)}
+    # Names that differ only in their last number lie on one curve, if their sizes differ too. It then needs no cuts.
+    patterns = {source: re.sub(r"\d+(?=\D*$)", "*", source) for source in loaded}
     for source in sources:
-        if reads_bytes(source):
+        if (whole := loaded.get(source)) is None:
             warnings.append(f"{source}: its chunks come from no fixed vocabulary, which flatters their entropy.")
             yield source, Entrant(_chunker(Path(source).expanduser()), source)
             continue
-        whole = open_tokenizer(source)
-        alone = shared[patterns[source]] == 1
-        curve = source if alone else patterns[source]
-        smaller = [size for size in sizes if alone and size < whole.vocab_size and len(whole.merges)]
+        family = [each.vocab_size for name, each in loaded.items() if patterns[name] == patterns[source]]
+        on_curve = len(set(family)) == len(family) > 1
+        smaller = [] if on_curve else [size for size in sizes if size < whole.vocab_size]
+        if smaller and not len(whole.merges):
+            warnings.append(f"{source}: has no merges, so --size cannot cut it. Train it at each size.")
+            smaller = []
         if whole.loses:
-            warnings.append(f"{source}: loses bytes, which flatters its bytes per token: {whole.loses}.")
+            warnings.append(f"{source}: loses bytes, which flatters each count of its tokens: {whole.loses}.")
         with naming(source):
             versions = {f"{source}@{size}": cut(whole, size) for size in smaller} | {source: whole}
         for name, each in versions.items():
-            yield name, Entrant(partial(_token_uses, each), curve, each.vocab_size, each.loses)
+            if _joins_words(whole) and not _joins_words(each):
+                warnings.append(f"{name}: the cut dropped every token of several words. Train a SuperBPE at each size.")
+            yield (
+                name,
+                Entrant(
+                    partial(_token_uses, each), patterns[source] if on_curve else source, each.vocab_size, each.loses
+                ),
+            )
+
+
+def _joins_words(tokenizer: Subwords) -> bool:
+    return any(len(piece.split()) > 1 for piece in tokenizer.pieces)
 
 
 def _token_uses(tokenizer: Subwords, texts: list[bytes]) -> Uses:
@@ -217,4 +237,8 @@ def _against(texts: dict[str, dict[str, Uses]], name: str, base: str, key: str, 
     """An entrant's figures on each text, and under `key` its tokens there over those on the text `base`."""
     figures = {text: uses[name].figures() for text, uses in texts.items()}
     spent = {text: each["tokens"] / (each["bytes"] if per_byte else 1) for text, each in figures.items()}
-    return {text: each | {key: spent[text] / spent[base] if spent[base] else None} for text, each in figures.items()}
+    sound = {text for text, each in figures.items() if each["tokens"] and each["unknown_rate"] <= MOST_UNKNOWN}
+    return {
+        text: each | {key: spent[text] / spent[base] if {text, base} <= sound else None}
+        for text, each in figures.items()
+    }

@@ -129,12 +129,13 @@ def _usage(tokenizer: Subwords, texts: Iterable[bytes]) -> tuple[Ids, dict[str, 
     unused, left_over = ordinary[counts[ordinary] == 0].tolist(), residues(tokenizer, counts)
     ranked = ordinary[(-counts[ordinary]).argsort(kind="stable")]
     falling, n, total = counts[ranked], len(ranked), max(1, int(counts[ordinary].sum()))
+    tokens = max(1, int(falling.sum()) + unknown)
     ranks = np.unique(np.geomspace(1, max(1, n - len(unused)), CURVE_POINTS).round().astype(np.int64))
     dead_ends = sorted(set(unused) - set(left_over), key=lambda each: (tokenizer.sizes[each] == 1, each))
     return counts, {
         "bytes": size,
-        "tokens": total + unknown,
-        "unknown_rate": unknown / (total + unknown),
+        "tokens": tokens,
+        "unknown_rate": unknown / tokens,
         "unused": len(unused),
         "unused_examples": _texts(tokenizer, dead_ends[:EXAMPLES]),
         "residues": len(left_over),

@@ -23,7 +23,6 @@ from hchunk.tokenizers.subwords import Subwords
 
 Merges = list[tuple[str, str]]
 
-TRANSITION = 0.9  # The paper's best model has it at 180,000 of 200,000 tokens.
 MOST_WORDS = 4
 # A SuperBPE's second stage sees each token of the first as one character, from here up.
 _FIRST_SYMBOL = 0x10000
@@ -64,7 +63,7 @@ def train_wordpiece(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwor
 
 def train_superbpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
     """Liu et al., arXiv 2503.13423: merges inside words up to the transition, and across them from there."""
-    ids, merges = learn_merges(settings, texts, settings.transition or max(256, int(TRANSITION * settings.vocab_size)))
+    ids, merges = learn_merges(settings, texts, settings.first_stage)
     digits = DIGITS[settings.digits or "left"]
     lines = list(_as_symbols(models.BPE(ids, merges), words(readable(texts, settings), [digits, TRAINING_CAP])))
     names = {_FIRST_SYMBOL + each: name for name, each in ids.items()}

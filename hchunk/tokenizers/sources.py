@@ -23,6 +23,8 @@ def local(source: str) -> Path | None:
 
 def locate(source: str) -> Path:
     if (path := local(source)) is not None:
+        if not (path / FILE).exists() and (arms := sorted(path.glob(f"*/{FILE}"))):
+            raise HchunkError(f"{source}: has no {FILE}. Name one of: {', '.join(str(each.parent) for each in arms)}.")
         return path / FILE if path.is_dir() else path
     from huggingface_hub import hf_hub_download  # It is slow to import.
 

@@ -127,7 +127,10 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
         if arm.tokenizer:
             with naming(f"arms.{name}.tokenizer"):
                 tokenizers[name] = admitted(trained_tokenizer(arm.tokenizer, corpus.train, corpus.cache), arm.tokenizer)
-    shared = next(iter(tokenizers.values()), None) or trained_tokenizer(TokenizerConfig(), corpus.train, corpus.cache)
+    # A list of words or characters is no guide to how long a chunk should be.
+    kinds = {name: arm.tokenizer.kind for name, arm in config.arms.items() if arm.tokenizer}
+    subwords = (tokenizers[name] for name, kind in kinds.items() if kind not in ("word", "char", "kmer"))
+    shared = next(subwords, None) or trained_tokenizer(TokenizerConfig(), corpus.train, corpus.cache)
     rate = round(sum(map(len, sample)) / sum(map(len, shared.encode(sample))), 3)
     arms: dict[str, ArmPlan] = {}
     for name, arm in config.arms.items():
@@ -195,6 +198,10 @@ def _other_texts(arms: dict[str, ArmPlan], corpus: Corpus) -> list[str]:
         for name, arm in arms.items()
         if (start := arm.reader.arm.start_from)
         and read_model_config(Path(start.model)).origin.train_hash != corpus.train.hash
+    ] + [
+        f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
+        for name, arm in arms.items()
+        if (source := arm.reader.arm.tokenizer and arm.reader.arm.tokenizer.source)
     ]
 
 

@@ -52,7 +52,7 @@ def test_the_parts_sum_to_the_whole(results, by):
         assert sum(part["contribution"] for part in arm["by"][by].values()) == pytest.approx(arm["bits_per_byte"])
         assert sum(part["bytes"] for part in arm["by"][by].values()) == arm["bytes_scored"]
     (comparison,) = results["comparisons"]
-    if by == "position":  # Letters and tokens are different parts.
+    if by != "frequency":  # A token model and a byte model divide these differently.
         assert by not in comparison["by"]
     else:
         assert sum(part["difference"] for part in comparison["by"][by].values()) == pytest.approx(
@@ -92,6 +92,12 @@ def test_about_one_word_in_twenty_slips(noise):
     noisy, slips = NOISES[noise](text, Random(0))
     assert slips == sum(a != b for a, b in zip(*(re.findall(r"\w+", each) for each in (text, noisy)), strict=True))
     assert 140 < slips < 240
+
+
+def test_frequent_words_are_those_of_the_training_text_by_default(run, tmp_path):
+    (tmp_path / "new.txt").write_text("zzz zzz zzz")
+    parts = hchunk.evaluate(run / "bpe", tmp_path / "new.txt", by="frequency")["arms"]["bpe"]["by"]["frequency"]
+    assert parts["other words"]["bytes"] == 11
 
 
 def test_an_unknown_breakdown_is_refused(run):

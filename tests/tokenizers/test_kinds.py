@@ -1,5 +1,7 @@
 import json
 import pickle
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -63,6 +65,18 @@ def test_training_gives_the_same_tokenizer_every_time_and_it_compresses(name):
     tokenizer, text = trained(**LOSSLESS[name]), prose(5).encode()
     assert trained.__wrapped__(**LOSSLESS[name]).to_json() == tokenizer.to_json()
     assert len(tokenizer.encode([text])[0]) < len(text) / 4
+
+
+def test_another_process_trains_the_same_tokenizers(tmp_path):
+    (tmp_path / "text").write_bytes(b"".join(TEXTS))
+    kinds = ["bpe", "superbpe", "unigram", "wordpiece", "word", "char", "kmer"]
+    script = (
+        f"import sys, hchunk as h; [h.train_tokenizer({str(tmp_path / 'text')!r}, [f'kind={{kind}}', 'vocab_size=400'],"
+        f"out=f'{{sys.argv[1]}}/{{kind}}') for kind in {kinds}]"
+    )
+    for each in "ab":
+        subprocess.run([sys.executable, "-c", script, tmp_path / each], check=True)
+    assert all((tmp_path / "a" / kind).read_bytes() == (tmp_path / "b" / kind).read_bytes() for kind in kinds)
 
 
 def test_combining_marks_stay_with_their_letters_by_default_alone():
@@ -160,7 +174,8 @@ def test_the_default_bpe_is_saved_as_released():
     [
         ({"k": 3}, "k does not apply to the kind bpe"),
         ({"kind": "unigram", "dropout": 0.1}, "dropout does not apply"),
-        ({"source": "a.json", "vocab_size": 500}, "cut_to makes one smaller"),
+        ({"source": "a.json", "vocab_size": 8192}, "cut_to makes one smaller"),
+        ({"kind": "superbpe", "cut_to": 4096}, "a plain BPE is left"),
         ({"kind": "superbpe", "transition": 9000}, "under vocab_size"),
         ({"kind": "word", "pretokenizer": "none"}, "needs a pretokenizer"),
         ({"dropout": 0.1, "trim_residues": True}, "use one of them"),
