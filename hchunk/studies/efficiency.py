@@ -153,7 +153,7 @@ def _entrants(sources: list[str], sizes: list[int], warnings: list[str]) -> Iter
 
 
 def _joins_words(tokenizer: Subwords) -> bool:
-    return any(len(piece.split()) > 1 for piece in tokenizer.pieces)
+    return any(re.search(r"\w\s+\w", piece.decode(errors="replace")) for piece in tokenizer.pieces)
 
 
 def _token_uses(tokenizer: Subwords, texts: list[bytes]) -> Uses:

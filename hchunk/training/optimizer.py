@@ -48,7 +48,7 @@ class Muon(Optimizer):
         gradients: Any = [weight.grad for weight in weights]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         # A shard of a matrix has other singular vectors than the matrix.
-        ahead = torch.stack([whole(each) for each in torch._foreach_lerp(gradients, momenta, MOMENTUM)])
+        ahead = torch.stack([whole(a.lerp(b, MOMENTUM)) for a, b in zip(gradients, momenta, strict=True)])
         updates = orthogonalise(ahead).mul_(-rate * max(1, rows / columns) ** 0.5)
         if decay:
             torch._foreach_mul_(weights, 1 - rate * decay)

@@ -180,3 +180,12 @@ def test_an_hnet_stands_in_with_its_chunks(run, folder):
     assert "parallel: eng.txt" in done.stdout
     assert re.search(rf"hnet .* {rate:.3f} *\n", done.stdout)
     assert (folder / "page.html").read_text().count("<img") == 3 + 3 + 1 + 2
+
+
+def test_cutting_away_every_token_of_several_words_is_flagged_and_blanks_are_no_words(folder):
+    hchunk.train_tokenizer("prose.txt", ["kind=superbpe", "vocab_size=400", "transition=350"], out="super.json")
+    (folder / "blanks.txt").write_text(prose(0) + "\xa0 \xa0 \xa0 \xa0 x" * 3)
+    hchunk.train_tokenizer("blanks.txt", ["pretokenizer=gpt2"], out="plain.json")
+    assert len(hchunk.load_tokenizer("plain.json").encode("\xa0 \xa0 \xa0 \xa0")) == 1
+    warnings = hchunk.compare_tokenizers(["super.json", "plain.json"], "prose.txt", sizes=[260])["warnings"]
+    assert [each.split(":")[0] for each in warnings if "several words" in each] == ["super.json@260"]
