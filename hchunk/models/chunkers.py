@@ -22,6 +22,8 @@ RAMP = 0.01
 class Chunker(nn.Module):
     """A fixed rule. A chunker that learns overrides the rest, and keeps `rule` as its estimate for planning."""
 
+    note_size = 0
+
     def __init__(self, arm: ArmConfig, level: int) -> None:
         super().__init__()
 
@@ -45,7 +47,7 @@ class Chunker(nn.Module):
 
     def note(self, chunks: Chunks, rise: Tensor) -> Tensor:
         """A vector that `observe` gets back, summed over the whole step."""
-        return rise.new_zeros(0)
+        return rise.new_zeros(self.note_size)
 
     def observe(self, positions: int, chunks: int, noted: NDArray[np.float64]) -> None:
         """Learn from a finished step."""
@@ -90,6 +92,7 @@ class Space(Chunker):
 class Learned(Stride):
     """The paper's router. Its losses use the previous step's statistics, which makes them sums over positions."""
 
+    note_size = BINS
     share: Tensor
     threshold: Tensor
 

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hchunk.config import Config
-from hchunk.evaluation.scoring import Floats
 from hchunk.kernels.backend import uses_flash, uses_triton
 from hchunk.models.devices import describe, pick_compile, pick_precision
 from hchunk.models.folder import Reader
@@ -39,6 +38,14 @@ class Outcome(NamedTuple):
     flops: int
     positions: list[int]  # at each level, outermost first
     stop: int  # a signal that some process has had, or 0
+
+
+class _Passed(NamedTuple):
+    reports: list[Report]  # This process's own. The rest is over all processes.
+    nats: float
+    units: int
+    norm: float  # of the gradient
+    signal: int
 
 
 class Learner:
@@ -80,49 +87,46 @@ class Learner:
 
     def step(self, windows: Sequence[Encoded], schedule: float, stop: Stop | None = None) -> Outcome:
         """Every process passes in the same windows. The optimiser may still be running when it returns."""
-        while (totals := self._gradients(windows, stop or Stop())) is None:
+        while (passed := self._gradients(windows, stop or Stop())) is None:
             self.redone += 1
-        outcome, noted, norm = totals
-        if not math.isfinite(outcome.bits + norm):
-            raise NotFinite("loss" if not math.isfinite(outcome.bits) else "gradient")
-        units = outcome.positions[0]
+        reports, nats, units, norm, signal = passed
+        if not math.isfinite(nats + norm):
+            raise NotFinite("loss" if not math.isfinite(nats) else "gradient")
         self.updates(torch.tensor([schedule, min(1, self.settings.clip / (norm / units + 1e-6)) / units]))
+
+        # The host does its counting while the device runs the optimiser.
+        network, stages = self.reader.network, range(self.ladder.stages)
+        flops = sum(network.training_flops([each.long().numpy() for each in report.lengths]) for report in reports)
+        counts = [sum(int(report.counts[stage]) for report in reports) for stage in stages]
+        flops, *counts = map(int, self.team.gather([flops, *counts]).sum(0))
+        positions = [units, *counts]
         for stage, chunker in enumerate(self.objective.chunkers):
-            chunker.observe(outcome.positions[stage], outcome.positions[stage + 1], noted[stage])
-        return outcome
+            noted = sum((report.noted[stage].numpy() for report in reports), np.zeros(chunker.note_size))
+            chunker.observe(positions[stage], positions[stage + 1], self.team.gather(noted).sum(0))
+        return Outcome(nats / math.log(2), flops, positions, signal)
 
     def wait(self) -> None:
         if self.team.device.type == "cuda":
             torch.cuda.synchronize(self.team.device)
 
-    def _gradients(self, windows: Sequence[Encoded], stop: Stop) -> tuple[Outcome, list[Floats], float] | None:
-        """Also what each chunker noted, and the gradient's norm. None if a level overflowed, in any process."""
+    def _gradients(self, windows: Sequence[Encoded], stop: Stop) -> _Passed | None:
+        """None if a level overflowed, in any process."""
         self.gradients.clear()
         batches = self._micro_batches(windows)
         on_device = [self._run(batch) for batch in batches]
         (norm,), *on_host = _fetch([[self.gradients.finish()], *on_device])
-        reports = [Report.of(each) for each in on_host]
+        reports = [Report.of(each) for each, batch in zip(on_host, batches, strict=True) if batch]
 
-        stages = self.ladder.stages
-        sums = np.zeros(3 + stages)
-        noted = [np.zeros(len(each)) for each in reports[0].noted]
-        shares, overflowed = np.zeros(stages), False
-        for batch, report in zip(batches, reports, strict=True):
-            if not batch:
-                continue
-            levels = [each.long().numpy() for each in report.lengths]
-            positions, wanted = [each.sum() for each in levels], np.array([int(each) for each in report.counts])
-            sums += [float(report.nats) / math.log(2), self.reader.network.training_flops(levels), *positions]
-            noted = [total + each.numpy() for total, each in zip(noted, report.noted, strict=True)]
-            shares, overflowed = np.maximum(shares, wanted / positions[0]), overflowed or any(wanted > positions[1:])
-
-        table = self.team.gather(np.concatenate([[stop.signal, overflowed], shares, sums, *noted]))
-        signal, overflowed, *shares = table[:, : 2 + stages].max(0).tolist()
-        self.ladder.observe(list(shares))
-        if overflowed:
-            return None
-        sums, *noted = np.split(table[:, 2 + stages :].sum(0), np.cumsum([len(sums), *map(len, noted)])[:-1])
-        return Outcome(float(sums[0]), int(sums[1]), sums[2:].astype(int).tolist(), int(signal)), noted, float(norm)
+        nats, units, overflowed, shares = 0.0, 0, False, np.zeros(self.ladder.stages)
+        for report in reports:
+            outermost, *kept = (int(each.sum()) for each in report.lengths)
+            wanted = np.array([int(each) for each in report.counts])
+            nats, units = nats + float(report.nats), units + outermost
+            overflowed, shares = overflowed or any(wanted > kept), np.maximum(shares, wanted / outermost)
+        table = self.team.gather([nats, units, stop.signal, overflowed, *shares])
+        (nats, units), (signal, overflowed, *most) = table[:, :2].sum(0).tolist(), table[:, 2:].max(0).tolist()
+        self.ladder.observe(most)
+        return None if overflowed else _Passed(reports, nats, int(units), float(norm), int(signal))
 
     def _micro_batches(self, windows: Sequence[Encoded]) -> list[list[Ids]]:
         """This process's share. Every process has as many, of about equal bytes, and some may be empty."""
