@@ -10,9 +10,9 @@ from hchunk.errors import HchunkError
 from hchunk.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hchunk.api.boundaries import export_boundaries as export_boundaries
     from hchunk.api.evaluation import evaluate as evaluate
     from hchunk.api.model import Model as Model
-    from hchunk.api.model import export_boundaries as export_boundaries
     from hchunk.api.model import load as load
     from hchunk.api.preparation import plan as plan
     from hchunk.api.preparation import prepare as prepare
@@ -32,7 +32,7 @@ _MODULES = {
     "Tokenizer": "api.tokenizer",
     "compare_tokenizers": "studies.efficiency",
     "evaluate": "api.evaluation",
-    "export_boundaries": "api.model",
+    "export_boundaries": "api.boundaries",
     "inspect_tokenizers": "studies.inspection",
     "load": "api.model",
     "load_tokenizer": "api.tokenizer",

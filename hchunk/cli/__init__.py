@@ -2,7 +2,7 @@
 
 import typer
 
-from hchunk.cli import corpora, models, runs, tokenizers
+from hchunk.cli import boundaries, corpora, models, runs, tokenizers
 
 app = typer.Typer(
     help="Train an H-Net against a BPE Transformer at matched FLOPs, and compare them in bits per byte.",
@@ -14,6 +14,7 @@ app = typer.Typer(
 app.add_typer(runs.app)
 app.add_typer(corpora.app)
 app.add_typer(models.app)
+app.add_typer(boundaries.app)
 app.add_typer(tokenizers.app, name="tokenizer")
 
 

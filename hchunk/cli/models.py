@@ -1,4 +1,4 @@
-"""The commands that take trained models."""
+"""The command that scores trained models."""
 
 import json
 from pathlib import Path
@@ -75,43 +75,3 @@ def evaluate(
         print(json.dumps(results, indent=2))
     else:
         terminal.show_results(results)
-
-
-@app.command()
-def boundaries(
-    model: Annotated[Path, Argument(help="A model folder, such as runs/first/hnet.")],
-    paths: Annotated[
-        list[str], Argument(metavar="PATH...", help="Files, folders, globs, hub:NAME or - (standard input).")
-    ],
-    format: Annotated[
-        str | None, Option(help="jsonl, parquet, text or html. Else by the suffix of --out, or jsonl.")
-    ] = None,
-    out: Annotated[Path | None, Option(help="A file to write, in place of standard output.")] = None,
-    probabilities: Annotated[bool, Option("--probabilities", help="Add the router's probabilities.")] = False,
-    field: Field = "text",
-    data_format: DataFormat = "auto",
-    encoding: Encoding = None,
-    exclude: Exclude = None,
-    max_bytes: MaxBytes = None,
-    fasta_upper: FastaUpper = False,
-    fasta_split_at_n: FastaSplit = None,
-    device: Device = "auto",
-    precision: Precision = "float32",
-) -> None:
-    """Export where a model starts its chunks or tokens."""
-    with terminal.session():
-        loaded = hchunk.load(model, device=device, precision=precision)
-        hchunk.export_boundaries(
-            loaded,
-            paths,
-            out=out,
-            format=format,
-            probabilities=probabilities,
-            field=field,
-            data_format=data_format,
-            encoding=encoding,
-            exclude=exclude or (),
-            max_bytes=max_bytes,
-            fasta_upper=fasta_upper,
-            fasta_split_at_n=fasta_split_at_n,
-        )
