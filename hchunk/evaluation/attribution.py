@@ -14,9 +14,8 @@ from hchunk.data.windows import Windows, batched, pieces
 from hchunk.evaluation import labels
 from hchunk.evaluation.intervals import clusters, margin
 from hchunk.evaluation.noise import NOISES
-from hchunk.evaluation.scoring import Floats, Score, Tally, encoded_batches, score_batch, tally
-from hchunk.models.folder import Reader
-from hchunk.tokenizers import Ids
+from hchunk.evaluation.scoring import Floats, Score, Scorer, Tally, encoded_batches, score_batch, tally
+from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.dropout import split_in_two
 
 log = logging.getLogger("hchunk")
@@ -46,16 +45,16 @@ class Attribution:
         self._token_models: set[str] = set()
         self._changes: dict[str, dict[str, Any]] = {}
 
-    def tally(self, name: str, reader: Reader, windows: Iterable[bytes]) -> Tally:
+    def tally(self, name: str, reader: Scorer, windows: Iterable[bytes]) -> Tally:
         """`windows` are those of `self.windows`, and may report their progress."""
-        if reader.arm.tokenizer:
+        if reads_tokens := isinstance(reader.tokenizer, Subwords):
             self._token_models.add(name)
-        self._parts[name], watch = self._dividing(reader)
+        self._parts[name], watch = self._dividing(reads_tokens)
         clean, changes = tally(reader, windows, self.precision, watch), self._changes.setdefault(name, {})
         if "noise" in self.by:
             log.info("Scoring %s under noise", name)
             changes["noise"] = {noise: self._under(noise, reader, clean.bits.sum()) for noise in NOISES}
-        if "tokenization" in self.by and reader.arm.tokenizer:
+        if "tokenization" in self.by and reads_tokens:
             log.info("Scoring %s under other tokenizations", name)
             changes["tokenization"] = self._retokenized(reader)
         return clean
@@ -77,13 +76,13 @@ class Attribution:
                 or (comparison["a"] in self._token_models) == (comparison["b"] in self._token_models)
             }
 
-    def _dividing(self, reader: Reader) -> tuple[dict[str, Parts], Callable[[Score], None]]:
+    def _dividing(self, reads_tokens: bool) -> tuple[dict[str, Parts], Callable[[Score], None]]:
         """Empty parts, and what fills them window by window. A token's bits are spread evenly over its bytes."""
         known: dict[str, tuple[list[str], Callable[[bytes, Ids], Ids]]] = {
             "frequency": (labels.FREQUENCIES, lambda window, ends: labels.by_frequency(window, self.frequent)),
             "kind": (labels.KINDS, lambda window, ends: labels.by_kind(window)),
             "position": (labels.TOKEN_PLACES, labels.by_token)
-            if reader.arm.tokenizer
+            if reads_tokens
             else (labels.LETTER_PLACES, lambda window, ends: labels.by_letter(window)),
         }
         found = {
@@ -104,7 +103,7 @@ class Attribution:
 
         return found, watch
 
-    def _under(self, noise: str, reader: Reader, clean_bits: float) -> dict[str, Any]:
+    def _under(self, noise: str, reader: Scorer, clean_bits: float) -> dict[str, Any]:
         """Every model gets the same slips."""
         chance, slips = Random(0), 0
 
@@ -121,7 +120,7 @@ class Attribution:
         extra = float(found.bits.sum() - clean_bits) / slips if slips else None
         return {"bits_per_byte": found.bits_per_byte, "bytes": found.bytes, "slips": slips, "bits_per_slip": extra}
 
-    def _retokenized(self, reader: Reader) -> dict[str, Any]:
+    def _retokenized(self, reader: Scorer) -> dict[str, Any]:
         tokenizer, random = reader.tokenizer, np.random.default_rng(0)
         singles = np.array([tokenizer.ids[bytes([value])] for value in range(256)])
         changes: dict[str, Callable[[Ids], Ids]] = {

@@ -4,20 +4,32 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 
 from hchunk.data.windows import batched, pieces
 from hchunk.errors import HchunkError
 from hchunk.models.devices import explaining_failures
 from hchunk.models.folder import Reader
-from hchunk.models.sequences import pack
-from hchunk.tokenizers import Ids
+from hchunk.tokenizers import Ids, Tokenizer
 
 Floats = NDArray[np.float64]
+
+
+class Scorer(Protocol):
+    """What scoring asks of a model: a `Reader`, or someone else's."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +64,7 @@ class Tally:
 
 
 @contextmanager
-def inference(reader: Reader, precision: str) -> Iterator[None]:
+def inference(reader: Scorer, precision: str) -> Iterator[None]:
     """Also switches off any autocast of the caller's, which would change the result."""
     with (
         explaining_failures("Scoring", "Try --device cpu.", "HCHUNK_KERNELS=reference in the environment"),
@@ -62,22 +74,20 @@ def inference(reader: Reader, precision: str) -> Iterator[None]:
         yield
 
 
-def encoded_batches(reader: Reader, windows: Iterable[bytes]) -> Iterator[list[Ids]]:
+def encoded_batches(reader: Scorer, windows: Iterable[bytes]) -> Iterator[list[Ids]]:
     return map(reader.tokenizer.encode, batched(windows, 8192 if reader.device.type == "cpu" else 65_536))
 
 
-def score_batch(reader: Reader, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:
+def score_batch(reader: Scorer, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:
     """Each unit's bits, and the sequences' lengths at each level."""
     with inference(reader, precision):
-        output = reader.network(pack(batch).to(reader.device))
-        targets = torch.from_numpy(np.concatenate(batch)).to(reader.device)
-        nats = F.cross_entropy(output.logits.float(), targets, reduction="none")
+        nats, levels = reader.costs(batch)
     if not nats.isfinite().all():
         raise HchunkError("The model gives scores that are not finite: its weights are damaged, or training diverged.")
-    return nats.cpu().double().numpy() / math.log(2), output.levels
+    return nats.cpu().double().numpy() / math.log(2), levels
 
 
-def _scores(reader: Reader, batch: list[Ids], bits: Floats) -> Iterator[Score]:
+def _scores(reader: Scorer, batch: list[Ids], bits: Floats) -> Iterator[Score]:
     """One for each window."""
     for ids, own in zip(batch, np.split(bits, np.cumsum(list(map(len, batch)))[:-1]), strict=True):
         firsts, ends = reader.tokenizer.units(ids)
@@ -94,11 +104,10 @@ def score_text(reader: Reader, text: bytes, precision: str = "float32") -> Score
 
 
 def tally(
-    reader: Reader, windows: Iterable[bytes], precision: str = "float32", watch: Callable[[Score], None] | None = None
+    reader: Scorer, windows: Iterable[bytes], precision: str = "float32", watch: Callable[[Score], None] | None = None
 ) -> Tally:
     """`watch` is shown each window's score, in order."""
-    bits, scored, positions = [], 0, np.zeros(reader.arm.layout.stages + 1, dtype=np.int64)
-    innermost = []
+    bits, scored, positions, innermost = [], 0, [], []
     for batch in encoded_batches(reader, windows):
         units, levels = score_batch(reader, batch, precision)
         bits.append(np.add.reduceat(units, levels[0].cumsum() - levels[0]))
@@ -106,6 +115,6 @@ def tally(
             scored += int(score.ends[-1])
             if watch:
                 watch(score)
-        positions += [lengths.sum() for lengths in levels]
+        positions.append([lengths.sum() for lengths in levels])
         innermost.append(levels[-1])
-    return Tally(np.concatenate(bits), scored, positions.tolist(), np.concatenate(innermost))
+    return Tally(np.concatenate(bits), scored, np.sum(positions, axis=0).tolist(), np.concatenate(innermost))

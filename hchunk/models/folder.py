@@ -1,12 +1,15 @@
 """A model folder: config.json, model.safetensors and tokenizer.json. Loading one never runs code from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from hchunk.config import ArmConfig, Context, Section
 from hchunk.config_file import validate
@@ -14,7 +17,8 @@ from hchunk.errors import HchunkError
 from hchunk.files import read_json, replacing, write_json, write_text
 from hchunk.models.network import Network
 from hchunk.models.origin import Origin
-from hchunk.tokenizers import Bytes, Subwords, Tokenizer, load_tokenizer
+from hchunk.models.sequences import pack
+from hchunk.tokenizers import Bytes, Ids, Subwords, Tokenizer, load_tokenizer
 
 
 class ModelConfig(Section):
@@ -30,6 +34,7 @@ class Reader:
     arm: ArmConfig
     network: Network
     bpe: Subwords  # A token model reads through it. A byte model keeps it to compare boundaries with.
+    folder: Path | None = None  # where it was loaded from
 
     @classmethod
     def build(cls, arm: ArmConfig, bpe: Subwords, context: int, device: torch.device | str) -> "Reader":
@@ -43,6 +48,12 @@ class Reader:
     @property
     def device(self) -> torch.device:
         return self.network.head.weight.device
+
+    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
+        """Each unit's cost in nats, and the sequences' lengths at each level."""
+        output = self.network(pack(batch).to(self.device))
+        targets = torch.from_numpy(np.concatenate(batch)).to(self.device)
+        return F.cross_entropy(output.logits.float(), targets, reduction="none"), output.levels
 
     def sizes(self) -> dict[str, Any]:
         return {
@@ -100,4 +111,4 @@ def load_model(folder: Path, device: torch.device) -> Reader:
         cause = str(error).splitlines()[1].strip()[:200]
         raise HchunkError(f"{path}: does not fit config.json and tokenizer.json ({cause}).") from error
     reader.network.to(device, torch.float32)
-    return reader
+    return replace(reader, folder=folder)
