@@ -1,10 +1,14 @@
 """What every tokenizer offers, and the one that leaves bytes as they are."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hchunk.tokenizers.prefix import Prefix
 
 Ids = NDArray[np.int64]
 
@@ -16,6 +20,8 @@ class Tokenizer(ABC):
         self.pieces = pieces
         self.sizes: Ids = np.array([len(piece) for piece in pieces], dtype=np.int64)
         self.ids = {piece: each for each, piece in enumerate(pieces)}
+        self.special: set[int] = set()
+        self.prefix = Prefix()
 
     @property
     def vocab_size(self) -> int:
@@ -30,6 +36,22 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, ids))
+
+    @cached_property
+    def mute(self) -> Ids:
+        """The ids that stand for no text: special tokens, and gaps in the numbering."""
+        return np.array(sorted(self.special.union(np.flatnonzero(self.sizes == 0).tolist())), dtype=np.int64)
+
+    def extensions(self, start: bytes) -> tuple[Ids, Ids]:
+        """The tokens that begin with these bytes and go on, and the byte with which each goes on."""
+        pieces, ids = self._alphabetical
+        low, high = bisect_right(pieces, start), bisect_left(pieces, True, key=lambda each: each[: len(start)] > start)
+        return ids[low:high], np.array([piece[len(start)] for piece in pieces[low:high]], dtype=np.int64)
+
+    @cached_property
+    def _alphabetical(self) -> tuple[list[bytes], Ids]:
+        ids = sorted(set(range(self.vocab_size)) - self.special, key=self.pieces.__getitem__)
+        return [self.pieces[each] for each in ids], np.array(ids, dtype=np.int64)
 
     def most_tokens(self, size: int) -> int:
         """A bound on the tokens in a text of `size` bytes."""

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hchunk.tokenizers.base import Ids
 from hchunk.tokenizers.spec import MARKER, Spec, has_marker, steps, with_steps
 
 # Blank lines get none, so that a paragraph break stays one token.
@@ -58,7 +58,18 @@ class Prefix:
         text = text.replace(b"\n ", b"\n") if self.lines else text
         return text.removeprefix(b" ") if self.start else text
 
-    def places(self, text: bytes) -> Ids:
+    def after(self, last: bytes, piece: bytes) -> bytes:
+        """The text that a piece adds, where `last` is the byte before it in `add`'s result, or empty at the start."""
+        return self.remove(last + piece)[len(self.remove(last)) :]
+
+    def stems(self, text: bytes) -> dict[bytes, list[int]]:
+        """What `add` puts before the byte that follows this text, and for which values of that byte."""
+        breaks = list(b"\r\n")
+        found = {self.add(text + b"a")[:-1]: [value for value in range(256) if value not in breaks]}
+        found.setdefault(self.add(text + b"\n")[:-1], []).extend(breaks)
+        return found
+
+    def places(self, text: bytes) -> NDArray[np.int64]:
         """Where `add` put the spaces in its result."""
         values = np.frombuffer(text, dtype=np.uint8)
         first = np.append(self.start, (values[:-1] == ord("\n")) & self.lines)[: len(values)]

@@ -47,7 +47,7 @@ class Subwords(Tokenizer):
         super().__init__(pieces)
         self.model: str = spec["model"]["type"]
         self.unknown = specs.unknown_id(spec)
-        self.special: set[int] = {token["id"] for token in spec["added_tokens"] if token["special"]}
+        self.special = {token["id"] for token in spec["added_tokens"] if token["special"]}
         if self.unknown is not None:
             self.special.add(self.unknown)
         # A byte can have two tokens: its own, and SentencePiece's fallback, whose name is longer.

@@ -12,6 +12,7 @@ from hchunk.models.blocks.base import Norm, Shape
 from hchunk.models.blocks.convolution import GatedConvolution
 from hchunk.models.blocks.mamba import Mamba
 from hchunk.models.blocks.mlp import MLP
+from hchunk.models.cache import Cache, Step
 from hchunk.models.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -37,6 +38,17 @@ class Block(nn.Module):
             x = x + layer(norm(x), sequences)
         return x
 
+    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+        for norm, layer in zip(self.norms, self.layers, strict=True):
+            layer.remember(normed := norm(x), sequences, cache)
+            x = x + layer(normed, sequences)
+        return x
+
+    def advance(self, x: Tensor, step: Step) -> Tensor:
+        for norm, layer in zip(self.norms, self.layers, strict=True):
+            x = x + layer.advance(norm(x), step)
+        return x
+
 
 class Stack(nn.Module):
     def __init__(self, stack: str, shape: Shape) -> None:
@@ -49,6 +61,20 @@ class Stack(nn.Module):
         x = x.float()
         for block in self.blocks:
             x = block(x, sequences)
+        return self.norm(x)
+
+    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+        """The forward pass, after which `advance` can carry each sequence on."""
+        x = x.float()
+        for block in self.blocks:
+            x = block.prefill(x, sequences, cache)
+        return self.norm(x)
+
+    def advance(self, x: Tensor, step: Step) -> Tensor:
+        """[B, D] -> [B, D]"""
+        x = x.float()
+        for block in self.blocks:
+            x = block.advance(x, step)
         return self.norm(x)
 
     def flops(self, lengths: Ids) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hchunk.kernels.scan import scan
 from hchunk.models.blocks.base import Linear, Norm, Shape
 from hchunk.models.blocks.convolution import ShortConvolution
+from hchunk.models.cache import Cache, Step
 from hchunk.models.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -32,8 +33,38 @@ class Mamba(nn.Module):
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
         inputs = self.convolution(self.inputs(x), sequences)
-        step = F.softplus(self.step(x).float() + self.step_bias)
+        step = self._step_size(x)
         y = scan(inputs, step, self.log_rate.exp(), self.direct, sequences.position, self.state_size, sequences.longest)
+        return self._output(y, x)
+
+    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+        """The last state is one sum: what each position wrote, decayed by the steps after it."""
+        self.convolution.remember(inputs := self.inputs(x), sequences, cache)
+        u, b, _ = self._split(self.convolution(inputs, sequences))
+        lengths, states = sequences.lengths.tolist(), []
+        for own_u, own_b, step in zip(*(each.split(lengths) for each in (u, b, self._step_size(x))), strict=True):
+            later = step.flip(0).cumsum(0).flip(0) - step
+            weight = step * (-later * self.log_rate.exp()).exp()
+            states.append(torch.einsum("tn,thp->hnp", own_b, own_u * weight[..., None]))
+        cache[self] = torch.stack(states).float()
+
+    def advance(self, x: Tensor, step: Step) -> Tensor:
+        u, b, c = self._split(self.convolution.advance(self.inputs(x), step))
+        size = self._step_size(x)[..., None]
+        state = step.cache[self].mul_((-size * self.log_rate.exp()[:, None]).exp()[..., None])  # [B, heads, N, P]
+        step.cache[self] = state.addcmul_(b[:, None, :, None], (size * u)[:, :, None])
+        y = (c[:, None, None] @ state)[:, :, 0] + self.direct[:, None] * u
+        return self._output(y.flatten(1), x)
+
+    def _step_size(self, x: Tensor) -> Tensor:
+        return F.softplus(self.step(x).float() + self.step_bias)
+
+    def _split(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """-> the scan's x as [T, heads, P], and its b and c as [T, N]"""
+        u, b, c = inputs.float().split([self.channels, self.state_size, self.state_size], dim=1)
+        return u.unflatten(1, (self.heads, -1)), b, c
+
+    def _output(self, y: Tensor, x: Tensor) -> Tensor:
         return self.out(self.norm(y.float() * F.silu(self.gate(x))))
 
     def flops(self, lengths: Ids) -> int:

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hchunk.models.blocks.base import Linear, Shape
+from hchunk.models.cache import Cache, Step
 from hchunk.models.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -15,8 +16,14 @@ class MLP(nn.Module):
         self.up = Linear(shape.width, shape.mlp_width)
         self.out = Linear(shape.mlp_width, shape.width, zero=True)
 
-    def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
+    def forward(self, x: Tensor, sequences: Sequences | None) -> Tensor:
         return self.out(F.silu(self.gate(x)) * self.up(x))
+
+    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+        """No position depends on another."""
+
+    def advance(self, x: Tensor, step: Step) -> Tensor:
+        return self(x, None)
 
     def flops(self, lengths: Ids) -> int:
         return self.gate.flops(lengths) + self.up.flops(lengths) + self.out.flops(lengths)

@@ -1,0 +1,107 @@
+"""A cached step against the full forward pass."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from hchunk.evaluation.scoring import inference
+from hchunk.models import stepping
+from hchunk.models.blocks import BLOCKS
+from hchunk.models.cache import Cache
+from hchunk.models.chunkers import CHUNKERS
+from hchunk.models.sequences import pack
+from tests.helpers import arm_keys, prose, random_reader
+
+ARMS = {
+    **{f"{block}-{stages}": arm_keys(block, stages) for block in BLOCKS for stages in (0, 1, 2)},
+    **{f"{chunker}-{how}": arm_keys("C", 2, chunker, how) for chunker in CHUNKERS for how in ("mean", "max")},
+    "three stages": arm_keys("C", 3),
+    "paper": arm_keys("m", 2, recipe="paper"),
+    "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2], heads=[2]),
+    "a window wider than the cache's first slots": arm_keys("W", 0, attention_window=70),
+}
+MIXED = {"layout": ["m1C1", ["W1", ["T1M1"], "W1"], "T1"], "width": [16, 24, 32], "chunker": {"bytes_per_chunk": 4}}
+# The rows have read this much when the steps begin: nothing, less than any filter looks back, and more than a span.
+PROMPTS, STEPS = [0, 1, 2, 9, 58, 75], 20
+
+
+def both_ways(reader, precision="float32"):
+    """The logits after the prompt and after each step, and the stages that start a chunk: cached, and in one pass."""
+    network, device = reader.network, reader.device
+    texts = reader.tokenizer.encode([prose(seed).encode() for seed in range(len(PROMPTS))])
+    rows = [ids[: size + STEPS] for ids, size in zip(texts, PROMPTS, strict=True)]
+    with inference(reader, precision):
+        cache = Cache.empty(len(rows), device)
+        first = stepping.prefill(network, pack([ids[:-STEPS] for ids in rows], read_last=True).to(device), cache)
+        columns = torch.tensor(np.array([ids[-STEPS:] for ids in rows]), device=device).T
+        logits, stages = zip(*(stepping.advance(network, ids, cache) for ids in columns), strict=True)
+        whole = network(pack(rows, read_last=True).to(device))
+    depth, kept = torch.zeros(len(whole.logits), dtype=torch.int64), torch.arange(len(whole.logits))
+    for chunks in whole.chunks:
+        depth[kept := kept[chunks.starts.cpu()]] += 1
+    last = whole.sequences.offsets[1:, None].cpu() + torch.arange(-STEPS - 1, 0)
+    cached = torch.stack([first, *logits], 1).cpu(), torch.stack(stages, 1).cpu()
+    return cached, (whole.logits.float().cpu()[last], depth[last[:, 1:]])
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_cached_logits_and_chunks_equal_the_full_forward_pass(arm):
+    reader = random_reader(**ARMS[arm])
+    cached, whole = both_ways(reader)
+    torch.testing.assert_close(cached, whole, rtol=1e-4, atol=2e-4)
+    stages = cached[1]
+    assert stages.unique().tolist() == list(range(reader.arm.layout.stages + 1))
+    assert not reader.arm.layout.stages or (stages != stages[0]).any(), "the rows should chunk differently"
+
+
+@pytest.mark.gpu
+def test_the_cache_is_right_on_a_gpu():
+    reader = random_reader(**MIXED)
+    reader.network.cuda()
+    torch.testing.assert_close(*both_ways(reader), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_in_bfloat16_a_cached_step_is_as_close_to_float32_as_the_forward_pass_is(device):
+    # A fixed chunker, since rounding would flip a router's near-ties.
+    reader = random_reader(**MIXED | {"chunker": {"kind": "space", "pooling": "mean"}})
+    reader.network.to(device)
+    (cached, _), (whole, _) = both_ways(reader, "bfloat16")
+    _, (exact, _) = both_ways(reader)
+    assert 0 < (cached - exact).abs().mean() < 1.5 * (whole - exact).abs().mean()
+
+
+def test_rows_can_be_started_anew_and_copied_without_touching_the_others():
+    network, ids = random_reader(**MIXED).network, np.frombuffer(prose(0).encode(), np.uint8).astype(np.int64)
+    with torch.no_grad():
+        cache = Cache.empty(2, torch.device("cpu"))
+        stepping.prefill(network, pack([ids[:80], ids[5:35]], read_last=True), cache)
+        stepping.prefill(network, pack([ids[40:42]], read_last=True), cache.part(torch.tensor([0])))
+        copied = cache.copy([1, 0, 1])
+        stepping.advance(network, torch.tensor([1, 2]), cache)
+        logits, _ = stepping.advance(network, torch.tensor([97, 98, 99]), copied)
+        rows = [np.append(ids[5:35], 97), np.append(ids[40:42], 98), np.append(ids[5:35], 99)]
+        expected = torch.stack([network(pack([row], read_last=True)).logits[-1] for row in rows])
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=2e-4)
+
+
+def cost_after(network, length):
+    """The FLOPs of each of some steps, and the bytes in the cache."""
+    cache, flops = Cache.empty(1, torch.device("cpu")), []
+    with torch.no_grad():
+        stepping.prefill(network, pack([np.arange(length) % 256], read_last=True), cache)
+        for _ in range(8):
+            with FlopCounterMode(display=False) as counter:
+                stepping.advance(network, torch.tensor([97]), cache)
+            flops.append(counter.get_total_flops())
+    return flops, sum(each.nbytes for each in cache.tensors.values())
+
+
+def test_a_byte_costs_the_same_at_any_depth_and_the_inner_stage_runs_only_at_a_start():
+    keys = {"width": [16, 64], "chunker": {"kind": "stride", "bytes_per_chunk": 4, "pooling": "mean"}}
+    network = random_reader(4096, layout=["m1C1", ["M1W1"], "W1"], **keys).network
+    flops, memory = cost_after(network, 40)
+    assert cost_after(network, 4000) == (flops, memory)
+    assert flops == [min(flops)] * 3 + [max(flops)] + [min(flops)] * 3 + [max(flops)]
+    assert max(flops) > 3 * min(flops)
