@@ -70,6 +70,8 @@ def random_reader(context=96, **keys):
         for stage in reader.network.stages():
             if hasattr(stage.chunker, "key"):
                 stage.chunker.key.sub_(1.2 * torch.eye(len(stage.chunker.key)))
+            if controller := getattr(stage.chunker, "controller", None):
+                controller.threshold.fill_(0.3 if hasattr(stage.chunker, "key") else 5.05)
     return reader
 
 
@@ -81,6 +83,9 @@ def arm_keys(block, stages, chunker="learned", pooling="select", **keys):
         rate = None if chunker == "space" else 2.0**stages
         keys["chunker"] = {"kind": chunker, "pooling": pooling, "bytes_per_chunk": rate}
     return {"layout": layout, "width": [16, 24, 24, 32][: stages + 1], **keys}
+
+
+CONTROLLED = arm_keys("C", 2) | {"chunker": {"bytes_per_chunk": 4, "controller": True, "max_length": 3}}
 
 
 def positions(lengths):

@@ -16,13 +16,29 @@ from hchunk.config.tokenizer import TokenizerConfig
 from hchunk.config.training import TrainingConfig
 from hchunk.layout import Layout
 
+Blocks = Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda layout: layout.nested())]
+
+
+class EntropyModelConfig(Section):
+    layout: Blocks = Layout(("C1",))
+    width: Annotated[Size, Field(multiple_of=8)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.layout.stages or self.layout.open:
+            raise ValueError(f"layout {self.layout} must be one stack with real counts, such as [C1] or [W2]")
+        return self
+
 
 class ChunkerConfig(Section):
-    kind: Literal["learned", "stride", "space"] = "learned"
+    kind: Literal["learned", "stride", "space", "entropy"] = "learned"
     bytes_per_chunk: Annotated[float, Field(gt=1, le=4096)] | None = None
     pooling: Literal["select", "mean", "max"] = "select"
     ratio_weight: Weight = 1
     guidance: Weight = 0.3
+    controller: bool = False
+    max_length: Annotated[Size, Field(ge=2)] | None = None
+    entropy_model: EntropyModelConfig | None = None
 
 
 class StartConfig(Section):
@@ -39,7 +55,7 @@ PAPER_CHUNKER: dict[str, Any] = {"guidance": 0, "ratio_weight": 0.03}
 
 
 class ArmConfig(Section):
-    layout: Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda layout: layout.nested())]
+    layout: Blocks
     width: Sizes
     tokenizer: TokenizerConfig | None = None
     chunker: ChunkerConfig | None = None
@@ -88,6 +104,10 @@ class ArmConfig(Section):
             raise ValueError(f"layout {self.layout} has no inner level for the chunker; try [C2, [T8], C1W1]")
         if self.chunker and self.chunker.kind == "space" and self.chunker.bytes_per_chunk:
             raise ValueError("the space chunker's rate follows the text: remove chunker.bytes_per_chunk")
+        if self.chunker and self.chunker.kind == "entropy" and self.layout.stages > 1:
+            raise ValueError(f"the entropy chunker makes one stage, and layout {self.layout} has {self.layout.stages}")
+        if self.chunker and self.chunker.entropy_model and self.chunker.kind != "entropy":
+            raise ValueError("chunker.entropy_model needs chunker.kind=entropy")
         if not self.projections and self.width != sorted(self.width):
             raise ValueError("without projections, width cannot shrink towards the inner levels")
         return self
@@ -96,6 +116,13 @@ class ArmConfig(Section):
     def needs_rate(self) -> bool:
         """Whether the chunker's target is still to be taken from the BPE."""
         return self.chunker is not None and self.chunker.kind != "space" and self.chunker.bytes_per_chunk is None
+
+    @property
+    def entropy_model(self) -> "ArmConfig":
+        """The byte model of an entropy chunker. By default it is half as wide as the outermost level."""
+        own = (self.chunker and self.chunker.entropy_model) or EntropyModelConfig()
+        width = own.width or -(-self.width[0] // 16) * 8
+        return self.model_copy(update={"layout": own.layout, "width": [width], "heads": None, "mlp_width": None})
 
     @field_serializer("training")
     def _own_keys(self, training: TrainingConfig) -> dict[str, Any]:

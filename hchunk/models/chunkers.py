@@ -1,20 +1,22 @@
 """Chunkers decide, from the past alone, where chunks start."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
 from hchunk.kernels.cosine import route
-from hchunk.models.sequences import Chunks, Sequences
+from hchunk.models.blocks import Stack
+from hchunk.models.blocks.base import Linear, Shape
+from hchunk.models.control import BINS, Controller, capped, histogram, quantile
+from hchunk.models.embedding import Embedding
+from hchunk.models.sequences import PADDING, Chunks, Sequences
 from hchunk.tokenizers import Ids
 
-# A histogram of entropy rises stands in for their quantile, since it adds up over micro-batches and processes.
-# Its bins are 2% wide, on both sides of zero, from FINEST nats to beyond the ln(256) that a rise can reach.
-BINS, BINS_PER_E_FOLD, FINEST = 1024, 50, 1e-3
 # In nats. In the first steps every rise is close to zero, and with a sharp threshold, rounding would pick the targets.
 RAMP = 0.01
 
@@ -26,17 +28,28 @@ class Chunker(nn.Module):
 
     def __init__(self, arm: ArmConfig, level: int) -> None:
         super().__init__()
+        assert arm.chunker is not None
+        self.config = arm.chunker
 
     def rule(self, sequences: Sequences) -> Tensor:
         """-> [T], true at chunk starts, among them each sequence's first position"""
         raise NotImplementedError
 
-    def expected(self, sequences: Sequences) -> Chunks:
-        return Chunks.where(self.rule(sequences).float(), sequences)
-
     def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
-        """[T, D] -> [T], the probability of a chunk start"""
+        """[T, D] -> [T, ...], the evidence for a chunk start"""
         return self.rule(sequences).float()
+
+    def probability(self, evidence: Tensor, position: Tensor) -> Tensor:
+        """-> [T], of a chunk start, before the cap. Each position's follows from its own evidence."""
+        return evidence
+
+    def chunks(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> Chunks:
+        evidence = self(h, sequences)
+        p = self._capped(self.probability(evidence, sequences.position))
+        return replace(Chunks.where(p, sequences, capacity), evidence=evidence)
+
+    def expected(self, sequences: Sequences) -> Chunks:
+        return Chunks.where(self._capped(self.rule(sequences).float()), sequences)
 
     def loss(self, chunks: Chunks, rise: Tensor, deeper: Tensor) -> Tensor:
         """A sum over positions, with `deeper`, that of the stages inside.
@@ -49,11 +62,14 @@ class Chunker(nn.Module):
         """A vector that `observe` gets back, summed over the whole step."""
         return rise.new_zeros(self.note_size)
 
-    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64]) -> None:
-        """Learn from a finished step."""
+    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64], schedule: float = 1) -> None:
+        """Learn from a finished step, whose learning rates were `schedule` times their peaks."""
 
     def flops(self, lengths: Ids) -> int:
         return 0
+
+    def _capped(self, p: Tensor) -> Tensor:
+        return capped(p, self.config.max_length) if self.config.max_length else p
 
 
 class Stride(Chunker):
@@ -61,10 +77,8 @@ class Stride(Chunker):
 
     def __init__(self, arm: ArmConfig, level: int) -> None:
         super().__init__(arm, level)
-        assert arm.chunker is not None
-        assert arm.chunker.bytes_per_chunk is not None, "the plan sets the rate"
-        self.config = arm.chunker
-        self.target: float = arm.chunker.bytes_per_chunk ** (1 / arm.layout.stages)
+        assert self.config.bytes_per_chunk is not None, "the plan sets the rate"
+        self.target: float = self.config.bytes_per_chunk ** (1 / arm.layout.stages)
 
     def rule(self, sequences: Sequences) -> Tensor:
         position, stride = sequences.position << 20, round(self.target * 2**20)
@@ -90,9 +104,11 @@ class Space(Chunker):
 
 
 class Learned(Stride):
-    """The paper's router. Its losses use the previous step's statistics, which makes them sums over positions."""
+    """The paper's router. Its losses use the previous step's statistics, which makes them sums over positions.
 
-    note_size = BINS
+    They act on the router's own p, which is its evidence. On the controller's, the two would drift apart for ever.
+    """
+
     share: Tensor
     threshold: Tensor
 
@@ -102,32 +118,88 @@ class Learned(Stride):
         self.key = nn.Parameter(torch.eye(arm.width[level]))
         self.register_buffer("share", torch.tensor(1 / self.target))
         self.register_buffer("threshold", torch.tensor(0.0))
+        self.controller = Controller(self.target) if self.config.controller else None
+        self.note_size = 1 + BINS * (2 if self.controller else 1)
 
     def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
         with torch.autocast("cuda" if h.is_cuda else "cpu", enabled=False):
             return route(h @ self.query.T, h @ self.key.T, sequences.position)
 
+    def probability(self, evidence: Tensor, position: Tensor) -> Tensor:
+        if self.controller is None:
+            return evidence
+        return torch.where(position == 0, 1.0, (evidence.logit(1e-6) - self.controller.threshold).sigmoid())
+
     def loss(self, chunks: Chunks, rise: Tensor, deeper: Tensor) -> Tensor:
-        n, f, p = self.target, self.share, chunks.p
+        n, f, p = self.target, self.share, chunks.evidence
         ratio = n / (n - 1) * ((n - 1) * f * p + (1 - f) * (1 - p))
         wanted = ((rise - self.threshold) / RAMP + 0.5).clamp(0, 1)
         guidance = -wanted * (p + 1e-4).log() - (1 - wanted) * (1 - p + 1e-4).log()
         own = (self.config.ratio_weight * ratio + self.config.guidance * guidance) * chunks.outer.real
-        # The next stage has a share f of the positions, and its mean should weigh as much as this one's.
-        return own.sum() + deeper / f
+        # The next stage has this share of the positions, and its mean should weigh as much as this one's.
+        return own.sum() + deeper / (f if self.controller is None else 1 / n)
 
     def note(self, chunks: Chunks, rise: Tensor) -> Tensor:
-        bins = ((rise / FINEST).asinh() * BINS_PER_E_FOLD + BINS / 2).nan_to_num().clamp(0, BINS - 1).long()
-        return rise.new_zeros(BINS).index_add(0, bins, chunks.outer.real.to(rise.dtype))
+        p, real = chunks.evidence.detach(), chunks.outer.real
+        parts = [((p > 0.5) & real).sum()[None], histogram(rise, real)]
+        if self.controller is not None:
+            parts.append(self.controller.note(p.logit(1e-6), _free(chunks.outer)))
+        return torch.cat(parts)
 
-    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64]) -> None:
-        self.share.fill_(chunks / positions)
-        below = positions * (1 - 1 / self.target)
-        edge = np.interp(below, np.concatenate([[0], noted.cumsum()]), np.arange(BINS + 1))
-        self.threshold.fill_(FINEST * math.sinh((edge - BINS / 2) / BINS_PER_E_FOLD))
+    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64], schedule: float = 1) -> None:
+        (own,), rises, scores = np.split(noted, [1, 1 + BINS])
+        self.share.fill_((chunks if self.controller is None else own) / positions)
+        self.threshold.fill_(quantile(rises, positions * (1 - 1 / self.target)))
+        if self.controller is not None:
+            self.controller.observe(positions, chunks, scores, schedule)
 
     def flops(self, lengths: Ids) -> int:
         return 2 * (self.query.numel() + self.key.numel()) * int(lengths.sum())
 
 
-CHUNKERS: dict[str, type[Chunker]] = {"learned": Learned, "stride": Stride, "space": Space}
+class Entropy(Stride):
+    """A start wherever a small byte model is unsure of the next byte (Pagnoni et al., arXiv 2412.09871).
+
+    That model learns beside the arm, from the same bytes and its own loss alone. Its logits are the evidence.
+    """
+
+    note_size = BINS
+
+    def __init__(self, arm: ArmConfig, level: int) -> None:
+        super().__init__(arm, level)
+        small = arm.entropy_model
+        self.embedding = Embedding(256, small.width[0], small.ngrams, small.ngram_rows)
+        self.stack = Stack(small.layout.stacks[0], Shape.of(small, 0))
+        self.head = Linear(small.width[0], 256, zero=True)
+        self.controller = Controller(self.target)
+
+    def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
+        return self.head(self.stack(self.embedding(sequences), sequences)).float()
+
+    def probability(self, evidence: Tensor, position: Tensor) -> Tensor:
+        return ((position == 0) | (entropy(evidence.detach().log_softmax(-1)) > self.controller.threshold)).float()
+
+    def loss(self, chunks: Chunks, rise: Tensor, deeper: Tensor) -> Tensor:
+        following = torch.where(_free(chunks.outer), chunks.outer.ids, PADDING).roll(-1)
+        return F.cross_entropy(chunks.evidence, following, ignore_index=PADDING, reduction="sum")
+
+    def note(self, chunks: Chunks, rise: Tensor) -> Tensor:
+        return self.controller.note(entropy(chunks.evidence.detach().log_softmax(-1)), _free(chunks.outer))
+
+    def observe(self, positions: int, chunks: int, noted: NDArray[np.float64], schedule: float = 1) -> None:
+        self.controller.observe(positions, chunks, noted, schedule)
+
+    def flops(self, lengths: Ids) -> int:
+        return self.stack.flops(lengths) + self.head.flops(lengths)
+
+
+def entropy(log_p: Tensor) -> Tensor:
+    """[T, vocabulary] -> [T], in nats"""
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def _free(sequences: Sequences) -> Tensor:
+    return sequences.real & (sequences.position > 0)
+
+
+CHUNKERS: dict[str, type[Chunker]] = {"learned": Learned, "stride": Stride, "space": Space, "entropy": Entropy}

@@ -28,6 +28,12 @@ def places(mask: Tensor, size: int) -> Tensor:
     return torch.searchsorted(mask.cumsum(0), torch.arange(1, size + 1, device=mask.device))
 
 
+def latest(mask: Tensor) -> Tensor:
+    """For each entry, the last true one at or before it. The first must be true."""
+    counts = mask.cumsum(0)
+    return torch.searchsorted(counts, counts)
+
+
 @dataclass(frozen=True)
 class Sequences:
     ids: Tensor  # [T], the symbol read at each position, or PADDING
@@ -65,6 +71,7 @@ class Chunks:
     count: Tensor  # of the positions where p > 0.5. Above K, the level has overflowed and its results are void.
     outer: Sequences
     inner: Sequences
+    evidence: Tensor  # [T, ...], what the chunker made p from, for its loss
 
     @classmethod
     def where(cls, p: Tensor, outer: Sequences, capacity: int | None = None) -> "Chunks":
@@ -72,7 +79,7 @@ class Chunks:
         count = (p > 0.5).sum()
         starts = places(p > 0.5, int(count) if capacity is None else capacity)
         ids, first = at(outer.ids, starts, PADDING), at(outer.position, starts, 0) == 0
-        return cls(p, starts, count, outer, Sequences.of(ids, first, outer.longest, outer.most))
+        return cls(p, starts, count, outer, Sequences.of(ids, first, outer.longest, outer.most), p)
 
 
 def at(values: Tensor, starts: Tensor, spare: int) -> Tensor:

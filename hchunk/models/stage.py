@@ -41,7 +41,7 @@ class Stage(nn.Module):
 
     def descend(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> tuple[Chunks, Tensor]:
         """[T, D] -> its chunks, and [K, inner D]"""
-        chunks = Chunks.where(self.chunker(h, sequences), sequences, capacity)
+        chunks = self.chunker.chunks(h, sequences, capacity)
         return chunks, self.widen(pool(h, chunks.starts, sequences.position, self.pooling))
 
     def ascend(self, z: Tensor, chunks: Chunks, h: Tensor) -> Tensor:

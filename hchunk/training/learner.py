@@ -102,7 +102,7 @@ class Learner:
         positions = [units, *counts]
         for stage, chunker in enumerate(self.objective.chunkers):
             noted = sum((report.noted[stage].numpy() for report in reports), np.zeros(chunker.note_size))
-            chunker.observe(positions[stage], positions[stage + 1], self.team.gather(noted).sum(0))
+            chunker.observe(positions[stage], positions[stage + 1], self.team.gather(noted).sum(0), schedule)
         return Outcome(nats / math.log(2), flops, positions, signal)
 
     def wait(self) -> None:

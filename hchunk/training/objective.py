@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hchunk.models.chunkers import entropy
 from hchunk.models.network import Network
 from hchunk.models.sequences import PADDING, Capacity, Chunks, Sequences, at
 
@@ -43,9 +44,9 @@ class Objective(nn.Module):
         added = torch.zeros_like(nats)
         noted: list[Tensor] = []
         if stages:
-            entropy = -(log_p.detach().exp() * log_p.detach()).sum(-1)
+            doubt = entropy(log_p.detach())
             # A sequence's start is forced, so it takes its place among the steepest rises.
-            rises = [torch.where(sequences.position == 0, torch.inf, entropy - entropy.roll(1))]
+            rises = [torch.where(sequences.position == 0, torch.inf, doubt - doubt.roll(1))]
             for chunks in stages[:-1]:
                 rises.append(at(rises[-1], chunks.starts, 0))
             for chunker, chunks, rise in zip(self.chunkers[::-1], stages[::-1], rises[::-1], strict=True):

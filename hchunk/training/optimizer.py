@@ -73,7 +73,7 @@ def build_optimizers(network: Network, settings: TrainingConfig, by_level: list[
     for path, module in network.named_modules():
         level = by_level[path.split(".").count("inner")] if by_level else 1
         for weight in (each for each in module.parameters(recurse=False) if each.requires_grad):
-            if isinstance(module, nn.Linear) and module is not network.head:
+            if isinstance(module, nn.Linear) and not path.endswith("head"):
                 muon[settings.muon_lr * level].append(weight)
             elif isinstance(module, Embedding):
                 adamw[settings.adamw_lr * level * settings.embedding_multiplier].append(weight)

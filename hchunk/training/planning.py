@@ -140,6 +140,7 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
             if rate <= 1:
                 raise HchunkError(f"arms.{name}: the BPE merges nothing, so set chunker.bytes_per_chunk yourself.")
             arm = arm.model_copy(update={"chunker": arm.chunker.model_copy(update={"bytes_per_chunk": rate})})
+        _check_cap(name, arm)
         if arm.layout.open:
             arm = _match(name, arm, bpe, config.context, sample, next(iter(arms.values())).flops_per_byte)
         with naming(f"arms.{name}.start_from"):
@@ -156,6 +157,16 @@ def make_plan(config: Config, corpus: Corpus) -> Plan:
                 "Raise flops, or lower training.batch_size."
             )
     return plan
+
+
+def _check_cap(name: str, arm: ArmConfig) -> None:
+    if not (arm.chunker and (cap := arm.chunker.max_length) and (rate := arm.chunker.bytes_per_chunk)):
+        return
+    if cap < (each := rate ** (1 / arm.layout.stages)):
+        raise HchunkError(
+            f"arms.{name}.chunker.max_length: chunks of at most {cap} positions cannot average {each:.3g}. "
+            "Raise it, or lower bytes_per_chunk."
+        )
 
 
 def _size(arm: ArmConfig, bpe: Subwords, context: int, sample: list[bytes]) -> ArmPlan:

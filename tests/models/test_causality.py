@@ -14,7 +14,7 @@ from hchunk.layout import KINDS
 from hchunk.models.blocks import BLOCKS
 from hchunk.models.chunkers import CHUNKERS
 from hchunk.models.sequences import pack
-from tests.helpers import arm_keys, prose, random_reader
+from tests.helpers import CONTROLLED, arm_keys, prose, random_reader
 
 ARMS = {
     "-".join(map(str, choice)): arm_keys(*choice)
@@ -22,7 +22,8 @@ ARMS = {
         *itertools.product(BLOCKS, [0]),
         *itertools.product(BLOCKS, [1, 2, 3], CHUNKERS, ["select", "mean", "max"]),
     ]
-} | {"paper": arm_keys("m", 2, recipe="paper")}
+    if choice[1] < 2 or choice[2] != "entropy"
+} | {"paper": arm_keys("m", 2, recipe="paper"), "controlled": CONTROLLED}
 TEXT = prose(1).encode()[:90]
 
 

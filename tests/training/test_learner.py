@@ -20,7 +20,7 @@ from hchunk.training.learner import Learner
 from hchunk.training.objective import Objective
 from hchunk.training.planning import Encoded
 from hchunk.training.team import Team
-from tests.helpers import arm_keys, prose, random_reader
+from tests.helpers import CONTROLLED, arm_keys, prose, random_reader
 from tests.training.tape import TapeRecorder
 
 ARMS = {
@@ -29,6 +29,8 @@ ARMS = {
     "mamba": arm_keys("m", 2, recipe="paper"),
     "convolution": arm_keys("C", 2, pooling="mean"),
     "space": arm_keys("W", 1, "space"),
+    "controlled": CONTROLLED,
+    "entropy": arm_keys("C", 1, "entropy"),
 }
 MIXED = {"layout": ["C1", ["m1", ["T1"], "W1"], "C1"], "width": [16, 24, 24], "chunker": {"bytes_per_chunk": 4}}
 SMALL = {"layout": ["C1", ["T1"], "C1"], "width": [16, 16], "chunker": {"bytes_per_chunk": 3}}
@@ -197,7 +199,16 @@ def test_on_a_gpu_the_fast_paths_loss_curve_matches_the_reference_paths(arm, mon
     assert_same_curve(ours, curve(learner(arm, "cuda:0", precision="float32"), 300, count=32, shortest=80), 0.03)
 
 
-def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_graph_break(monkeypatch):
+@pytest.mark.parametrize(
+    ("arm", "compiled"),
+    [
+        # The hashes, four kinds of block, two regions of each stage, and the loss.
+        (MIXED | {"layout": ["C2", ["m1", ["T3"], "W1"], "C1"], "chunker": CONTROLLED["chunker"]}, 10),
+        (ARMS["entropy"], 6),
+    ],
+    ids=["learned", "entropy"],
+)
+def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_graph_break(arm, compiled, monkeypatch):
     """A tensor on the meta device has no values, so any attempt to read one raises."""
     pytest.importorskip("triton")
     monkeypatch.setenv("HCHUNK_KERNELS", "triton")
@@ -208,7 +219,7 @@ def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_g
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **keys: compile_(f, backend=backend, fullgraph=True, **keys))
-    objective = Objective(random_reader(**MIXED | {"layout": ["C2", ["m1", ["T3"], "W1"], "C1"]}).network)
+    objective = Objective(random_reader(**arm).network)
     # Autocast knows no meta device, so the attention's values are made bfloat16 by hand.
     attend = attention.attend
     monkeypatch.setattr(
@@ -222,7 +233,7 @@ def test_the_fast_path_reads_nothing_from_the_device_and_compiles_once_with_no_g
         with regions.compiler_settings():
             objective(ids, targets, capacity)[0].backward()
         counts.append(len(graphs))
-    # The hashes, four kinds of block, two regions of each stage, and the loss.
-    assert counts == [10] * 3
+    assert counts == [compiled] * 3
     called = {str(node.target) for graph in graphs for part in graph.modules() for node in part.graph.nodes}
-    assert all(any(name in each for each in called) for name in ("varlen", "hchunk.route", "hchunk.spread"))
+    kernels = ["hchunk.spread", *(["varlen", "hchunk.route"] if arm["chunker"].get("kind") != "entropy" else [])]
+    assert all(any(name in each for each in called) for name in kernels)
