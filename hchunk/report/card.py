@@ -1,0 +1,126 @@
+"""A model folder's README.md, in the form that the Hugging Face Hub shows. It is meant for publishing, so it holds no
+text of the corpus, and of a path only the last part.
+"""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hchunk.data import hub
+from hchunk.files import write_text
+from hchunk.models.folder import ModelConfig, read_model_config
+from hchunk.report.tables import size, table, verdicts
+from hchunk.report.text import printable
+
+log = logging.getLogger("hchunk")
+
+MOST_SOURCES = 10
+# What Markdown takes for markup inside a line, and what would turn an address into a link.
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_USE = """\
+```python
+import hchunk
+
+model = hchunk.load("OWNER/NAME")  # this model's name on the Hub, or its folder
+print(model.score("You would find a way").bits_per_byte)
+print(model.boundaries("You would find a way"))
+print(model.generate("You would", max_bytes=100))
+```"""
+
+
+def write_cards(run: Path, results: dict[str, Any]) -> None:
+    for name in results["arms"]:
+        path = run / name / "README.md"
+        if path.exists() and not _is_ours(path):
+            log.warning("%s has been edited, so it was left as it is. Its results may be out of date.", path)
+        else:
+            write_text(path, _signed(model_card(name, read_model_config(path.parent), results)))
+
+
+def _signed(card: str) -> str:
+    digest = hashlib.sha256(card.encode()).hexdigest()[:16]
+    return f"{card}<!-- hchunk keeps this card up to date until you edit it. {digest} -->\n"
+
+
+def _is_ours(path: Path) -> bool:
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text == _signed(text.rpartition("<!-- hchunk")[0])
+
+
+def model_card(name: str, config: ModelConfig, results: dict[str, Any]) -> str:
+    origin, split, own = config.origin, results["split"], results["arms"][name]
+    trained = _sources(each.path for each in origin.data.sources("train"))
+    scored = _sources(each.path for each in origin.data.sources(split)) or f"text held out from {trained}"
+    if config.arm.chunker:
+        kind, tags = f"A byte-level H-Net with a {config.arm.chunker.kind} chunker", ["h-net", "byte-level"]
+    else:
+        kind, tags = ("A model over tokens", []) if config.arm.tokenizer else ("A model over bytes", ["byte-level"])
+    result = {
+        "task": {"type": "text-generation"},
+        "dataset": {"name": scored, "type": "custom", "split": split},
+        "metrics": [{"type": "bits_per_byte", "name": "bits per byte", "value": round(own["bits_per_byte"], 4)}],
+    }
+    front = {
+        "library_name": "hchunk",
+        "pipeline_tag": "text-generation",
+        "tags": ["hchunk", *tags],
+        "model-index": [{"name": name, "results": [result]}],
+    }
+    about = (
+        f"{kind}, trained with hchunk {results['versions']['hchunk']} for {origin.flops:.3g} FLOPs, with seed "
+        f"{origin.seed}, on {trained} ({size(results['corpus']['train']['bytes'])}). "
+        f"It reads windows of up to {config.context:,} bytes, and takes {own['bits_per_byte']:.4f} bits a byte."
+    )
+    method = (
+        f"Every arm of its run had the same FLOP budget and the same windows, and was scored in float32 on the {split} "
+        f"split: {scored}. The corpus's SHA-256 begins {results['corpus']['hash'][:16]}."
+    )
+    parts = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False, width=10_000)}---",
+        f"# {_text(name)}",
+        _text(about),
+        "## Use",
+        _USE,
+        "## Results",
+        _text(method),
+        _table(table(results["arms"])),
+        *map(_text, verdicts(results)),
+        *_warnings(results["warnings"]),
+    ]
+    return "\n\n".join(parts) + "\n\n"
+
+
+def _sources(paths: Iterable[str]) -> str:
+    names = list(dict.fromkeys(map(_public, paths)))
+    more = f" and {len(names) - MOST_SOURCES:,} more" if len(names) > MOST_SOURCES else ""
+    return printable(", ".join(names[:MOST_SOURCES]) + more)
+
+
+def _public(source: str) -> str:
+    """A data set's name on the Hub. Of anything else the last part, and of an address never its query or password."""
+    if (name := hub.parse(source)) and not name.is_local:
+        return source
+    path = re.sub(r"^[\w+.-]+://(?:[^/]*@)?([^?#]*).*", r"\1", source, flags=re.DOTALL)
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1] or "a folder"
+
+
+def _warnings(warnings: list[str]) -> list[str]:
+    """Those that name a path are only counted."""
+    lines = [f"- Warning: {_text(each)}" for each in warnings if not re.search(r"[/\\]", each)]
+    if rest := len(warnings) - len(lines):
+        lines.append(f"- Warnings that name files, and are only in the run's results.json: {rest:,}.")
+    return ["\n".join(lines)] if lines else []
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))
+
+
+def _table(rows: list[list[str]]) -> str:
+    header, *body = ([*map(_text, row)] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---", *["--:"] * (len(header) - 1)], *body))
