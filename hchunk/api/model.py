@@ -1,12 +1,12 @@
 """A trained model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, overload
 
 from hchunk.api.arguments import PRECISIONS, as_bytes, one_of
 from hchunk.config_file import validate
 from hchunk.data.documents import Document
+from hchunk.ecosystem.hub import model_folder
 from hchunk.evaluation.boundaries import segment
 from hchunk.evaluation.scoring import Floats, Score, score_text
 from hchunk.files import PathLike
@@ -105,6 +105,7 @@ def _settings(stop: Text | Iterable[Text], **keys: Any) -> Settings:
 
 
 def load(path: PathLike, *, device: str = "auto", precision: str = "float32") -> Model:
-    """Load a model folder, such as "runs/first/hnet"."""
+    """Load a model folder such as "runs/first/hnet", or one on the Hugging Face Hub: "OWNER/NAME[@REVISION][:ARM]"."""
     one_of(PRECISIONS, "precision", precision)
-    return Model(load_model(Path(path), pick_device(device)), precision)
+    chosen = pick_device(device)
+    return Model(load_model(model_folder(path), chosen), precision)

@@ -75,6 +75,13 @@ def is_model(folder: Path) -> bool:
     return (folder / "config.json").is_file()
 
 
+def arms_in(run: Path) -> list[Path]:
+    """In the run's own order, since each arm is compared with those before it."""
+    found = sorted(each.parent for each in run.glob("*/config.json"))
+    order = list(read_json(run / "results.json").get("arms", ())) if found and (run / "results.json").is_file() else []
+    return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name))
+
+
 def save_model(folder: Path, reader: Reader, origin: Origin) -> None:
     with replacing(folder / "model.safetensors") as scratch:
         save_file(reader.network.state_dict(), scratch)

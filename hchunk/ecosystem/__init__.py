@@ -1,0 +1,1 @@
+"""Where hchunk meets other projects: the Hugging Face Hub, transformers and lm-evaluation-harness."""

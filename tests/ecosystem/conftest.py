@@ -1,0 +1,52 @@
+import hashlib
+from pathlib import Path
+
+import httpx2
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import _http
+
+STORED = Path(__file__).parents[1] / "stored/format-2"
+
+
+class Hub:
+    """Answers the real client in place of the network. `folders` maps (name, revision) to a local folder."""
+
+    def __init__(self):
+        self.folders, self.requests, self.fetched, self.down = {}, [], [], False
+
+    def add(self, name, folder, revision="main"):
+        commit = hashlib.sha1(str(folder).encode()).hexdigest()
+        self.folders[name, revision] = self.folders[name, commit] = folder, commit
+        return commit
+
+    def answer(self, request):
+        self.requests.append(request)
+        if self.down:
+            raise httpx2.ConnectError("no route to the Hub")
+        owner, name, *rest = request.url.path.removeprefix("/api/models").strip("/").split("/")
+        action, revision, *path = rest or ["revision", "main"]
+        if not (found := self.folders.get((f"{owner}/{name}", revision))):
+            return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        folder, commit = found
+        files = {each.relative_to(folder).as_posix(): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+        tags = {file: hashlib.sha1(content).hexdigest() for file, content in files.items()}
+        if action == "revision":
+            return httpx2.Response(200, json={"id": f"{owner}/{name}", "sha": commit})
+        if action == "tree":
+            entries = [{"type": "file", "path": file, "size": len(files[file]), "oid": tags[file]} for file in files]
+            return httpx2.Response(200, json=entries)
+        file = "/".join(path)
+        self.fetched += [file] * (request.method == "GET")
+        return httpx2.Response(200, headers={"X-Repo-Commit": commit, "ETag": tags[file]}, content=files[file])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(hub.answer)))
+    yield hub
+    huggingface_hub.set_client_factory(_http.default_client_factory)
