@@ -2,7 +2,7 @@
 
 import typer
 
-from hchunk.cli import boundaries, corpora, generate, models, runs, tokenizers
+from hchunk.cli import boundaries, corpora, generate, harness, models, runs, tokenizers
 
 app = typer.Typer(
     help="Train an H-Net against a BPE Transformer at matched FLOPs, and compare them in bits per byte.",
@@ -16,6 +16,7 @@ app.add_typer(corpora.app)
 app.add_typer(models.app)
 app.add_typer(boundaries.app)
 app.add_typer(generate.app)
+app.add_typer(harness.app)
 app.add_typer(tokenizers.app, name="tokenizer")
 
 

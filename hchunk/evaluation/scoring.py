@@ -74,8 +74,12 @@ def inference(reader: Scorer, precision: str) -> Iterator[None]:
         yield
 
 
+def batch_bytes(reader: Scorer) -> int:
+    return 8192 if reader.device.type == "cpu" else 65_536
+
+
 def encoded_batches(reader: Scorer, windows: Iterable[bytes]) -> Iterator[list[Ids]]:
-    return map(reader.tokenizer.encode, batched(windows, 8192 if reader.device.type == "cpu" else 65_536))
+    return map(reader.tokenizer.encode, batched(windows, batch_bytes(reader)))
 
 
 def score_batch(reader: Scorer, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:

@@ -1,0 +1,113 @@
+"""hchunk's models in EleutherAI's lm-evaluation-harness. Importing this module registers the model type "hchunk".
+
+The names in `__all__` are public.
+"""
+
+import codecs
+import json
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hchunk.api.arguments import as_bytes
+from hchunk.api.model import load
+from hchunk.ecosystem.extras import require
+from hchunk.ecosystem.likelihood import likelihoods, totals
+from hchunk.files import PathLike
+
+require("lm_eval.models", "harness")  # It also registers the harness's own types, which it would not do after ours.
+
+from lm_eval.api.model import LM  # noqa: E402
+from lm_eval.api.registry import register_model  # noqa: E402
+from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
+
+if TYPE_CHECKING:
+    from lm_eval.api.instance import Instance
+
+__all__ = ["HchunkLM"]
+
+log = logging.getLogger("hchunk")
+
+# A task limits an answer in tokens. Every arm gets the same number of bytes for them.
+_BYTES_PER_TOKEN = 4
+_KNOWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+
+_Answer = TypeVar("_Answer")
+
+
+class HchunkLM(LM):  # type: ignore[misc]
+    """`pretrained` is what `hchunk.load` takes. `batch_size` counts the prompts that generate at once."""
+
+    def __init__(
+        self,
+        pretrained: PathLike,
+        *,
+        device: str = "auto",
+        precision: str = "float32",
+        batch_size: int | str = 32,
+        max_batch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._model = load(pretrained, device=device, precision=precision)
+        self._reader, self._precision, self._device = self._model._reader, precision, self._model._reader.device
+        self._batch_size = max(1, (max_batch_size or 32) if str(batch_size).startswith("auto") else int(batch_size))
+
+    def loglikelihood(self, requests: list["Instance"]) -> list[tuple[float, bool]]:
+        pairs = ((as_bytes(each.args[0]), as_bytes(each.args[1])) for each in requests)
+        return self._answered("loglikelihood", requests, enumerate(likelihoods(self._reader, pairs, self._precision)))
+
+    def loglikelihood_rolling(self, requests: list["Instance"]) -> list[float]:
+        """On the windows of `hchunk eval`, so that the two give the same bits per byte."""
+        found = totals(self._reader, (as_bytes(each.args[0]) for each in requests), self._precision)
+        return self._answered("loglikelihood_rolling", requests, enumerate(found))
+
+    def generate_until(self, requests: list["Instance"]) -> list[str]:
+        alike = defaultdict(list)
+        for number, each in enumerate(requests):
+            alike[json.dumps(each.args[1], sort_keys=True)].append(number)
+
+        def answers() -> Iterable[tuple[int, str]]:
+            for numbers in alike.values():
+                settings = _settings(requests[numbers[0]].args[1])
+                for first in range(0, len(numbers), self._batch_size):
+                    batch = numbers[first : first + self._batch_size]
+                    prompts: list[str] = [requests[number].args[0] for number in batch]
+                    # The harness seeds `random`.
+                    texts = self._model.generate(
+                        prompts, seed=random.getrandbits(32), batch_size=len(batch), **settings
+                    )
+                    # A character that the limit cut in two is left out.
+                    decoded = (codecs.getincrementaldecoder("utf-8")("replace").decode(text) for text in texts)
+                    yield from zip(batch, decoded, strict=True)
+
+        return self._answered("generate_until", requests, answers())
+
+    def _answered(self, kind: str, requests: list["Instance"], answers: Iterable[tuple[int, _Answer]]) -> list[_Answer]:
+        """In the requests' order. Each goes to the harness's cache at once, so that an interrupted run keeps it."""
+        found = {}
+        for number, answer in answers:
+            found[number] = answer
+            self.cache_hook.add_partial(kind, requests[number].args, answer)
+            if len(found) % 64 == 0 or len(found) == len(requests):
+                progress = {"task": kind, "done": len(found) / len(requests)}
+                log.info("%d of %d requests", len(found), len(requests), extra=progress)
+        return [found[number] for number in range(len(requests))]
+
+
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    """From the harness's settings to those of `Model.generate`."""
+    keys = normalize_gen_kwargs({key: value for key, value in given.items() if value is not None})
+    if unknown := keys.keys() - _KNOWN_SETTINGS:
+        log.warning("These settings for generating have no effect: %s.", ", ".join(sorted(unknown)))
+    return {
+        "max_bytes": keys["max_gen_toks"] * _BYTES_PER_TOKEN,
+        "stop": [each for each in keys["until"] if each],
+        "temperature": keys.get("temperature", 1) if keys["do_sample"] else 0,
+        "top_k": max(0, keys.get("top_k", 0)) or None,
+        "top_p": keys.get("top_p", 1),
+    }
+
+
+register_model("hchunk")(HchunkLM)
