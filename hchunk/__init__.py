@@ -10,6 +10,7 @@ from hchunk.errors import HchunkError
 from hchunk.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hchunk.api.agreement import compare_boundaries as compare_boundaries
     from hchunk.api.boundaries import export_boundaries as export_boundaries
     from hchunk.api.evaluation import evaluate as evaluate
     from hchunk.api.model import Model as Model
@@ -30,6 +31,7 @@ _MODULES = {
     "Score": "evaluation.scoring",
     "benchmark": "bench.suite",
     "Tokenizer": "api.tokenizer",
+    "compare_boundaries": "api.agreement",
     "compare_tokenizers": "studies.efficiency",
     "evaluate": "api.evaluation",
     "export_boundaries": "api.boundaries",

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from hchunk.api.arguments import OneOrMore, listed, one_of, reading, writable
 from hchunk.api.model import Model
-from hchunk.data.documents import read_documents
+from hchunk.data.documents import read_sources
+from hchunk.data.sections import sections
 from hchunk.errors import HchunkError
 from hchunk.evaluation.boundaries import segment
 from hchunk.files import PathLike, replacing
@@ -23,6 +24,8 @@ def export_boundaries(
     out: PathLike | None = None,
     format: str | None = None,
     probabilities: bool = False,
+    characters: bool = False,
+    chunks: bool = False,
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
@@ -34,13 +37,16 @@ def export_boundaries(
     """Write the boundaries of each document in `data` to the file `out`, or else to standard output.
 
     `format` is "jsonl", "parquet", "text" or "html". By default it follows the suffix of `out`, else it is "jsonl".
+    `probabilities`, `characters` and `chunks` add the router's probabilities, offsets in characters, and chunks' text.
     The source "-" is standard input. The arguments from `field` on are the config's `data` keys.
     """
     reader, sources, path = model._reader, listed(data), None if out is None else Path(out)
     by_suffix = {each.suffix: name for name, each in FORMATS.items()}
     name = one_of(FORMATS, "format", format or by_suffix.get(path.suffix.lower() if path else "", "jsonl"))
-    if probabilities and not (reader.arm.chunker and FORMATS[name].has_probabilities):
+    if probabilities and not (reader.arm.chunker and FORMATS[name].has_columns):
         raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
+    if (characters or chunks) and not FORMATS[name].has_columns:
+        raise HchunkError("--characters and --chunks need the format jsonl or parquet.")
     if path is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
     how = reading(
@@ -56,10 +62,11 @@ def export_boundaries(
         writable(path, sources, how)
 
     notices: list[str] = []
-    documents = read_documents(sources, how, notices)
+    documents = sections(read_sources(sources, how, notices), reader.network.context, FORMATS[name].section_bytes)
     first = list(islice(documents, 1))  # So that a bad file is reported before anything is written.
-    beside = None if reader.arm.tokenizer else reader.bpe
-    export = Export(segment(reader, chain(first, documents), model._precision), probabilities, beside)
+    flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks}
+    found = segment(reader, chain(first, documents), model._precision)
+    export = Export(reader, model._precision, found, frozenset(filter(flags.get, flags)))
     if path is None:
         FORMATS[name].write(export, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -9,10 +9,10 @@ import torch
 
 from hchunk.api.run_folder import RESULTS
 from hchunk.data.corpus import held_out_sources
-from hchunk.data.documents import Document
-from hchunk.data.windows import pieces
-from hchunk.evaluation.boundaries import Segmented, agreement, segment
+from hchunk.evaluation.agreement import bpe_agreement
+from hchunk.evaluation.boundaries import Segmented, segment
 from hchunk.evaluation.comparison import compare
+from hchunk.evaluation.history import excerpt_of
 from hchunk.files import RESULTS_VERSION, versioned, write_json, write_text
 from hchunk.models.devices import describe, pick_precision
 from hchunk.models.folder import load_model, read_model_config
@@ -21,8 +21,6 @@ from hchunk.report.text import marked
 from hchunk.training.metrics import read_metrics
 from hchunk.training.planning import Plan
 from hchunk.version import __version__
-
-EXCERPT_BYTES = 500
 
 
 def write_results(plan: Plan, out: Path, device: torch.device) -> dict[str, Any]:
@@ -38,17 +36,16 @@ def _results(plan: Plan, folders: dict[str, Path], device: torch.device) -> tupl
     """From the saved folders, so that the numbers are those of the models that the user gets."""
     config, corpus = plan.config, plan.corpus
     results = compare(folders, corpus.held_out, device, "float32", held_out_sources(config.data))
-    excerpt = Document("", pieces(max(plan.curve[:8], key=len), EXCERPT_BYTES)[0])
     samples = {}
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), read_model_config(folder).origin
-        (samples[name],) = segment(reader, [excerpt])
+        (samples[name],) = segment(reader, [excerpt_of(plan.curve)])
         results["arms"][name] |= {
             **origin.model_dump(include={"flops", "steps", "bytes_trained", "epochs", "seconds"}),
             **reader.sizes(),
             "setups": list(origin.setups),
             "target_bytes_per_unit": reader.arm.chunker and reader.arm.chunker.bytes_per_chunk,
-            "bpe_agreement": agreement(reader, plan.curve) if reader.arm.chunker else None,
+            "bpe_agreement": bpe_agreement(reader, plan.curve) if reader.arm.chunker else None,
             "sample": marked(samples[name]),
         }
     libraries = {name: version(name) for name in ("torch", "tokenizers", "lightning-fabric", "numpy")}

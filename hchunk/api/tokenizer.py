@@ -1,12 +1,13 @@
-"""Tokenizers on their own: loading one, and training one. None of it needs torch."""
+"""Tokenizers on their own: loading one, and training one. Only distilling a model needs torch."""
 
 import logging
 import operator
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from hchunk.api.arguments import OneOrMore, as_bytes, listed, reading, writable
-from hchunk.config import Config, TokenizerConfig
+from hchunk.config import Config, Reading, TokenizerConfig
 from hchunk.config.data import Source
 from hchunk.config_file import overridden, validate
 from hchunk.data.balance import tokenizer_sample
@@ -21,13 +22,20 @@ from hchunk.tokenizers.making import needs_text
 log = logging.getLogger("hchunk")
 
 WINDOW = Config.model_fields["context"].default
+DISTILLING_KEYS = ("vocab_size", "max_bytes", "balance")
+MOST_SHIFT = 4
 
 
 class Tokenizer:
     """What `hchunk.load_tokenizer` and `hchunk.train_tokenizer` return."""
 
-    def __init__(self, _subwords: Subwords) -> None:
-        self._subwords = _subwords
+    def __init__(self, _subwords: Subwords, _report: dict[str, Any] | None = None) -> None:
+        self._subwords, self._report = _subwords, _report
+
+    @property
+    def report(self) -> dict[str, Any] | None:
+        """For one that was just distilled from a model: how it does against a BPE of its size."""
+        return self._report
 
     @property
     def vocab_size(self) -> int:
@@ -80,10 +88,12 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
 
 
 def train_tokenizer(
-    data: OneOrMore,
+    data: OneOrMore = (),
     overrides: Iterable[str] = (),
     *,
     out: PathLike | None = None,
+    from_model: PathLike | None = None,
+    shift: int = 0,
     field: str = "text",
     data_format: str = "auto",
     group: str | None = None,
@@ -91,28 +101,55 @@ def train_tokenizer(
 ) -> Tokenizer:
     """Train a tokenizer on `data`, or edit the one that `source=` names, and save it in the file `out`.
 
-    Each override is "KEY=VALUE", for a key of an arm's `tokenizer:` section.
+    Each override is "KEY=VALUE", for a key of an arm's `tokenizer:` section. With `from_model`, the tokens are that
+    model's commonest chunks, their starts moved by `shift` bytes, and `data` is by default its training text.
     """
     settings = validate(TokenizerConfig, overridden({}, listed(overrides)), "tokenizer")
     paths, how = listed(data), reading(field, data_format, group=group, encoding=encoding)
     if settings.dropout:
         raise HchunkError("dropout acts while a model trains, and is not saved in a tokenizer. Set it in the arm.")
-    if needs_text(settings) and not paths:
+    if shift and from_model is None:
+        raise HchunkError("--shift moves a model's starts, so it needs --from-model.")
+    if from_model is None and needs_text(settings) and not paths:
         raise HchunkError("Name at least one file or folder of text.")
-    path = (
-        None if out is None else writable(out, paths + local_files([settings.source] if settings.source else []), how)
-    )
-    sample: list[bytes] = []
-    if needs_text(settings):
-        with Cache.temporary() as cache:
-            store = read_store([Source.of(each, how) for each in paths], cache)
-            sample = tokenizer_sample(settings, stored_windows(store.documents, WINDOW, cache))
-        for notice in store.notices:
-            log.warning("%s", notice)
-        log.info("Making the tokenizer from %s bytes", f"{sum(map(len, sample)):,}")
-    made = make_tokenizer(settings, sample)
+    origins = [settings.source] if settings.source else [] if from_model is None else listed(from_model)
+    path = None if out is None else writable(out, paths + local_files(origins), how)
+    if from_model is None:
+        made, report = make_tokenizer(settings, _sample(settings, paths, how) if needs_text(settings) else []), None
+    else:
+        made, report = _distilled(from_model, settings, shift, paths, how)
     if made.vocab_size < settings.expected_size:
         log.warning("The text gave only %s of the %s tokens.", f"{made.vocab_size:,}", f"{settings.expected_size:,}")
     if path:
         write_text(path, made.to_json())
-    return Tokenizer(made)
+    return Tokenizer(made, report)
+
+
+def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: int = WINDOW) -> list[bytes]:
+    with Cache.temporary() as cache:
+        store = read_store([Source.of(each, how) for each in paths], cache)
+        sample = tokenizer_sample(settings, stored_windows(store.documents, context, cache))
+    for notice in store.notices:
+        log.warning("%s", notice)
+    log.info("Making the tokenizer from %s bytes", f"{sum(map(len, sample)):,}")
+    return sample
+
+
+def _distilled(
+    source: PathLike, settings: TokenizerConfig, shift: int, paths: list[str], how: Reading
+) -> tuple[Subwords, dict[str, Any] | None]:
+    if unused := sorted(settings.model_fields_set - set(DISTILLING_KEYS)):
+        raise HchunkError(f"{unused[0]} does not apply to --from-model. Its keys are: {', '.join(DISTILLING_KEYS)}.")
+    if abs(shift) > MOST_SHIFT:
+        raise HchunkError(f"--shift must be from -{MOST_SHIFT} to {MOST_SHIFT}.")
+    from hchunk.api.distillation import distil, own_text
+    from hchunk.api.model import load
+
+    model = load(source)
+    if not model._reader.arm.chunker:
+        raise HchunkError(f"{source}: this model has no chunker, so it has no chunks to distil.")
+    if paths:
+        sample = _sample(settings, paths, how, model._reader.network.context)
+    else:
+        sample = tokenizer_sample(settings, own_text(model._reader.folder or Path(source)))
+    return distil(model, settings, list(filter(None, sample)), shift)

@@ -1,7 +1,8 @@
-"""The command that exports a model's boundaries."""
+"""The command that exports a model's boundaries, or compares them."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -16,9 +17,12 @@ from hchunk.cli.options import (
     FastaSplit,
     FastaUpper,
     Field,
+    Json,
     MaxBytes,
     Precision,
 )
+from hchunk.errors import HchunkError
+from hchunk.report.boundary_tables import boundary_tables
 
 app = typer.Typer()
 
@@ -27,13 +31,24 @@ app = typer.Typer()
 def boundaries(
     model: Annotated[Path, Argument(help="A model folder, such as runs/first/hnet.")],
     paths: Annotated[
-        list[str], Argument(metavar="PATH...", help="Files, folders, globs, hub:NAME or - (standard input).")
-    ],
+        list[str] | None, Argument(metavar="PATH...", help="Files, folders, globs, hub:NAME or - (standard input).")
+    ] = None,
     format: Annotated[
         str | None, Option(help="jsonl, parquet, text or html. Else by the suffix of --out, or jsonl.")
     ] = None,
     out: Annotated[Path | None, Option(help="A file to write, in place of standard output.")] = None,
     probabilities: Annotated[bool, Option("--probabilities", help="Add the router's probabilities.")] = False,
+    characters: Annotated[bool, Option("--characters", help="Add offsets in characters.")] = False,
+    chunks: Annotated[bool, Option("--chunks", help="Add the chunks' text.")] = False,
+    against: Annotated[
+        list[str] | None,
+        Option(
+            metavar="WHAT",
+            help="In place of the export, score the starts against words, characters, bpe (the model's own), "
+            "a tokenizer, a model folder or a file of gold segments; repeatable.",
+        ),
+    ] = None,
+    as_json: Json = False,
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
@@ -44,20 +59,37 @@ def boundaries(
     device: Device = "auto",
     precision: Precision = "float32",
 ) -> None:
-    """Export where a model starts its chunks or tokens."""
+    """Export where a model starts its chunks or tokens, or compare that with other boundaries."""
+    writing: dict[str, Any] = {
+        "out": out,
+        "format": format,
+        "probabilities": probabilities,
+        "characters": characters,
+        "chunks": chunks,
+    }
+    reading: dict[str, Any] = {
+        "field": field,
+        "data_format": data_format,
+        "encoding": encoding,
+        "exclude": exclude or (),
+        "max_bytes": max_bytes,
+        "fasta_upper": fasta_upper,
+        "fasta_split_at_n": fasta_split_at_n,
+    }
     with terminal.session():
+        if against and (unused := next(filter(writing.get, writing), None)):
+            raise HchunkError(f"--{unused} is for the export. --against prints its scores, as JSON with --json.")
+        if not against and as_json:
+            raise HchunkError("--json needs --against. The export is JSON Lines already.")
+        if not against and not paths:
+            raise HchunkError("Name at least one file or folder of text.")
         loaded = hchunk.load(model, device=device, precision=precision)
-        hchunk.export_boundaries(
-            loaded,
-            paths,
-            out=out,
-            format=format,
-            probabilities=probabilities,
-            field=field,
-            data_format=data_format,
-            encoding=encoding,
-            exclude=exclude or (),
-            max_bytes=max_bytes,
-            fasta_upper=fasta_upper,
-            fasta_split_at_n=fasta_split_at_n,
-        )
+        if not against:
+            hchunk.export_boundaries(loaded, paths or (), **writing, **reading)
+            return
+        result = hchunk.compare_boundaries(loaded, paths or (), against=against, **reading)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        terminal.show_breakdowns(boundary_tables(result))
+        terminal.show_lines([], result["warnings"])

@@ -14,6 +14,7 @@ import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import DataFormat, Encoding, Field, Json
 from hchunk.errors import HchunkError
+from hchunk.report.boundary_tables import distillation_table
 from hchunk.report.tokenizer_tables import comparison_tables, inspection_lines, inspection_table
 
 app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)
@@ -38,18 +39,32 @@ def train(
         list[str] | None,
         Argument(metavar="PATH... [KEY=VALUE]...", help="Text, and keys of an arm's tokenizer, such as kind=superbpe."),
     ] = None,
+    from_model: Annotated[
+        Path | None, Option(metavar="MODEL", help="Take an H-Net's commonest chunks, on PATH or its training text.")
+    ] = None,
+    shift: Annotated[int, Option(help="With --from-model: move each start this many bytes later.")] = 0,
     group: Group = None,
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
 ) -> None:
-    """Train a tokenizer, or with source=TOKENIZER, edit one."""
+    """Train a tokenizer, distil one from a model, or with source=TOKENIZER, edit one."""
     overrides = [each for each in arguments or () if re.match(r"[\w.-]+=", each) and not Path(each).exists()]
     paths = [each for each in arguments or () if each not in overrides]
     with terminal.session():
         made = hchunk.train_tokenizer(
-            paths, overrides, out=out, field=field, data_format=data_format, group=group, encoding=encoding
+            paths,
+            overrides,
+            out=out,
+            from_model=from_model,
+            shift=shift,
+            field=field,
+            data_format=data_format,
+            group=group,
+            encoding=encoding,
         )
+    if made.report:
+        terminal.show_breakdowns([distillation_table(made.report)])
     terminal.show_lines(
         [f"{out}: {made.vocab_size:,} tokens."], [f"It loses bytes: {made.loses}."] if made.loses else []
     )

@@ -23,7 +23,17 @@ from hchunk.data.sources import File, Listing, list_sources
 from hchunk.data.workers import Advance
 from hchunk.errors import HchunkError
 
-__all__ = ["Document", "Span", "check", "files_reached", "notices_of", "read_documents", "read_parts", "to_bytes"]
+__all__ = [
+    "Document",
+    "Span",
+    "check",
+    "files_reached",
+    "notices_of",
+    "read_documents",
+    "read_parts",
+    "read_sources",
+    "to_bytes",
+]
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(.*\n)*?oid sha256:")
 # A byte-order mark alone proves little, as any bytes may start so: some ASCII character has to follow it.
@@ -37,6 +47,7 @@ class Document:
     id: str | int
     text: bytes
     group: str | None = None
+    offset: int = 0  # where the text starts, if it is a section of a longer document
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,17 +63,24 @@ def read_documents(
     sources: Sequence[str], reading: Reading, notices: list[str], leave_out: Sequence[Path] = ()
 ) -> Iterator[Document]:
     """Every document that has text, each file once, with no cache. What is passed over is counted in `notices`."""
+    run: list[Part] = []
+    for part in read_sources(sources, reading, notices, leave_out):
+        if run and not part.continues:
+            yield _joined(run)
+            run = []
+        run.append(part)
+    if run:
+        yield _joined(run)
+
+
+def read_sources(
+    sources: Sequence[str], reading: Reading, notices: list[str], leave_out: Sequence[Path] = ()
+) -> Iterator[Part]:
+    """`read_documents`, with a long document still in parts."""
     listings = list_sources([Source.of(source, reading) for source in sources], leave_out, files_reached)
     for listing in listings:
         source, notes = listing.source, listing.notes
-        run: list[Part] = []
-        for part in read_parts(map(Span, listing.files), source, notes, wants_ids=True):
-            if run and not part.continues:
-                yield _joined(run)
-                run = []
-            run.append(part)
-        if run:
-            yield _joined(run)
+        yield from read_parts(map(Span, listing.files), source, notes, wants_ids=True)
         check(source, notes)
         notices += notices_of(source, notes)
     notices += about_globs(tried for listing in listings for tried in listing.globs)

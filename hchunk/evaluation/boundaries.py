@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, tee
+from functools import cached_property
+from itertools import islice, pairwise, tee
 
 import numpy as np
 
+from hchunk.data.characters import character_starts
 from hchunk.data.documents import Document
 from hchunk.data.windows import cut, pieces
 from hchunk.evaluation.scoring import Floats, encoded_batches, inference
@@ -23,6 +25,17 @@ class Segmented:
     windows: list[int]
     starts: list[list[int]]  # one list a stage, outermost first
     probabilities: list[list[float]]  # outermost: one a byte; further in: one for each start of the stage before
+
+    @cached_property
+    def characters(self) -> Ids:
+        return character_starts(self.document.text)
+
+    def in_characters(self, starts: list[int]) -> Ids:
+        """The characters that hold these bytes, each once. So a start inside a character moves to its front."""
+        return np.unique(self.characters.searchsorted(starts, "right") - 1)
+
+    def chunks(self, stage: int) -> list[bytes]:
+        return [self.document.text[start:end] for start, end in pairwise([*self.starts[stage], None])]
 
     def tokenized(self, tokenizer: Tokenizer) -> "Segmented":
         """The same windows, cut by a tokenizer."""
@@ -64,12 +77,3 @@ def _find(reader: Reader, batch: list[Ids], precision: str) -> list[list[Found]]
             window.append((at[(at != 0) & (p > 0.5)].clip(min=0), p[at != 0]))
         offsets = offsets[chunks.starts.cpu().numpy()]
     return found
-
-
-def agreement(reader: Reader, windows: Iterable[bytes]) -> float | None:
-    """F1 of the innermost starts against the BPE's. A window's forced start does not count."""
-    both = either = 0
-    for ours in segment(reader, (Document("", window) for window in windows)):
-        a, b = (set(each.starts[-1]) - set(each.windows) for each in (ours, ours.tokenized(reader.bpe)))
-        both, either = both + len(a & b), either + len(a) + len(b)
-    return 2 * both / either if either else None

@@ -1,7 +1,6 @@
-"""HTML pages: each is one file that needs no network and runs no script."""
+"""HTML pages: each is one file that needs no network."""
 
 import base64
-from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -20,6 +19,7 @@ templates = Environment(
     lstrip_blocks=True,
 )
 templates.filters.update(split=split, printable=lambda value: printable(str(value)), size=size)
+templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def report_page(
@@ -38,8 +38,3 @@ def report_page(
         images=images,
         samples=samples,
     )
-
-
-def boundaries_page(documents: Iterable[dict[str, "Segmented"]]) -> Iterator[str]:
-    """Each document comes as one or more labelled columns."""
-    return templates.get_template("boundaries.html").generate(title="Boundaries", documents=documents)

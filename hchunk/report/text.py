@@ -39,30 +39,23 @@ def _escape(match: re.Match[str]) -> str:
 def split(segmented: "Segmented") -> list[Piece]:
     """One piece a chunk, but characters are kept whole: a start inside one is drawn in front of it."""
     text = segmented.document.text
-    stages: dict[int, int] = {}
-    for stage, starts in enumerate(segmented.starts, 1):
-        stages |= {_character_start(text, start): stage for start in starts}
+
+    def fronts(starts: list[int]) -> list[int]:
+        return segmented.characters[segmented.in_characters(starts)].tolist()
+
+    stages = {front: stage for stage, starts in enumerate(segmented.starts, 1) for front in fronts(starts)}
     exact = set(segmented.starts[0])
-    inside = {_character_start(text, start) for start in exact - set(stages)}
+    inside = set(fronts(list(exact - set(stages))))
     return [
         Piece(printable(text[at:end].decode("utf-8", "surrogateescape")), stages[at], at in exact, at in inside)
         for at, end in pairwise([*sorted(stages), len(text)])
     ]
 
 
-def _character_start(text: bytes, offset: int) -> int:
-    if text[offset] & 0xC0 == 0x80:
-        for start in range(offset - 1, max(offset - 4, -1), -1):
-            character = text[start : start + 4].decode("utf-8", "surrogateescape")[0]
-            if start + len(character.encode("utf-8", "surrogateescape")) > offset:
-                return start
-    return offset
-
-
 def marked(segmented: "Segmented") -> str:
-    """Marks that the text itself holds are escaped."""
+    """Marks that the text itself holds are escaped. A document's first byte gets none."""
     parts = []
     for piece in split(segmented):
         mark = INNER if piece.stages > 1 else OUTER
         parts += [mark * piece.exact, INSIDE * piece.inside, _MARKS.sub(_escape, piece.text)]
-    return "".join(parts[1:])
+    return "".join(parts[0 if segmented.document.offset else 1 :])

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -176,8 +176,7 @@ def _chunker(folder: Path) -> Callable[[list[bytes]], Uses]:
     def uses(texts: list[bytes]) -> Uses:
         found = Uses(size=sum(map(len, texts)))
         for each in segment(reader, (Document("", text) for text in texts)):
-            text = each.document.text
-            found.units.update(text[start:end] for start, end in pairwise([*each.starts[-1], len(text)]))
+            found.units.update(each.chunks(-1))
         return found
 
     return uses

@@ -7,6 +7,7 @@ its candidates from a large BPE, and estimates their probabilities from the best
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -15,7 +16,7 @@ from tokenizers import models
 
 from hchunk.config import TokenizerConfig
 from hchunk.tokenizers.bpe import learn_merges
-from hchunk.tokenizers.spec import to_name
+from hchunk.tokenizers.spec import ALPHABET, to_name
 from hchunk.tokenizers.splitting import finished, readable, training_patterns, word_patterns, words
 from hchunk.tokenizers.subwords import Subwords
 
@@ -23,6 +24,8 @@ CANDIDATES = 4  # times the vocabulary
 KEPT_EACH_ROUND = 0.85
 # So that an unused token keeps a finite score.
 PRIOR_COUNT = 0.1
+# In bytes. Encoding takes time in proportion to the longest token.
+LONGEST_CHUNK = 256
 
 Scores = dict[str, float]
 
@@ -37,18 +40,30 @@ def unigram_model(scores: Scores) -> models.Model:
     return models.Unigram(list(scores.items()), None, False)
 
 
+def _uses(found: dict[str, int], model: models.Model, tokens: Sequence[str]) -> dict[str, float]:
+    """How often each token is used to spell the words, which come by name and with their counts."""
+    names, weights = list(found), np.array(list(found.values()))
+    backend, counts = tokenizers.Tokenizer(model), np.zeros(len(tokens))
+    for at in range(0, len(names), 20_000):
+        encoded = [each.ids for each in backend.encode_batch_fast(names[at : at + 20_000])]
+        each = np.repeat(weights[at : at + 20_000], list(map(len, encoded)))
+        counts += np.bincount(np.fromiter(chain.from_iterable(encoded), np.int64), each, len(tokens))
+    return dict(zip(tokens, counts.tolist(), strict=True))
+
+
+def from_chunks(chunks: Counter[bytes], settings: TokenizerConfig) -> Subwords:
+    """The bytes and the commonest chunks, with no pre-tokenizer. A token also counts where it spells a rarer chunk."""
+    found = {to_name(chunk): count for chunk, count in chunks.most_common()}
+    longer = [name for name in found if 1 < len(name) <= LONGEST_CHUNK][: settings.vocab_size - len(ALPHABET)]
+    counts: dict[str, float] = {name: found.get(name, 0) for name in [*ALPHABET, *longer]}
+    for _ in range(2):
+        counts = _uses(found, unigram_model(log_shares(counts)), list(counts))
+    return finished(unigram_model(log_shares(counts)), [], settings)
+
+
 def train_unigram(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
     found = Counter(words(readable(texts, settings), training_patterns(settings)))
-    names, weights = [to_name(word.encode()) for word in found], np.array(list(found.values()))
-
-    def used(model: models.Model, tokens: Sequence[str]) -> dict[str, float]:
-        backend, counts = tokenizers.Tokenizer(model), np.zeros(len(tokens))
-        for at in range(0, len(names), 20_000):
-            encoded = [each.ids for each in backend.encode_batch_fast(names[at : at + 20_000])]
-            each = np.repeat(weights[at : at + 20_000], list(map(len, encoded)))
-            counts += np.bincount(np.fromiter(chain.from_iterable(encoded), np.int64), each, len(tokens))
-        return dict(zip(tokens, counts.tolist(), strict=True))
-
+    used = partial(_uses, {to_name(word.encode()): count for word, count in found.items()})
     ids, merges = learn_merges(settings, texts, CANDIDATES * settings.vocab_size)
     counts = used(models.BPE(ids, merges), sorted(ids, key=ids.__getitem__))
     for left, right in reversed(merges):  # To begin with, a token counts wherever it was formed.

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
+from hchunk.evaluation.history import Recorder, excerpt_of
 from hchunk.evaluation.scoring import tally
 from hchunk.models.devices import explaining_failures, memory
 from hchunk.models.folder import Reader, save_model
@@ -84,6 +85,7 @@ class _Arm:
     def __init__(self, plan: Plan, name: str, learner: Learner, progress: Progress, saved: Checkpoints) -> None:
         self.plan, self.name, self.learner, self.progress, self.saved = plan, name, learner, progress, saved
         self.config, self.team = plan.config, learner.team
+        self.history: Recorder | None = None
 
     def train(self) -> None:
         progress, folder, metrics = self.progress, self.saved.folder, None
@@ -92,6 +94,8 @@ class _Arm:
                 if self.team.leads:
                     folder.mkdir(exist_ok=True)
                     metrics = stack.enter_context(recording(folder, progress.steps, self.config.loggers))
+                    if self.learner.reader.arm.chunker:
+                        self.history = Recorder.resuming(folder, excerpt_of(self.plan.curve), progress.steps)
             if windows := next(batches, []):
                 self.learner.rehearse(windows)
             with deferring_signals() as stop:
@@ -147,10 +151,12 @@ class _Arm:
         log.info(state, extra={"task": f"training {self.name}", "done": row.flops / self.config.flops})
 
     def _validate(self) -> float:
-        """Each process scores its own share of the curve's windows."""
+        """Each process scores its own share of the curve's windows. The leader also records the boundaries."""
         reader, share = self._whole_reader(self.team.device), self.plan.curve[self.team.rank :: self.team.size]
         with torch.compiler.set_stance("force_eager"), self.team.together():
             bits = tally(reader, share).bits.sum() if share else 0
+            if self.history:
+                self.history.record(reader, self.progress.steps, self.progress.flops)
         return float(self.team.gather([bits]).sum()) / sum(map(len, self.plan.curve))
 
     def _whole_reader(self, device: torch.device | str) -> Reader:

@@ -5,7 +5,8 @@ from hchunk import Model
 from hchunk.config import TokenizerConfig
 from hchunk.data.documents import Document
 from hchunk.data.windows import pieces
-from hchunk.evaluation.boundaries import agreement, segment
+from hchunk.evaluation.agreement import bpe_agreement
+from hchunk.evaluation.boundaries import segment
 from hchunk.tokenizers import make_tokenizer
 from tests.helpers import AWKWARD, arm_keys, prose, random_reader
 
@@ -41,4 +42,4 @@ def test_agreement_is_f1_without_the_forced_starts():
     reader = random_reader(**arm_keys("C", 1, "space"))
     reader = type(reader)(reader.arm, reader.network, make_tokenizer(TokenizerConfig(), [b"aa bb cc"]))
     # The chunker starts at 2 and 5; the BPE, which has not seen " xy", at 2, 5, 6 and 7.
-    assert agreement(reader, [b"aa bb xy"]) == pytest.approx(2 * 2 / (2 + 4))
+    assert bpe_agreement(reader, [b"aa bb xy"]) == pytest.approx(2 * 2 / (2 + 4))

@@ -1,0 +1,108 @@
+"""What `--against` names."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+from hchunk.api.arguments import reading
+from hchunk.api.model import Model
+from hchunk.api.tokenizer import model_folder, open_tokenizer
+from hchunk.config import Reading
+from hchunk.data.characters import character_starts, decoded
+from hchunk.data.documents import read_sources, to_bytes
+from hchunk.data.formats.base import Part
+from hchunk.errors import HchunkError
+from hchunk.evaluation.agreement import Reference
+from hchunk.evaluation.boundaries import Segmented, segment
+from hchunk.models.folder import load_model
+from hchunk.tokenizers import Subwords
+
+SEGMENTS = "segments"
+_WORD = re.compile(r"\S+")
+_CHOICES = (
+    "--against takes words, characters, bpe, a tokenizer, a model folder, "
+    f'or a JSON Lines or Parquet file whose records have a text and its "{SEGMENTS}".'
+)
+
+
+def _with(ours: Segmented, starts: list[int]) -> Segmented:
+    return replace(ours, starts=[starts], probabilities=[])
+
+
+def _words(ours: Segmented) -> Segmented:
+    return _with(ours, ours.characters[[each.start() for each in _WORD.finditer(decoded(ours.document.text))]].tolist())
+
+
+def _characters(ours: Segmented) -> Segmented:
+    return _with(ours, ours.characters.tolist())
+
+
+def tokens(tokenizer: Subwords) -> Reference:
+    return lambda ours: ours.tokenized(tokenizer)
+
+
+class Gold:
+    """A file of segmentations, which is held in memory. A document finds its own by its text."""
+
+    def __init__(self, path: str, how: Reading) -> None:
+        self.path, by_text = path, defaultdict(list)
+        # Every format can carry one more field along with the text, as its group.
+        records = read_sources([path], reading(how.field, "auto", encoding=how.encoding, group=SEGMENTS), [])
+        for number, record in enumerate(records, 1):
+            by_text[record.text].append(list(self._aligned(record, f"{path}, record {number}")))
+        self.starts = {text: cycle(each) for text, each in by_text.items()}
+
+    def __call__(self, ours: Segmented) -> Segmented:
+        if ours.document.text not in self.starts:
+            raise HchunkError(
+                f'{self.path}: has no record with the text of "{ours.document.id}". '
+                "Leave out PATH, to score the file's own texts."
+            )
+        return _with(ours, next(self.starts[ours.document.text]))
+
+    @staticmethod
+    def _aligned(record: Part, place: str) -> Iterator[int]:
+        """Whitespace between two segments may be left out of them."""
+        try:
+            segments = json.loads(record.group or "")
+        except (ValueError, RecursionError):
+            segments = None
+        if not (isinstance(segments, list) and all(isinstance(each, str) for each in segments)):
+            raise HchunkError(f'{place}: has no "{SEGMENTS}" that are a list of strings. {_CHOICES}')
+        text, offsets, at = decoded(record.text), character_starts(record.text), 0
+        for each in filter(None, (decoded(to_bytes(each)) for each in segments)):
+            while not text.startswith(each, at) and text[at : at + 1].isspace():
+                at += 1
+            if not text.startswith(each, at):
+                raise HchunkError(
+                    f'{place}: the segment "{each[:40]}" is not next in the text, "{text[at : at + 40]}".'
+                )
+            yield int(offsets[at])
+            at += len(each)
+        if text[at:].strip():
+            raise HchunkError(f'{place}: the segments end before the text does, at "{text[at : at + 40]}".')
+
+
+def reference(name: str, model: Model, how: Reading) -> Reference:
+    if builtin := {"words": _words, "characters": _characters, "bpe": tokens(model._reader.bpe)}.get(name):
+        return builtin
+    if folder := model_folder(name):
+        other = load_model(folder, model._reader.device)
+        return lambda ours: next(segment(other, [ours.document], model._precision))
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() != ".json":
+        return Gold(str(path), how)
+    try:
+        tokenizer = open_tokenizer(name)
+    except HchunkError as error:
+        raise HchunkError(f"{error} {_CHOICES}") from error
+    if tokenizer.loses:
+        raise HchunkError(
+            f"{name}: its tokens cannot be placed in the text, because {tokenizer.loses}. "
+            f"Try a copy from: hchunk tokenizer train source={name} byte_fallback=true --out FILE"
+        )
+    return tokens(tokenizer)

@@ -1,0 +1,77 @@
+"""What `hchunk boundaries --against` and `hchunk tokenizer train --from-model` print."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hchunk.report.tables import Breakdown, size
+
+SHOWN = 20
+BAR = 40
+# The longest chunk of each row of the histogram.
+EDGES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)
+
+
+def _score(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _scores(scores: dict[str, Any]) -> list[str]:
+    return [_score(scores[key]) for key in ("precision", "recall", "f1")]
+
+
+def boundary_tables(result: dict[str, Any]) -> Iterator[Breakdown]:
+    staged = len(result["stages"]) > 1
+    if result["agreement"]:
+        yield _agreement(result, staged)
+    for number, stage in enumerate(result["stages"], 1):
+        yield _chunks(stage, f"stage {number}: " * staged)
+
+
+def _agreement(result: dict[str, Any], staged: bool) -> Breakdown:
+    rows = [["against", "starts", "precision", "recall", "F1"]]
+    several = {row["against"] for row in result["agreement"] if row["against_stage"] > 1}
+    for row in result["agreement"]:
+        name = row["against"] + f", its stage {row['against_stage']}" * (row["against"] in several)
+        shift = row["best_shift"]["shift"]
+        rows += [
+            [f"stage {row['stage']} against " * staged + name, "exact", *_scores(row["exact"])],
+            ["", f"best shift, {shift:+}" if shift else "best shift, 0", *_scores(row["best_shift"])],
+            ["", "random bytes", *_scores(row["random"])],
+        ]
+        if _scores(row["random_characters"]) != _scores(row["random"]):
+            rows.append(["", "random characters", *_scores(row["random_characters"])])
+    note = (
+        f"On {size(result['bytes'])} in {result['documents']:,} documents. The forced start of a window never counts. "
+        "A shift of +1 moves each of the model's starts a byte later. The random chunkers have the model's rate."
+    )
+    return Breakdown("Agreement", rows, note)
+
+
+def _chunks(stage: dict[str, Any], prefix: str) -> Breakdown:
+    bins, total = {}, stage["chunks"]
+    for low, high in zip((0, *EDGES), (*EDGES, stage["longest"]), strict=True):
+        if low < (high := min(high, stage["longest"])):
+            count = sum(count for length, count in stage["lengths"] if low < length <= high)
+            bins[f"{low + 1} to {high}" if high > low + 1 else str(high)] = count
+    rows = [[f"{prefix}bytes", "chunks", ""]]
+    for name, count in bins.items():
+        rows.append([name, f"{count / total:.1%}", ("█" * round(BAR * count / max(bins.values()))).ljust(BAR, "·")])
+    commonest = "  ".join(f"[{each['text']}] {each['count'] / total:.1%}" for each in stage["commonest"][:SHOWN])
+    note = (
+        f"{total:,} chunks of {stage['mean']:.2f} bytes on average; the median is {stage['median']}, and the longest "
+        f"{stage['longest']}. {stage['inside_characters']:.1%} start inside a character.\nThe commonest: {commonest}"
+    )
+    return Breakdown("Chunks", rows, note)
+
+
+def distillation_table(report: dict[str, Any]) -> Breakdown:
+    rows = [["", "tokens", "bytes a token", "precision", "recall", "F1"]]
+    for name, label in {"distilled": "distilled", "bpe": "BPE"}.items():
+        each = report[name]
+        rows.append([label, f"{each['vocab_size']:,}", f"{each['bytes_per_token']:.2f}", *_scores(each)])
+    note = (
+        f"On {size(report['bytes'])} that neither tokenizer trained on, against the model's chunks"
+        + f" shifted by {report['shift']:+}" * bool(report["shift"])
+        + f", which have {report['bytes_per_chunk']:.2f} bytes on average."
+    )
+    return Breakdown("Distillation", rows, note)
