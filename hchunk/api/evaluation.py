@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
-from hchunk.api.run_folder import RESULTS, UNFINISHED, holds_run
+from hchunk.api.held_out import held_out
+from hchunk.api.run_folder import RESULTS, UNFINISHED, holds_run, run_of
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache
-from hchunk.data.corpus import held_out_sources, read_held_out, read_training
+from hchunk.data.corpus import read_training
 from hchunk.data.documents import read_documents
 from hchunk.data.overlap import about_overlap, overlap
 from hchunk.data.sources import absolute
@@ -20,10 +21,10 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.attribution import BY, Attribution
 from hchunk.evaluation.comparison import compare
 from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
+from hchunk.evaluation.recipes import about_choosing, find_pools
 from hchunk.files import read_json, versioned
 from hchunk.models.devices import pick_device
 from hchunk.models.folder import ModelConfig, is_model, read_model_config
-from hchunk.models.origin import Origin
 
 log = logging.getLogger("hchunk")
 
@@ -32,6 +33,7 @@ def evaluate(
     models: OneOrMore,
     data: OneOrMore = (),
     *,
+    split: str | None = None,
     by: str | Iterable[str] = (),
     words: OneOrMore = (),
     field: str = "text",
@@ -47,8 +49,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score run folders and model folders on the same text, as `hchunk eval --json` does.
 
-    With no `data`, the text is the one that the run's own verdict used. The source "-" is standard input. The
-    arguments from `field` to `fasta_split_at_n` are the config's `data` keys, for the text in `data`.
+    A folder of runs, such as a sweep's, stands for them all, and arms that differ only in their seed are pooled.
+
+    With no `data`, the text is the runs' `split`: "validation", or "test", which is the default where they have one.
+    The source "-" is standard input. The arguments from `field` to `fasta_split_at_n` are the config's `data` keys,
+    for the text in `data`.
 
     `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
     frequent words are those of the text in `words`, or else of the first model's training text.
@@ -57,6 +62,8 @@ def evaluate(
     by = [one_of(BY, "by", each.strip()) for entry in listed(by) for each in entry.split(",")]
     if (words := listed(words)) and "frequency" not in by:
         raise HchunkError("--words needs --by frequency.")
+    if (data := listed(data)) and split:
+        raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
     chosen = pick_device(device)
     models = listed(models)
     folders = _named([folder for path in models for folder in _model_folders(Path(path))])
@@ -64,7 +71,7 @@ def evaluate(
         raise HchunkError("Name at least one run or model folder.")
     configs = {folder: read_model_config(folder) for folder in folders.values()}
     context = min(config.context for config in configs.values())
-    unfinished = [path for path in models if Path(path, UNFINISHED).exists()]
+    unfinished = [run for path in map(Path, models) for run in (path, *_runs_in(path)) if (run / UNFINISHED).exists()]
     warnings = [f"{path}: the run is unfinished, and only its finished arms are scored." for path in unfinished]
     if any(config.context != context for config in configs.values()):
         warnings.append(f"These models differ in context. All are scored on windows of {context} bytes, the shortest.")
@@ -81,8 +88,8 @@ def evaluate(
         fasta_split_at_n=fasta_split_at_n,
     )
     with Cache.temporary() as cache:
-        if sources := listed(data):
-            scored = {_run_of(folder) or folder.resolve() for folder in configs}
+        if sources := data:
+            scored = {run_of(folder) or folder.resolve() for folder in configs}
             # Text that is named inside a run is wanted.
             runs = [run for run in scored if not any(Path(absolute(s)).resolve().is_relative_to(run) for s in sources)]
             store = read_store([Source.of(source, how) for source in sources], cache, runs, needs_group=bool(group))
@@ -94,7 +101,9 @@ def evaluate(
                 "a run's own held-out text is read as its config says."
             )
         else:
-            windows, sources = _held_out(origins, context, warnings), held_out_sources(own)
+            windows, sources = held_out(origins, context, split, warnings)
+            if own.test and split != "validation":
+                warnings += about_choosing(find_pools(folders))
         overlaps = _overlaps({name: (folder, configs[folder]) for name, folder in folders.items()}, windows, warnings)
         frequent: set[str] = set()
         if words:
@@ -118,9 +127,18 @@ def _model_folders(path: Path) -> list[Path]:
     if is_model(path):
         return [path]
     found = sorted(each.parent for each in path.glob("*/config.json"))
+    if not found and (runs := _runs_in(path)):
+        inside = {str(each): each for run in runs for each in _model_folders(run) if is_model(each)}
+        # The points of a sweep share the arms that their keys do not touch.
+        copies = {copy for pool in find_pools(inside).values() for copy in pool.copies}
+        return [folder for name, folder in inside.items() if name not in copies] or [path]
     order = list(read_json(path / RESULTS).get("arms", ())) if (path / RESULTS).is_file() else []
     # The run's own order, since each arm is compared with those before it. Reading `path` itself says what is wrong.
     return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name)) or [path]
+
+
+def _runs_in(path: Path) -> list[Path]:
+    return sorted(each for each in path.glob("*/") if holds_run(each))
 
 
 def _named(folders: list[Path]) -> dict[str, Path]:
@@ -135,26 +153,8 @@ def _named(folders: list[Path]) -> dict[str, Path]:
         parts = {path: count + (uses[names[path]] > 1) for path, count in parts.items()}
 
 
-def _held_out(origins: dict[Path, Origin], context: int, warnings: list[str]) -> Windows:
-    folder, origin = next(iter(origins.items()))
-    if any(other.held_out_hash != origin.held_out_hash for other in origins.values()):
-        raise HchunkError("These models held out different text. Give --data, with text that none of them trained on.")
-    try:
-        windows = read_held_out(origin.data, context, warnings, _run_of(folder))
-    except HchunkError as error:
-        raise HchunkError(f"{folder}: its held-out text cannot be read again, so give --data. {error}") from error
-    if windows.hash != origin.held_out_hash:
-        raise HchunkError(f"{folder}: its held-out text has changed since it was trained. Restore it, or give --data.")
-    return windows
-
-
-def _run_of(folder: Path) -> Path | None:
-    run = folder.resolve().parent
-    return run if holds_run(run) else None
-
-
 def _training_text(folder: Path, config: ModelConfig) -> Windows:
-    train = read_training(config.origin.data, config.context, _run_of(folder))
+    train = read_training(config.origin.data, config.context, run_of(folder))
     if train.hash != config.origin.train_hash:
         raise HchunkError("It has changed.")
     return train

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from hchunk.config import Config
 from hchunk.config_file import read_config, to_yaml, validate
 from hchunk.errors import HchunkError
+from hchunk.evaluation.recipes import EFFORT
 from hchunk.files import read_json, write_json, write_text
 from hchunk.models.folder import is_model
 from hchunk.training.checkpoint import DIVERGED, checkpoints, prune
@@ -17,11 +18,10 @@ from hchunk.training.planning import Plan
 
 RESULTS = "results.json"
 UNFINISHED = "unfinished.json"
-_EFFORT = {"micro_batch", "activation_checkpointing"}
 MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers"], True),
     "curve": {"points"},
-    "training": _EFFORT,
+    "training": EFFORT,
 }
 
 
@@ -36,12 +36,17 @@ def identity(config: Config, corpus_hash: str) -> dict[str, Any]:
     """All that must stay the same for the work in a folder to count."""
     content = config.model_dump(exclude=MAY_CHANGE)
     for arm in content["arms"].values():
-        arm["training"] = {key: value for key, value in arm["training"].items() if key not in _EFFORT}
+        arm["training"] = {key: value for key, value in arm["training"].items() if key not in EFFORT}
     return {"corpus": corpus_hash} | content
 
 
 def holds_run(out: Path) -> bool:
     return (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / "config.yaml").exists())
+
+
+def run_of(model: Path) -> Path | None:
+    run = model.resolve().parent
+    return run if holds_run(run) else None
 
 
 def is_finished(out: Path) -> bool:

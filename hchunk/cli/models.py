@@ -27,10 +27,13 @@ app = typer.Typer()
 
 @app.command("eval")
 def evaluate(
-    models: Annotated[list[Path], Argument(metavar="RUN_OR_MODEL...", help="Run folders or model folders.")],
+    models: Annotated[list[Path], Argument(metavar="RUN_OR_MODEL...", help="Run, model or sweep folders.")],
     data: Annotated[
         list[str] | None,
         Option(help="A file, folder, glob, hub:NAME or - (standard input); repeatable. Else the run's held-out text."),
+    ] = None,
+    split: Annotated[
+        str | None, Option(help="The runs' own text to score: validation or test. Else test, where they have one.")
     ] = None,
     group: Annotated[
         str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
@@ -53,11 +56,12 @@ def evaluate(
     device: Device = "auto",
     precision: Precision = "float32",
 ) -> None:
-    """Score trained models on the same text, in bits per byte."""
+    """Score trained models on the same text, in bits per byte. Arms that differ only in seed are pooled."""
     with terminal.session():
         results = hchunk.evaluate(
             models,
             data or (),
+            split=split,
             by=by or (),
             words=words or (),
             field=field,

@@ -16,7 +16,17 @@ from rich.table import Table
 
 from hchunk.errors import HchunkError
 from hchunk.report.loss_tables import loss_tables
-from hchunk.report.tables import Breakdown, breakdowns, corpus_table, mixture_table, size, table, verdicts
+from hchunk.report.tables import (
+    Breakdown,
+    breakdowns,
+    by_pool,
+    corpus_table,
+    mixture_table,
+    seeds_table,
+    size,
+    table,
+    verdicts,
+)
 from hchunk.report.text import printable
 
 SECONDS_BETWEEN_LINES = 10
@@ -107,7 +117,9 @@ def show_breakdowns(tables: Iterable[Breakdown]) -> None:
 
 
 def show_results(results: dict[str, Any]) -> None:
+    results, seeds = by_pool(results), seeds_table(results)
     show_table(table(results["arms"]))
+    show_table(seeds)
     show_table(mixture_table(results))
     show_breakdowns([*breakdowns(results), *loss_tables(results)])
     show_lines(verdicts(results), results["warnings"])

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from random import Random
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ import numpy as np
 
 from hchunk.data.windows import Windows, batched, pieces
 from hchunk.evaluation import labels
-from hchunk.evaluation.intervals import clusters, margin
+from hchunk.evaluation.intervals import clusters
 from hchunk.evaluation.noise import NOISES
+from hchunk.evaluation.pooling import Estimates, averaged, pooled
+from hchunk.evaluation.recipes import Pool
 from hchunk.evaluation.scoring import Floats, Score, Scorer, Tally, encoded_batches, score_batch, tally
 from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.dropout import split_in_two
@@ -44,6 +46,7 @@ class Attribution:
         self._parts: dict[str, dict[str, Parts]] = {}
         self._token_models: set[str] = set()
         self._changes: dict[str, dict[str, Any]] = {}
+        self._rises: dict[str, dict[str, Floats]] = {}
 
     def tally(self, name: str, reader: Scorer, windows: Iterable[bytes]) -> Tally:
         """`windows` are those of `self.windows`, and may report their progress."""
@@ -53,30 +56,45 @@ class Attribution:
         clean, changes = tally(reader, windows, self.precision, watch), self._changes.setdefault(name, {})
         if "noise" in self.by:
             log.info("Scoring %s under noise", name)
-            changes["noise"] = {noise: self._under(noise, reader, clean.bits.sum()) for noise in NOISES}
+            under = {noise: self._under(noise, reader, clean) for noise in NOISES}
+            changes["noise"] = {noise: figures for noise, (figures, _) in under.items()}
+            self._rises[name] = {noise: rise for noise, (_, rise) in under.items()}
         if "tokenization" in self.by and reads_tokens:
             log.info("Scoring %s under other tokenizations", name)
             changes["tokenization"] = self._retokenized(reader)
         return clean
 
-    def write_into(self, results: dict[str, Any]) -> None:
+    def write_into(self, results: dict[str, Any], pools: dict[str, Pool]) -> None:
         total, cluster = self.windows.total_bytes, clusters(self.windows, np.arange(len(self.windows)))
-        for name, arm in results["arms"].items():
-            arm["by"] = {by: _summary(parts, total) for by, parts in self._parts[name].items()} | self._changes[name]
+        arms, members = results["arms"], pooled(pools)
+        for name, found in self._parts.items():
+            arms[name]["by"] = {by: _summary(parts, total) for by, parts in found.items()} | self._changes[name]
+        for name, models in members.items():
+            arms[name]["by"] = averaged([arms[model]["by"] for model in models])
+
+        @cache
+        def estimates(by: str, part: str) -> Estimates:
+            bits = {name: each[by][part] for name, each in columns.items() if part in each[by]}
+            having = {name: pools[name] for name, models in members.items() if models[0] in bits}
+            return Estimates(bits, self.windows.sizes, cluster, having)
+
+        columns = {name: self._columns(name) for name in self._parts}
         for comparison in results["comparisons"]:
-            ours, theirs = self._parts[comparison["a"]], self._parts[comparison["b"]]
+            a, b = comparison["a"], comparison["b"]
+            ours, theirs = (members.get(name, [name])[0] for name in (a, b))
             comparison["by"] = {
-                by: {
-                    part: _difference(bits, self.windows.sizes, cluster)
-                    for part, bits in zip(a.names, (a.bits - theirs[by].bits).T, strict=True)
-                }
-                for by, a in ours.items()
+                by: {part: estimates(by, part).difference(a, b) for part in parts}
+                for by, parts in columns[ours].items()
                 # Letters and tokens are different parts, and by kind, a token's even spread would pass for a finding.
-                if by == "frequency"
-                or (comparison["a"] in self._token_models) == (comparison["b"] in self._token_models)
+                if by in ("frequency", "noise") or (ours in self._token_models) == (theirs in self._token_models)
             }
 
-    def _dividing(self, reads_tokens: bool) -> tuple[dict[str, Parts], Callable[[Score], None]]:
+    def _columns(self, name: str) -> dict[str, dict[str, Floats]]:
+        """For each part, and for the rise under each noise, the bits of each window."""
+        columns = {by: dict(zip(parts.names, parts.bits.T, strict=True)) for by, parts in self._parts[name].items()}
+        return columns | ({"noise": self._rises[name]} if name in self._rises else {})
+
+    def _dividing(self, reader: Scorer) -> tuple[dict[str, Parts], Callable[[Score], None]]:
         """Empty parts, and what fills them window by window. A token's bits are spread evenly over its bytes."""
         known: dict[str, tuple[list[str], Callable[[bytes, Ids], Ids]]] = {
             "frequency": (labels.FREQUENCIES, lambda window, ends: labels.by_frequency(window, self.frequent)),
@@ -103,22 +121,33 @@ class Attribution:
 
         return found, watch
 
-    def _under(self, noise: str, reader: Scorer, clean_bits: float) -> dict[str, Any]:
-        """Every model gets the same slips."""
-        chance, slips = Random(0), 0
+    def _under(self, noise: str, reader: Scorer, clean: Tally) -> tuple[dict[str, Any], Floats]:
+        """Every model gets the same slips. With the figures comes each clean window's part of the rise, in bits."""
+        chance, slips, sizes = Random(0), 0, self.windows.sizes
+        homes: list[Ids] = []  # for each noisy window, the clean one that lies where its middle does
+        lengths: list[int] = []
 
         def noisy() -> Iterator[bytes]:
             nonlocal slips
+            first = 0
             for _, document in groupby(zip(self.windows.owners, self.windows, strict=True), lambda each: each[0]):
                 for run in batched((window for _, window in document), _NOISY_BYTES):
                     text, count = NOISES[noise](labels.as_text(b"".join(run)), chance)
-                    slips += count
                     # A text that vanished whole would leave nothing to score.
-                    yield from pieces(text.encode("utf-8", "surrogateescape"), self.windows.context) or run
+                    cut = pieces(text.encode("utf-8", "surrogateescape"), self.windows.context) or run
+                    own, ends = np.array(list(map(len, cut))), sizes[first : first + len(run)].cumsum()
+                    homes.append(first + ends.searchsorted((own.cumsum() - own / 2) * ends[-1] / own.sum()))
+                    lengths.extend(own)
+                    slips, first = slips + count, first + len(run)
+                    yield from cut
 
         found = tally(reader, noisy(), self.precision)
-        extra = float(found.bits.sum() - clean_bits) / slips if slips else None
-        return {"bits_per_byte": found.bits_per_byte, "bytes": found.bytes, "slips": slips, "bits_per_slip": extra}
+        extra = float(found.bits.sum() - clean.bits.sum()) / slips if slips else None
+        # The noisy ratio has other bytes below the line. To first order, it is these bits over the clean bytes.
+        surplus = np.bincount(np.concatenate(homes), found.bits - found.bits_per_byte * np.array(lengths), len(sizes))
+        rise = found.bits_per_byte * sizes + surplus * clean.bytes / found.bytes - clean.bits
+        figures = {"bits_per_byte": found.bits_per_byte, "bytes": found.bytes, "slips": slips, "bits_per_slip": extra}
+        return figures | {"rise": found.bits_per_byte - clean.bits_per_byte}, rise
 
     def _retokenized(self, reader: Scorer) -> dict[str, Any]:
         tokenizer, random = reader.tokenizer, np.random.default_rng(0)
@@ -148,9 +177,3 @@ def _summary(parts: Parts, total: int) -> dict[str, Any]:
         }
         for name, bits, size in zip(parts.names, parts.bits.sum(0).tolist(), parts.bytes.tolist(), strict=True)
     }
-
-
-def _difference(bits: Floats, sizes: Ids, cluster: Ids) -> dict[str, float | None]:
-    difference, half = float(bits.sum() / sizes.sum()), margin(bits, sizes, cluster)
-    low, high = (None, None) if half is None else (difference - half, difference + half)
-    return {"difference": difference, "low": low, "high": high}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,10 @@ from hchunk.data.table import group_key
 from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation import cautions
 from hchunk.evaluation.attribution import Attribution
-from hchunk.evaluation.intervals import clusters, margin
+from hchunk.evaluation.intervals import clusters
+from hchunk.evaluation.kept import kept
+from hchunk.evaluation.pooling import Estimates, averaged, pairs, pooled
+from hchunk.evaluation.recipes import Pool, about_pools, find_pools
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.models.folder import load_model, read_model_config
 
@@ -30,18 +32,23 @@ def compare(
     precision: str,
     sources: Sequence[str] = (),
     attribution: Attribution | None = None,
+    tallies: dict[str, Tally] | None = None,
 ) -> dict[str, Any]:
-    """The `arms`, `comparisons`, `sources`, `groups` and `warnings` of a result. `sources` names the windows' own."""
+    """The `arms`, `comparisons`, `sources`, `groups` and `warnings` of a result. `sources` names the windows' own.
+
+    An empty `tallies` is filled with each model's, for a caller that needs the score of each window.
+    """
     origins = {name: read_model_config(folder).origin for name, folder in folders.items()}
-    tallies: dict[str, Tally] = {}
+    tallies, pools = {} if tallies is None else tallies, find_pools(folders)
     head_starts = {}
     warnings = list(cautions.about_encoding("held-out", windows.sample(SAMPLE_BYTES)))
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), origins[name]
-        announced = _announced(name, windows)
-        tallies[name] = (
-            attribution.tally(name, reader, announced) if attribution else tally(reader, announced, precision)
-        )
+        if attribution:
+            tallies[name] = attribution.tally(name, reader, _announced(name, windows))
+        else:
+            known = kept(folder, windows) if precision == "float32" else None
+            tallies[name] = known or tally(reader, _announced(name, windows), precision)
         head_starts[name] = reader.head_start()
         found = (
             *cautions.about_router(reader.arm, tallies[name]),
@@ -58,6 +65,7 @@ def compare(
     elif len({tuple(np.round(origin.data.shares or [], 9)) for origin in origins.values()}) > 1:
         warnings.append("These models mixed their training sources by different weights.")
     warnings += cautions.about_setups(origins)
+    warnings += about_pools(pools)
     everything = np.arange(len(windows))
     if len(folders) > 1 and (count := clusters(windows, everything).max() + 1) < FEW_DOCUMENTS:
         warnings.append(
@@ -66,40 +74,42 @@ def compare(
 
     parts = {"sources": _by_source(windows, sources), "groups": _by_group(windows)}
     verdicts = {
-        kind: {name: _verdict(tallies, windows, which) for name, which in each.items()} for kind, each in parts.items()
+        kind: {name: _verdict(tallies, windows, which, pools) for name, which in each.items()}
+        for kind, each in parts.items()
     }
     for kind, each in parts.items():
         if len(folders) > 1 and (short := sum(len(which) < FEW_DOCUMENTS for which in each.values())):
             warnings.append(
                 f"{short:,} of {len(each):,} {kind} have under {FEW_DOCUMENTS} windows, too few for a sound interval."
             )
-    whole = _verdict(tallies, windows, everything)
+    whole = _verdict(tallies, windows, everything, pools)
     for name, arm in whole["arms"].items():
-        arm |= head_starts[name]
+        arm |= head_starts[arm.get("models", [name])[0]]
     if attribution:
-        attribution.write_into(whole)
+        attribution.write_into(whole, pools)
     return whole | verdicts | {"warnings": warnings}
 
 
-def _verdict(tallies: dict[str, Tally], windows: Windows, which: Ints) -> dict[str, Any]:
-    sizes, cluster = windows.sizes[which], clusters(windows, which)
-    total = int(sizes.sum())
+def _verdict(tallies: dict[str, Tally], windows: Windows, which: Ints, pools: dict[str, Pool]) -> dict[str, Any]:
+    """Pools over seeds come after the models, in `arms` and in `comparisons`."""
+    sizes, bits = windows.sizes[which], {name: each.bits[which] for name, each in tallies.items()}
+    total, estimates = int(sizes.sum()), Estimates(bits, sizes, clusters(windows, which), pools)
     arms = {
         name: {
-            "bits_per_byte": float(each.bits[which].sum() / total),
+            "bits_per_byte": estimates.value(name),
             "bytes_scored": total,
             "bytes_per_unit": total / int(each.units[which].sum()),
         }
         for name, each in tallies.items()
     }
-    comparisons = []
-    for b, a in combinations(tallies, 2):
-        difference = arms[a]["bits_per_byte"] - arms[b]["bits_per_byte"]
-        half = margin(tallies[a].bits[which] - tallies[b].bits[which], sizes, cluster)
-        low, high = (None, None) if half is None else (difference - half, difference + half)
-        comparisons.append(
-            {"a": a, "b": b, "difference": difference, "low": low, "high": high, "covers": "held-out sample"}
-        )
+    for name, models in pooled(pools).items():
+        arms[name] = averaged([arms[model] for model in models]) | {
+            "seed_deviation": float(estimates.by_seed(name).std(ddof=1)),
+            "budget": pools[name].budget,
+            "seeds": sorted(pools[name].models),
+            "models": models,
+        }
+    comparisons = [{"a": a, "b": b} | estimates.difference(a, b) for a, b in pairs(tallies, pools)]
     return {"arms": arms, "comparisons": comparisons}
 
 

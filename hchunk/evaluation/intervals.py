@@ -1,5 +1,6 @@
 """The paired 95% interval of a difference in bits per byte."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -34,17 +35,28 @@ def clusters(windows: Windows, which: Ids) -> Ids:
 
 def margin(bits: Floats, sizes: Ids, cluster: Ids) -> float | None:
     """Half the interval's width, from each window's difference in bits and its bytes. One cluster gives None."""
-    summed, total = np.bincount(cluster, bits), np.bincount(cluster, sizes)
+    factor = widening(sizes, cluster)
+    return factor and factor * float(resampled([bits], sizes, cluster).std())
+
+
+def resampled(bits: Sequence[Floats], sizes: Ids, cluster: Ids) -> Floats:
+    """[models, windows] -> [models, RESAMPLES]: bits per byte, with the same clusters drawn for every model."""
+    summed, total = [np.bincount(cluster, each) for each in bits], np.bincount(cluster, sizes)
     n = len(total)
-    if n < 2:
-        return None
     random, step = np.random.default_rng(0), max(1, DRAWN_AT_ONCE // n)
     draws = (random.integers(n, size=(min(step, RESAMPLES - done), n)) for done in range(0, RESAMPLES, step))
-    ratios = np.concatenate([summed[drawn].sum(1) / total[drawn].sum(1) for drawn in draws])
+    return np.hstack([[each[drawn].sum(1) for each in summed] / total[drawn].sum(1) for drawn in draws])
+
+
+def widening(sizes: Ids, cluster: Ids) -> float | None:
+    """What turns the standard deviation of `resampled` into half an interval. One cluster gives None."""
+    total = np.bincount(cluster, sizes)
+    if (n := len(total)) < 2:
+        return None
     # The bootstrap's own percentiles are too narrow for few clusters; Student's t and n / (n - 1) make up for it.
     # Where a few clusters hold most of the bytes, there are in effect fewer (Kish's effective sample size).
     freedom = max(1, round(total.sum() ** 2 / (total**2).sum()) - 1)
-    return float(student_t(0.975, freedom) * np.sqrt(n / (n - 1)) * ratios.std())
+    return float(student_t(0.975, freedom) * np.sqrt(n / (n - 1)))
 
 
 @cache

@@ -28,6 +28,15 @@ def loss_tables(results: dict[str, Any]) -> Iterator[Breakdown]:
         ]
         brackets = "the bits that a slip adds" if by == "noise" else "bytes per token"
         yield Breakdown(f"By {by}", rows, f"Bits per byte, and in brackets {brackets}.")
+        if by == "noise":
+            yield from _rises(parts, found, results["comparisons"])
+
+
+def _rises(noises: list[str], found: dict[str, Any], comparisons: list[dict[str, Any]]) -> Iterator[Breakdown]:
+    rows = [[noise, *(f"{each[noise]['rise']:+.4f}" for each in found.values())] for noise in noises]
+    yield Breakdown("", [["rise", *found], *rows], "The rise in bits per byte over the clean text's.")
+    if differences := _differences("noise", comparisons):
+        yield Breakdown("", differences, "The difference between two rises, with its 95% interval.")
 
 
 def _both(figures: dict[str, Any] | None, first: str, second: str, form: str) -> str:
@@ -52,7 +61,7 @@ def _divided(by: str, parts: list[str], found: dict[str, Any], arms: dict[str, A
 
 def _differences(by: str, comparisons: list[dict[str, Any]]) -> list[list[str]]:
     pairs = {f"{each['a']} - {each['b']}": each["by"][by] for each in comparisons if by in each["by"]}
-    rows = [["pair", DIVIDED[by], "difference", "95% interval"]]
+    rows = [["pair", DIVIDED.get(by, by), "difference", "95% interval"]]
     for pair, parts in pairs.items():
         shown = [(part, each) for part, each in parts.items() if each["difference"]]
         rows += [

@@ -20,6 +20,8 @@ Rows = dict[str, tuple[str, Callable[[Any], str]]]
 
 ROWS: Rows = {
     "bits_per_byte": ("bits per byte", "{:.4f}".format),
+    "seed_deviation": ("its standard deviation over seeds", "{:.4f}".format),
+    "seeds": ("seeds", lambda seeds: ", ".join(map(str, seeds))),
     "bytes_scored": ("bytes scored", "{:,}".format),
     "layout": ("layout", str),
     "bytes_per_unit": ("bytes per unit", "{:.2f}".format),
@@ -49,6 +51,44 @@ def table(arms: dict[str, dict[str, Any]], shown: Rows = ROWS) -> list[list[str]
     return rows
 
 
+def by_pool(results: dict[str, Any]) -> dict[str, Any]:
+    """The results with each pool over seeds in place of its models. With no pool, they are as they were."""
+    arms = results["arms"]
+    if not (pools := {name for name, arm in arms.items() if "models" in arm}):
+        return results
+    # A model that stands outside every pool, and is no copy of one inside, is compared with the pools.
+    paired = [frozenset((each["a"], each["b"])) for each in results["comparisons"]]
+    shown = pools.union(*(pair for pair in paired if pair & pools))
+
+    # Pools of unlike budgets are no fair pair, so they are left to the JSON unless there is no other.
+    fair = [pair for pair in paired if pair <= shown and len({arms[name]["budget"] for name in pair & pools}) < 2]
+
+    wanted = fair or [pair for pair in paired if pair <= shown]
+
+    def narrowed(part: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "arms": {name: arm for name, arm in part["arms"].items() if name in shown},
+            "comparisons": [each for each in part["comparisons"] if {each["a"], each["b"]} in wanted],
+        }
+
+    kinds = (kind for kind in ("sources", "groups") if kind in results)
+    return (
+        results | narrowed(results) | {kind: {n: narrowed(each) for n, each in results[kind].items()} for kind in kinds}
+    )
+
+
+def seeds_table(results: dict[str, Any]) -> list[list[str]]:
+    """Bits per byte for each seed of each pool. No rows with no pool."""
+    arms = results["arms"]
+    pools = {name: dict(zip(arm["seeds"], arm["models"], strict=True)) for name, arm in arms.items() if "models" in arm}
+    seeds = sorted({seed for models in pools.values() for seed in models})
+    rows = [
+        [name, *(f"{arms[models[seed]]['bits_per_byte']:.4f}" if seed in models else "" for seed in seeds)]
+        for name, models in pools.items()
+    ]
+    return rows and [["bits per byte", *(f"seed {seed}" for seed in seeds)], *rows]
+
+
 def verdicts(results: dict[str, Any]) -> list[str]:
     return [_verdict(comparison, results["arms"]) for comparison in results["comparisons"]]
 
@@ -74,9 +114,13 @@ def _verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
     covered = (
         "from too little text for an interval"
         if low is None
-        else f"with a 95% interval of {low:+.4f} to {high:+.4f} that covers the {comparison['covers']} alone, not seeds"
+        else f"with a 95% interval of {low:+.4f} to {high:+.4f} that covers {coverage(comparison['covers'])}"
     )
     return f"{lead}: {a} - {b} = {difference:+.4f} bits a byte{share}, {covered}.{earlier}"
+
+
+def coverage(covers: str) -> str:
+    return f"the {covers}" + ("" if " and " in covers else " alone, not seeds")
 
 
 class Breakdown(NamedTuple):
