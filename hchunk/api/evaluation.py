@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.api.arguments import PRECISIONS, OneOrMore, listed, one_of, reading
-from hchunk.api.held_out import held_out
-from hchunk.api.run_folder import RESULTS, UNFINISHED, holds_run, run_of
+from hchunk.api.held_out import held_out, scored_data
+from hchunk.api.report import Report, Text
+from hchunk.api.run_folder import UNFINISHED, holds_run, run_of
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import read_training
@@ -22,9 +23,10 @@ from hchunk.evaluation.attribution import BY, Attribution
 from hchunk.evaluation.comparison import compare
 from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
 from hchunk.evaluation.recipes import about_choosing, find_pools
-from hchunk.files import read_json, versioned
+from hchunk.evaluation.scoring import Tally
+from hchunk.files import PathLike, versioned
 from hchunk.models.devices import pick_device
-from hchunk.models.folder import ModelConfig, is_model, read_model_config
+from hchunk.models.folder import ModelConfig, arms_in, is_model, read_model_config
 
 log = logging.getLogger("hchunk")
 
@@ -34,6 +36,7 @@ def evaluate(
     data: OneOrMore = (),
     *,
     split: str | None = None,
+    report: PathLike | None = None,
     by: str | Iterable[str] = (),
     words: OneOrMore = (),
     field: str = "text",
@@ -55,6 +58,9 @@ def evaluate(
     The source "-" is standard input. The arguments from `field` to `fasta_split_at_n` are the config's `data` keys,
     for the text in `data`.
 
+    `report` is a folder for the scaling report. Where several settings of an arm share a budget, only the best on
+    the validation split is then scored.
+
     `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
     frequent words are those of the text in `words`, or else of the first model's training text.
     """
@@ -69,6 +75,8 @@ def evaluate(
     folders = _named([folder for path in models for folder in _model_folders(Path(path))])
     if not folders:
         raise HchunkError("Name at least one run or model folder.")
+    if writer := report is not None and Report(Path(report)):
+        folders = writer.choose(folders, chosen)
     configs = {folder: read_model_config(folder) for folder in folders.values()}
     context = min(config.context for config in configs.values())
     unfinished = [run for path in map(Path, models) for run in (path, *_runs_in(path)) if (run / UNFINISHED).exists()]
@@ -92,7 +100,8 @@ def evaluate(
             scored = {run_of(folder) or folder.resolve() for folder in configs}
             # Text that is named inside a run is wanted.
             runs = [run for run in scored if not any(Path(absolute(s)).resolve().is_relative_to(run) for s in sources)]
-            store = read_store([Source.of(source, how) for source in sources], cache, runs, needs_group=bool(group))
+            text = Text(", ".join(sources), [Source.of(source, how) for source in sources], runs)
+            store = read_store(text.sources, cache, runs, needs_group=bool(group))
             windows, sources = stored_windows(store.documents, context, cache), store.names
             warnings += store.notices
         elif how != reading(field, data_format, group=own.group):
@@ -102,6 +111,7 @@ def evaluate(
             )
         else:
             windows, sources = held_out(origins, context, split, warnings)
+            text = Text.held_out(scored_data(own, split), next(iter(origins)))
             if own.test and split != "validation":
                 warnings += about_choosing(find_pools(folders))
         overlaps = _overlaps({name: (folder, configs[folder]) for name, folder in folders.items()}, windows, warnings)
@@ -117,8 +127,10 @@ def evaluate(
         if "tokenization" in by and not any(config.arm.tokenizer for config in configs.values()):
             warnings.append("None of these models reads tokens, so --by tokenization shows nothing.")
         attribution = Attribution(windows, by, frequent, precision) if by else None
-        results = compare(folders, windows, chosen, precision, sources, attribution)
-    return versioned(results | {"overlap": overlaps, "warnings": warnings + results["warnings"]})
+        tallies: dict[str, Tally] = {}
+        results = compare(folders, windows, chosen, precision, sources, attribution, tallies)
+        results = versioned(results | {"overlap": overlaps, "warnings": warnings + results["warnings"]})
+        return writer.write(results, tallies, windows, text) if writer else results
 
 
 def _model_folders(path: Path) -> list[Path]:
@@ -126,15 +138,13 @@ def _model_folders(path: Path) -> list[Path]:
         raise HchunkError(f"{path}: is a file, not a run or model folder. Each text to score needs its own --data.")
     if is_model(path):
         return [path]
-    found = sorted(each.parent for each in path.glob("*/config.json"))
+    found = arms_in(path)
     if not found and (runs := _runs_in(path)):
         inside = {str(each): each for run in runs for each in _model_folders(run) if is_model(each)}
         # The points of a sweep share the arms that their keys do not touch.
         copies = {copy for pool in find_pools(inside).values() for copy in pool.copies}
         return [folder for name, folder in inside.items() if name not in copies] or [path]
-    order = list(read_json(path / RESULTS).get("arms", ())) if (path / RESULTS).is_file() else []
-    # The run's own order, since each arm is compared with those before it. Reading `path` itself says what is wrong.
-    return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name)) or [path]
+    return found or [path]  # Reading `path` itself says what is wrong.
 
 
 def _runs_in(path: Path) -> list[Path]:

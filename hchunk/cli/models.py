@@ -35,6 +35,10 @@ def evaluate(
     split: Annotated[
         str | None, Option(help="The runs' own text to score: validation or test. Else test, where they have one.")
     ] = None,
+    report: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write a scaling report, of each arm's best setting on validation for each budget."),
+    ] = None,
     group: Annotated[
         str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
     ] = None,
@@ -62,6 +66,7 @@ def evaluate(
             models,
             data or (),
             split=split,
+            report=report,
             by=by or (),
             words=words or (),
             field=field,
@@ -77,5 +82,7 @@ def evaluate(
         )
     if as_json:
         print(json.dumps(results, indent=2))
+    elif report:
+        terminal.show_report(results, report)
     else:
         terminal.show_results(results)

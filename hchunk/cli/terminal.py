@@ -16,6 +16,7 @@ from rich.table import Table
 
 from hchunk.errors import HchunkError
 from hchunk.report.loss_tables import loss_tables
+from hchunk.report.scaling_tables import findings, sheets
 from hchunk.report.tables import (
     Breakdown,
     breakdowns,
@@ -123,6 +124,14 @@ def show_results(results: dict[str, Any]) -> None:
     show_table(mixture_table(results))
     show_breakdowns([*breakdowns(results), *loss_tables(results)])
     show_lines(verdicts(results), results["warnings"])
+
+
+def show_report(results: dict[str, Any], out: Path) -> None:
+    shown = by_pool(results)
+    tables = (sheet.shown() for name, sheet in sheets(results).items() if name in ("scores", "verdicts"))
+    show_breakdowns([*tables, *breakdowns(shown), *loss_tables(shown)])
+    show_lines([f"Scored on {results['scaling']['text']}.", *findings(results)], results["warnings"])
+    print(f"\nReport: {printable(str(out / 'index.html'))}")
 
 
 def show_run(results: dict[str, Any], out: Path) -> None:

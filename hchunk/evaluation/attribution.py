@@ -94,7 +94,7 @@ class Attribution:
         columns = {by: dict(zip(parts.names, parts.bits.T, strict=True)) for by, parts in self._parts[name].items()}
         return columns | ({"noise": self._rises[name]} if name in self._rises else {})
 
-    def _dividing(self, reader: Scorer) -> tuple[dict[str, Parts], Callable[[Score], None]]:
+    def _dividing(self, reads_tokens: bool) -> tuple[dict[str, Parts], Callable[[Score], None]]:
         """Empty parts, and what fills them window by window. A token's bits are spread evenly over its bytes."""
         known: dict[str, tuple[list[str], Callable[[bytes, Ids], Ids]]] = {
             "frequency": (labels.FREQUENCIES, lambda window, ends: labels.by_frequency(window, self.frequent)),

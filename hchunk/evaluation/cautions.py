@@ -12,6 +12,7 @@ MANY_EPOCHS = 4
 FEW_STEPS = 50
 RATE_TOLERANCE = 0.05
 FLOPS_TOLERANCE = 0.01
+UNEQUAL_BUDGETS = "These models did not have equal FLOPs"
 
 
 def about_training(reader: Reader, epochs: float, steps: int) -> Iterator[str]:
@@ -46,20 +47,21 @@ def about_budget(origin: Origin) -> Iterator[str]:
 
 
 def about_router(arm: ArmConfig, tally: Tally) -> Iterator[str]:
-    if not (arm.chunker and arm.chunker.kind == "learned" and (target := arm.chunker.bytes_per_chunk)):
+    if not (arm.chunker and arm.chunker.kind in ("learned", "entropy") and (target := arm.chunker.bytes_per_chunk)):
         return
+    cure = "train for more steps" if arm.chunker.controller else "set chunker.controller=true"
     each = target ** (1 / arm.layout.stages)
     for stage, (outer, inner) in enumerate(pairwise(tally.positions), 1):
         if not 1 + (each - 1) / 10 <= outer / inner <= 3 * each:
             yield (
                 f"the router collapsed: stage {stage} makes a chunk of every {outer / inner:.2f} positions, "
-                f"for a target of {each:.2f}. Train for longer, or raise chunker.ratio_weight."
+                f"for a target of {each:.2f}. To mend it, {cure}."
             )
             return
     if abs(tally.bytes_per_unit / target - 1) > RATE_TOLERANCE:
         yield (
             f"{tally.bytes_per_unit:.2f} bytes a chunk on this text, off its target of {target:.2f}. "
-            "If the text is like the training text, raise chunker.ratio_weight."
+            f"If the text is like the training text, {cure}."
         )
 
 

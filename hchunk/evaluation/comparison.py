@@ -59,7 +59,7 @@ def compare(
 
     if len({origin.budget for origin in origins.values()}) > 1:
         budgets = ", ".join(f"{name} {origin.budget:.3g}" for name, origin in origins.items())
-        warnings.append(f"These models did not have equal FLOPs: {budgets}.")
+        warnings.append(f"{cautions.UNEQUAL_BUDGETS}: {budgets}.")
     if len({origin.train_hash for origin in origins.values()}) > 1:
         warnings.append("These models were not trained on the same text.")
     elif len({tuple(np.round(origin.data.shares or [], 9)) for origin in origins.values()}) > 1:

@@ -49,10 +49,10 @@ def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
     return pools
 
 
-def setting(pool: Pool, pools: list[Pool]) -> str:
+def setting(pool: Pool, pools: list[Pool], ignoring: str = "") -> str:
     """As KEY=VALUE, what varies among the `pools` of the same arm. Unlike tokenizers have unlike keys."""
     others = [each.recipe for each in pools if each.arm == pool.arm]
-    keys = dict.fromkeys(key for recipe in others for key in recipe if key != "run")
+    keys = dict.fromkeys(key for recipe in others for key in recipe if key not in ("run", ignoring))
     varied = (key for key in keys if any(recipe.get(key) != pool.recipe.get(key) for recipe in others))
     return " ".join(f"{key}={written(pool.recipe.get(key))}" for key in varied)
 

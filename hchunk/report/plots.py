@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Metrics = dict[str, list[dict[str, float]]]
@@ -45,10 +46,14 @@ def _figure(metrics: Metrics, x: str, y: str, **style: Any) -> Figure:
         axes.plot(*points.T, label=name, color=COLOURS[number % len(COLOURS)], markersize=3, **style)
     axes.set(xlabel=LABELS[x], ylabel=LABELS[y])
     axes.set_xlim(left=0)
+    finish(axes)
+    return figure
+
+
+def finish(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    return figure
 
 
 def svg(figure: Figure) -> bytes:

@@ -90,21 +90,21 @@ def seeds_table(results: dict[str, Any]) -> list[list[str]]:
 
 
 def verdicts(results: dict[str, Any]) -> list[str]:
-    return [_verdict(comparison, results["arms"]) for comparison in results["comparisons"]]
+    return [verdict(comparison, results["arms"]) for comparison in results["comparisons"]]
 
 
-def _better(comparison: dict[str, Any]) -> str | None:
+def better(comparison: dict[str, Any]) -> str | None:
     if comparison["low"] is None or comparison["low"] <= 0 <= comparison["high"]:
         return None
     return comparison["b" if comparison["difference"] > 0 else "a"]
 
 
-def _verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
+def verdict(comparison: dict[str, Any], arms: dict[str, Any]) -> str:
     a, b, difference, low, high = (comparison[key] for key in ("a", "b", "difference", "low", "high"))
-    if (better := _better(comparison)) is None:
+    if (winner := better(comparison)) is None:
         lead = f"There is no clear difference between {a} and {b}"
     else:
-        lead = f"{better} is better than {a if better == b else b}"
+        lead = f"{winner} is better than {a if winner == b else b}"
     share = f" ({difference / baseline:+.1%})" if (baseline := arms[b]["bits_per_byte"]) else ""
     earlier = "".join(
         f" {name} had a head start of {flops:.3g} FLOPs."
@@ -157,12 +157,12 @@ def interval(found: dict[str, Any]) -> str:
 
 
 def _pair(comparison: dict[str, Any]) -> list[str]:
-    better = _better(comparison)
+    winner = better(comparison)
     return [
         f"{comparison['a']} - {comparison['b']}",
         f"{comparison['difference']:+.4f}",
         interval(comparison),
-        f"{better} is better" if better else "no clear difference",
+        f"{winner} is better" if winner else "no clear difference",
     ]
 
 

@@ -1,0 +1,170 @@
+"""`hchunk eval --report`: chooses each arm's best setting for each budget, and says how the arms scale."""
+
+import logging
+from dataclasses import dataclass, field
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hchunk.api.held_out import held_out
+from hchunk.api.run_folder import run_of
+from hchunk.config.data import DataConfig, Source
+from hchunk.data.ids import find_ids
+from hchunk.data.windows import Windows
+from hchunk.errors import HchunkError
+from hchunk.evaluation.cautions import UNEQUAL_BUDGETS
+from hchunk.evaluation.intervals import clusters
+from hchunk.evaluation.kept import kept
+from hchunk.evaluation.pooling import Estimates
+from hchunk.evaluation.recipes import Pool, find_pools, rivals, setting
+from hchunk.evaluation.scaling import Series, catch_up, crossover
+from hchunk.evaluation.scoring import Tally, tally
+from hchunk.models.folder import load_model, read_model_config
+from hchunk.report.folder import check_free, write_report
+
+log = logging.getLogger("hchunk")
+
+MEASURES = ("flops", "seconds")
+
+
+class Text(NamedTuple):
+    """Where the scored text was read from."""
+
+    name: str
+    sources: list[Source]
+    leave_out: list[Path]
+
+    @classmethod
+    def held_out(cls, data: DataConfig, model: Path) -> "Text":
+        sources = data.sources("test") or data.sources("validation") or data.sources("train")
+        name = "the test split" if data.test else "the validation split"
+        return cls(name, sources, [run] if (run := run_of(model)) else [])
+
+
+@dataclass
+class Report:
+    """`choose` comes before the scoring, and `write` after it."""
+
+    out: Path
+    _folders: dict[str, Path] = field(default_factory=dict)
+    _trials: dict[tuple[str, float], int] = field(default_factory=dict)
+    _chosen_on: set[str] = field(default_factory=set)  # the hashes of validation texts
+
+    def __post_init__(self) -> None:
+        check_free(self.out)
+
+    def choose(self, folders: dict[str, Path], device: torch.device) -> dict[str, Path]:
+        """The models of each arm's best setting for each budget. The others never meet the text of the verdict."""
+        pools, chosen = find_pools(folders), set[str]()
+        for key, names in rivals(pools).items():
+            self._trials[key] = len(names)
+            if len(names) > 1:
+                trials = {name: [folders[model] for model in pools[name].models.values()] for name in names}
+                names = [self._best(trials, device)]
+            chosen |= {*pools[names[0]].models.values(), *pools[names[0]].copies}
+        self._folders = {name: folder for name, folder in folders.items() if name in chosen}
+        return self._folders
+
+    def write(self, results: dict[str, Any], tallies: dict[str, Tally], windows: Windows, text: Text) -> dict[str, Any]:
+        """`results`, with `scaling`."""
+        pools, bits = find_pools(self._folders), {name: each.bits for name, each in tallies.items()}
+        estimates = Estimates(bits, windows.sizes, clusters(windows, np.arange(len(windows))), pools)
+        points: dict[str, list[dict[str, Any]]] = {pool.arm: [] for pool in pools.values()}
+        for name in sorted(pools, key=lambda name: pools[name].budget):
+            points[pools[name].arm].append(self._point(name, pools, estimates))
+        series = {measure: _series(points, measure, estimates) for measure in MEASURES}
+        scaling = {
+            "text": text.name,
+            "points": points,
+            "curves": {measure: {each.arm: _curve(each) for each in found} for measure, found in series.items()},
+            "pairs": [_pair(a, b, measure) for measure, found in series.items() for b, a in combinations(found, 2)],
+        }
+        warnings = self._warnings(results["warnings"], points, windows)
+        try:
+            ids = find_ids(windows.documents, text.sources, text.leave_out)
+        except HchunkError as error:
+            ids = [(number, 0) for number in range(len(windows.documents))]
+            warnings.append(f"documents.csv numbers the documents, since the text was not read again for ids. {error}")
+        results = results | {"scaling": scaling, "warnings": warnings}
+        by_document = {name: np.bincount(windows.owners, each).astype(float) for name, each in bits.items()}
+        write_report(self.out, results, series, ids, windows.documents.sizes, by_document)
+        return results
+
+    def _best(self, trials: dict[str, list[Path]], device: torch.device) -> str:
+        scores, texts = {}, set[str]()
+        for name, folders in trials.items():
+            log.info("Scoring %s on the validation split", name)
+            configs = {folder: read_model_config(folder) for folder in folders}
+            try:
+                origins = {folder: config.origin for folder, config in configs.items()}
+                windows, _ = held_out(origins, configs[folders[0]].context, "validation", [])
+            except HchunkError as error:
+                raise HchunkError(f"--report chooses among {', '.join(trials)} on validation text. {error}") from error
+            if len(texts := texts | {windows.hash}) > 1:
+                raise HchunkError(f"--report cannot choose among {', '.join(trials)}: their validation texts differ.")
+            found = (kept(folder, windows) or tally(load_model(folder, device), windows) for folder in folders)
+            scores[name] = float(np.mean([each.bits_per_byte for each in found]))
+        self._chosen_on |= texts
+        return min(scores, key=scores.__getitem__)
+
+    def _point(self, name: str, pools: dict[str, Pool], estimates: Estimates) -> dict[str, Any]:
+        pool = pools[name]
+        origins = [read_model_config(self._folders[model]).origin for model in pool.models.values()]
+        varied = setting(pool, [*pools.values()], ignoring="flops")
+        return {
+            "name": name,
+            "budget": pool.budget,
+            **{measure: float(np.mean([getattr(each, measure) for each in origins])) for measure in MEASURES},
+            "bits_per_byte": estimates.value(name),
+            "seeds": sorted(pool.models),
+            "trials": self._trials[pool.arm, pool.budget],
+            "setting": varied,
+        }
+
+    def _warnings(self, general: list[str], points: dict[str, list[dict[str, Any]]], windows: Windows) -> list[str]:
+        budgets = [{point["budget"] for point in each} for each in points.values()]
+        warnings = [each for each in general if not (each.startswith(UNEQUAL_BUDGETS) and set.intersection(*budgets))]
+        for budget in sorted(set.union(*budgets)):
+            trials = {arm: count for (arm, own), count in self._trials.items() if own == budget}
+            if len(set(trials.values())) > 1:
+                counts = ", ".join(f"{arm} {count}" for arm, count in trials.items())
+                warnings.append(f"At {budget:.3g} FLOPs, the arms had unequal numbers of trials: {counts}.")
+        if windows.hash in self._chosen_on:
+            warnings.append(
+                "Settings were chosen on the text that is scored here, which flatters them. Publish the test split's."
+            )
+        return warnings
+
+
+def _series(points: dict[str, list[dict[str, Any]]], measure: str, estimates: Estimates) -> list[Series]:
+    """Of the arms that have enough points for a curve."""
+    found = []
+    for arm, own in points.items():
+        budgets, names, x = ([point[key] for point in own] for key in ("budget", "name", measure))
+        if len(set(x)) > 1 and min(x) > 0:
+            found.append(Series(arm, budgets, names, np.array(x), estimates))
+    return found
+
+
+def _curve(series: Series) -> dict[str, Any]:
+    curve = series.curve
+    return {
+        "floor": curve.floor if curve.parameters == 3 else None,
+        "coefficient": float(curve.height * curve.x.max() ** curve.exponent),
+        "exponent": curve.exponent,
+        "largest_miss": float(np.abs(np.expm1(curve.misses)).max()) if curve.freedom else None,
+    }
+
+
+def _pair(a: Series, b: Series, measure: str) -> dict[str, Any]:
+    shared = [budget for budget in a.budgets if budget in b.budgets]
+    return {
+        "a": a.arm,
+        "b": b.arm,
+        "against": measure,
+        "crossover": crossover(a, b),
+        "catch_up": [catch_up(a, b, budget) for budget in shared],
+    }
