@@ -7,14 +7,14 @@ import torch
 from typer.testing import CliRunner
 
 from hchunk import HchunkError
-from hchunk.bench import operations, steps, timing
+from hchunk.bench import generation, operations, steps, timing
 from hchunk.bench.cases import CASES, Case, Sizes
 from hchunk.bench.dense import Dense
 from hchunk.cli import app
 from hchunk.models.blocks.base import Shape
 from hchunk.models.sequences import pack
 from hchunk.report.bench_tables import sections
-from tests.helpers import arm_keys, random_reader
+from tests.helpers import TINY_BPE, arm_keys, random_reader
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +22,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(timing, "SECONDS", 0)
     monkeypatch.setattr(timing, "LEAST_REPEATS", 1)
     monkeypatch.setattr(steps, "SECONDS", 0)
+    monkeypatch.setattr(generation, "SECONDS", 0)
 
 
 @pytest.mark.parametrize("keys", [["compile=false"], pytest.param(["device=cuda"], marks=pytest.mark.gpu)], ids=str)
@@ -38,8 +39,21 @@ def test_bench_reports_every_arm_and_kernel(config, keys):
     assert "speed_over_dense" in bpe
     assert list(figures["kernels"]) == list(CASES)
     assert all((each["kernel_ms"] is None) == ("compile=false" in keys) for each in figures["kernels"].values())
-    (_, arms), (_, kernels), *profiles = sections(figures)
+    (_, arms), (_, generated), (_, kernels), *profiles = sections(figures)
+    assert [len(row) for row in generated if all(row)] == [3] * 4
     assert (arms[0], kernels[0][1:], len(profiles)) == (["", "bpe", "hnet"], list(CASES), 2)
+
+
+def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):
+    reader, word = random_reader(64, **arm_keys("T", 0, tokenizer={})), max(TINY_BPE.pieces, key=len)
+    # A step takes one second at a window's start, and three at its end.
+    monkeypatch.setattr(generation, "_seconds", lambda _, rows, steps: steps * (1 if rows.shape[1] == steps else 3))
+    assert generation.time_generation(reader, [word] * 9, "float32") == {
+        "generated_per_second_1": len(word) / 2,
+        "generated_per_second_32": 32 * len(word) / 2,
+        "generation_late_over_early_1": 3,
+        "generation_late_over_early_32": 3,
+    }
 
 
 @pytest.mark.parametrize("fault", [lambda x: x * torch.nan, lambda x: x.detach() + 1.01 * (x - x.detach())])

@@ -17,7 +17,7 @@ from hchunk.config import ArmConfig
 from hchunk.data.windows import SAMPLE_BYTES, batched
 from hchunk.models.chunkers import Learned, Space
 from hchunk.models.embedding import MODULUS, MULTIPLIER
-from hchunk.models.folder import BYTES
+from hchunk.models.folder import BYTES, Reader
 from hchunk.models.sequences import START, Sequences, pack
 from hchunk.training.learner import Learner, Outcome
 from hchunk.training.loop import initial_reader
@@ -48,16 +48,26 @@ class HeldRouter(Learned):
         return super().forward(h, sequences) / 4 + 0.7 * starts
 
 
-def time_arm(plan: Plan, name: str, device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-    started, reader = time.perf_counter(), initial_reader(plan, name)
-    ids = pack(BYTES.encode(plan.corpus.train.sample(max(SAMPLE_BYTES, plan.config.context))))
+def held_reader(plan: Plan, name: str) -> Reader:
+    """An untrained arm that chunks at its target rate."""
+    reader = initial_reader(plan, name)
+    ids = pack(BYTES.encode(sample_windows(plan)))
     sample = Sequences.of(ids, ids == START, plan.config.context + 1)
     for level, stage in enumerate(list(reader.network.stages())):
         if isinstance(stage.chunker, Learned):
             stage.chunker = HeldRouter(reader.arm, level, sample)
+    return reader
+
+
+def sample_windows(plan: Plan) -> list[bytes]:
+    return plan.corpus.train.sample(max(SAMPLE_BYTES, plan.config.context))
+
+
+def time_arm(plan: Plan, name: str, device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    started, reader = time.perf_counter(), held_reader(plan, name)
     learner = Learner(plan.config, reader, Team(device))
     with closing(plan.stream(name, 0)) as stream:
         batches = batched(stream, plan.batch_bytes(name), lambda window: window.size)

@@ -12,8 +12,9 @@ from hchunk.api.arguments import listed
 from hchunk.api.preparation import plan_run
 from hchunk.bench.cases import CASES, Sizes
 from hchunk.bench.dense import dense_flops_per_second
+from hchunk.bench.generation import time_generation
 from hchunk.bench.operations import time_operation
-from hchunk.bench.steps import time_arm
+from hchunk.bench.steps import held_reader, sample_windows, time_arm
 from hchunk.bench.timing import peak_flops
 from hchunk.config_file import read_config
 from hchunk.files import PathLike, versioned
@@ -31,7 +32,7 @@ CHUNKING = (*READ_THE_RESIDUAL_STREAM, "spread")
 
 
 def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Time each arm's steps and each kernel at a config's shapes, as `hchunk bench --json` does.
+    """Time each arm's steps, its generation and each kernel at a config's shapes, as `hchunk bench --json` does.
 
     With no config, it takes the preset `small` on a GPU, and `quickstart` on a CPU.
     """
@@ -95,7 +96,11 @@ def _arm(plan: Plan, name: str, device: torch.device, dtype: torch.dtype) -> dic
         dense = dense_flops_per_second(reader, *shape, device, bfloat16=dtype == torch.bfloat16, compiled=compiled)
         in_passes = 1 - figures["optimizer_ms"] / figures["step_ms"]
         figures["speed_over_dense"] = figures["flops_per_second"] / in_passes / dense if in_passes > 0 else None
-    return figures
+    log.info("Timing generation by %s", name)
+    gc.collect()
+    reader = held_reader(plan, name)
+    reader.network.to(device)
+    return figures | time_generation(reader, sample_windows(plan), str(dtype).removeprefix("torch."))
 
 
 def _sizes(plan: Plan, name: str, device: torch.device, dtype: torch.dtype) -> Sizes:

@@ -20,6 +20,13 @@ _ARMS: Rows = {
     "reserved_memory": ("memory held from the driver", size),
     "first_step_seconds": ("seconds to the first step", "{:,.1f}".format),
 }
+_GENERATION: Rows = {
+    **{f"generated_per_second_{size}": (f"bytes a second, batch {size}", "{:,.0f}".format) for size in (1, 32)},
+    **{
+        f"generation_late_over_early_{size}": (f"cost at a window's end over its start, batch {size}", "{:.2f}".format)
+        for size in (1, 32)
+    },
+}
 _RIVALS = {"eager": "eager reference", "compiled": "compiled reference", "peer": "mamba-ssm", "copy": "plain copy"}
 _KERNELS: Rows = {
     "kernel_ms": ("kernel, ms", "{:.3f}".format),
@@ -46,4 +53,10 @@ def sections(figures: dict[str, Any]) -> list[tuple[str, list[list[str]]]]:
         )
         for name, arm in figures["arms"].items()
     ]
-    return [(steps, table(figures["arms"], _ARMS)), (kernels, table(figures["kernels"], _KERNELS)), *profiles]
+    generation = "Generation, one byte or token a step.", table(figures["arms"], _GENERATION)
+    return [
+        (steps, table(figures["arms"], _ARMS)),
+        generation,
+        (kernels, table(figures["kernels"], _KERNELS)),
+        *profiles,
+    ]
