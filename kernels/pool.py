@@ -29,6 +29,12 @@ def pool(x: Tensor, starts: Tensor, position: Tensor, mode: str, *, kernels: boo
     return operator(x, starts, owner, sizes, mode) if kernels else reference(x, owner, sizes, mode)
 
 
+def pooled_with(before: Tensor, x: Tensor, size: Tensor, mode: str) -> Tensor:
+    """A "mean" or "max" pool, [B, D], after one more row, x, with which it covers `size` rows, [B]."""
+    joined = torch.maximum(before, x) if mode == "max" else before + (x - before) / size[:, None]
+    return torch.where(size[:, None] == 1, x, joined)
+
+
 def reference(x: Tensor, owner: Tensor, sizes: Tensor, mode: str) -> Tensor:
     """`owner` is each position's chunk, or K for none; `sizes` counts each chunk's positions."""
     empty = x.new_full((sizes.shape[0] + 1, x.shape[1]), -torch.inf, dtype=torch.float32)

@@ -13,6 +13,7 @@ from .rows import gather, reduce
 
 # A start has p > 0.5, so older chunks weigh under 2**-32, and a strip of chunks needs no more history than this.
 HALO = 32
+WEIGHTS = 1e-4, 1 - 1e-4
 
 
 def spread(z: Tensor, p: Tensor, starts: Tensor, position: Tensor, *, kernels: bool = True) -> Tensor:
@@ -23,11 +24,17 @@ def spread(z: Tensor, p: Tensor, starts: Tensor, position: Tensor, *, kernels: b
     padding entries equal to T, whose rows of z are ignored.
     """
     at = starts.clamp(max=p.shape[0] - 1)
-    weight = p.index_select(0, at).clamp(1e-4, 1 - 1e-4) * (at == starts)
+    weight = p.index_select(0, at).clamp(*WEIGHTS) * (at == starts)
     carry = torch.where(position[at] == 0, 0.0, 1 - weight)
     confidence = torch.where(p > 0.5, p, 1 - p)
     owner = (torch.searchsorted(starts, torch.arange(p.shape[0], device=p.device), right=True) - 1).clamp(min=0)
     return (operator if kernels and uses_triton(z.device) else reference)(z, weight, carry, confidence, owner)[0]
+
+
+def smoothed(before: Tensor, z: Tensor, p: Tensor) -> Tensor:
+    """`s` after one more chunk of each sequence. before, z: [B, D]; p: [B]"""
+    weight = p.clamp(*WEIGHTS)[:, None]
+    return weight * z + (1 - weight) * before
 
 
 def reference(z: Tensor, weight: Tensor, carry: Tensor, confidence: Tensor, owner: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,13 @@ import torch
 from typer.testing import CliRunner
 
 from hchunk import HchunkError
+from hchunk.api.preparation import plan_run
 from hchunk.bench import generation, operations, steps, timing
 from hchunk.bench.cases import CASES, Case, Sizes
 from hchunk.bench.dense import Dense
 from hchunk.cli import app
+from hchunk.config_file import read_config
+from hchunk.evaluation.scoring import tally
 from hchunk.models.blocks.base import Shape
 from hchunk.models.sequences import pack
 from hchunk.report.bench_tables import sections
@@ -42,6 +45,13 @@ def test_bench_reports_every_arm_and_kernel(config, keys):
     (_, arms), (_, generated), (_, kernels), *profiles = sections(figures)
     assert [len(row) for row in generated if all(row)] == [3] * 4
     assert (arms[0], kernels[0][1:], len(profiles)) == (["", "bpe", "hnet"], list(CASES), 2)
+
+
+@pytest.mark.parametrize("key", ["controller=true", "kind=entropy"])
+def test_an_untrained_arm_is_held_to_its_rate(config, key):
+    plan = plan_run(read_config(config, ["arms.hnet.chunker.bytes_per_chunk=4", f"arms.hnet.chunker.{key}"]))
+    found = tally(steps.held_reader(plan, "hnet"), plan.corpus.train.sample(8000, seed=1))
+    assert found.bytes_per_unit == pytest.approx(4, rel=0.1)
 
 
 def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):

@@ -9,7 +9,6 @@ from hchunk.generation.batch import generating
 from hchunk.generation.prediction import prefill
 from hchunk.generation.sampling import choose
 from hchunk.generation.settings import Settings
-from hchunk.models import stepping
 from hchunk.models.cache import Cache
 from hchunk.models.folder import Reader
 from hchunk.tokenizers import Ids
@@ -45,6 +44,6 @@ def _seconds(reader: Reader, rows: Ids, steps: int) -> float:
     choose(prefill(reader, list(rows[:, :-steps]), cache), draws, settings)  # Choosing waits for the device.
     started = time.perf_counter()
     for units in rows[:, -steps:].T.tolist():
-        logits, _ = stepping.advance(reader.network, torch.tensor(units, device=reader.device), cache)
+        logits, _ = reader.network.advance(torch.tensor(units, device=reader.device), cache)
         choose(logits, draws, settings)
     return time.perf_counter() - started

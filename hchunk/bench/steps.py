@@ -15,7 +15,7 @@ from torch.profiler import profile
 from hchunk.bench.timing import seconds
 from hchunk.config import ArmConfig
 from hchunk.data.windows import SAMPLE_BYTES, batched
-from hchunk.models.chunkers import Learned, Space
+from hchunk.models.chunkers import Entropy, Learned, Space, entropy
 from hchunk.models.embedding import MODULUS, MULTIPLIER
 from hchunk.models.folder import BYTES, Reader
 from hchunk.models.sequences import START, Sequences, pack
@@ -28,6 +28,7 @@ SECONDS = 6.0  # of warming up, and again of timing, once each has LEAST_STEPS
 LEAST_STEPS = 3
 SCHEDULE = 0.01
 PROFILE_ROWS = 8
+HELD_ON = 2**14  # positions
 
 
 class HeldRouter(Learned):
@@ -48,6 +49,14 @@ class HeldRouter(Learned):
         return super().forward(h, sequences) / 4 + 0.7 * starts
 
 
+@torch.no_grad()
+def _hold(chunker: Entropy, sample: Sequences) -> None:
+    """A new entropy model is equally unsure everywhere. A random one's threshold can be set to the target rate."""
+    for weight in chunker.parameters():
+        weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
+    chunker.controller.threshold.copy_(entropy(chunker(None, sample).log_softmax(1)).quantile(1 - 1 / chunker.target))
+
+
 def held_reader(plan: Plan, name: str) -> Reader:
     """An untrained arm that chunks at its target rate."""
     reader = initial_reader(plan, name)
@@ -56,6 +65,8 @@ def held_reader(plan: Plan, name: str) -> Reader:
     for level, stage in enumerate(list(reader.network.stages())):
         if isinstance(stage.chunker, Learned):
             stage.chunker = HeldRouter(reader.arm, level, sample)
+        elif isinstance(stage.chunker, Entropy):
+            _hold(stage.chunker, Sequences.of(ids[:HELD_ON], ids[:HELD_ON] == START, sample.longest))
     return reader
 
 

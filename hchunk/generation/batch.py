@@ -15,7 +15,6 @@ from hchunk.generation.covers import Cover, covers, single
 from hchunk.generation.prediction import prefill, weigh, window
 from hchunk.generation.sampling import choose
 from hchunk.generation.settings import Settings
-from hchunk.models import stepping
 from hchunk.models.cache import Cache
 from hchunk.models.devices import explaining_failures
 from hchunk.models.folder import Reader
@@ -56,9 +55,7 @@ class Batch:
         draws = [row.random.random() for row in self._rows]
         units = choose(self._logits.index_fill_(1, self._mute, -torch.inf), draws, self.settings)
         # Only reading a byte shows whether it starts a chunk.
-        self._logits, stages = stepping.advance(
-            self.reader.network, torch.tensor(units, device=self.reader.device), self._cache
-        )
+        self._logits, stages = self.reader.network.advance(torch.tensor(units, device=self.reader.device), self._cache)
         for row, unit, count in zip(self._rows, units, stages.tolist(), strict=True):
             self._append(row, unit, count)
         if len(left := [at for at, row in enumerate(self._rows) if not row.new.done]) < len(self._rows):

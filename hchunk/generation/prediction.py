@@ -11,7 +11,6 @@ from hchunk.data.windows import cut
 from hchunk.evaluation.scoring import Floats
 from hchunk.generation.covers import Cover, covers
 from hchunk.generation.sampling import check_finite
-from hchunk.models import stepping
 from hchunk.models.cache import Cache
 from hchunk.models.folder import Reader
 from hchunk.models.sequences import pack
@@ -33,9 +32,7 @@ def prefill(reader: Reader, rows: Sequence[Ids], cache: Cache) -> Tensor:
     count = max(1, POSITIONS_AT_ONCE // (1 + max(map(len, rows))))
     parts = torch.arange(len(rows), device=reader.device).split(count)
     packed = (pack(rows[at : at + count], read_last=True).to(reader.device) for at in range(0, len(rows), count))
-    return torch.cat(
-        [stepping.prefill(reader.network, ids, cache.part(part)) for ids, part in zip(packed, parts, strict=True)]
-    )
+    return torch.cat([reader.network.prefill(ids, cache.part(part)) for ids, part in zip(packed, parts, strict=True)])
 
 
 def weigh(reader: Reader, found: list[Cover]) -> Tensor:
@@ -55,7 +52,7 @@ def _branches(reader: Reader, found: list[Cover], shared: int, trunk: Cache, log
         rows, ids = (
             torch.tensor([[row, tail[at]] for row, tail in enumerate(tails) if at < len(tail)]).to(reader.device).T
         )
-        log_p[rows] = log_p[rows, ids, None] + stepping.advance(reader.network, ids, cache.part(rows))[0].log_softmax(1)
+        log_p[rows] = log_p[rows, ids, None] + reader.network.advance(ids, cache.part(rows))[0].log_softmax(1)
     return [own[torch.from_numpy(cover.tokens)] for own, cover in zip(log_p, found, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """What a network keeps of the sequences that it has read, so that one more position costs one position's work.
 
 Beside its `forward`, a layer has `remember`, which fills the cache from whole sequences, and `advance`, which
-takes one more position of each. Shapes use B for the rows that take part.
+takes one more position of each. `prefill` is the first two in one. Shapes use B for the rows that take part.
 """
 
 from collections.abc import Hashable

@@ -12,6 +12,7 @@ from hchunk.config import ArmConfig
 from hchunk.kernels.cosine import route
 from hchunk.models.blocks import Stack
 from hchunk.models.blocks.base import Linear, Shape
+from hchunk.models.cache import Cache, Step
 from hchunk.models.control import BINS, Controller, capped, histogram, quantile
 from hchunk.models.embedding import Embedding
 from hchunk.models.sequences import PADDING, Chunks, Sequences
@@ -47,6 +48,20 @@ class Chunker(nn.Module):
         evidence = self(h, sequences)
         p = self._capped(self.probability(evidence, sequences.position))
         return replace(Chunks.where(p, sequences, capacity), evidence=evidence)
+
+    def remember(self, h: Tensor, sequences: Sequences, cache: Cache) -> None:
+        cache.keep_last((self, "h"), h, sequences, 1)
+        cache.keep_last((self, "ids"), sequences.ids, sequences, 1)
+
+    def advance(self, h: Tensor, step: Step) -> Tensor:
+        """[B, D] -> [B, ...], the evidence. This serves any chunker that looks one position back at most."""
+        pairs = step.recent(step.cache.push((self, "ids"), step.ids))
+        return self(step.cache.push((self, "h"), h).flatten(0, 1), pairs)[1::2]
+
+    def decide(self, h: Tensor, step: Step, since: Tensor) -> Tensor:
+        """`chunks` for one more position, which lies `since` after the latest start. -> [B], its p"""
+        p = self.probability(self.advance(h, step), step.position)
+        return torch.where((since == self.config.max_length) & (p <= 0.5), 1.0, p) if self.config.max_length else p
 
     def expected(self, sequences: Sequences) -> Chunks:
         return Chunks.where(self._capped(self.rule(sequences).float()), sequences)
@@ -175,6 +190,12 @@ class Entropy(Stride):
 
     def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
         return self.head(self.stack(self.embedding(sequences), sequences)).float()
+
+    def remember(self, h: Tensor, sequences: Sequences, cache: Cache) -> None:
+        self.stack.prefill(self.embedding.prefill(sequences, cache), sequences, cache)
+
+    def advance(self, h: Tensor, step: Step) -> Tensor:
+        return self.head(self.stack.advance(self.embedding.advance(step), step)).float()
 
     def probability(self, evidence: Tensor, position: Tensor) -> Tensor:
         return ((position == 0) | (entropy(evidence.detach().log_softmax(-1)) > self.controller.threshold)).float()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hchunk.kernels.recurrence import delay
+from hchunk.models.cache import Cache, Step
 from hchunk.models.sequences import START, Sequences
 
 # Saved tables depend on these. The product of the two fits in 63 bits, so every device gives the same hash.
@@ -29,6 +30,15 @@ class Embedding(nn.Module):
         if self.ngrams is None:
             return x
         return x + _SumOfRows.apply(self.ngrams, self.hashes(symbols, sequences.position), self.adds_to_gradient)
+
+    def prefill(self, sequences: Sequences, cache: Cache) -> Tensor:
+        cache.keep_last(self, sequences.ids, sequences, max(self.orders, default=1) - 1)
+        return self(sequences)
+
+    def advance(self, step: Step) -> Tensor:
+        """-> [B, D]"""
+        recent = step.cache.push(self, step.ids)
+        return self(step.recent(recent)).unflatten(0, recent.shape)[:, -1]
 
     def hashes(self, symbols: Tensor, position: Tensor) -> Tensor:
         """-> [orders, T], rows of the table"""

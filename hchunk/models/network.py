@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
 from hchunk.models.blocks.base import Linear
+from hchunk.models.cache import Cache, Step
 from hchunk.models.embedding import Embedding
 from hchunk.models.sequences import START, Capacity, Chunks, Sequences
 from hchunk.models.stage import Stage, build_stage
@@ -46,6 +47,18 @@ class Network(nn.Module):
         sequences = self._sequences(ids, capacity.sequences if capacity else None)
         x, chunks = self.stage(self.embedding(sequences), sequences, capacity.chunks if capacity else ())
         return x, sequences, chunks
+
+    def prefill(self, ids: Tensor, cache: Cache) -> Tensor:
+        """Starts the cache's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
+        sequences = self._sequences(ids)
+        x = self.stage.prefill(self.embedding.prefill(sequences, cache), sequences, cache)
+        return self.head(x[sequences.offsets[1:] - 1]).float()
+
+    def advance(self, ids: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+        """One more unit a row, [B] -> the next unit's logits, and [B], how many stages start a chunk at this one"""
+        step = Step.at(self.stage, ids, cache)
+        x, stages = self.stage.advance(self.embedding.advance(step), step)
+        return self.head(x).float(), stages
 
     def route(self, ids: Tensor) -> list[Chunks]:
         """The chunks alone, which need only the encoders."""

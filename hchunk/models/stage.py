@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
-from hchunk.kernels.pool import pool
-from hchunk.kernels.spread import spread
+from hchunk.kernels.pool import pool, pooled_with
+from hchunk.kernels.spread import smoothed, spread
 from hchunk.models.blocks import Stack
 from hchunk.models.blocks.base import Linear, Shape
+from hchunk.models.cache import Cache, Step
 from hchunk.models.chunkers import CHUNKERS
 from hchunk.models.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
@@ -46,8 +47,41 @@ class Stage(nn.Module):
 
     def ascend(self, z: Tensor, chunks: Chunks, h: Tensor) -> Tensor:
         """[K, inner D] -> [T, D]"""
-        x = spread(self.narrow(z), chunks.p, chunks.starts, chunks.outer.position) + self.skip(h)
+        return self._with_skip(spread(self.narrow(z), chunks.p, chunks.starts, chunks.outer.position), h)
+
+    def _with_skip(self, x: Tensor, h: Tensor) -> Tensor:
+        x = x + self.skip(h)
         return x + h if self.identity_skip else x
+
+    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+        """The forward pass, after which `advance` can carry each sequence on."""
+        h = self.encoder.prefill(x, sequences, cache)
+        self.chunker.remember(h, sequences, cache)
+        chunks, z = self.descend(h, sequences)
+        x = spread(self.narrow(self.inner.prefill(z, chunks.inner, cache)), chunks.p, chunks.starts, sequences.position)
+        last, latest = sequences.offsets[1:].long() - 1, chunks.starts[chunks.inner.offsets[1:] - 1]
+        cache[self] = sequences.offsets.diff().long()
+        cache[self, "since"], cache[self, "smooth"] = last - latest, x[last].float()
+        if self.pooling != "select":
+            # What the last position would pool if it were a start. Where it is one, this is never read.
+            starts = torch.cat([chunks.starts, last]).unique()
+            cache[self, "pooled"] = pool(h, starts, sequences.position, self.pooling)[torch.searchsorted(starts, last)]
+        return self.decoder.prefill(self._with_skip(x, h), sequences, cache)
+
+    def advance(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """[B, D] -> [B, D], and [B], how many stages start a chunk. Only those rows reach the inner stage."""
+        cache, stages = step.cache, torch.zeros_like(step.ids)
+        h, since = self.encoder.advance(x, step), cache[self, "since"] + 1
+        p, pooled = self.chunker.decide(h, step, since), h
+        cache[self, "since"] = since * (p <= 0.5)
+        if self.pooling != "select":
+            cache[self, "pooled"] = pooled = pooled_with(cache[self, "pooled"], h, since, self.pooling)
+        if len(starts := (p > 0.5).nonzero()[:, 0]):
+            part = cache.part(starts)
+            z, deeper = self.inner.advance(self.widen(pooled[starts]), Step.at(self.inner, step.ids[starts], part))
+            part[self, "smooth"] = smoothed(part[self, "smooth"], self.narrow(z), p[starts])
+            stages[starts] = 1 + deeper
+        return self.decoder.advance(self._with_skip(cache[self, "smooth"], h), step), stages
 
     def flops(self, levels: list[Ids]) -> int:
         outer = sum(part.flops(levels[0]) for part in (self.encoder, self.chunker, self.skip, self.decoder))
@@ -61,6 +95,13 @@ class Innermost(nn.Module):
 
     def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:
         return self.stack(x, sequences), []
+
+    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+        cache[self] = sequences.offsets.diff().long()
+        return self.stack.prefill(x, sequences, cache)
+
+    def advance(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        return self.stack.advance(x, step), torch.zeros_like(step.ids)
 
     def flops(self, levels: list[Ids]) -> int:
         return self.stack.flops(levels[0])

@@ -6,16 +6,22 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from hchunk.evaluation.scoring import inference
-from hchunk.models import stepping
 from hchunk.models.blocks import BLOCKS
 from hchunk.models.cache import Cache
 from hchunk.models.chunkers import CHUNKERS
 from hchunk.models.sequences import pack
-from tests.helpers import arm_keys, prose, random_reader
+from tests.helpers import CONTROLLED, arm_keys, prose, random_reader
 
 ARMS = {
     **{f"{block}-{stages}": arm_keys(block, stages) for block in BLOCKS for stages in (0, 1, 2)},
-    **{f"{chunker}-{how}": arm_keys("C", 2, chunker, how) for chunker in CHUNKERS for how in ("mean", "max")},
+    **{
+        f"{chunker}-{how}": arm_keys("C", 1 if chunker == "entropy" else 2, chunker, how)
+        for chunker in CHUNKERS
+        for how in ("mean", "max")
+    },
+    "controlled": CONTROLLED,
+    "capped entropy": arm_keys("C", 1)
+    | {"chunker": {"kind": "entropy", "bytes_per_chunk": 2, "max_length": 2, "entropy_model": {"layout": ["m1W1"]}}},
     "three stages": arm_keys("C", 3),
     "paper": arm_keys("m", 2, recipe="paper"),
     "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2], heads=[2]),
@@ -33,9 +39,9 @@ def both_ways(reader, precision="float32"):
     rows = [ids[: size + STEPS] for ids, size in zip(texts, PROMPTS, strict=True)]
     with inference(reader, precision):
         cache = Cache.empty(len(rows), device)
-        first = stepping.prefill(network, pack([ids[:-STEPS] for ids in rows], read_last=True).to(device), cache)
+        first = network.prefill(pack([ids[:-STEPS] for ids in rows], read_last=True).to(device), cache)
         columns = torch.tensor(np.array([ids[-STEPS:] for ids in rows]), device=device).T
-        logits, stages = zip(*(stepping.advance(network, ids, cache) for ids in columns), strict=True)
+        logits, stages = zip(*(network.advance(ids, cache) for ids in columns), strict=True)
         whole = network(pack(rows, read_last=True).to(device))
     depth, kept = torch.zeros(len(whole.logits), dtype=torch.int64), torch.arange(len(whole.logits))
     for chunks in whole.chunks:
@@ -76,11 +82,11 @@ def test_rows_can_be_started_anew_and_copied_without_touching_the_others():
     network, ids = random_reader(**MIXED).network, np.frombuffer(prose(0).encode(), np.uint8).astype(np.int64)
     with torch.no_grad():
         cache = Cache.empty(2, torch.device("cpu"))
-        stepping.prefill(network, pack([ids[:80], ids[5:35]], read_last=True), cache)
-        stepping.prefill(network, pack([ids[40:42]], read_last=True), cache.part(torch.tensor([0])))
+        network.prefill(pack([ids[:80], ids[5:35]], read_last=True), cache)
+        network.prefill(pack([ids[40:42]], read_last=True), cache.part(torch.tensor([0])))
         copied = cache.copy([1, 0, 1])
-        stepping.advance(network, torch.tensor([1, 2]), cache)
-        logits, _ = stepping.advance(network, torch.tensor([97, 98, 99]), copied)
+        network.advance(torch.tensor([1, 2]), cache)
+        logits, _ = network.advance(torch.tensor([97, 98, 99]), copied)
         rows = [np.append(ids[5:35], 97), np.append(ids[40:42], 98), np.append(ids[5:35], 99)]
         expected = torch.stack([network(pack([row], read_last=True)).logits[-1] for row in rows])
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=2e-4)
@@ -90,10 +96,10 @@ def cost_after(network, length):
     """The FLOPs of each of some steps, and the bytes in the cache."""
     cache, flops = Cache.empty(1, torch.device("cpu")), []
     with torch.no_grad():
-        stepping.prefill(network, pack([np.arange(length) % 256], read_last=True), cache)
+        network.prefill(pack([np.arange(length) % 256], read_last=True), cache)
         for _ in range(8):
             with FlopCounterMode(display=False) as counter:
-                stepping.advance(network, torch.tensor([97]), cache)
+                network.advance(torch.tensor([97]), cache)
             flops.append(counter.get_total_flops())
     return flops, sum(each.nbytes for each in cache.tensors.values())
 

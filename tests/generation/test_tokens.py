@@ -10,7 +10,6 @@ import torch
 from hchunk import Model
 from hchunk.config import ArmConfig
 from hchunk.generation import prediction
-from hchunk.models import stepping
 from hchunk.models.folder import Reader
 from hchunk.models.sequences import START, pack
 from hchunk.tokenizers import load_tokenizer
@@ -59,9 +58,7 @@ class Oracle:
 
 
 @pytest.fixture(params=[*LOSSLESS, "sentencepiece BPE", "sentencepiece Unigram"])
-def oracle(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(stepping, "prefill", Oracle.prefill)  # TEMP
-    monkeypatch.setattr(stepping, "advance", Oracle.advance)  # TEMP
+def oracle(request, tmp_path):
     if request.param in LOSSLESS:
         tokenizer = trained(**LOSSLESS[request.param])
     else:
