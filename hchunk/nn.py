@@ -1,0 +1,124 @@
+"""The chunking layers, for a PyTorch model of your own. The names in `__all__` are public.
+
+A batch is padded, `[batch, length, ...]` with an optional `mask`, or packed, `[positions, ...]` with `offsets`. What
+comes back is in the same form, with zeros for padding.
+"""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from hchunk.api.arguments import one_of
+from hchunk.config import ArmConfig
+from hchunk.config.arm import ChunkerConfig
+from hchunk.config_file import validate
+from hchunk.ecosystem.form import Form
+from hchunk.errors import HchunkError
+from hchunk.kernels.pool import pool
+from hchunk.kernels.spread import spread
+from hchunk.layout import Layout
+from hchunk.models import chunkers, sequences
+
+__all__ = ["Chunker", "Chunks", "entropy_rise"]
+
+
+class Chunks:
+    """Where chunks start, as a `Chunker` gives it.
+
+    To use a rule of your own, give `p`: for each position a boolean, or a probability. A chunk starts where it is
+    above 0.5, and at each sequence's first position.
+    """
+
+    def __init__(self, p: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> None:
+        form = Form.of(p, mask, offsets)
+        p, outer = form.pack(p, "p").float(), form.sequences()
+        if not ((p >= 0) & (p <= 1)).all():
+            raise HchunkError("p: must lie between 0 and 1.")
+        self._set(sequences.Chunks.where(torch.where(outer.position == 0, 1.0, p), outer), form)
+
+    def _set(self, chunks: sequences.Chunks, form: Form) -> Self:
+        self._chunks, self._outer, self._inner = chunks, form, form.keeping(chunks.starts)
+        return self
+
+    @property
+    def p(self) -> Tensor:
+        """Each position's probability of a start, in float32."""
+        return self._outer.unpack(self._chunks.p)
+
+    @property
+    def starts(self) -> Tensor:
+        """For each position, whether a chunk starts there."""
+        return self.p > 0.5
+
+    @property
+    def mask(self) -> Tensor | None:
+        """[batch, most chunks], true for a row's own chunks, which come first. None for a packed batch."""
+        return self._inner.mask
+
+    @property
+    def offsets(self) -> Tensor:
+        """[sequences + 1], int32: how many chunks lie before each sequence, and in all."""
+        return self._inner.offsets
+
+    def pool(self, x: Tensor, mode: str = "select") -> Tensor:
+        """One row a chunk: that of its start, or the "mean" or "max" of the rows since the start before, up to it."""
+        rows, chunks = self._outer.pack(x, "x"), self._chunks
+        mode = one_of(("select", "mean", "max"), "mode", mode)
+        pooled = pool(rows.reshape(len(rows), -1), chunks.starts, chunks.outer.position, mode)
+        return self._inner.unpack(pooled.view(-1, *rows.shape[1:]))
+
+    def spread(self, z: Tensor) -> Tensor:
+        """One row a position: that of the latest start, smoothed with those before by `p`, which gets a gradient."""
+        rows, chunks = self._inner.pack(z, "z"), self._chunks
+        x = spread(rows.reshape(len(rows), -1), chunks.p, chunks.starts, chunks.outer.position)
+        return self._outer.unpack(x.view(-1, *rows.shape[1:]))
+
+
+class Chunker(torch.nn.Module):
+    """The H-Net's router, which learns to start a chunk at one position in `rate`, from the past alone."""
+
+    def __init__(
+        self, width: int, rate: float, *, max_length: int | None = None, ratio_weight: float = 1, guidance: float = 0.3
+    ) -> None:
+        super().__init__()
+        if not 1 < rate <= 4096:
+            raise HchunkError(f"rate: {rate} is not above 1 and at most 4096.")
+        keys = {"bytes_per_chunk": rate, "max_length": max_length, "ratio_weight": ratio_weight, "guidance": guidance}
+        # Without the controller, a forward pass reads nothing that `loss` changes, and so can be repeated.
+        config = validate(ChunkerConfig, keys | {"controller": False}, "Chunker")
+        # Of an arm, a router reads only its width, its chunker and its number of stages.
+        arm = ArmConfig.model_construct(layout=Layout(("T1",) * 3), width=[width], chunker=config)
+        self.router = chunkers.Learned(arm, 0)
+
+    def forward(self, h: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> Chunks:
+        """h: [batch, length, width], or [positions, width] with `offsets`"""
+        form, weight = Form.of(h[..., 0], mask, offsets), self.router.query
+        if h.shape[-1] != len(weight):
+            raise HchunkError(f"h: has width {h.shape[-1]}, and this Chunker was made for {len(weight)}.")
+        chunks = self.router.chunks(form.pack(h, "h").to(weight.dtype), form.sequences())
+        return Chunks.__new__(Chunks)._set(chunks, form)
+
+    def loss(self, chunks: Chunks, guide: Tensor | None = None) -> Tensor:
+        """The ratio loss and the guidance, weighted, as a mean over positions. Add it to the model's own loss.
+
+        Guidance draws starts to where `guide`, one number a position, is highest. Both terms use the statistics of
+        the call before, which each call in training mode updates.
+        """
+        found = chunks._chunks
+        if guide is None and self.router.config.guidance:
+            raise HchunkError("guide: give one, such as entropy_rise(logits), or make the Chunker with guidance=0.")
+        rise = torch.zeros_like(found.p) if guide is None else chunks._outer.pack(guide.detach(), "guide").float()
+        if rise.ndim != 1:
+            raise HchunkError("guide: must have one number a position, as entropy_rise(logits) has.")
+        rise = torch.where(found.outer.position == 0, torch.inf, rise)
+        loss = self.router.loss(found, rise, rise.new_zeros(())) / len(rise)
+        if self.training:
+            self.router.observe(len(rise), len(found.starts), self.router.note(found, rise).double().cpu().numpy())
+        return loss
+
+
+def entropy_rise(logits: Tensor) -> Tensor:
+    """[..., length, vocabulary] -> [..., length]: how far each prediction's entropy exceeds the one before, in nats"""
+    doubt = chunkers.entropy(logits.detach().float().log_softmax(-1).clamp(min=-100))  # A logit may be -inf.
+    return doubt.diff(dim=-1, prepend=doubt[..., :1])
