@@ -13,6 +13,7 @@ from hchunk.api.references import tokens
 from hchunk.config import TokenizerConfig
 from hchunk.data.documents import Document
 from hchunk.data.windows import Windows
+from hchunk.ecosystem.hub import Repository
 from hchunk.errors import HchunkError
 from hchunk.evaluation.agreement import agreement
 from hchunk.evaluation.boundaries import Segmented, segment
@@ -26,7 +27,10 @@ HELD_OUT_EVERY = 10
 MOST_HELD_OUT_BYTES = 2**20
 
 
-def own_text(folder: Path) -> Windows:
+def own_text(source: str) -> Windows:
+    if Repository.named(source):  # The paths in its config are those of someone else's machine.
+        raise HchunkError(f"{source}: a model from the Hub comes without its training text, so name some text.")
+    folder = Path(source)
     try:
         return _training_text(folder, read_model_config(folder))
     except (HchunkError, OSError) as error:

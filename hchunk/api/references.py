@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -15,6 +16,7 @@ from hchunk.config import Reading
 from hchunk.data.characters import character_starts, decoded
 from hchunk.data.documents import read_sources, to_bytes
 from hchunk.data.formats.base import Part
+from hchunk.ecosystem import hub
 from hchunk.errors import HchunkError
 from hchunk.evaluation.agreement import Reference
 from hchunk.evaluation.boundaries import Segmented, segment
@@ -87,10 +89,20 @@ class Gold:
             raise HchunkError(f'{place}: the segments end before the text does, at "{text[at : at + 40]}".')
 
 
+def _model(name: str) -> Path | None:
+    """A name on the Hub can also be another maker's, which stands for its tokenizer."""
+    if not (repository := hub.Repository.named(name)) or "/" not in repository.name:
+        return model_folder(name)
+    ours = repository.name != name  # Only a model's name has a revision or a folder.
+    with suppress(HchunkError):
+        ours = ours or bool(model_folder(str(repository.fetch(["config.json"]))))
+    return hub.model_folder(name) if ours else None
+
+
 def reference(name: str, model: Model, how: Reading) -> Reference:
     if builtin := {"words": _words, "characters": _characters, "bpe": tokens(model._reader.bpe)}.get(name):
         return builtin
-    if folder := model_folder(name):
+    if folder := _model(name):
         other = load_model(folder, model._reader.device)
         return lambda ours: next(segment(other, [ours.document], model._precision))
     path = Path(name).expanduser()

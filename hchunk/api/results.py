@@ -16,6 +16,7 @@ from hchunk.evaluation.history import excerpt_of
 from hchunk.files import RESULTS_VERSION, versioned, write_json, write_text
 from hchunk.models.devices import describe, pick_precision
 from hchunk.models.folder import load_model, read_model_config
+from hchunk.report.card import write_cards
 from hchunk.report.pages import report_page
 from hchunk.report.text import marked
 from hchunk.training.metrics import read_metrics
@@ -28,6 +29,7 @@ def write_results(plan: Plan, out: Path, device: torch.device) -> dict[str, Any]
     results, samples = _results(plan, folders, device)
     metrics = {name: read_metrics(folder) for name, folder in folders.items()}
     write_text(out / "report.html", report_page(out.resolve().name, results, metrics, samples))
+    write_cards(out, results)
     write_json(out / RESULTS, results, RESULTS_VERSION)
     return versioned(results)
 

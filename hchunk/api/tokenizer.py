@@ -112,7 +112,7 @@ def train_tokenizer(
         raise HchunkError("--shift moves a model's starts, so it needs --from-model.")
     if from_model is None and needs_text(settings) and not paths:
         raise HchunkError("Name at least one file or folder of text.")
-    origins = [settings.source] if settings.source else [] if from_model is None else listed(from_model)
+    origins = listed(from_model or settings.source or ())
     path = None if out is None else writable(out, paths + local_files(origins), how)
     if from_model is None:
         made, report = make_tokenizer(settings, _sample(settings, paths, how) if needs_text(settings) else []), None
@@ -151,5 +151,5 @@ def _distilled(
     if paths:
         sample = _sample(settings, paths, how, model._reader.network.context)
     else:
-        sample = tokenizer_sample(settings, own_text(model._reader.folder or Path(source)))
+        sample = tokenizer_sample(settings, own_text(*listed(source)))
     return distil(model, settings, list(filter(None, sample)), shift)

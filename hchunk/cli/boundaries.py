@@ -29,7 +29,7 @@ app = typer.Typer()
 
 @app.command()
 def boundaries(
-    model: Annotated[Path, Argument(help="A model folder, such as runs/first/hnet.")],
+    model: Annotated[str, Argument(help="A model folder, such as runs/first/hnet, or OWNER/NAME on the Hub.")],
     paths: Annotated[
         list[str] | None, Argument(metavar="PATH...", help="Files, folders, globs, hub:NAME or - (standard input).")
     ] = None,

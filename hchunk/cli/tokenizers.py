@@ -40,7 +40,7 @@ def train(
         Argument(metavar="PATH... [KEY=VALUE]...", help="Text, and keys of an arm's tokenizer, such as kind=superbpe."),
     ] = None,
     from_model: Annotated[
-        Path | None, Option(metavar="MODEL", help="Take an H-Net's commonest chunks, on PATH or its training text.")
+        str | None, Option(metavar="MODEL", help="Take an H-Net's commonest chunks, on PATH or its training text.")
     ] = None,
     shift: Annotated[int, Option(help="With --from-model: move each start this many bytes later.")] = 0,
     group: Group = None,

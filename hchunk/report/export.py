@@ -131,7 +131,8 @@ def _parquet(export: Export, stream: BinaryIO) -> None:
             types[key] = pyarrow.list_(types[key])
     schema = pyarrow.schema(types)
     rows = (_row(name, sections, columns) for name, sections in export.documents())
-    with pyarrow.parquet.ParquetWriter(stream, schema) as writer:
+    # Offsets rarely repeat, and a dictionary of a long row's would take many times their memory.
+    with pyarrow.parquet.ParquetWriter(stream, schema, use_dictionary=["id"]) as writer:
         # However short its text, a row takes some memory.
         for group in batched(rows, ROW_GROUP_BYTES, lambda row: row["length"] + 64):
             writer.write_table(pyarrow.Table.from_pylist(group, schema))

@@ -16,7 +16,9 @@ def copy(run, tmp_path):
 def test_a_model_folder_works_alone(run, tmp_path, arm):
     moved = shutil.copytree(run / arm, tmp_path / "moved")
     assert sorted(file.name for file in moved.iterdir()) == [
+        "README.md",
         "config.json",
+        *["history.jsonl"] * (arm == "hnet"),
         "metrics.csv",
         "model.safetensors",
         "tokenizer.json",
