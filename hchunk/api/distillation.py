@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hchunk.api.evaluation import _training_text
 from hchunk.api.model import Model
 from hchunk.api.references import tokens
+from hchunk.api.training_text import training_text
 from hchunk.config import TokenizerConfig
 from hchunk.data.documents import Document
 from hchunk.data.windows import Windows
@@ -32,7 +32,7 @@ def own_text(source: str) -> Windows:
         raise HchunkError(f"{source}: a model from the Hub comes without its training text, so name some text.")
     folder = Path(source)
     try:
-        return _training_text(folder, read_model_config(folder))
+        return training_text(folder, read_model_config(folder))
     except (HchunkError, OSError) as error:
         raise HchunkError(f"{folder}: its training text is not at hand, so name some text. {error}") from error
 

@@ -27,13 +27,22 @@ app = typer.Typer()
 
 @app.command("eval")
 def evaluate(
-    models: Annotated[list[Path], Argument(metavar="RUN_OR_MODEL...", help="Run, model or sweep folders.")],
+    models: Annotated[
+        list[str],
+        Argument(
+            metavar="RUN_OR_MODEL...",
+            help="Run, model or sweep folders; OWNER/NAME on the Hub; or hf:NAME_OR_FOLDER for a transformers model.",
+        ),
+    ],
     data: Annotated[
         list[str] | None,
         Option(help="A file, folder, glob, hub:NAME or - (standard input); repeatable. Else the run's held-out text."),
     ] = None,
     split: Annotated[
         str | None, Option(help="The runs' own text to score: validation or test. Else test, where they have one.")
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="BYTES", help="The windows' size. Else the models' own, or 4096 for hf: alone.")
     ] = None,
     report: Annotated[
         Path | None,
@@ -66,6 +75,7 @@ def evaluate(
             models,
             data or (),
             split=split,
+            context=context,
             report=report,
             by=by or (),
             words=words or (),

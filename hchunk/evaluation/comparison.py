@@ -13,13 +13,14 @@ from hchunk.data.formats.base import NO_GROUP
 from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.table import group_key
 from hchunk.data.windows import SAMPLE_BYTES, Windows
+from hchunk.ecosystem.pretrained import Pretrained
 from hchunk.evaluation import cautions
 from hchunk.evaluation.attribution import Attribution
 from hchunk.evaluation.intervals import clusters
 from hchunk.evaluation.kept import kept
 from hchunk.evaluation.pooling import Estimates, averaged, pairs, pooled
 from hchunk.evaluation.recipes import Pool, about_pools, find_pools
-from hchunk.evaluation.scoring import Tally, tally
+from hchunk.evaluation.scoring import Scorer, Tally, tally
 from hchunk.models.folder import load_model, read_model_config
 
 log = logging.getLogger("hchunk")
@@ -33,6 +34,7 @@ def compare(
     sources: Sequence[str] = (),
     attribution: Attribution | None = None,
     tallies: dict[str, Tally] | None = None,
+    pretrained: Sequence[Pretrained] = (),
 ) -> dict[str, Any]:
     """The `arms`, `comparisons`, `sources`, `groups` and `warnings` of a result. `sources` names the windows' own.
 
@@ -40,15 +42,19 @@ def compare(
     """
     origins = {name: read_model_config(folder).origin for name, folder in folders.items()}
     tallies, pools = {} if tallies is None else tallies, find_pools(folders)
-    head_starts = {}
+    head_starts: dict[str, dict[str, int]] = {}
     warnings = list(cautions.about_encoding("held-out", windows.sample(SAMPLE_BYTES)))
+
+    def scored(name: str, model: Scorer) -> Tally:
+        announced = _announced(name, windows)
+        return attribution.tally(name, model, announced) if attribution else tally(model, announced, precision)
+
+    # These go first, since a text can hold a byte that one of them has no token for.
+    outside = {each.name: scored(each.name, each.load(device)) for each in pretrained}
     for name, folder in folders.items():
         reader, origin = load_model(folder, device), origins[name]
-        if attribution:
-            tallies[name] = attribution.tally(name, reader, _announced(name, windows))
-        else:
-            known = kept(folder, windows) if precision == "float32" else None
-            tallies[name] = known or tally(reader, _announced(name, windows), precision)
+        known = kept(folder, windows) if precision == "float32" and not attribution else None
+        tallies[name] = known or scored(name, reader)
         head_starts[name] = reader.head_start()
         found = (
             *cautions.about_router(reader.arm, tallies[name]),
@@ -56,6 +62,8 @@ def compare(
             *cautions.about_budget(origin),
         )
         warnings += [f"{name}: {caution}" for caution in found]
+    tallies |= outside
+    warnings += [f"{each.name}: {caution}" for each in pretrained for caution in each.cautions(outside[each.name])]
 
     if len({origin.budget for origin in origins.values()}) > 1:
         budgets = ", ".join(f"{name} {origin.budget:.3g}" for name, origin in origins.items())
@@ -67,7 +75,7 @@ def compare(
     warnings += cautions.about_setups(origins)
     warnings += about_pools(pools)
     everything = np.arange(len(windows))
-    if len(folders) > 1 and (count := clusters(windows, everything).max() + 1) < FEW_DOCUMENTS:
+    if len(tallies) > 1 and (count := clusters(windows, everything).max() + 1) < FEW_DOCUMENTS:
         warnings.append(
             f"The held-out text is too short for a reliable interval: it has {count} of {FEW_DOCUMENTS} windows."
         )
@@ -78,13 +86,13 @@ def compare(
         for kind, each in parts.items()
     }
     for kind, each in parts.items():
-        if len(folders) > 1 and (short := sum(len(which) < FEW_DOCUMENTS for which in each.values())):
+        if len(tallies) > 1 and (short := sum(len(which) < FEW_DOCUMENTS for which in each.values())):
             warnings.append(
                 f"{short:,} of {len(each):,} {kind} have under {FEW_DOCUMENTS} windows, too few for a sound interval."
             )
     whole = _verdict(tallies, windows, everything, pools)
     for name, arm in whole["arms"].items():
-        arm |= head_starts[arm.get("models", [name])[0]]
+        arm |= head_starts.get(arm.get("models", [name])[0], {})
     if attribution:
         attribution.write_into(whole, pools)
     return whole | verdicts | {"warnings": warnings}

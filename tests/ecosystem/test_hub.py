@@ -85,3 +85,16 @@ def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub, tm
     assert "model.safetensors" not in hub.fetched
     with pytest.raises(HchunkError, match="only `hchunk eval`"):
         hchunk.load("hf:ann/other")
+
+
+def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, monkeypatch):
+    hub.add("ann/run", STORED)
+    hub.add("ann/model", STORED / "hnet")
+    (tmp_path / "a.txt").write_text(TEXT)
+    expected = hchunk.evaluate(STORED, "a.txt")["arms"]
+    monkeypatch.setattr("hchunk.api.training_text.read_training", lambda *_: pytest.fail("Its paths were read."))
+    found = json.loads(cli("eval", "ann/run", "ann/model", "--data", "a.txt", "--json").stdout)["arms"]
+    assert found == {"ann/run:bpe": expected["bpe"], "ann/run:hnet": expected["hnet"], "ann/model": expected["hnet"]}
+    assert "Give --words" in " ".join(hchunk.evaluate("ann/model", "a.txt", by="frequency")["warnings"])
+    with pytest.raises(HchunkError, match=r"ann/model: has no held-out text .* --data"):
+        hchunk.evaluate("ann/model")
