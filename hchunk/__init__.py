@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hchunk.evaluation.scoring import Score as Score
     from hchunk.studies.efficiency import compare_tokenizers as compare_tokenizers
     from hchunk.studies.inspection import inspect_tokenizers as inspect_tokenizers
+    from hchunk.studies.sweep import sweep as sweep
 
 _MODULES = {
     "Model": "api.model",
@@ -40,6 +41,7 @@ _MODULES = {
     "load_tokenizer": "api.tokenizer",
     "plan": "api.preparation",
     "prepare": "api.preparation",
+    "sweep": "studies.sweep",
     "train": "api.run",
     "train_tokenizer": "api.tokenizer",
 }

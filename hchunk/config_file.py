@@ -73,10 +73,15 @@ def read_config(source: PathLike, overrides: Iterable[str] = ()) -> Config:
     path = Path(source) if Path(source).is_file() else presets().get(str(source))
     if path is None:
         raise HchunkError(f"{source}: no such config file or preset (the presets are: {', '.join(presets())}).")
-    tree = _parse(read_bounded(path, MOST_BYTES), str(source))
+    tree = read_yaml(path, str(source))
     if not isinstance(tree, dict):
         raise HchunkError(f"{source}: a config is a YAML mapping with the keys data, flops and arms.")
     return validate(Config, overridden(tree, overrides), str(source))
+
+
+def read_yaml(path: Path, name: str = "") -> Any:
+    """Its scalars stay text."""
+    return _parse(read_bounded(path, MOST_BYTES), name or str(path))
 
 
 def overridden(tree: Any, overrides: Iterable[str]) -> Any:

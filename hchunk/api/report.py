@@ -1,6 +1,5 @@
 """`hchunk eval --report`: chooses each arm's best setting for each budget, and says how the arms scale."""
 
-import logging
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hchunk.api.held_out import held_out
+from hchunk.api.ranking import rank
 from hchunk.api.run_folder import run_of
 from hchunk.config.data import DataConfig, Source
 from hchunk.data.ids import find_ids
@@ -17,15 +16,12 @@ from hchunk.data.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.evaluation.cautions import UNEQUAL_BUDGETS
 from hchunk.evaluation.intervals import clusters
-from hchunk.evaluation.kept import kept
 from hchunk.evaluation.pooling import Estimates
 from hchunk.evaluation.recipes import Pool, find_pools, rivals, setting
 from hchunk.evaluation.scaling import Series, catch_up, crossover
-from hchunk.evaluation.scoring import Tally, tally
-from hchunk.models.folder import load_model, read_model_config
+from hchunk.evaluation.scoring import Tally
+from hchunk.models.folder import read_model_config
 from hchunk.report.folder import check_free, write_report
-
-log = logging.getLogger("hchunk")
 
 MEASURES = ("flops", "seconds")
 
@@ -51,6 +47,7 @@ class Report:
     out: Path
     _folders: dict[str, Path] = field(default_factory=dict)
     _trials: dict[tuple[str, float], int] = field(default_factory=dict)
+    _settings: dict[str, str] = field(default_factory=dict)  # by model
     _chosen_on: set[str] = field(default_factory=set)  # the hashes of validation texts
 
     def __post_init__(self) -> None:
@@ -58,14 +55,24 @@ class Report:
 
     def choose(self, folders: dict[str, Path], device: torch.device) -> dict[str, Path]:
         """The models of each arm's best setting for each budget. The others never meet the text of the verdict."""
-        pools, chosen = find_pools(folders), set[str]()
-        for key, names in rivals(pools).items():
-            self._trials[key] = len(names)
-            if len(names) > 1:
-                trials = {name: [folders[model] for model in pools[name].models.values()] for name in names}
-                names = [self._best(trials, device)]
-            chosen |= {*pools[names[0]].models.values(), *pools[names[0]].copies}
-        self._folders = {name: folder for name, folder in folders.items() if name in chosen}
+        pools = find_pools(folders)
+        self._trials = {key: len(names) for key, names in rivals(pools).items()}
+        self._settings = {
+            model: setting(pool, [*pools.values()], ignoring="flops")
+            for pool in pools.values()
+            for model in pool.models.values()
+        }
+        contested = [pool for pool in pools.values() if self._trials[pool.arm, pool.budget] > 1]
+        try:
+            ranking = rank({model: folders[model] for pool in contested for model in pool.models.values()}, device)
+        except HchunkError as error:
+            raise HchunkError(f"--report chooses among an arm's settings on the validation split. {error}") from error
+        winners = [(row["arm"], row["budget"]) for row in ranking if row["rank"] == 1]
+        if tied := next((arm for arm, budget in winners if winners.count((arm, budget)) > 1), None):
+            raise HchunkError(f"--report cannot choose among the settings of {tied}: their validation texts differ.")
+        self._chosen_on = {row["text"] for row in ranking}
+        losers = {model for row in ranking if row["rank"] > 1 for model in row["models"]}
+        self._folders = {name: folder for name, folder in folders.items() if name in self._settings.keys() - losers}
         return self._folders
 
     def write(self, results: dict[str, Any], tallies: dict[str, Tally], windows: Windows, text: Text) -> dict[str, Any]:
@@ -93,27 +100,9 @@ class Report:
         write_report(self.out, results, series, ids, windows.documents.sizes, by_document)
         return results
 
-    def _best(self, trials: dict[str, list[Path]], device: torch.device) -> str:
-        scores, texts = {}, set[str]()
-        for name, folders in trials.items():
-            log.info("Scoring %s on the validation split", name)
-            configs = {folder: read_model_config(folder) for folder in folders}
-            try:
-                origins = {folder: config.origin for folder, config in configs.items()}
-                windows, _ = held_out(origins, configs[folders[0]].context, "validation", [])
-            except HchunkError as error:
-                raise HchunkError(f"--report chooses among {', '.join(trials)} on validation text. {error}") from error
-            if len(texts := texts | {windows.hash}) > 1:
-                raise HchunkError(f"--report cannot choose among {', '.join(trials)}: their validation texts differ.")
-            found = (kept(folder, windows) or tally(load_model(folder, device), windows) for folder in folders)
-            scores[name] = float(np.mean([each.bits_per_byte for each in found]))
-        self._chosen_on |= texts
-        return min(scores, key=scores.__getitem__)
-
     def _point(self, name: str, pools: dict[str, Pool], estimates: Estimates) -> dict[str, Any]:
         pool = pools[name]
         origins = [read_model_config(self._folders[model]).origin for model in pool.models.values()]
-        varied = setting(pool, [*pools.values()], ignoring="flops")
         return {
             "name": name,
             "budget": pool.budget,
@@ -121,7 +110,7 @@ class Report:
             "bits_per_byte": estimates.value(name),
             "seeds": sorted(pool.models),
             "trials": self._trials[pool.arm, pool.budget],
-            "setting": varied,
+            "setting": self._settings[next(iter(pool.models.values()))],
         }
 
     def _warnings(self, general: list[str], points: dict[str, list[dict[str, Any]]], windows: Windows) -> list[str]:
@@ -132,7 +121,7 @@ class Report:
             if len(set(trials.values())) > 1:
                 counts = ", ".join(f"{arm} {count}" for arm, count in trials.items())
                 warnings.append(f"At {budget:.3g} FLOPs, the arms had unequal numbers of trials: {counts}.")
-        if windows.hash in self._chosen_on:
+        if windows.hash.startswith(tuple(self._chosen_on)):
             warnings.append(
                 "Settings were chosen on the text that is scored here, which flatters them. Publish the test split's."
             )

@@ -1,5 +1,6 @@
 """Decides whether a run may write to a folder, and keeps other runs out while it does."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from hchunk.training.planning import Plan
 
 RESULTS = "results.json"
 UNFINISHED = "unfinished.json"
+SWEEP = "sweep.json"
 MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers"], True),
     "curve": {"points"},
@@ -44,9 +46,16 @@ def holds_run(out: Path) -> bool:
     return (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / "config.yaml").exists())
 
 
+def runs_in(folder: Path) -> list[Path]:
+    """With numbers in their order, so that seed=2 comes before seed=10."""
+    runs = (each for each in folder.glob("*/") if holds_run(each))
+    return sorted(runs, key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(20), run.name))
+
+
 def run_of(model: Path) -> Path | None:
+    """The folder to leave out of a model's corpus: its run's, or the whole sweep's."""
     run = model.resolve().parent
-    return run if holds_run(run) else None
+    return None if not holds_run(run) else run.parent if (run.parent / SWEEP).exists() else run
 
 
 def is_finished(out: Path) -> bool:
@@ -54,18 +63,19 @@ def is_finished(out: Path) -> bool:
 
 
 @contextmanager
-def claimed(out: Path, plan: Plan) -> Iterator[None]:
-    """A finished run that has every arm of the plan is left as it is."""
+def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
+    """A finished run that has every arm of the plan is left as it is. `patience` is the seconds to wait for another."""
     out.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
+        lock = FileLock(out / ".lock").acquire(timeout=patience)
     except Timeout:
         raise HchunkError(f"{out}: another run is training in this folder.") from None
     with lock:
         try:
             _begin(out, plan)
             yield
-            (out / UNFINISHED).unlink(missing_ok=True)
+            if all(is_model(out / name) for name in plan.arms):
+                (out / UNFINISHED).unlink(missing_ok=True)
         finally:
             (out / ".lock").unlink(missing_ok=True)
 
@@ -73,7 +83,7 @@ def claimed(out: Path, plan: Plan) -> Iterator[None]:
 def _begin(out: Path, plan: Plan) -> None:
     check_usable(out)
     wanted = identity(plan.config, plan.corpus.hash)
-    stored = _stored(out) if holds_run(out) else wanted | {"arms": {}}
+    stored = stored_identity(out) if holds_run(out) else wanted | {"arms": {}}
     if is_finished(out) or any(_has_work(each) for each in out.iterdir() if each.is_dir()):
         _check_same(out, stored, wanted)
     if is_finished(out) and all(name in stored["arms"] and is_model(out / name) for name in plan.arms):
@@ -95,7 +105,7 @@ def _binds(folder: Path, still_wanted: bool) -> bool:
     return _has_work(folder) or (still_wanted and not checkpoints(folder))
 
 
-def _stored(out: Path) -> dict[str, Any]:
+def stored_identity(out: Path) -> dict[str, Any]:
     """Read as a config, so that keys which an earlier release lacked take their defaults."""
     if is_finished(out):
         corpus = read_json(out / RESULTS).get("corpus")

@@ -30,6 +30,33 @@ def train(
 
 
 @app.command()
+def sweep(
+    config: Config,
+    out: Annotated[Path, Option(help="The sweep's folder. A sweep in it is resumed, or gains the new points.")],
+    grid: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=A,B,C]...", help="Such as seed=0,1,2. A key with one value is a plain override."),
+    ] = None,
+    trials: Annotated[
+        Path | None, Option(metavar="FILE", help="A YAML list of mappings of keys, each tried with the whole grid.")
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(help="The most runs at once. On a CPU, that many run side by side, with one thread each.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a run for each point of a grid, one on each free GPU, and rank them on the validation split."""
+    with terminal.session():
+        summary = hchunk.sweep(config, grid or (), out=out, trials=trials, jobs=jobs)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        terminal.show_sweep(summary, out)
+    if any(point["error"] is not None for point in summary["points"]):
+        raise SystemExit(1)
+
+
+@app.command()
 def plan(config: Config, overrides: Overrides = None, as_json: Json = False) -> None:
     """Show sizes, FLOPs per byte, steps and epochs, with no training."""
     with terminal.session():

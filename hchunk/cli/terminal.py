@@ -1,6 +1,7 @@
 """Results on standard output; progress and mistakes on standard error."""
 
 import logging
+import shlex
 import sys
 import textwrap
 import time
@@ -17,6 +18,7 @@ from rich.table import Table
 from hchunk.errors import HchunkError
 from hchunk.report.loss_tables import loss_tables
 from hchunk.report.scaling_tables import findings, sheets
+from hchunk.report.sweep_tables import ranking_sheet
 from hchunk.report.tables import (
     Breakdown,
     breakdowns,
@@ -31,6 +33,7 @@ from hchunk.report.tables import (
 from hchunk.report.text import printable
 
 SECONDS_BETWEEN_LINES = 10
+TEXT_COLUMNS = ("setting",)
 
 
 def console(*, stderr: bool = False, width: int | None = None) -> Console:
@@ -100,7 +103,7 @@ def show_table(rows: list[list[str]]) -> None:
         return
     grid = Table(box=box.SIMPLE_HEAD)
     for number, title in enumerate(rows[0]):
-        grid.add_column(printable(title), justify="right" if number else "left")
+        grid.add_column(printable(title), justify="right" if number and title not in TEXT_COLUMNS else "left")
     for row in rows[1:]:
         grid.add_row(*map(printable, row))
     console(width=10_000).print(grid)  # Never squeezed, which would cut digits off.
@@ -132,6 +135,22 @@ def show_report(results: dict[str, Any], out: Path) -> None:
     show_breakdowns([*tables, *breakdowns(shown), *loss_tables(shown)])
     show_lines([f"Scored on {results['scaling']['text']}.", *findings(results)], results["warnings"])
     print(f"\nReport: {printable(str(out / 'index.html'))}")
+
+
+def show_sweep(summary: dict[str, Any], out: Path) -> None:
+    if summary["ranking"]:
+        show_breakdowns([ranking_sheet(summary["ranking"], models=False).shown()])
+    failed = [f"Failed: {each['folder']}. {each['error']}" for each in summary["points"] if each["error"] is not None]
+    report = summary["report"]
+    show_lines([*(findings(report) if report else ()), *failed], summary["warnings"])
+    if report:
+        lines = [
+            f"\nReport, on the validation split: {out / 'report' / 'index.html'}",
+            "A sweep never scores a test split.",
+        ]
+        show_lines(
+            [*lines, f"To score just the best settings on it: hchunk eval {shlex.quote(str(out))} --report DIR"], []
+        )
 
 
 def show_run(results: dict[str, Any], out: Path) -> None:

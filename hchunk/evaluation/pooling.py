@@ -57,6 +57,11 @@ class Estimates:
             terms = [np.sum(terms, axis=0)]
         return math.hypot(*(student_t(0.975, len(each) - 1) * each.std(ddof=1) / len(each) ** 0.5 for each in terms))
 
+    def seed_error(self, weights: Mapping[str, float]) -> float:
+        """The standard error of the weighted sum over seeds, were no two pools alike in their luck."""
+        terms = [weight * self.by_seed(name) for name, weight in weights.items()]
+        return math.hypot(*(each.std(ddof=1) / len(each) ** 0.5 for each in terms))
+
     @cached_property
     def _widening(self) -> float | None:
         return widening(self._sizes, self._cluster)

@@ -135,7 +135,8 @@ def _gap(value: float, fitted: dict[Series, Floats], measured: dict[str, float])
     sample, seeds = estimates.over_sample(weights), estimates.over_seeds(weights)
     if seeds is not None:
         # Points that miss their curves by more than their seeds explain show that the curve's form is off.
-        runs, covers = max(seeds, 1.96 * scatter), SAMPLE_AND_SEEDS
+        # And the curves of a few seeds meet somewhere by chance, where their spread alone would pinch the band shut.
+        runs, covers = max(seeds, 1.96 * scatter, 1.96 * estimates.seed_error(weights)), SAMPLE_AND_SEEDS
     elif freedom := min(series.curve.freedom for series in fitted):
         runs, covers = student_t(0.975, freedom) * scatter, SAMPLE_AND_SCATTER
     else:

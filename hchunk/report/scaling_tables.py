@@ -59,6 +59,15 @@ def _scores(results: dict[str, Any]) -> Sheet:
         for arm, points in results["scaling"]["points"].items()
         for point in points
     ]
+    # A model that hchunk did not train has no known compute.
+    points = [
+        results["arms"][point["name"]].get("models", [point["name"]])
+        for own in results["scaling"]["points"].values()
+        for point in own
+    ]
+    placed = {model for models in points for model in models}
+    others = {name: arm for name, arm in results["arms"].items() if name not in placed and "models" not in arm}
+    rows += [[name, None, None, arm["bits_per_byte"], None, None, None, ""] for name, arm in others.items()]
     note = "Means over seeds, with their standard deviation. Of several trials, this is the best on validation."
     return Sheet("Scores", columns, rows, note)
 
@@ -176,13 +185,18 @@ def _crossing(pair: dict[str, Any]) -> str:
     if found["at"] is None:
         start, end = map(amount, found["searched"])
         doubt = (
-            f"does not rule one out from {amount(found['low'])} on" if found["low"] else "rules out a later one there"
+            f"does not rule one out from {amount(found['low'])} on"
+            if found["low"]
+            else "rules one out past the measured points, if the curves keep their form"
         )
         return (
             f"Crossover in {unit}: none in sight. {ahead}'s curve stays below {behind}'s from {start} to {end}. "
             f"The 95% interval {doubt}; it {covers}."
         )
-    guess = " That is an extrapolation, true only if the curves keep their form." * found["extrapolated"]
+    guess = (
+        " That is an extrapolation: it and its interval hold only if the curves keep their form."
+        * found["extrapolated"]
+    )
     where = f"{amount(found['at'])} ({_span(found)}; it {covers})"
     return f"Crossover in {unit}: {ahead} overtakes {behind} at {where}.{guess}"
 
