@@ -56,8 +56,12 @@ def test_an_untrained_arm_is_held_to_its_rate(config, key):
 
 def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):
     reader, word = random_reader(64, **arm_keys("T", 0, tokenizer={})), max(TINY_BPE.pieces, key=len)
-    # A step takes one second at a window's start, and three at its end.
-    monkeypatch.setattr(generation, "_seconds", lambda _, rows, steps: steps * (1 if rows.shape[1] == steps else 3))
+
+    def seconds(_, rows, cache):
+        """A step takes one second at a window's start, and three at its end."""
+        return rows.shape[1] * (1 if cache[reader.network.stage].max() == 1 else 3)
+
+    monkeypatch.setattr(generation, "_seconds", seconds)
     assert generation.time_generation(reader, [word] * 9, "float32") == {
         "generated_per_second_1": len(word) / 2,
         "generated_per_second_32": 32 * len(word) / 2,

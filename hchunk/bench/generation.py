@@ -20,17 +20,22 @@ STEPS = 48
 
 def time_generation(reader: Reader, windows: list[bytes], precision: str) -> dict[str, float]:
     """Each step draws a unit, and then reads the text's own: an untrained model's would not chunk as text does."""
-    ids = np.concatenate(reader.tokenizer.encode(windows))
+    ids, random = np.concatenate(reader.tokenizer.encode(windows)), np.random.default_rng(0)
     length = max(1, round(reader.network.context * len(ids) / sum(map(len, windows))))
-    steps, random, figures = min(STEPS, -(-length // 4)), np.random.default_rng(0), {}
+    steps, figures = min(STEPS, -(-length // 4)), {}
+
+    def passages(size: int, length: int) -> Ids:
+        return ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(length), mode="wrap")
+
     with generating(reader, precision):
         for size in BATCHES:
-            rounds: list[tuple[int, float, float]] = []
-            deadline = time.perf_counter() + SECONDS
-            while len(rounds) < 2 or time.perf_counter() < deadline:
-                rows = ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(length), mode="wrap")
-                early, late = (_seconds(reader, each, steps) for each in (rows[:, -steps:], rows))
-                rounds.append((int(reader.tokenizer.sizes[rows[:, -steps:]].sum()), early, late))
+            caches = [Cache.empty(size, reader.device) for _ in range(2)]
+            for cache, read in zip(caches, (0, length - steps), strict=True):
+                prefill(reader, list(passages(size, read)), cache)
+            rounds: list[list[float]] = []
+            while len(rounds) < 2 or sum(early + late for _, early, late in rounds[1:]) < SECONDS:
+                rows = passages(size, steps)
+                rounds.append([reader.tokenizer.sizes[rows].sum(), *(_seconds(reader, rows, each) for each in caches)])
             written, early, late = np.sum(rounds[1:], axis=0).tolist()
             # Attention's cost grows in a straight line, so the two ends give the mean over a window.
             figures[f"generated_per_second_{size}"] = 2 * written / (early + late)
@@ -38,12 +43,12 @@ def time_generation(reader: Reader, windows: list[bytes], precision: str) -> dic
     return figures
 
 
-def _seconds(reader: Reader, rows: Ids, steps: int) -> float:
-    """Of the rows' last units, one at a time."""
-    cache, settings, draws = Cache.empty(len(rows), reader.device), Settings(max_bytes=steps), [0.5] * len(rows)
-    choose(prefill(reader, list(rows[:, :-steps]), cache), draws, settings)  # Choosing waits for the device.
+def _seconds(reader: Reader, rows: Ids, cache: Cache) -> float:
+    """Of reading the rows one unit at a time, after what the cache holds."""
+    cache, settings, draws = cache.copy(list(range(len(rows)))), Settings(max_bytes=0), [0.5] * len(rows)
+    cache.rows.tolist()  # Waits for the device, as each `choose` does.
     started = time.perf_counter()
-    for units in rows[:, -steps:].T.tolist():
+    for units in rows.T.tolist():
         logits, _ = reader.network.advance(torch.tensor(units, device=reader.device), cache)
         choose(logits, draws, settings)
     return time.perf_counter() - started

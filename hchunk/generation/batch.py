@@ -1,7 +1,7 @@
 """Carries several prompts on at once, one unit a step."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -99,7 +99,9 @@ class Batch:
 @contextmanager
 def generating(reader: Reader, precision: str) -> Iterator[None]:
     advice = "Try a smaller batch_size, or --device cpu.", "HCHUNK_KERNELS=reference in the environment"
-    with inference(reader, precision), explaining_failures("Generating", *advice):
+    # Inference mode makes each of a step's many small operations cheaper, but autocast then keeps no cast weights.
+    mode = torch.inference_mode() if precision == "float32" else nullcontext()
+    with inference(reader, precision), explaining_failures("Generating", *advice), mode:
         yield
 
 

@@ -20,7 +20,9 @@ class Continuation:
     def settled(self) -> int:
         """How much of the text cannot turn out to belong to a stop string."""
         stops = () if self.done else self.settings.stop
-        begun = (size for stop in stops for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
+        begun = (
+            size for stop in stops for size in range(1, len(stop))[: len(self.text)] if self.text.endswith(stop[:size])
+        )
         return len(self.text) - max(begun, default=0)
 
     def add(self, unit: bytes, stages: int) -> None:

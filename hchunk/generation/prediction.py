@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hchunk.data.windows import cut
-from hchunk.evaluation.scoring import Floats
+from hchunk.evaluation.scoring import Floats, batch_bytes
 from hchunk.generation.covers import Cover, covers
 from hchunk.generation.sampling import check_finite
 from hchunk.models.cache import Cache
@@ -16,7 +16,6 @@ from hchunk.models.folder import Reader
 from hchunk.models.sequences import pack
 from hchunk.tokenizers import Ids
 
-POSITIONS_AT_ONCE = 2**14
 # Each has its own copy of the cache, and a run of spaces can have a hundred covers.
 COVERS_AT_ONCE = 16
 
@@ -29,7 +28,7 @@ def window(text: bytes, context: int) -> bytes:
 
 def prefill(reader: Reader, rows: Sequence[Ids], cache: Cache) -> Tensor:
     """Starts the cache's rows anew from these ids, in parallel passes. -> [B, vocabulary], the next unit's logits"""
-    count = max(1, POSITIONS_AT_ONCE // (1 + max(map(len, rows))))
+    count = max(1, batch_bytes(reader) // (1 + max(map(len, rows))))
     parts = torch.arange(len(rows), device=reader.device).split(count)
     packed = (pack(rows[at : at + count], read_last=True).to(reader.device) for at in range(0, len(rows), count))
     return torch.cat([reader.network.prefill(ids, cache.part(part)) for ids, part in zip(packed, parts, strict=True)])

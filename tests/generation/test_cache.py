@@ -61,6 +61,18 @@ def test_cached_logits_and_chunks_equal_the_full_forward_pass(arm):
     assert not reader.arm.layout.stages or (stages != stages[0]).any(), "the rows should chunk differently"
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_steps_carry_on_from_a_prompt_that_the_triton_kernels_read(monkeypatch):
+    pytest.importorskip("triton")
+    network, ids = random_reader(**arm_keys("m", 1, pooling="max")).network, np.arange(97, 107)
+    with torch.inference_mode():
+        expected, cache = network(pack([ids], read_last=True)).logits[-1], Cache.empty(1, torch.device("cpu"))
+        monkeypatch.setenv("HCHUNK_KERNELS", "triton")
+        network.prefill(pack([ids[:-2]], read_last=True), cache)
+        *_, (logits, _) = (network.advance(unit[None], cache) for unit in torch.tensor(ids[-2:]))
+    torch.testing.assert_close(logits[0], expected, rtol=1e-4, atol=2e-4)
+
+
 @pytest.mark.gpu
 def test_the_cache_is_right_on_a_gpu():
     reader = random_reader(**MIXED)

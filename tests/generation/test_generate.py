@@ -35,7 +35,7 @@ def last_logits(model, ids):
 
 @pytest.mark.parametrize("arm", ["bytes", "hnet"])
 def test_greedy_bytes_are_those_of_a_full_pass_for_each_byte_also_past_the_context(arm, monkeypatch):
-    monkeypatch.setattr(prediction, "POSITIONS_AT_ONCE", 70)
+    monkeypatch.setattr(prediction, "batch_bytes", lambda _: 70)
     model = model_of(arm)
     for prompt, new in zip(PROMPTS[::2], model.generate(PROMPTS, 40, temperature=0)[::2], strict=True):
         assert len(new) == 40
@@ -152,9 +152,9 @@ def test_the_command_prints_what_python_gives(run, arm):
 
 @pytest.mark.parametrize("folder", ["format-1/bpe", "format-2/hnet"])
 def test_a_stored_models_noise_is_escaped_unless_it_is_asked_for_raw(folder):
-    arguments = STORED / folder, os.fsdecode(b"caf\xe9"), "--temperature", 99, "--seed", 0, "--max-bytes", 99
+    arguments = STORED / folder, os.fsdecode(b"caf\xe9"), "--temperature", 99, "--seed", 0, "--max-bytes", 40
     raw = command(*arguments, "--raw").stdout_bytes
-    assert raw == hchunk.load(STORED / folder).generate(b"caf\xe9", 99, temperature=99, seed=0)
+    assert raw == hchunk.load(STORED / folder).generate(b"caf\xe9", 40, temperature=99, seed=0)
     control = "[\x00-\x08\x0b-\x1f\x7f]"
     assert re.search(control.encode(), raw)
     assert not re.search(control, command(*arguments).stdout_bytes.decode())
