@@ -70,6 +70,18 @@ def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):
     }
 
 
+def test_a_batch_too_large_to_generate_costs_only_its_own_figures(monkeypatch, caplog):
+    def rounds(reader, ids, size, length):
+        if size > 1:
+            raise torch.OutOfMemoryError
+        return [8, 1, 1]
+
+    monkeypatch.setattr(generation, "_rounds", rounds)
+    figures = generation.time_generation(random_reader(**arm_keys("C", 0)), [b"text"], "float32")
+    assert figures == {"generated_per_second_1": 8, "generation_late_over_early_1": 1}
+    assert "batch 32" in caplog.text
+
+
 @pytest.mark.parametrize("fault", [lambda x: x * torch.nan, lambda x: x.detach() + 1.01 * (x - x.detach())])
 def test_a_kernel_with_a_wrong_result_or_gradient_is_not_timed(fault, monkeypatch):
     monkeypatch.setattr(operations, "uses_triton", lambda device: True)

@@ -1,5 +1,6 @@
 """Generation by one arm, at the start of a window and at its end."""
 
+import logging
 import time
 
 import numpy as np
@@ -13,34 +14,46 @@ from hchunk.models.cache import Cache
 from hchunk.models.folder import Reader
 from hchunk.tokenizers import Ids
 
+log = logging.getLogger("hchunk")
+
 BATCHES = 1, 32
+LONGEST = 8192  # bytes of a window
 SECONDS = 2.0  # for each batch size, after one round of warming up
 STEPS = 48
 
 
 def time_generation(reader: Reader, windows: list[bytes], precision: str) -> dict[str, float]:
     """Each step draws a unit, and then reads the text's own: an untrained model's would not chunk as text does."""
-    ids, random = np.concatenate(reader.tokenizer.encode(windows)), np.random.default_rng(0)
-    length = max(1, round(reader.network.context * len(ids) / sum(map(len, windows))))
-    steps, figures = min(STEPS, -(-length // 4)), {}
-
-    def passages(size: int, length: int) -> Ids:
-        return ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(length), mode="wrap")
-
+    ids, figures = np.concatenate(reader.tokenizer.encode(windows)), {}
+    length = max(1, round(min(reader.network.context, LONGEST) * len(ids) / sum(map(len, windows))))
     with generating(reader, precision):
         for size in BATCHES:
-            caches = [Cache.empty(size, reader.device) for _ in range(2)]
-            for cache, read in zip(caches, (0, length - steps), strict=True):
-                prefill(reader, list(passages(size, read)), cache)
-            rounds: list[list[float]] = []
-            while len(rounds) < 2 or sum(early + late for _, early, late in rounds[1:]) < SECONDS:
-                rows = passages(size, steps)
-                rounds.append([reader.tokenizer.sizes[rows].sum(), *(_seconds(reader, rows, each) for each in caches)])
-            written, early, late = np.sum(rounds[1:], axis=0).tolist()
+            try:
+                written, early, late = _rounds(reader, ids, size, length)
+            except torch.OutOfMemoryError:
+                log.warning("Generation at batch %d does not fit in memory, and is left out.", size)
+                continue
             # Attention's cost grows in a straight line, so the two ends give the mean over a window.
             figures[f"generated_per_second_{size}"] = 2 * written / (early + late)
             figures[f"generation_late_over_early_{size}"] = late / early
     return figures
+
+
+def _rounds(reader: Reader, ids: Ids, size: int, length: int) -> list[float]:
+    """The bytes of some passages, and their seconds at the start and at the end of `length` units."""
+    steps, random = min(STEPS, -(-length // 4)), np.random.default_rng(0)
+
+    def passages(units: int) -> Ids:
+        return ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(units), mode="wrap")
+
+    caches = [Cache.empty(size, reader.device) for _ in range(2)]
+    for cache, read in zip(caches, (0, length - steps), strict=True):
+        prefill(reader, list(passages(read)), cache)
+    rounds: list[list[float]] = []
+    while len(rounds) < 2 or sum(early + late for _, early, late in rounds[1:]) < SECONDS:
+        rows = passages(steps)
+        rounds.append([reader.tokenizer.sizes[rows].sum(), *(_seconds(reader, rows, cache) for cache in caches)])
+    return np.sum(rounds[1:], axis=0).tolist()
 
 
 def _seconds(reader: Reader, rows: Ids, cache: Cache) -> float:

@@ -94,6 +94,15 @@ def test_healing_draws_each_text_as_often_as_the_model_believes_it(oracle):
     assert {text: count / 400 for text, count in drawn.items()} == pytest.approx(shares, abs=0.06)
 
 
+@pytest.mark.parametrize("oracle", ["bpe", "lines"], indirect=True)
+def test_a_stream_marks_the_tokens_that_start_after_the_prompt(oracle):
+    text = b"%b   %b\n\n%b" % (A, B, C)
+    (starts,) = oracle.boundaries(text)
+    for at in range(len(A) + 3, len(text)):
+        expected = "".join("¦" * (place in starts) + chr(text[place]) for place in range(at, len(text)))
+        assert "".join(oracle.stream(text[:at], stop=".", marks=True)) == expected
+
+
 def spellings(text, pieces):
     """Every sequence of tokens whose last is the first to reach past the text's end."""
     for token, piece in enumerate(pieces):
