@@ -1,6 +1,7 @@
 """Train an H-Net against a BPE Transformer at matched FLOPs, and compare them in bits per byte.
 
-The names in `__all__` are the public interface. Every submodule is private, and may change.
+The names in `__all__` are the public interface. So are those of `hchunk.nn` and `hchunk.harness`. Every other
+submodule is private, and may change.
 """
 
 import importlib
@@ -54,4 +55,6 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `hchunk --help` should not wait for it.
     if name in _MODULES:
         return getattr(importlib.import_module(f"hchunk.{_MODULES[name]}"), name)
+    if name == "nn":
+        return importlib.import_module("hchunk.nn")
     raise AttributeError(f"module 'hchunk' has no attribute {name!r}")

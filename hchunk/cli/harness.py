@@ -15,7 +15,7 @@ app = typer.Typer()
 def harness(
     model: Annotated[str, Argument(help="A model folder, or OWNER/NAME on the Hub.")],
     arguments: Annotated[
-        list[str], Argument(metavar="--tasks TASKS ...", help="Any options of `lm-eval run`, but for the model's.")
+        list[str], Argument(metavar="OPTION", help="Those of `lm-eval run`, such as --tasks hellaswag --limit 100.")
     ],
     device: Device = "auto",
     precision: Precision = "float32",

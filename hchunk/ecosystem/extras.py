@@ -11,6 +11,7 @@ from hchunk.errors import HchunkError
 
 
 def require(module: str, extra: str) -> Any:
+    _import_their_kernels()
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -18,12 +19,16 @@ def require(module: str, extra: str) -> Any:
 
 
 def import_transformers() -> Any:
-    """It imports another project's `kernels`, which ours would hide where a checkout is on the path, as for eval.py."""
-    path, checkout = sys.path, Path(hchunk.kernels.__file__).resolve().parents[1]
-    sys.path = [each for each in path if Path(each).resolve() != checkout]
-    try:
-        with suppress(ImportError):
-            importlib.import_module("kernels")
-    finally:
-        sys.path = path
     return require("transformers", "hf")
+
+
+def _import_their_kernels() -> None:
+    """transformers imports another project's `kernels`. Ours hides it when a checkout is on the path."""
+    path, checkout = sys.path, Path(hchunk.kernels.__file__).resolve().parents[1]
+    if len(others := [each for each in path if Path(each).resolve() != checkout]) < len(path):
+        sys.path = others
+        try:
+            with suppress(ImportError):
+                importlib.import_module("kernels")
+        finally:
+            sys.path = path

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hchunk.errors import HchunkError
-from hchunk.files import PathLike, read_json
+from hchunk.files import MOST_JSON_BYTES, PathLike, read_bounded, read_json
 from hchunk.models.folder import arms_in, is_model
 from hchunk.tokenizers.sources import local
 
@@ -85,8 +85,9 @@ def hub_models(source: str, *, only_one: bool = False) -> dict[str, Path] | None
         try:
             read_json(folder / "config.json")
         except HchunkError as error:
-            other = "" if "Upgrade" in str(error) else f" To score a transformers model: hchunk eval hf:{name}"
-            raise HchunkError(f"{name}: {str(error).removeprefix(f'{folder}{os.sep}')}{other}") from error
+            if b'"model_type"' in read_bounded(folder / "config.json", MOST_JSON_BYTES):
+                raise HchunkError(f"{name}: is a transformers model. To score it: hchunk eval hf:{name}") from error
+            raise
     if only_one and source not in folders:
         raise HchunkError(f"{source}: not a model. Name one of its models: {', '.join(folders)}.")
     inside = [each.relative_to(root) / file for each in folders.values() for file in _MODEL_FILES]

@@ -231,6 +231,7 @@ def _network(config: Any, weights: list[Path]) -> Any:
             state_dict=tensors,
             dtype=torch.float32,
             attn_implementation="eager",
+            use_kernels=False,  # Else it fetches kernels from the Hub, and runs them.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

@@ -26,8 +26,7 @@ def tasks(tmp_path, monkeypatch):
     monkeypatch.setattr(lm_eval.tasks, "TaskManager", partial(lm_eval.tasks.TaskManager, include_defaults=False))
     monkeypatch.setattr("torch.utils.collect_env.get_pretty_env_info", str)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    for name in ("TOKENIZERS_PARALLELISM", "HF_XET_HIGH_PERFORMANCE"):  # The harness sets these for good.
-        monkeypatch.setenv(name, "false")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # Else the harness would set it for all later tests.
     (tmp_path / "questions.jsonl").write_text("".join(json.dumps(each) + "\n" for each in QUESTIONS))
     write_jsonl(tmp_path / "documents.jsonl", DOCUMENTS)
     kinds = {

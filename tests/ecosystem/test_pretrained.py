@@ -12,6 +12,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.data.windows import pieces
 from hchunk.ecosystem.extras import import_transformers
+from hchunk.ecosystem.pretrained import Pretrained
 from tests.ecosystem.conftest import STORED
 from tests.helpers import AWKWARD, prose, write_jsonl
 from tests.test_cli import cli
@@ -162,6 +163,7 @@ def test_no_code_of_the_model_s_is_run_and_no_pickle_is_opened(hub, tiny, folder
     edit(folder / "config.json", transformers_weights="adapter_model.bin", **keys)
     assert score(folder, "the", tmp_path)[0] == score(tiny[0], "the", tmp_path)[0]
     assert not hub.requests
+    assert not Pretrained.open(f"hf:{folder}").load(torch.device("cpu")).network.use_kernels
 
     (folder / "model.safetensors").unlink()
     with pytest.raises(HchunkError, match=r"no safetensors file model\.safetensors"):

@@ -80,3 +80,10 @@ def test_only_a_card_that_nobody_edited_is_brought_up_to_date(stored, edit, capl
     assert edited.read_bytes() == mine
     assert "something new" in untouched.read_text()
     assert f"{edited} has been edited" in caplog.text
+
+
+def test_a_run_writes_its_cards(run):
+    for name, arm in json.loads((run / "results.json").read_text())["arms"].items():
+        card = ModelCard.load(run / name / "README.md")
+        assert card.data.eval_results[0].metric_value == round(arm["bits_per_byte"], 4)
+        assert str(run.parent) not in card.content
