@@ -18,7 +18,7 @@ app = typer.Typer()
 
 @app.command()
 def generate(
-    model: Annotated[str, Argument(help="A model folder, such as runs/first/hnet.")],
+    model: Annotated[str, Argument(help="A model folder, such as runs/first/hnet, or OWNER/NAME on the Hub.")],
     prompt: Annotated[str, Argument(help='The text to carry on, which can be "". A - reads standard input.')],
     max_bytes: Annotated[int, Option(help="The most new bytes.")] = 200,
     temperature: Annotated[float, Option(help="0 takes the likeliest byte or token every time.")] = 1.0,
