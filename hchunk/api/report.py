@@ -1,7 +1,8 @@
 """`hchunk eval --report`: chooses each arm's best setting for each budget, and says how the arms scale."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class Report:
     _folders: dict[str, Path] = field(default_factory=dict)
     _trials: dict[tuple[str, float], int] = field(default_factory=dict)
     _settings: dict[str, str] = field(default_factory=dict)  # by model
+    _doubts: list[str] = field(default_factory=list)
     _chosen_on: set[str] = field(default_factory=set)  # the hashes of validation texts
 
     def __post_init__(self) -> None:
@@ -70,6 +72,7 @@ class Report:
         winners = [(row["arm"], row["budget"]) for row in ranking if row["rank"] == 1]
         if tied := next((arm for arm, budget in winners if winners.count((arm, budget)) > 1), None):
             raise HchunkError(f"--report cannot choose among the settings of {tied}: their validation texts differ.")
+        self._doubts = list(_about_seeds(ranking))
         self._chosen_on = {row["text"] for row in ranking}
         losers = {model for row in ranking if row["rank"] > 1 for model in row["models"]}
         self._folders = {name: folder for name, folder in folders.items() if name in self._settings.keys() - losers}
@@ -125,7 +128,17 @@ class Report:
             warnings.append(
                 "Settings were chosen on the text that is scored here, which flatters them. Publish the test split's."
             )
-        return warnings
+        return warnings + self._doubts
+
+
+def _about_seeds(ranking: list[dict[str, Any]]) -> Iterator[str]:
+    for (arm, budget), rows in groupby(ranking, lambda row: (row["arm"], row["budget"])):
+        best, *others = (len(row["seeds"]) for row in rows)
+        if best < max(others):
+            yield (
+                f"At {budget:.3g} FLOPs, {arm}'s best setting had fewer seeds than another ({best} to {max(others)}), "
+                "so luck may have chosen it. Give it the other seeds."
+            )
 
 
 def _series(points: dict[str, list[dict[str, Any]]], measure: str, estimates: Estimates) -> list[Series]:

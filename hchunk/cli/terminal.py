@@ -25,6 +25,7 @@ from hchunk.report.tables import (
     by_pool,
     corpus_table,
     mixture_table,
+    run_verdicts,
     seeds_table,
     size,
     table,
@@ -121,12 +122,12 @@ def show_breakdowns(tables: Iterable[Breakdown]) -> None:
 
 
 def show_results(results: dict[str, Any]) -> None:
-    results, seeds = by_pool(results), seeds_table(results)
+    results, seeds, alone = by_pool(results), seeds_table(results), run_verdicts(results)
     show_table(table(results["arms"]))
     show_table(seeds)
     show_table(mixture_table(results))
     show_breakdowns([*breakdowns(results), *loss_tables(results)])
-    show_lines(verdicts(results), results["warnings"])
+    show_lines(verdicts(results) + (alone and ["\nEach run alone:", *alone]), results["warnings"])
 
 
 def show_report(results: dict[str, Any], out: Path) -> None:

@@ -46,14 +46,14 @@ def _figure(metrics: Metrics, x: str, y: str, **style: Any) -> Figure:
         axes.plot(*points.T, label=name, color=COLOURS[number % len(COLOURS)], markersize=3, **style)
     axes.set(xlabel=LABELS[x], ylabel=LABELS[y])
     axes.set_xlim(left=0)
-    finish(axes)
+    tidy(axes)
+    axes.legend(frameon=False)
     return figure
 
 
-def finish(axes: Axes) -> None:
+def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
 
 
 def svg(figure: Figure) -> bytes:

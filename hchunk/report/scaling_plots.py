@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from hchunk.evaluation.scaling import Series, gap
 from hchunk.evaluation.scoring import Floats
-from hchunk.report.plots import COLOURS, LABELS, finish
+from hchunk.report.plots import COLOURS, LABELS, tidy
 from hchunk.report.scaling_tables import UNITS, amount, fair_pairs
 from hchunk.report.text import printable
 
@@ -67,7 +67,7 @@ def _gaps(results: dict[str, Any], measure: str, series: list[Series]) -> Figure
 
 
 def _start(results: dict[str, Any]) -> tuple[Figure, Axes, dict[str, str]]:
-    figure = Figure(figsize=(5.2, 3.7), layout="constrained")
+    figure = Figure(figsize=(5.2, 4.1), layout="constrained")
     colours = {arm: COLOURS[number % len(COLOURS)] for number, arm in enumerate(results["scaling"]["points"])}
     return figure, figure.subplots(), colours
 
@@ -105,11 +105,19 @@ def _end(figure: Figure, results: dict[str, Any], measure: str, series: list[Ser
         name = f"crossover{whose}: {amount(each['at'])}" + " (extrapolated)" * each["extrapolated"]
         axes.axvline(each["at"], color="#555e68", linestyle=":", linewidth=1.2, label=name)
         if len(crossovers) == 1:
-            axes.axvspan(each["low"] or left, each["high"] or right, color="#555e68", alpha=0.08, linewidth=0)
+            axes.axvspan(
+                each["low"] or left,
+                each["high"] or right,
+                color="#555e68",
+                alpha=0.08,
+                linewidth=0,
+                label="its 95% interval",
+            )
     axes.set_xlim(left, right)
     decades = np.log10(right / left)
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if decades > 3 else (1, 3) if decades > 1.8 else (1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: amount(value)))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    finish(axes)
+    tidy(axes)
+    figure.legend(loc="outside lower center", ncols=2 if crossovers else 4, frameon=False, fontsize="small")
     return figure

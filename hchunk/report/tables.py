@@ -63,7 +63,7 @@ def by_pool(results: dict[str, Any]) -> dict[str, Any]:
     # Pools of unlike budgets are no fair pair, so they are left to the JSON unless there is no other.
     fair = [pair for pair in paired if pair <= shown and len({arms[name]["budget"] for name in pair & pools}) < 2]
 
-    wanted = fair or [pair for pair in paired if pair <= shown]
+    wanted = set(fair) or {pair for pair in paired if pair <= shown}
 
     def narrowed(part: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -75,6 +75,18 @@ def by_pool(results: dict[str, Any]) -> dict[str, Any]:
     return (
         results | narrowed(results) | {kind: {n: narrowed(each) for n, each in results[kind].items()} for kind in kinds}
     )
+
+
+def run_verdicts(results: dict[str, Any]) -> list[str]:
+    """Those within each run that has a model in a pool."""
+    arms = results["arms"]
+    runs = {model.rpartition("/")[0] for arm in arms.values() for model in arm.get("models", ())}
+    homes = {name: name.rpartition("/")[0] for name, arm in arms.items() if "models" not in arm}
+    return [
+        verdict(each, arms)
+        for each in results["comparisons"]
+        if homes.get(each["a"]) in runs and homes[each["a"]] == homes.get(each["b"])
+    ]
 
 
 def seeds_table(results: dict[str, Any]) -> list[list[str]]:

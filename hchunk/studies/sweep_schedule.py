@@ -62,8 +62,10 @@ class Schedule:
         key = self._running.pop(job.point)
         if trained := job.arm and is_model(job.point.folder / job.arm):
             self._trained[str(key)] = job.point.folder / str(job.arm)
-        if error:
-            self._failed[key if key and not trained else job.point] = error
+        if error and key and not trained:
+            self._failed[key] = f"{job.arm}: {error.removeprefix(f'{job.arm}: ')}"
+        elif error:
+            self._failed[job.point] = error
         elif is_finished(job.point.folder):
             self._waiting.remove(job.point)
 

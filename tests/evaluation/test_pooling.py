@@ -106,12 +106,13 @@ def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, result
     assert rises[0] - rises[1] == pytest.approx(verdict["by"]["noise"]["typos"]["difference"])
 
 
-def test_the_terminal_gives_the_pooled_verdict(seeds):
+def test_the_terminal_leads_with_the_pooled_verdict(seeds):
     shown = cli("eval", seeds / "s0", seeds / "s2", "--data", seeds.parent / "text.jsonl").stdout
-    (verdict,) = (line for line in shown.splitlines() if "95% interval" in line)
+    verdict, *alone = (line for line in shown.splitlines() if "95% interval" in line)
     assert "hnet - bpe" in verdict
     assert verdict.endswith("covers the held-out sample and seeds.")
     assert "seed 2" in shown
+    assert [f"s{seed}/hnet - s{seed}/bpe" in line for seed, line in zip((0, 2), alone, strict=True)] == [True, True]
 
 
 def scored(seeds, *others):

@@ -100,6 +100,15 @@ def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp
     assert bits / results["arms"]["bpe"]["bytes_scored"] == pytest.approx(results["arms"]["bpe"]["bits_per_byte"])
 
 
+def test_a_setting_that_wins_on_fewer_seeds_is_doubted(run, tmp_path, no_figures):
+    shaken = [
+        forged(run, tmp_path / f"s{seed}", seed, shake=0.3, training={"batch_size": 4}) / "bpe" for seed in (0, 1)
+    ]
+    warnings = hchunk.evaluate([*shaken, run / "bpe"], report=tmp_path / "out")["warnings"]
+    assert any("fewer seeds than another (1 to 2)" in each for each in warnings)
+    assert any("chosen on the text that is scored here" in each for each in warnings)
+
+
 def test_text_from_a_pipe_has_its_documents_numbered(run, tmp_path, no_figures):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=["some text"], daemon=True).start()

@@ -157,7 +157,7 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
 
 
 def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config, tmp_path, no_figures):
-    grid, out = [*SMALL[1:], "flops=4e9", "arms.hnet=null"], tmp_path / "out"
+    grid, out = [*SMALL[1:], "flops=3e9", "arms.hnet=null"], tmp_path / "out"
     command = ["sweep", config, *grid, "--out", out, "--jobs", "1"]
     script = "import sys; from hchunk import cli; cli.terminal.SECONDS_BETWEEN_LINES = 0; cli.main(sys.argv[1:])"
     with subprocess.Popen([sys.executable, "-c", script, *command], stderr=subprocess.PIPE, text=True) as process:
