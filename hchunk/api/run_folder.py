@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from hchunk.config import Config
 from hchunk.config_file import read_config, to_yaml, validate
@@ -62,15 +62,19 @@ def is_finished(out: Path) -> bool:
     return (out / RESULTS).exists() and not (out / UNFINISHED).exists()
 
 
-@contextmanager
-def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
-    """A finished run that has every arm of the plan is left as it is. `patience` is the seconds to wait for another."""
+def locked(out: Path, otherwise: str, patience: float = 0) -> AcquireReturnProxy:
+    """It makes the folder. `patience` is the seconds to wait for whoever has the lock."""
     out.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(out / ".lock").acquire(timeout=patience)
+        return FileLock(out / ".lock").acquire(timeout=patience)
     except Timeout:
-        raise HchunkError(f"{out}: another run is training in this folder.") from None
-    with lock:
+        raise HchunkError(f"{out}: {otherwise}") from None
+
+
+@contextmanager
+def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
+    """A finished run that has every arm of the plan is left as it is."""
+    with locked(out, "another run is training in this folder.", patience):
         try:
             _begin(out, plan)
             yield

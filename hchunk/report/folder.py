@@ -36,7 +36,7 @@ def write_report(
     bits: dict[str, Floats],
 ) -> None:
     """`ids` and `sizes` are the documents', and `bits` has each model's for each of them."""
-    from hchunk.report.plots import svg  # matplotlib is slow to import, and only a report needs it.
+    from hchunk.report.plots import pdf, svg  # matplotlib is slow to import, and only a report needs it.
     from hchunk.report.scaling_plots import scaling_plots
 
     out.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,7 @@ def write_report(
     for name, (title, figure) in scaling_plots(results, series).items():
         write_text(out / f"{name}.svg", (image := svg(figure)).decode())
         with replacing(out / f"{name}.pdf") as scratch:
-            figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
+            scratch.write_bytes(pdf(figure))
         images[title] = base64.b64encode(image).decode()
     shown = by_pool(results)
     page = templates.get_template("scaling.html").render(

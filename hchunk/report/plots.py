@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -59,4 +60,11 @@ def tidy(axes: Axes) -> None:
 def svg(figure: Figure) -> bytes:
     stream = io.BytesIO()
     figure.savefig(stream, format="svg", metadata={"Date": None})
+    return stream.getvalue()
+
+
+def pdf(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}):  # TrueType, since publishers refuse the default Type 3.
+        figure.savefig(stream, format="pdf", metadata={"CreationDate": None})
     return stream.getvalue()

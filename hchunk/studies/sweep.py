@@ -1,18 +1,16 @@
 """A run for each point of a grid, and their ranking on the validation split."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from hchunk.api.arguments import listed
 from hchunk.api.evaluation import evaluate
 from hchunk.api.ranking import rank
-from hchunk.api.run_folder import SWEEP, is_finished, runs_in
+from hchunk.api.run_folder import SWEEP, is_finished, locked, runs_in
 from hchunk.errors import HchunkError
 from hchunk.files import RESULTS_VERSION, PathLike, versioned, write_json
 from hchunk.models.folder import arms_in
@@ -49,7 +47,9 @@ def sweep(
     points, warnings = plan_points(config, choices(listed(grid), trials), out)
     for warning in warnings:
         log.warning("%s", warning)
-    with _claimed(out):
+    with locked(out, "another sweep is running in this folder."):
+        if not (out / SWEEP).exists():
+            write_json(out / SWEEP, {}, RESULTS_VERSION)
         schedule = Schedule(points, out)
         log.info("%d of %d points are finished.", schedule.finished, schedule.total)
         run_all(schedule, Devices(points[0].config.device, jobs), one_thread=jobs is not None)
@@ -84,16 +84,3 @@ def _check_usable(out: Path) -> None:
         raise HchunkError(f"{out}: is a file, and --out must be a folder.")
     if not (out / SWEEP).exists() and any(out.glob("[!.]*")):
         raise HchunkError(f"{out}: is not empty, and holds no sweep to resume. Choose another --out.")
-
-
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise HchunkError(f"{out}: another sweep is running in this folder.") from None
-    with lock:
-        if not (out / SWEEP).exists():
-            write_json(out / SWEEP, {}, RESULTS_VERSION)
-        yield
