@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from hchunk.config import Config
 from hchunk.config_file import read_config, to_yaml, validate
@@ -62,7 +62,7 @@ def is_finished(out: Path) -> bool:
     return (out / RESULTS).exists() and not (out / UNFINISHED).exists()
 
 
-def locked(out: Path, otherwise: str, patience: float = 0) -> AcquireReturnProxy:
+def locked(out: Path, otherwise: str, patience: float = 0) -> AbstractContextManager[object]:
     """It makes the folder. `patience` is the seconds to wait for whoever has the lock."""
     out.mkdir(parents=True, exist_ok=True)
     try:
