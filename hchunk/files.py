@@ -51,6 +51,14 @@ def write_json(path: Path, content: dict[str, Any], version: int = FORMAT_VERSIO
     write_text(path, json.dumps(versioned(content, version), indent=2, allow_nan=False) + "\n")
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `write_json` wrote it. Only its start is read, so it may be of any size."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(64).split()[:2] == [b"{", b'"format_version":']
+
+
 def read_bounded(path: Path, limit: int) -> bytes:
     with path.open("rb") as file:
         content = file.read(limit + 1)

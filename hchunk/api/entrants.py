@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from hchunk.api.run_folder import UNFINISHED, holds_run
+from hchunk.api.run_folder import UNFINISHED, runs_in
 from hchunk.ecosystem.hub import hub_models
 from hchunk.ecosystem.pretrained import is_pretrained
 from hchunk.errors import HchunkError
@@ -33,7 +33,7 @@ class Entrants:
             else:
                 paths.append(Path(model))
         local = _named([folder for path in paths for folder in _model_folders(path)], [*hub, *pretrained])
-        unfinished = [run for path in paths for run in (path, *_runs_in(path)) if (run / UNFINISHED).exists()]
+        unfinished = [run for path in paths for run in (path, *runs_in(path)) if (run / UNFINISHED).exists()]
         return cls(local, hub, pretrained, unfinished)
 
 
@@ -43,16 +43,12 @@ def _model_folders(path: Path) -> list[Path]:
     if is_model(path):
         return [path]
     found = arms_in(path)
-    if not found and (runs := _runs_in(path)):
+    if not found and (runs := runs_in(path)):
         inside = {str(each): each for run in runs for each in _model_folders(run) if is_model(each)}
         # The points of a sweep share the arms that their keys do not touch.
         copies = {copy for pool in find_pools(inside).values() for copy in pool.copies}
         return [folder for name, folder in inside.items() if name not in copies] or [path]
     return found or [path]  # Reading `path` itself says what is wrong.
-
-
-def _runs_in(path: Path) -> list[Path]:
-    return sorted(each for each in path.glob("*/") if holds_run(each))
 
 
 def _named(folders: list[Path], taken: Collection[str]) -> dict[str, Path]:

@@ -139,6 +139,7 @@ def evaluate(
         attribution = Attribution(windows, by, frequent, precision) if by else None
         tallies: dict[str, Tally] = {}
         results = compare(folders, windows, chosen, precision, sources, attribution, tallies, pretrained)
+        overlaps |= {name: overlaps[arm["models"][0]] for name, arm in results["arms"].items() if "models" in arm}
         results = versioned(results | {"overlap": overlaps, "warnings": warnings + results["warnings"]})
         return writer.write(results, tallies, windows, text) if writer else results
 

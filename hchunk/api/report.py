@@ -25,6 +25,8 @@ from hchunk.models.folder import read_model_config
 from hchunk.report.folder import check_free, write_report
 
 MEASURES = ("flops", "seconds")
+# Of an arm's most compute over its least. Points that lie closer give a slope of any size.
+LEAST_SPAN = 1.2
 
 
 class Text(NamedTuple):
@@ -65,6 +67,11 @@ class Report:
             for model in pool.models.values()
         }
         contested = [pool for pool in pools.values() if self._trials[pool.arm, pool.budget] > 1]
+        if stray := next((model for pool in contested if pool.stray for model in pool.models.values()), None):
+            raise HchunkError(
+                f"{folders[stray]}: lies outside its run, so --report cannot tell another setting from another seed. "
+                "Give the run's folder, or leave this model out."
+            )
         try:
             ranking = rank({model: folders[model] for pool in contested for model in pool.models.values()}, device)
         except HchunkError as error:
@@ -142,11 +149,11 @@ def _about_seeds(ranking: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _series(points: dict[str, list[dict[str, Any]]], measure: str, estimates: Estimates) -> list[Series]:
-    """Of the arms that have enough points for a curve."""
+    """Of the arms that have points far enough apart for a curve."""
     found = []
     for arm, own in points.items():
         budgets, names, x = ([point[key] for point in own] for key in ("budget", "name", measure))
-        if len(set(x)) > 1 and min(x) > 0:
+        if 0 < LEAST_SPAN * min(x) <= max(x):
             found.append(Series(arm, budgets, names, np.array(x), estimates))
     return found
 

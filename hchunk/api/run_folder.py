@@ -12,7 +12,7 @@ from hchunk.config import Config
 from hchunk.config_file import read_config, to_yaml, validate
 from hchunk.errors import HchunkError
 from hchunk.evaluation.recipes import EFFORT
-from hchunk.files import read_json, write_json, write_text
+from hchunk.files import is_ours, read_json, write_json, write_text
 from hchunk.models.folder import is_model
 from hchunk.training.checkpoint import DIVERGED, checkpoints, prune
 from hchunk.training.planning import Plan
@@ -55,7 +55,7 @@ def runs_in(folder: Path) -> list[Path]:
 def run_of(model: Path) -> Path | None:
     """The folder to leave out of a model's corpus: its run's, or the whole sweep's."""
     run = model.resolve().parent
-    return None if not holds_run(run) else run.parent if (run.parent / SWEEP).exists() else run
+    return None if not holds_run(run) else run.parent if is_ours(run.parent / SWEEP) else run
 
 
 def is_finished(out: Path) -> bool:

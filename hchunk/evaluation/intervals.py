@@ -33,12 +33,6 @@ def clusters(windows: Windows, which: Ids) -> Ids:
     return np.unique(owners * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
 
 
-def margin(bits: Floats, sizes: Ids, cluster: Ids) -> float | None:
-    """Half the interval's width, from each window's difference in bits and its bytes. One cluster gives None."""
-    factor = widening(sizes, cluster)
-    return factor and factor * float(resampled([bits], sizes, cluster).std())
-
-
 def resampled(bits: Sequence[Floats], sizes: Ids, cluster: Ids) -> Floats:
     """[models, windows] -> [models, RESAMPLES]: bits per byte, with the same clusters drawn for every model."""
     summed, total = [np.bincount(cluster, each) for each in bits], np.bincount(cluster, sizes)

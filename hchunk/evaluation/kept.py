@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from hchunk.data.windows import Windows
 from hchunk.evaluation.scoring import Tally
 from hchunk.files import replacing
+from hchunk.version import __version__
 
 KEPT = "validation.safetensors"
 
@@ -22,7 +23,7 @@ def keep(folder: Path, windows: Windows, tally: Tally) -> None:
 
 
 def kept(folder: Path, windows: Windows) -> Tally | None:
-    """None unless the file is whole, and is of this very model and these very windows."""
+    """None unless the file is whole, and is of this very model, these very windows and this release."""
     try:
         with safe_open(folder / KEPT, "numpy") as file:
             if file.metadata() != _subject(folder, windows):
@@ -34,7 +35,7 @@ def kept(folder: Path, windows: Windows) -> Tally | None:
 
 
 def _subject(folder: Path, windows: Windows) -> dict[str, str]:
-    subject = {"text": windows.hash, "context": str(windows.context)}
+    subject = {"text": windows.hash, "context": str(windows.context), "hchunk": __version__}
     for name in ("config.json", "model.safetensors", "tokenizer.json"):
         with (folder / name).open("rb") as file:
             subject[name] = hashlib.file_digest(file, "sha256").hexdigest()

@@ -31,6 +31,11 @@ class Pool:
     def budget(self) -> float:
         return float(self.recipe["flops"])
 
+    @property
+    def stray(self) -> bool:
+        """Whether its run, which alone says how it was trained, is not at hand."""
+        return "run" in self.recipe
+
 
 def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
     """A pool of one has its model's name. Any other has its arm's, and the settings that tell it from the rest."""
@@ -38,12 +43,12 @@ def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
     for name, folder in folders.items():
         config, arm = read_model_config(folder), folder.resolve().name
         recipe = _recipe(folder, config)
-        pool = next((each for each in found if (each.arm, each.recipe) == (arm, recipe) and "run" not in recipe), None)
+        pool = next((each for each in found if (each.arm, each.recipe) == (arm, recipe) and not each.stray), None)
         if pool is None:
             found.append(pool := Pool(arm, recipe, {}, {}))
         if (first := pool.models.setdefault(config.origin.seed, name)) != name:
             pool.copies[name] = first
-    pools, placed = {}, [pool for pool in found if "run" not in pool.recipe]
+    pools, placed = {}, [pool for pool in found if not pool.stray]
     for pool in found:
         first, *others = pool.models.values()
         pools[f"{pool.arm} {setting(pool, placed)}".strip() if others else first] = pool
@@ -71,7 +76,7 @@ def about_pools(pools: dict[str, Pool]) -> Iterator[str]:
     for pool in pools.values():
         for copy, first in pool.copies.items():
             yield f"{copy} has the settings and the seed of {first}, so it does not count as another seed."
-    strays = [(name, pool) for name, pool in pools.items() if "run" in pool.recipe]
+    strays = [(name, pool) for name, pool in pools.items() if pool.stray]
     uses = Counter(pool.arm for pool in pools.values())
     if names := [name for name, pool in strays if uses[pool.arm] > 1]:
         yield f"Not pooled over seeds, since only a run's config.yaml says how a model was trained: {', '.join(names)}."

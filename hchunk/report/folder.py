@@ -10,7 +10,7 @@ from hchunk.data.arrays import Ints
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scaling import Series
 from hchunk.evaluation.scoring import Floats
-from hchunk.files import RESULTS_VERSION, replacing, write_json, write_text
+from hchunk.files import RESULTS_VERSION, is_ours, replacing, write_json, write_text
 from hchunk.report.loss_tables import loss_tables
 from hchunk.report.pages import templates
 from hchunk.report.scaling_tables import SHEETS, UNITS, findings, sheets
@@ -23,7 +23,7 @@ FIGURES = "report.json"
 def check_free(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise HchunkError(f"{out}: is a file, and --report must be a folder.")
-    if out.exists() and not (out / FIGURES).exists() and any(not each.name.startswith(".") for each in out.iterdir()):
+    if out.exists() and not is_ours(out / FIGURES) and any(not each.name.startswith(".") for each in out.iterdir()):
         raise HchunkError(f"{out}: is not empty, and holds no earlier report. Choose another --report.")
 
 

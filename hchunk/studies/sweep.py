@@ -12,7 +12,7 @@ from hchunk.api.evaluation import evaluate
 from hchunk.api.ranking import rank
 from hchunk.api.run_folder import SWEEP, is_finished, locked, runs_in
 from hchunk.errors import HchunkError
-from hchunk.files import RESULTS_VERSION, PathLike, versioned, write_json
+from hchunk.files import RESULTS_VERSION, PathLike, is_ours, versioned, write_json
 from hchunk.models.folder import arms_in
 from hchunk.report.sheets import write_csv
 from hchunk.report.sweep_tables import ranking_sheet
@@ -82,5 +82,5 @@ def _summary(out: Path) -> dict[str, Any]:
 def _check_usable(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise HchunkError(f"{out}: is a file, and --out must be a folder.")
-    if not (out / SWEEP).exists() and any(out.glob("[!.]*")):
+    if not is_ours(out / SWEEP) and any(out.glob("[!.]*")):
         raise HchunkError(f"{out}: is not empty, and holds no sweep to resume. Choose another --out.")

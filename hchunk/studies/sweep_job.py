@@ -15,7 +15,7 @@ from hchunk.data.corpus import Corpus, read_corpus
 from hchunk.errors import HchunkError
 from hchunk.evaluation.kept import keep, kept
 from hchunk.evaluation.scoring import tally
-from hchunk.files import write_text
+from hchunk.files import read_json, write_json, write_text
 from hchunk.models.devices import pick_device
 from hchunk.models.folder import is_model, load_model
 from hchunk.studies.sweep_points import Point
@@ -76,7 +76,8 @@ def _borrow(plan: Plan, name: str, lender: Path, folder: Path) -> None:
         shutil.copyfile(lender / weights, folder / weights)
     # A byte model keeps its own run's tokenizer, to compare boundaries with.
     write_text(folder / "tokenizer.json", reader.bpe.to_json())
-    write_text(folder / "config.json", (lender / "config.json").read_text(encoding="utf-8"))
+    # An arm's own `training` lies on top of its run's, so the lender's could give other settings in this run.
+    write_json(folder / "config.json", read_json(lender / "config.json") | {"arm": reader.arm.model_dump()})
     prune(folder)
     if score := kept(lender, plan.corpus.validation):
         keep(folder, plan.corpus.validation, score)

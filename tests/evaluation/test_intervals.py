@@ -3,8 +3,15 @@ import pytest
 
 from hchunk.data.documents import Document
 from hchunk.evaluation import intervals
-from hchunk.evaluation.intervals import clusters, margin, student_t
+from hchunk.evaluation.intervals import clusters, student_t
+from hchunk.evaluation.pooling import Estimates
 from tests.data.helpers import windows_of
+
+
+def margin(bits, sizes, cluster):
+    """Half the interval of a verdict in which the windows differ by `bits`."""
+    found = Estimates({"a": bits + sizes, "b": sizes}, sizes, cluster, {}).difference("a", "b")
+    return found["high"] and found["high"] - found["difference"]
 
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (9, 2.262), (19, 2.093), (10_000, 1.960)])

@@ -76,7 +76,8 @@ def results(seeds):
 
 def test_pools_come_after_the_models_whose_entries_stay(seeds, results):
     models = [f"s{seed}/{arm}" for seed in range(3) for arm in ("bpe", "hnet")]
-    assert list(results["arms"]) == [*models, "bpe", "hnet"]
+    assert list(results["arms"]) == [*models, "bpe", "hnet"] == list(results["overlap"])
+    assert results["overlap"]["hnet"] == results["overlap"]["s0/hnet"] is not None
     assert [each["covers"] for each in results["comparisons"]] == ["held-out sample"] * 15 + [
         "held-out sample and seeds"
     ]

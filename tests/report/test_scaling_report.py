@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import threading
 from math import log
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 import hchunk
+from hchunk.files import write_json
 from hchunk.report.sheets import Sheet, latex
 from tests.evaluation.forged import forged
 from tests.helpers import prose
@@ -87,7 +89,7 @@ def no_figures(monkeypatch):
 
 
 def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp_path, no_figures):
-    (tmp_path / "report.json").write_text("{}")
+    write_json(tmp_path / "report.json", {})
     (tmp_path / "crossovers.csv").write_text("of an earlier report")
     results = hchunk.evaluate(run, report=tmp_path)
     assert (results["scaling"]["pairs"], (tmp_path / "crossovers.csv").exists()) == ([], False)
@@ -117,9 +119,27 @@ def test_text_from_a_pipe_has_its_documents_numbered(run, tmp_path, no_figures):
     assert "only once" in results["warnings"][-1]
 
 
-def test_a_folder_with_other_files_is_refused(run):
+@pytest.mark.parametrize("name", ["notes.txt", "report.json"])
+def test_a_folder_with_other_files_is_refused(run, tmp_path, name):
+    (tmp_path / name).write_text('{"tests": 3}')
     with pytest.raises(hchunk.HchunkError, match="holds no earlier report"):
-        hchunk.evaluate(run, report=run)
+        hchunk.evaluate(run, report=tmp_path)
+
+
+def test_seeds_that_cannot_be_pooled_are_not_taken_for_settings(run, tmp_path):
+    other = forged(run, tmp_path / "other", 1) / "bpe"
+    loose = shutil.copytree(run / "bpe", tmp_path / "loose/bpe")
+    with pytest.raises(hchunk.HchunkError, match=r"loose/bpe.*lies outside its run"):
+        hchunk.evaluate([other, loose], report=tmp_path / "out")
+
+
+def test_budgets_that_took_the_same_seconds_get_no_curve_in_seconds(run, tmp_path, no_figures):
+    larger = forged(run, tmp_path / "larger", 0, flops=1e11, shake=0.3) / "bpe"
+    config = json.loads((larger / "config.json").read_text())
+    config["origin"]["seconds"] *= 1.00001 / 4
+    (larger / "config.json").write_text(json.dumps(config))
+    curves = hchunk.evaluate([run, larger, larger.with_name("hnet")], report=tmp_path / "out")["scaling"]["curves"]
+    assert (list(curves["flops"]), list(curves["seconds"])) == (["bpe", "hnet"], ["hnet"])
 
 
 def test_latex_takes_any_text_as_text():

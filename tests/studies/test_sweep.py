@@ -2,6 +2,7 @@ import csv
 import json
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,11 @@ from hypothesis import strategies as st
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.api.held_out import held_out
+from hchunk.api.run_folder import run_of
 from hchunk.config_file import overridden
+from hchunk.evaluation.kept import kept
+from hchunk.models.folder import read_model_config
 from hchunk.studies import sweep_job, sweep_schedule
 from hchunk.studies.sweep_devices import Devices
 from hchunk.studies.sweep_grid import choices
@@ -154,6 +159,39 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
     results = hchunk.evaluate(grown.out, report=tmp_path)
     assert (len(results["arms"]), results["scaling"]["text"]) == (6, "the test split")
     assert results["arms"]["bpe"]["bytes_scored"] == sum(len(prose(seed, 30)) for seed in range(800, 812))
+
+
+def test_a_kept_score_serves_only_the_same_weights_windows_and_release(grown, tmp_path, monkeypatch):
+    folder = shutil.copytree(grown.out / "flops=3e8,seed=1/bpe", tmp_path / "bpe")
+    origin = read_model_config(folder).origin
+
+    def windows(split="validation", context=64):
+        return held_out({grown.out / "flops=3e8,seed=1/bpe": origin}, context, split, [])[0]
+
+    assert kept(folder, windows()).bytes == windows().total_bytes
+    assert (kept(folder, windows("test")), kept(folder, windows(context=32))) == (None, None)
+    with monkeypatch.context() as patch:
+        patch.setattr("hchunk.evaluation.kept.__version__", "999")
+        assert kept(folder, windows()) is None
+    shutil.copy(grown.out / "flops=3e8,bpe.adamw_lr=0.006,seed=0/bpe/model.safetensors", folder)
+    assert kept(folder, windows()) is None
+
+
+def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, monkeypatch, no_figures):
+    (trials := tmp_path / "trials.yaml").write_text(
+        "- {training.muon_lr: 0.01}\n- {training.muon_lr: 0.04, arms.bpe.training.muon_lr: 0.01}\n"
+    )
+    monkeypatch.setattr(sweep_schedule, "Worker", Inline)
+    found = hchunk.sweep(config, [*SMALL, "arms.hnet=null"], trials=trials, out=tmp_path / "out")
+    assert (len(found["points"]), [row["setting"] for row in found["ranking"]]) == (2, [""])
+
+
+def test_someone_elses_sweep_json_makes_no_sweep(config, run, tmp_path):
+    (theirs := tmp_path / "sweep.json").write_text('{"method": "grid"}')
+    assert run_of(shutil.copytree(run, tmp_path / "run") / "bpe") == tmp_path / "run"
+    with pytest.raises(HchunkError, match="holds no sweep"):
+        hchunk.sweep(config, SMALL, out=tmp_path)
+    assert theirs.read_text() == '{"method": "grid"}'
 
 
 def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config, tmp_path, no_figures):
