@@ -6,11 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from hchunk.config_file import read_config
+from hchunk.config import Config
+from hchunk.config_file import MOST_BYTES, read_config
 from hchunk.errors import HchunkError
+from hchunk.files import read_bounded
 from hchunk.models.folder import ModelConfig, read_model_config
 
 # Keys of `training` that change the result only by rounding.
@@ -111,12 +114,19 @@ def _recipe(folder: Path, config: ModelConfig) -> dict[str, Any]:
     if arm.tokenizer and arm.tokenizer.source:  # What a source holds can change.
         recipe["vocabulary"] = hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest()[:SHOWN_OF_A_HASH]
     try:
-        run = read_config(folder.resolve().parent / "config.yaml")
+        path = folder.resolve().parent / "config.yaml"
+        run = _run_config(path, read_bounded(path, MOST_BYTES)) if path.is_file() else None
     except (HchunkError, OSError):
         run = None
     if run and (run.seed, run.flops) == (origin.seed, origin.budget) and folder.resolve().name in run.arms:
         return flattened(recipe | {"training": run.training_of(arm).model_dump(exclude=EFFORT)})
     return flattened(recipe | {"run": None})
+
+
+@lru_cache(4096)
+def _run_config(path: Path, content: bytes) -> Config:
+    """YAML is slow, and a report asks for each run's many times. `content` tells a file that has changed."""
+    return read_config(path)
 
 
 def flattened(tree: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import hchunk
 from hchunk.evaluation import intervals
 from hchunk.evaluation.noise import NOISES
 from hchunk.evaluation.pooling import Estimates
-from hchunk.evaluation.recipes import Pool
+from hchunk.evaluation.recipes import Pool, find_pools
+from hchunk.evaluation.scoring import tally
+from hchunk.models.folder import load_model
 from tests.evaluation.forged import forged
 from tests.helpers import prose, write_jsonl
 from tests.test_cli import cli
@@ -92,11 +94,11 @@ def test_pools_come_after_the_models_whose_entries_stay(seeds, results):
 def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, results):
     chance = Random(0)
     texts = {"clean": TEXTS, "noisy": [NOISES["typos"](text, chance)[0] for text in TEXTS]}
-    models = [[hchunk.load(seeds / f"s{seed}" / arm) for seed in range(3)] for arm in ("hnet", "bpe")]
+    models = [[load_model(seeds / f"s{seed}" / arm, "cpu") for seed in range(3)] for arm in ("hnet", "bpe")]
     drawn = np.vstack([np.arange(40), np.random.default_rng(1).integers(40, size=(4000, 40))])
     gaps = {}
     for name, each in texts.items():
-        bits = np.array([[[model.score(text).bits.sum() for text in each] for model in arm] for arm in models])
+        bits = np.array([[tally(model, map(str.encode, each)).bits for model in arm] for arm in models])
         gaps[name] = (bits[0] - bits[1])[:, drawn].sum(-1) / np.array(list(map(len, each)))[drawn].sum(-1)
     verdict = results["comparisons"][-1]
     for found, gap in ((verdict, gaps["clean"]), (verdict["by"]["noise"]["typos"], gaps["noisy"] - gaps["clean"])):
@@ -139,6 +141,14 @@ def test_a_setting_that_only_the_runs_config_holds_keeps_runs_apart(run, seeds, 
     same = forged(run, tmp_path / "micro", 4, training={"batch_size": 8, "micro_batch": 2}, device="auto") / "bpe"
     pools, _ = scored(seeds, *others, same)
     assert pools == {"bpe training.muon_lr=0.02": [0, 1, 4], "hnet": [0, 1], "bpe training.muon_lr=0.01": [2, 3]}
+
+
+def test_a_config_that_has_changed_is_read_again(seeds, tmp_path):
+    folders = {"a": seeds / "s0/bpe", "b": shutil.copytree(seeds / "s1", tmp_path / "s1") / "bpe"}
+    assert list(find_pools(folders)) == ["bpe"]
+    path = tmp_path / "s1/config.yaml"
+    path.write_text(path.read_text().replace("batch_size: 8", "batch_size: 4"))
+    assert list(find_pools(folders)) == ["a", "b"]
 
 
 def test_a_model_without_its_run_is_not_pooled(seeds, tmp_path):

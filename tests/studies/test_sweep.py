@@ -26,7 +26,7 @@ from hchunk.studies.sweep_grid import choices
 from tests.helpers import prose, write_config, write_jsonl
 from tests.test_cli import cli
 
-SMALL = ["flops=3e8", "curve.points=1", "data.max_bytes=40000"]
+SMALL = ["flops=3e8", "curve.points=1", "data.max_bytes=10000"]
 
 
 def test_values_may_hold_commas_and_one_value_is_a_plain_override():
@@ -115,6 +115,7 @@ def grown(tmp_path_factory, no_figures):
     """A sweep inside its own corpus's folder: two rates and one that diverges, and then a second seed of one."""
     folder, trained, train_arm = tmp_path_factory.mktemp("sweep"), [], sweep_job.train_arm
     config, out = write_config(folder), folder / "out"
+    write_jsonl(folder / "corpus.jsonl", [prose(seed, 10) for seed in range(300)])
     test = write_jsonl(tmp_path_factory.mktemp("test") / "test.jsonl", [prose(seed, 30) for seed in range(800, 812)])
     fixed = [*SMALL[:2], f"data.train={folder}/**/*.jsonl", f"data.test={test}"]
     with pytest.MonkeyPatch.context() as patch:
