@@ -84,16 +84,20 @@ def test_a_mistake_gets_one_message_and_exit_status_2(run, arguments, message):
     assert message in done.stderr
 
 
-def test_the_wheel_runs_the_main_job_outside_the_checkout(config, tmp_path):
+def test_the_wheel_runs_the_main_job_outside_the_checkout_and_imports_no_extra(config, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
-    python("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=source)
+    # Off the path, as under pip: our folder `kernels` would hide the setuptools plugin that transformers brings.
+    python("-I", "-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=source)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert {each.name for each in site.iterdir()} == {"hchunk", f"hchunk-{hchunk.__version__}.dist-info"}
     shipped, written = ({file.relative_to(root) for file in root.glob("hchunk/*/**/*.py")} for root in (site, source))
     assert shipped >= written
     script = (
-        "import sys, hchunk; hchunk.plan('quickstart'); hchunk.train(sys.argv[1], out='run'); print(hchunk.__file__)"
+        "import sys, hchunk; from hchunk import *; plan('quickstart'); train(sys.argv[1], out='run'); "
+        "hchunk.nn.Chunker; print(hchunk.__file__); print(*sys.modules)"
     )
-    assert python("-c", script, config, cwd=site).stdout.startswith(str(site))
+    file, modules = python("-c", script, config, cwd=site).stdout.splitlines()
+    assert file.startswith(str(site))
+    assert not {"transformers", "lm_eval", "kernels"} & set(modules.split())
     assert (site / "run/report.html").exists()

@@ -6,7 +6,7 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from tests.ecosystem.conftest import STORED
-from tests.test_cli import cli, python
+from tests.test_cli import cli
 
 TEXT = "some text to score"
 
@@ -98,8 +98,3 @@ def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, m
     assert "Give --words" in " ".join(hchunk.evaluate("ann/model", "a.txt", by="frequency")["warnings"])
     with pytest.raises(HchunkError, match=r"ann/model: has no held-out text .* --data"):
         hchunk.evaluate("ann/model")
-
-
-def test_hchunk_s_own_names_need_no_extra():
-    names = "from hchunk import *; import hchunk, sys; hchunk.nn.Chunker; print(*sys.modules)"
-    assert not {"transformers", "lm_eval", "kernels"} & set(python("-c", names).stdout.split())
