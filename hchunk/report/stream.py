@@ -3,9 +3,7 @@
 import codecs
 from collections.abc import Iterable, Iterator
 
-from hchunk.report.text import INNER, INSIDE, OUTER, printable
-
-_OWN_MARKS = {ord(mark): f"\\u{ord(mark):04x}" for mark in (OUTER, INNER, INSIDE)}
+from hchunk.report.text import Piece, printable
 
 
 def characters(new: Iterable[tuple[int, int]], *, marks: bool) -> Iterator[str]:
@@ -16,5 +14,5 @@ def characters(new: Iterable[tuple[int, int]], *, marks: bool) -> Iterator[str]:
         for character in decoder.decode(bytes([value])):
             size = len(character.encode("utf-8", "surrogateescape"))
             (first, *rest), waiting = waiting[:size], waiting[size:]
-            mark = (INNER if max([first, *rest]) > 1 else OUTER) * (first > 0) + INSIDE * any(rest)
-            yield mark + printable(character).translate(_OWN_MARKS) if marks else printable(character)
+            piece = Piece(printable(character), max([first, *rest]), exact=first > 0, inside=any(rest))
+            yield piece.marked() if marks else piece.text

@@ -20,6 +20,11 @@ class Piece(NamedTuple):
     exact: bool  # whether a start lies right in front of the first character
     inside: bool  # whether one lies inside it
 
+    def marked(self) -> str:
+        """Marks that the text itself holds are escaped."""
+        mark = INNER if self.stages > 1 else OUTER
+        return mark * self.exact + INSIDE * self.inside + _MARKS.sub(_escape, self.text)
+
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(_escape, text)
@@ -53,9 +58,5 @@ def split(segmented: "Segmented") -> list[Piece]:
 
 
 def marked(segmented: "Segmented") -> str:
-    """Marks that the text itself holds are escaped. A document's first byte gets none."""
-    parts = []
-    for piece in split(segmented):
-        mark = INNER if piece.stages > 1 else OUTER
-        parts += [mark * piece.exact, INSIDE * piece.inside, _MARKS.sub(_escape, piece.text)]
-    return "".join(parts[0 if segmented.document.offset else 1 :])
+    """A document's first byte gets no mark."""
+    return "".join(piece.marked() for piece in split(segmented))[0 if segmented.document.offset else 1 :]
