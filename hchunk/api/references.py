@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hchunk.api.arguments import reading
 from hchunk.api.model import Model
-from hchunk.api.tokenizer import model_folder, open_tokenizer
+from hchunk.api.tokenizer import local_model, open_tokenizer
 from hchunk.config import Reading
 from hchunk.data.characters import character_starts, decoded
 from hchunk.data.documents import read_sources, to_bytes
@@ -51,7 +51,7 @@ class Gold:
     """A file of segmentations, which is held in memory. A document finds its own by its text."""
 
     def __init__(self, path: str, how: Reading) -> None:
-        self.path, by_text = path, defaultdict(list)
+        self.path, self.may_be_cut, by_text = path, bool(how.max_bytes), defaultdict(list)
         # Every format can carry one more field along with the text, as its group.
         records = read_sources([path], reading(how.field, "auto", encoding=how.encoding, group=SEGMENTS), [])
         for number, record in enumerate(records, 1):
@@ -59,12 +59,15 @@ class Gold:
         self.starts = {text: cycle(each) for text, each in by_text.items()}
 
     def __call__(self, ours: Segmented) -> Segmented:
-        if ours.document.text not in self.starts:
+        whole = text = ours.document.text
+        if self.may_be_cut and text not in self.starts:  # `max_bytes` cuts a source's last document short.
+            whole = next((each for each in self.starts if each.startswith(text)), text)
+        if whole not in self.starts:
             raise HchunkError(
                 f'{self.path}: has no record with the text of "{ours.document.id}". '
                 "Leave out PATH, to score the file's own texts."
             )
-        return _with(ours, next(self.starts[ours.document.text]))
+        return _with(ours, [at for at in next(self.starts[whole]) if at < len(text)])
 
     @staticmethod
     def _aligned(record: Part, place: str) -> Iterator[int]:
@@ -92,10 +95,10 @@ class Gold:
 def _model(name: str) -> Path | None:
     """A name on the Hub can also be another maker's, which stands for its tokenizer."""
     if not (repository := hub.Repository.named(name)) or "/" not in repository.name:
-        return model_folder(name)
+        return local_model(name)
     ours = repository.name != name  # Only a model's name has a revision or a folder.
     with suppress(HchunkError):
-        ours = ours or bool(model_folder(str(repository.fetch(["config.json"]))))
+        ours = ours or bool(local_model(str(repository.fetch(["config.json"]))))
     return hub.model_folder(name) if ours else None
 
 

@@ -57,7 +57,7 @@ class Tokenizer:
         return self._subwords.decode(ids)
 
 
-def model_folder(source: str) -> Path | None:
+def local_model(source: str) -> Path | None:
     """The path, if `source` is one of hchunk's model folders. Other makers' folders have a config.json too."""
     path = sources.local(source)
     ours = path and (path / "config.json").is_file() and b'"format_version"' in (path / "config.json").read_bytes()
@@ -69,7 +69,7 @@ def local_files(tokenizers: Iterable[str]) -> list[str]:
 
 
 def reads_bytes(source: str) -> bool:
-    folder = model_folder(source)
+    folder = local_model(source)
     return folder is not None and not read_json(folder / "config.json").get("arm", {}).get("tokenizer")
 
 
@@ -112,7 +112,8 @@ def train_tokenizer(
         raise HchunkError("--shift moves a model's starts, so it needs --from-model.")
     if from_model is None and needs_text(settings) and not paths:
         raise HchunkError("Name at least one file or folder of text.")
-    origins = listed(from_model or settings.source or ())
+    # A model that is no folder is on the Hub, or is refused when it is loaded.
+    origins = listed(settings.source or ()) if from_model is None else listed(from_model) * Path(from_model).is_dir()
     path = None if out is None else writable(out, paths + local_files(origins), how)
     if from_model is None:
         made, report = make_tokenizer(settings, _sample(settings, paths, how) if needs_text(settings) else []), None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hchunk.api.arguments import OneOrMore, listed, reading, writable
-from hchunk.api.tokenizer import local_files, model_folder, open_tokenizer
+from hchunk.api.tokenizer import local_files, local_model, open_tokenizer
 from hchunk.config import Reading
 from hchunk.data.documents import read_documents
 from hchunk.files import PathLike, versioned, write_text
@@ -59,7 +59,7 @@ def _inspect(source: str, paths: list[str], how: Reading) -> dict[str, Any]:
             f"{kind}_share": len(found) / subwords.vocab_size,
             f"{kind}_examples": [_texts(subwords, pair) for pair in found[:EXAMPLES].tolist()],
         }
-    if folder := model_folder(source):
+    if folder := local_model(source):
         rows = _embeddings(folder)
         likeness = {kind: _likeness(rows, found) for kind, found in pairs.items() if len(found)}
     return versioned(result | {"embeddings": likeness, "usage": usage, "warnings": warnings})

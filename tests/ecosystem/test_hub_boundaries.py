@@ -27,3 +27,11 @@ def test_a_model_from_the_hub_never_has_its_corpus_paths_read(hub, tmp_path):
         hchunk.train_tokenizer(from_model="ann/model")
     (tmp_path / "a.txt").write_text(prose(0, 200))
     assert hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/model").vocab_size == 260
+
+
+def test_distilling_an_arm_on_the_hub_can_replace_an_earlier_file(hub, tmp_path):
+    hub.add("ann/run", STORED)
+    (tmp_path / "a.txt").write_text(prose(0, 200))
+    (tmp_path / "out.json").write_text("earlier")
+    hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/run:hnet", out="out.json")
+    assert hchunk.load_tokenizer("out.json").vocab_size == 260

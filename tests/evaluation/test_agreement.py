@@ -140,6 +140,13 @@ def test_gold_segments_are_read_however_they_are_saved(spaces, tmp_path):
     assert found["exact"] == scores(ours, {1, 3, 9, 13})
 
 
+def test_gold_is_scored_up_to_where_max_bytes_cuts_its_text(spaces, tmp_path):
+    (tmp_path / "gold.jsonl").write_text(json.dumps(GOLD[0]))
+    result = hchunk.compare_boundaries(spaces, against=tmp_path / "gold.jsonl", max_bytes=12)
+    ours = set(spaces.boundaries("ab 中文好")[0][1:])
+    assert (result["bytes"], result["agreement"][0]["exact"]) == (12, scores(ours, {1, 2, 3, 9}))
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [
