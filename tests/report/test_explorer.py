@@ -110,7 +110,7 @@ def test_the_boxes_are_the_models_chunks_nested_and_the_tokens(browser, page, mo
     outer = boxes(browser, ".stage-2")
     for box in boxes(browser, ".stage-1"):
         assert any(
-            o["left"] - 1 < box["left"] and box["right"] < o["right"] + 1.5 and o["top"] < box["top"] < o["bottom"] - 24
+            max(o["left"] - box["left"], box["right"] - o["right"]) < 1.5 and o["top"] < box["top"] < o["bottom"] - 24
             for o in outer
         )
 
@@ -120,16 +120,15 @@ def test_the_tokens_lie_right_beneath_the_same_text_at_any_width(browser, page, 
     browser.open(page, 700)
     browser.resize(width)
     assert browser.run("document.documentElement.scrollWidth") <= width
+    drawn = {selector: boxes(browser, selector) for selector in (".stage-1", ".token")}
     for text in ("ن", "而", "&", "f"):
         own, beneath, at = place_of(browser, text), place_of(browser, text, ".beneath"), TEXT.index(text.encode())
         assert beneath["left"] == pytest.approx(own["left"], abs=0.1)
         assert 24 <= beneath["top"] - own["top"] <= 32
-        for selector, place in ((".stage-1", own), (".token", beneath)):
+        for selector, place in zip(drawn, (own, beneath), strict=True):
             x, y = (place["left"] + place["right"]) / 2 + 1.5, (place["top"] + place["bottom"]) / 2
-            around = [
-                b for b in boxes(browser, selector) if b["left"] - 1 < x < b["right"] + 1 and b["top"] < y < b["bottom"]
-            ]
-            holder = max(start for start in starts(browser, selector) if start <= at)
+            around = [b for b in drawn[selector] if b["left"] - 1 < x < b["right"] + 1 and b["top"] < y < b["bottom"]]
+            holder = max(box["start"] for box in drawn[selector] if box["start"] <= at)
             assert around
             assert all(holder <= box["start"] < at + len(text.encode()) for box in around)
 
@@ -159,6 +158,14 @@ def test_pointing_at_a_byte_gives_its_probabilities_and_its_cost(browser, page, 
     assert each(browser, ".shade", "+e.style.opacity") == pytest.approx(line["probabilities"][0], abs=1e-3)
 
 
+def test_a_start_that_the_cap_forces_is_drawn_and_the_page_says_why_its_p_is_1(browser, tmp_path):
+    keys = arm_keys("C", 1) | {"chunker": {"kind": "stride", "bytes_per_chunk": 99, "max_length": 3}}
+    browser.open(page_of(Model(random_reader(**keys), "float32"), tmp_path, "abcdefghi"))
+    assert starts(browser, ".stage-1") == [0, 2, 5, 8]  # The start symbol is the first chunk's first position.
+    assert point_at(browser, "f")[2] == "1.000"
+    assert "after 3 positions, p is 1" in each(browser, ".note", "e.textContent")[0]
+
+
 def test_arabic_is_one_run_of_text_from_the_right(browser, page):
     browser.open(page)
     assert place_of(browser, ARABIC)["right"] == pytest.approx(
@@ -168,7 +175,7 @@ def test_arabic_is_one_run_of_text_from_the_right(browser, page):
 
 
 def test_the_pages_of_a_token_model_hold_the_whole_text(browser, run, tmp_path):
-    model, texts, shown = hchunk.load(run / "bpe"), ["zq " + prose(1, 900), "short"], ""
+    model, texts, shown = hchunk.load(run / "bpe"), ["zq " + prose(1, 500), "short"], ""
     browser.open(page_of(model, tmp_path, *texts))
     assert point_at(browser, "z") == ["0", "7a", f"{model.score(texts[0]).bits[0]:.2f}"]
     pages = int(each(browser, "#pages", "e.textContent")[0])

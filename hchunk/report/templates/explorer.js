@@ -140,7 +140,9 @@ class Panel {
 
   box(parent, className, {row, left, right}, top, height, inset = 0) {
     const box = parent.appendChild(make("div", className));
-    box.style.cssText = `left:${left + inset}px;width:${Math.max(1, right - left - 2 * inset)}px;`
+    // A byte of an emoji can be narrower than two borders, and its box then stands out evenly on both sides.
+    const width = Math.max(inset ? 2 : 1, right - left - 2 * inset);
+    box.style.cssText = `left:${(left + right - width) / 2}px;width:${width}px;`
       + `top:${row * this.line + this.above + top}px;height:${height}px`;
     return box;
   }
