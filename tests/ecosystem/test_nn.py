@@ -86,6 +86,14 @@ def test_the_guide_is_the_rise_in_entropy_even_where_a_logit_is_ruled_out():
     torch.testing.assert_close(entropy_rise(logits[None]), torch.tensor([[1, 2, 1.5]]).log())
 
 
+def test_a_state_dict_of_the_first_release_loads():
+    """Users' checkpoints hold these names, whatever becomes of the router inside."""
+    saved = {"query": torch.eye(2), "key": -torch.eye(2), "share": torch.tensor(0.5), "threshold": torch.tensor(0.0)}
+    chunker = Chunker(2, 2)
+    chunker.load_state_dict({f"router.{name}": each for name, each in saved.items()})
+    assert chunker(torch.tensor([[[1.0, 0], [1, 0], [-1, 0]]])).starts.tolist() == [[True, True, False]]
+
+
 def test_no_chunk_outgrows_the_cap():
     assert Chunker(4, 8, max_length=3)(torch.ones(1, 8, 4)).starts.nonzero()[:, 1].tolist() == [0, 3, 6]
 
