@@ -50,8 +50,12 @@ class StartConfig(Section):
 
 
 TOKEN_NGRAMS = [2]
-PAPER_RECIPE: dict[str, Any] = {"ngrams": [], "projections": False, "identity_skip": False}
-PAPER_CHUNKER: dict[str, Any] = {"guidance": 0, "ratio_weight": 0.03}
+# Each recipe's defaults: of the arm, and of its chunker.
+RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "paper": ({"ngrams": [], "projections": False, "identity_skip": False}, {"guidance": 0, "ratio_weight": 0.03}),
+    "tiny": ({"ngrams": [2, 3, 4, 5, 7]}, {"guidance": 0.03, "ratio_weight": 0, "controller": True, "max_length": 32}),
+}
+TINY_RATE = 5
 
 
 class ArmConfig(Section):
@@ -60,13 +64,14 @@ class ArmConfig(Section):
     tokenizer: TokenizerConfig | None = None
     chunker: ChunkerConfig | None = None
     # A recipe only supplies defaults, so a saved config holds those and not the recipe's name.
-    recipe: Literal["default", "paper"] = Field("default", exclude=True)
+    recipe: Literal["default", "paper", "tiny"] = Field("default", exclude=True)
     ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 6, 8]
     ngram_rows: Annotated[Count, Field(le=2**30)] = 262_144
     projections: bool = True
     identity_skip: bool = True
     heads: Sizes | None = None
     mlp_width: Sizes | None = None
+    mlp_ratio: Annotated[float, Field(gt=0, le=64)] | None = None
     attention_window: Size = 128
     state_size: Size = 64
     level_multipliers: Annotated[list[Weight], BeforeValidator(listed)] | None = None
@@ -78,13 +83,20 @@ class ArmConfig(Section):
     def _apply_recipe(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        paper = given.get("recipe") == "paper"
-        defaults = PAPER_RECIPE if paper else {} if given.get("tokenizer") is None else {"ngrams": TOKEN_NGRAMS}
+        recipe = str(given.get("recipe"))
+        defaults, of_chunker = RECIPES.get(
+            recipe, ({"ngrams": TOKEN_NGRAMS} if given.get("tokenizer") is not None else {}, {})
+        )
         chunker, layout = given.get("chunker"), given.get("layout")
         if chunker is None and isinstance(layout, list) and len(layout) > 1:
             chunker = {}
-        if paper and isinstance(chunker, dict):
-            chunker = PAPER_CHUNKER | chunker
+        if isinstance(chunker, dict):
+            if recipe == "tiny" and chunker.get("kind") != "space":
+                # The cap suits the recipe's own rate, and could rule out one that is given.
+                of_chunker = of_chunker | (
+                    {"max_length": None} if "bytes_per_chunk" in chunker else {"bytes_per_chunk": TINY_RATE}
+                )
+            chunker = of_chunker | chunker
         return defaults | given | {"chunker": chunker}
 
     @model_validator(mode="after")

@@ -1,5 +1,9 @@
 """The `training` section, of a run or of one arm."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from hchunk.config.base import Count, Positive, Section, Share, Weight
 
 
@@ -10,6 +14,7 @@ class TrainingConfig(Section):
     muon_lr: Positive = 0.02
     adamw_lr: Positive = 0.006
     embedding_multiplier: Weight = 20
+    embedding_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.95
     router_multiplier: Weight = 0.2
     weight_decay: Weight = 0
     warmup: Share = 0.035

@@ -14,7 +14,7 @@ from hchunk.models.folder import Reader, load_model, read_model_config
 from hchunk.tokenizers import Ids, Tokenizer
 
 # What decides the shapes and the meaning of the weights between the embedding and the head.
-SHAPE = ("layout", "width", "heads", "mlp_width", "state_size", "projections", "identity_skip")
+SHAPE = ("layout", "width", "heads", "mlp_width", "mlp_ratio", "state_size", "projections", "identity_skip")
 
 
 def resolve_start(arm: ArmConfig) -> ArmConfig:

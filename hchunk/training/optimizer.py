@@ -15,6 +15,7 @@ from hchunk.models.network import Network
 from hchunk.training.placement import placed_like, whole
 
 MOMENTUM = 0.95
+BETA1, BETA2 = 0.9, 0.95
 # Matrices of one shape are orthogonalised together, up to this much, which bounds the memory.
 STACKED_ELEMENTS = 2**27
 
@@ -76,18 +77,22 @@ def build_optimizers(network: Network, settings: TrainingConfig, by_level: list[
             if isinstance(module, nn.Linear) and not path.endswith("head"):
                 muon[settings.muon_lr * level].append(weight)
             elif isinstance(module, Embedding):
-                adamw[settings.adamw_lr * level * settings.embedding_multiplier].append(weight)
+                adamw[settings.adamw_lr * level * settings.embedding_multiplier, settings.embedding_beta2].append(
+                    weight
+                )
             elif isinstance(module, Chunker):
-                adamw[settings.adamw_lr * level * settings.router_multiplier].append(weight)
+                adamw[settings.adamw_lr * level * settings.router_multiplier, BETA2].append(weight)
             else:
-                adamw[settings.adamw_lr * level].append(weight)
+                adamw[settings.adamw_lr * level, BETA2].append(weight)
 
-    def groups(by_rate: dict[float, list[nn.Parameter]], decay: float) -> list[dict[str, Any]]:
-        return [{"params": each, "lr": rate, "peak": rate, "weight_decay": decay} for rate, each in by_rate.items()]
+    def group(weights: list[nn.Parameter], rate: float, decay: float = 0, **more: Any) -> dict[str, Any]:
+        return {"params": weights, "lr": rate, "peak": rate, "weight_decay": decay, **more}
 
-    fused = AdamW(groups(adamw, 0), betas=(0.9, 0.95), eps=1e-10, fused=True, capturable=network.head.weight.is_cuda)
+    hidden = [group(weights, rate, settings.weight_decay) for rate, weights in muon.items()]
+    rest = [group(weights, rate, betas=(BETA1, beta2)) for (rate, beta2), weights in adamw.items()]
+    fused = AdamW(rest, eps=1e-10, fused=True, capturable=network.head.weight.is_cuda)
     vars(fused)["_warned_capturable_if_run_uncaptured"] = True  # The first step is never captured.
-    return [Muon(groups(muon, settings.weight_decay)), fused] if muon else [fused]
+    return [Muon(hidden), fused] if hidden else [fused]
 
 
 def schedule(share: float, settings: TrainingConfig) -> float:

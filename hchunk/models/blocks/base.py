@@ -22,7 +22,8 @@ class Shape:
         width = arm.width[level]
         # By default: the widest heads of at most 64 that flash attention takes, and 8/3 of the width in steps of 64.
         heads = arm.heads[level] if arm.heads else next(n for n in count(-(-width // 64)) if width % (8 * n) == 0)
-        mlp_width = arm.mlp_width[level] if arm.mlp_width else -(-width // 24) * 64
+        usual = max(1, round(width * arm.mlp_ratio / 8)) * 8 if arm.mlp_ratio else -(-width // 24) * 64
+        mlp_width = arm.mlp_width[level] if arm.mlp_width else usual
         return cls(width, heads, mlp_width, arm.attention_window, arm.state_size)
 
 
