@@ -2,6 +2,7 @@ import pytest
 
 from hchunk import HchunkError
 from hchunk.config_file import presets, read_config, to_yaml
+from hchunk.models.blocks.base import Shape
 
 
 def test_values_are_read_by_their_keys_type(config):
@@ -78,7 +79,7 @@ def test_an_override_changes_one_of_two_arms_that_share_an_anchor(tmp_path):
         ("arms.bpe={layout: [T1], width: 512, heads: 1}", "at most 256 wide"),
         ("arms.bpe.chunker.kind=space", "no inner level"),
         ("arms.hnet.tokenizer.kind=bpe", "not both"),
-        ("arms.hnet.chunker.kind=entropy", "'learned', 'stride' or 'space'"),
+        ("arms.hnet.chunker.kind=random", "'learned', 'stride', 'space' or 'entropy'"),
         ("arms={../up: {layout: [T1], width: 8}}", "an arm's name becomes a folder"),
         ("arms={}", "arms: .*at least 1"),
     ],
@@ -128,3 +129,28 @@ def test_an_absurd_config_is_refused_by_a_stated_limit(tmp_path, text, message):
     (tmp_path / "absurd.yaml").write_text(text)
     with pytest.raises(HchunkError, match=message):
         read_config(tmp_path / "absurd.yaml")
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("chunker.kind=learned", (5, 32, True, 0.03)),
+        ("chunker.kind=space", (None, 32, True, 0.03)),
+        ("chunker.bytes_per_chunk=40", (40, None, True, 0.03)),
+        ("recipe=paper", (None, None, False, 0)),
+    ],
+)
+def test_the_quickstarts_recipe_makes_way_for_overrides(override, expected):
+    chunker = read_config("quickstart", [f"arms.hnet.{override}"]).arms["hnet"].chunker
+    assert (chunker.bytes_per_chunk, chunker.max_length, chunker.controller, chunker.guidance) == expected
+
+
+def test_the_mlp_ratio_follows_each_levels_width_unless_a_width_is_given():
+    def widths(*more):
+        stages = "arms.hnet.layout=[C1, [C1, [T1], C1], C1]", "arms.hnet.width=[8, 48, 96]"
+        arm = read_config("quickstart", [*stages, *more]).arms["hnet"]
+        return [Shape.of(arm, level).mlp_width for level in range(3)]
+
+    assert widths() == [8, 16, 32]
+    assert widths("arms.hnet.mlp_ratio=null") == [64, 128, 256]
+    assert widths("arms.hnet.mlp_width=[3, 4, 5]") == [3, 4, 5]

@@ -3,6 +3,7 @@
    arms.hnet.width: [16, 32], arms.hnet.ngram_rows: 262144}
 - {flops: 2e12, arms.tokens.width: 48, arms.tokens.ngram_rows: 87381, arms.tokens.tokenizer.vocab_size: 1536,
    arms.hnet.width: [40, 64], arms.hnet.ngram_rows: 104857, arms.tokens.mlp_ratio: 0.67, arms.hnet.mlp_ratio: 0.67}
-- {flops: 8e12, arms.tokens.width: 64, arms.tokens.ngram_rows: 65536, arms.tokens.tokenizer.vocab_size: 2048,
+- {flops: 8e12, seed: 1,
+   arms.tokens.width: 64, arms.tokens.ngram_rows: 65536, arms.tokens.tokenizer.vocab_size: 2048,
    arms.hnet.width: [48, 96], arms.hnet.ngram_rows: 87381, arms.tokens.mlp_ratio: 1, arms.hnet.mlp_ratio: 1,
    arms.tokens.layout: [C1T2], arms.hnet.layout: [C1, [T2], C1]}

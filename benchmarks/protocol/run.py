@@ -48,7 +48,7 @@ def controls(tokens: dict[str, Any], hnet: dict[str, Any]) -> dict[str, dict[str
     return {
         "stride": chunked(kind="stride"),
         "space": chunked(kind="space", bytes_per_chunk=None),
-        "entropy": chunked(kind="entropy"),
+        **({"entropy": chunked(kind="entropy")} if len(hnet["width"]) == 2 else {}),  # It makes one stage only.
         "bytes": hnet | outer | {"layout": tokens["layout"], "chunker": None},
         "bpe": tokens | {"tokenizer": bpe},
         "dropout": tokens | {"tokenizer": bpe | {"dropout": 0.1}},

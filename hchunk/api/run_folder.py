@@ -129,7 +129,7 @@ def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> No
         state = "a finished run, which is never overwritten. It" if is_finished(out) else "an unfinished run that"
         raise HchunkError(
             f"{out}: holds {state} differs in: {', '.join(changed)}. "
-            "Repeat its command to resume it or to add an arm, or choose another --out."
+            f"To resume it or to add an arm, train {out / 'config.yaml'}. Else choose another --out."
         )
 
 

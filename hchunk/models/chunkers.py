@@ -47,7 +47,8 @@ class Chunker(nn.Module):
     def chunks(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> Chunks:
         evidence = self(h, sequences)
         p = self._capped(self.probability(evidence, sequences.position))
-        return replace(Chunks.where(p, sequences, capacity), evidence=evidence)
+        chunks = Chunks.where(p, sequences, capacity)
+        return chunks if p is evidence else replace(chunks, evidence=evidence)
 
     def remember(self, h: Tensor, sequences: Sequences, cache: Cache) -> None:
         cache.keep_last((self, "h"), h, sequences, 1)

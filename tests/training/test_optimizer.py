@@ -49,6 +49,15 @@ def test_every_weight_has_one_optimiser_and_its_levels_rate():
     assert rates[stage.inner.inner.stack.blocks[0].layers[0].out.weight] == ("Muon", 0.5)
 
 
+def test_only_the_tables_take_their_own_second_moment():
+    network = random_reader(**arm_keys("C", 1, "entropy")).network
+    _, adamw = build_optimizers(network, TrainingConfig(embedding_beta2=0.5, embedding_multiplier=1), None)
+    betas = {weight: group["betas"] for group in adamw.param_groups for weight in group["params"]}
+    small = network.stage.chunker
+    assert betas[network.head.weight] == betas[small.head.weight] == (0.9, 0.95)
+    assert betas[network.embedding.ngrams] == betas[small.embedding.units] == (0.9, 0.5)
+
+
 def test_the_schedule_warms_up_holds_and_decays():
     settings = TrainingConfig(warmup=0.1, decay=0.5)
     assert [schedule(share, settings) for share in (0.05, 0.1, 0.5, 0.75, 1, 1.1)] == pytest.approx(
