@@ -66,13 +66,14 @@ def compare(plan: dict[str, Any], name: str, corpus: Path, out: Path, jobs: int 
     wanted = {control: arm for control, arm in controls(tokens, hnet).items() if control in own["controls"]}
 
     def sweep(arms: dict[str, Any], folder: str, trials: Path | None = None) -> None:
-        grid = [*common, data["test"], f"arms={json.dumps(arms)}", SEEDS]
+        grid = [each for each in common if not each.startswith("arms.")] + [data["test"], f"arms={json.dumps(arms)}"]
+        grid += [] if trials else [SEEDS]  # A file of sizes names its own seeds.
         points = hchunk.sweep(preset, grid, out=out / folder, trials=trials, jobs=jobs)["points"]
         if errors := [point["error"] for point in points if point["error"]]:
             raise hchunk.HchunkError(errors[0])
 
     def report(folder: str, arms: list[str], sweeps: list[str], by: Iterable[str] = ()) -> None:
-        models = [path for arm in arms for each in sweeps for path in sorted(out.glob(f"{each}/*seed=*/{arm}"))]
+        models = [path for arm in arms for each in sweeps for path in sorted(out.glob(f"{each}/*/{arm}"))]
         hchunk.evaluate(models, by=by, report=out / folder)
         print(out / folder / "index.html", flush=True)
 
