@@ -26,8 +26,9 @@ def test_the_default_target_is_the_bpes_bytes_per_token(run, config):
 
 @pytest.mark.parametrize("preset", [name for name in presets() if name != "vocabulary"])
 def test_every_preset_can_be_planned_and_its_arms_match(preset):
-    arms = hchunk.plan(preset, ["arms.bpe.tokenizer.max_bytes=1e6"])["arms"]
-    assert list(arms) == ["bpe", "hnet"]
+    tokens = ["bpe", "unigram"] if preset == "quickstart" else ["bpe"]
+    arms = hchunk.plan(preset, [f"arms.{name}.tokenizer.max_bytes=1e6" for name in tokens])["arms"]
+    assert list(arms) == ["bpe", "hnet", *tokens[1:]]
     assert all(arm["steps"] > 100 for arm in arms.values())
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -173,7 +174,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, whole, broken,
 
 def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(config, broken):
     newest = checkpoint.checkpoints(broken / "hnet")[0]
-    newest.write_bytes(newest.read_bytes().replace(rb"version\": 2", rb"version\": 9"))
+    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\": 9"))
     with pytest.raises(HchunkError, match=r"format_version 9.*Upgrade"):
         hchunk.train(config, SHORT, out=broken)
 
@@ -228,7 +229,7 @@ def test_an_arm_that_diverges_early_can_be_changed_without_training_the_others_a
         hchunk.train(config, [*SHORT, "arms.hnet.training.adamw_lr=1e30"], out=tmp_path / "run")
     before = snapshot(tmp_path / "run/bpe")
     hchunk.train(config, SHORT, out=tmp_path / "run")
-    assert snapshot(tmp_path / "run/bpe") == before
+    assert snapshot(tmp_path / "run/bpe") == before | {"README.md": ANY}  # The card comes with the run's results.
     assert_same_run(tmp_path / "run", whole)
 
 
