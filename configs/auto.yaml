@@ -3,6 +3,7 @@
 data:
   train: builtin:python
 flops: 1e12
+recipe: lookup
 curve: {max_bytes: 65536}
 training: {embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:
@@ -10,7 +11,6 @@ arms:
     tokenizer: {kind: bpe}
     mlp_ratio: 2
   hnet:
-    recipe: tiny
     mlp_ratio: 2
 # flops, depth, width, byte_depth, byte_width, vocab_size, ngram_rows, orders, context, batch_size, muon_lr, adamw_lr
 sizes:

@@ -4,6 +4,7 @@ data:
   train: builtin:python
 flops: 8e11
 context: 512
+recipe: lookup
 curve: {max_bytes: 65536}
 training: {batch_size: 8, adamw_lr: 0.015, embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:
@@ -12,15 +13,13 @@ arms:
     layout: [C1T1]
     width: [48]
     mlp_ratio: 2
-    ngrams: [2]
     ngram_rows: 1792
   hnet:
-    recipe: lean
     layout: [C1, [C1T1], C1]
     width: [24, 48]
     mlp_ratio: 2
     chunker: {kind: learned}
-    ngram_rows: 6507
+    ngram_rows: 6519
   unigram:  # It often beats BPE, so it is the arm to beat.
     <<: *tokens
     tokenizer: {kind: unigram, vocab_size: 1024, max_bytes: 4e6}

@@ -4,14 +4,15 @@ data:
   train: builtin:python
 flops: 1e16
 context: 4096
+recipe: lookup
 arms:
   bpe:
     tokenizer: {kind: bpe, vocab_size: 8192}
     layout: [T8]
     width: [512]
-    ngrams: []
+    ngram_rows: 8192
   hnet:
     layout: [C2, [W1, [T7], W1], C1W1]
     width: [256, 384, 512]
     chunker: {kind: learned}
-    ngram_rows: 14336
+    ngram_rows: 30055

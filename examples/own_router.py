@@ -34,7 +34,7 @@ class Gate(Router):
 
 
 # The preset's H-Net, with the new router in place of the paper's.
-ARM = "{recipe: lean, layout: [C1, [C1T1], C1], width: [24, 48], mlp_ratio: 2, ngram_rows: match}"
+ARM = "{layout: [C1, [C1T1], C1], width: [24, 48], mlp_ratio: 2, ngram_rows: match}"
 
 if __name__ == "__main__":
     out, *overrides = sys.argv[1:] or ["runs/gate"]

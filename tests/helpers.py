@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.model.folder import LanguageModel
+from hchunk.model.ngrams import most_informative
 from hchunk.tokenizers import make_tokenizer
 from hchunk.training.paths import Setup
 
@@ -79,6 +80,9 @@ def random_model(context=96, **keys):
                 stage.chunker.key.sub_(1.2 * torch.eye(len(stage.chunker.key)))
             if controller := getattr(stage.chunker, "controller", None):
                 controller.threshold.fill_(0.3 if hasattr(stage.chunker, "key") else 5.05)
+    if arm.selects_ngrams:
+        table, sample = model.network.embedding, model.tokenizer.encode([prose(0).encode()])
+        model.select_ngrams(most_informative(sample, table.orders, table.entries))
     return model
 
 

@@ -14,7 +14,7 @@ from pydantic import (
 
 from hchunk.config.base import Count, Name, Section, Size, Sizes, Weight, Whole, listed
 from hchunk.config.layout import Layout
-from hchunk.config.recipes import RATE_FOLLOWS_TEXT, RECIPES
+from hchunk.config.recipes import RATE_FOLLOWS_TEXT, RecipeName, recipe_of
 from hchunk.config.tokenizer import TokenizerConfig
 from hchunk.config.training import TrainingConfig
 
@@ -54,6 +54,8 @@ class ChunkerConfig(Section):
     """The weight of a router's ratio loss. Alone, that loss misses the rate by a few percent."""
     guidance: Weight = 0.3
     """The weight of a router's guidance loss."""
+    guidance_unit: Literal["byte", "character"] = "byte"
+    """What guidance compares the entropy of. With `character`, it draws no start into a UTF-8 character."""
     controller: bool = False
     """Holds a router to its rate by moving its threshold. `entropy` always does that."""
     max_length: Annotated[Size, Field(ge=2)] | None = None
@@ -84,12 +86,19 @@ class ArmConfig(Section):
     chunker: ChunkerConfig | None = None
     """For a layout with an inner level."""
     # A recipe only supplies defaults, so a saved config holds those and not the recipe's name.
-    recipe: Literal["default", "paper", "tiny", "lean"] = Field("default", exclude=True)
-    """A set of defaults, from the table below. A key that you give still wins."""
+    recipe: RecipeName = Field("default", exclude=True)
+    """A set of defaults, from the table below, in place of the run's. A key that you give still wins."""
     ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 6, 8]
-    """The orders of the hashed n-grams, or `[]` for none."""
+    """The orders of the n-grams that add to the embedding, or `[]` for none."""
     ngram_rows: Rows = 262_144
     """The rows of their table. `match` takes as many as give the arm the first arm's number of parameters."""
+    ngram_table: Literal["hashed", "selected"] = "hashed"
+    """`hashed` lets all n-grams share the table. `selected` gives it to the most informative ones of the training
+    text."""
+    ngram_slices: Annotated[Count, Field(le=8)] = 1
+    """A row of the table holds this many n-grams. Each adds to one slice of the embedding, which its order picks."""
+    copy_orders: Annotated[list[Annotated[Whole, Field(ge=1, le=32)]], BeforeValidator(listed)] = []
+    """The orders of the n-grams that copying looks for earlier in the window, or `[]` for no copying."""
     projections: bool = True
     """If false, widths change by the paper's padding and slicing, and may not shrink inwards."""
     identity_skip: bool = True
@@ -120,7 +129,7 @@ class ArmConfig(Section):
     def _apply_recipe(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return RECIPES.get(str(given.get("recipe")), RECIPES["default"]).fill(given)
+        return recipe_of(given).fill(given)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -146,6 +155,10 @@ class ArmConfig(Section):
         if not self.projections and self.width != sorted(self.width):
             raise ValueError("without projections, width cannot shrink towards the inner levels")
         return self
+
+    @property
+    def selects_ngrams(self) -> bool:
+        return bool(self.ngrams) and self.ngram_table == "selected"
 
     @property
     def stage_rate(self) -> float:

@@ -1,6 +1,8 @@
 """Recipes: named sets of defaults for an arm."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+RecipeName = Literal["default", "paper", "tiny", "lean", "lookup"]
 
 # These kinds of chunker have no target rate.
 RATE_FOLLOWS_TEXT = ("space",)
@@ -42,4 +44,29 @@ RECIPES = {
     "tiny": _TINY,
     # In a table of a few thousand rows, longer n-grams only collide with the useful ones.
     "lean": _TINY._replace(arm={"ngrams": [2, 3, 4]}),
+    # It is meant for every arm of a run, since only its guidance is about chunking.
+    "lookup": Recipe(
+        arm={
+            "ngrams": [2, 3, 4, 5, 6, 7],
+            "ngram_table": "selected",
+            "ngram_slices": 3,
+            "copy_orders": [1, 2, 3, 4, 6, 8, 12, 16, 24],
+        },
+        token_arm={"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]},
+        chunker=_TINY.chunker | {"guidance_unit": "character"},
+        rate=_TINY.rate,
+    ),
 }
+
+
+def recipe_of(arm: dict[str, Any]) -> Recipe:
+    """Of an arm as a config gives it. The config's own check names a recipe that does not exist."""
+    return RECIPES.get(str(arm.get("recipe")), RECIPES["default"])
+
+
+def with_recipe(run: dict[str, Any]) -> dict[str, Any]:
+    """A config's tree, in which each arm that names no recipe has the run's."""
+    if str(run.get("recipe")) not in RECIPES or not isinstance(arms := run.get("arms"), dict):
+        return run
+    shared = {"recipe": run["recipe"]}
+    return run | {"arms": {name: shared | arm if isinstance(arm, dict) else arm for name, arm in arms.items()}}

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hchunk.config.arm import MATCH, ArmConfig
 from hchunk.config.base import Context, Count, Positive, Section, Whole, listed
 from hchunk.config.data import DataConfig
+from hchunk.config.recipes import RecipeName, with_recipe
 from hchunk.config.training import TrainingConfig
 
 
@@ -56,6 +57,13 @@ class Config(RunConfig):
     )
     """The models to train. A name is up to 64 letters, digits, `-` and `_`. Each arm is compared with those before
     it."""
+    recipe: RecipeName = Field("default", exclude=True)
+    """The recipe of every arm that names none."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_recipe(cls, given: Any) -> Any:
+        return with_recipe(given) if isinstance(given, dict) else given
 
     @field_validator("arms", mode="before")
     @classmethod

@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 
 from hchunk.config.base import Context, Count, Positive, Section, Size, Whole
 from hchunk.config.layout import MAX_BLOCKS
+from hchunk.config.recipes import recipe_of, with_recipe
 from hchunk.config.tokenizer import KEYS, Vocabulary
 from hchunk.errors import HchunkError
 
@@ -27,7 +28,7 @@ class Row(NamedTuple):
     byte_width: Size
     vocab_size: Vocabulary
     ngram_rows: Count  # of a token arm. A byte model's table then brings it to the same parameters.
-    orders: list[Count]  # of a byte model's n-grams. A small table has room for few.
+    orders: list[Count]  # of a byte model's n-grams, if they are hashed. A small table has room for few.
     # The training, which follows the budget alone.
     context: Context
     batch_size: Count
@@ -63,11 +64,11 @@ class Dial(Section):
             span = f"{self.steps[0]} to {self.steps[-1]}"
             raise HchunkError(f"size: at {self.flops:.3g} FLOPs, the table has sizes from {span} (it is {self.size}).")
         budget, shape = self.sizes[self.home], self.sizes[self.home + self.size]
-        filled = {"context": budget.context} | tree
+        filled = {"context": budget.context} | with_recipe(tree)
         if isinstance(training := tree.get("training", {}), dict):
             rates = {"muon_lr": budget.muon_lr, "adamw_lr": budget.adamw_lr}
             filled["training"] = {"batch_size": _batch_size(budget, filled["context"]), **rates} | training
-        if isinstance(arms := tree.get("arms"), dict):
+        if isinstance(arms := filled.get("arms"), dict):
             first = next((name for name, arm in arms.items() if arm is not None), None)
             filled["arms"] = {
                 name: _arm(arm, shape, first=name == first) if isinstance(arm, dict) else arm
@@ -95,12 +96,14 @@ def _arm(arm: dict[str, Any], row: Row, *, first: bool) -> dict[str, Any]:
         rows = row.ngram_rows
     else:  # With no token arm to match, the table stands in for one's embedding, table and head.
         rows = (2 * row.vocab_size + row.ngram_rows) * row.width // width[0]
-    orders = {"ngrams": row.orders} if tokenizer is None and arm.get("recipe") != "paper" else {}
+    keys = recipe_of(arm).arm | arm
+    hashes_bytes = tokenizer is None and keys.get("ngrams") != [] and keys.get("ngram_table") != "selected"
+    orders = {"ngrams": row.orders} if hashes_bytes else {}
     filled = {"width": width, "ngram_rows": rows} | orders | arm | {"layout": layout}
     if isinstance(tokenizer, dict):
-        keys = KEYS["source"] if tokenizer.get("source") else KEYS.get(str(tokenizer.get("kind", "bpe")), set())
+        known = KEYS["source"] if tokenizer.get("source") else KEYS.get(str(tokenizer.get("kind", "bpe")), set())
         sizes = {"vocab_size": row.vocab_size, "max_bytes": _sample_bytes(row.vocab_size)}
-        filled["tokenizer"] = {key: value for key, value in sizes.items() if key in keys} | tokenizer
+        filled["tokenizer"] = {key: value for key, value in sizes.items() if key in known} | tokenizer
     return filled
 
 

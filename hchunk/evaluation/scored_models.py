@@ -15,7 +15,7 @@ from hchunk.evaluation.cached_scores import cached_scores
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.scoring import Scorer, Tally, tally
-from hchunk.evaluation.warnings import about_budget, about_router, about_training
+from hchunk.evaluation.warnings import about_aids, about_budget, about_router, about_training
 from hchunk.model.folder import Sizes, load_model, read_model_config
 from hchunk.model.origin import Origin
 
@@ -45,7 +45,7 @@ class ScoredModels:
     sizes: dict[str, Sizes]
     token_models: dict[str, str]  # of those that hchunk trained, each with its tokenizer's kind
     pools: dict[str, Pool]
-    warnings: list[str]  # about single models
+    warnings: list[str]  # about the models, whatever the text
 
     def estimates(self, which: Ints) -> Estimates:
         """The scores on the windows whose numbers are in `which`."""
@@ -66,7 +66,8 @@ def score_models(
     request: AttributionRequest | None = None,
 ) -> ScoredModels:
     """Score the models in `folders`, and the `pretrained` ones. With a `request`, also attribute their losses."""
-    origins = {name: read_model_config(folder).origin for name, folder in folders.items()}
+    configs = {name: read_model_config(folder) for name, folder in folders.items()}
+    origins = {name: config.origin for name, config in configs.items()}
     pools = find_pools(folders)
     attributions: dict[str, Attribution] = {}
 
@@ -91,6 +92,7 @@ def score_models(
             *about_budget(origin),
         )
         warnings += [f"{name}: {warning}" for warning in found]
+    warnings += about_aids({name: configs[pool.first].arm for name, pool in pools.items()})
     for other in pretrained:
         warnings += [f"{other.name}: {warning}" for warning in other.warnings(pretrained_tallies[other.name])]
     tallies |= pretrained_tallies

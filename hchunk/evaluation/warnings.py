@@ -51,6 +51,20 @@ def about_parameters(counts: dict[str, int]) -> Iterator[str]:
             )
 
 
+def about_aids(arms: dict[str, ArmConfig]) -> Iterator[str]:
+    """Each of these gains an arm more than its way of chunking does, so a verdict would be about them instead."""
+    aids = {
+        "copying (copy_orders)": [name for name, arm in arms.items() if arm.copy_orders],
+        "selected n-grams (ngram_table)": [name for name, arm in arms.items() if arm.selects_ngrams],
+    }
+    for aid, having in aids.items():
+        if having and (lacking := [name for name in arms if name not in having]):
+            yield (
+                f"{', '.join(lacking)}: no {aid}, unlike {', '.join(having)}. That helps any arm, so the arms differ "
+                "in more than their units. Give them the same recipe."
+            )
+
+
 def about_encoding(split: str, sample: list[bytes]) -> Iterator[str]:
     valid = sum(len(window.decode(errors="ignore").encode()) for window in sample) / sum(map(len, sample))
     if valid < 0.99:

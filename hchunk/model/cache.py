@@ -56,7 +56,7 @@ class Cache:
         self[key] = last
 
     def keep_all(self, key: Hashable, x: Tensor, sequences: Sequences) -> None:
-        """Keep every position's input, for `Step.recompute`."""
+        """Keep every position's input, for `Step.keep` and `Step.recompute`."""
         rows = self.rows[(sequences.position == 0).cumsum(0) - 1]
         self.write((key, "x"), x, rows, sequences.position)
         self.write((key, "ids"), sequences.ids, rows, sequences.position)
@@ -106,15 +106,17 @@ class Step:
         offsets = torch.arange(rows + 1, dtype=torch.int32, device=ids.device) * count
         return Sequences(ids.flatten(), position.flatten(), offsets, count, None)
 
+    def keep(self, key: Hashable, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Add x to what `keep_all` kept. -> [B, slots, ...] and [B, slots]: all of the rows' inputs, and their ids"""
+        rows, position = self.cache.rows, self.position
+        return self.cache.write((key, "x"), x, rows, position), self.cache.write((key, "ids"), self.ids, rows, position)
+
     def recompute(self, forward: Callable[[Tensor, Sequences], Tensor], x: Tensor) -> Tensor:
         """Run `forward` over all that `keep_all` kept and then x, and give each row's last result.
 
         It suits any causal module, at the cost of a whole window's work.
         """
-        inputs, ids = (
-            self.cache.write((forward, name), values, self.cache.rows, self.position)
-            for name, values in (("x", x), ("ids", self.ids))
-        )
+        inputs, ids = self.keep(forward, x)
         position = torch.arange(ids.shape[1], device=x.device).expand_as(ids)
         filled = position <= self.position[:, None]
         sequences = Sequences.of(ids[filled], position[filled] == 0, self.longest)

@@ -69,14 +69,22 @@ class LanguageModel:
         targets = torch.from_numpy(np.concatenate(batch)).to(self.device)
         return F.cross_entropy(output.logits.float(), targets, reduction="none"), output.levels
 
+    @property
+    def embeddings(self) -> list[Embedding]:
+        """The network's own, and that of an entropy chunker. Their tables have the same n-grams."""
+        return [module for module in self.network.modules() if isinstance(module, Embedding)]
+
+    def select_ngrams(self, chosen: Ids) -> None:
+        for embedding in self.embeddings:
+            embedding.select(chosen)
+
     def sizes(self) -> Sizes:
-        embeddings = (module for module in self.network.modules() if isinstance(module, Embedding))
         main = [self.network.stage, *(stage.inner for stage in self.network.stages())][-1]
         return Sizes(
             layout=str(self.arm.layout),
             vocab_size=self.tokenizer.vocab_size,
             parameters=sum(weight.numel() for weight in self.network.parameters()),
-            embedding_parameters=sum(weight.numel() for module in embeddings for weight in module.parameters()),
+            embedding_parameters=sum(weight.numel() for module in self.embeddings for weight in module.parameters()),
             main_parameters=sum(weight.numel() for weight in main.parameters()),
             earlier_flops=self.earlier_flops,
         )

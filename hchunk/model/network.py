@@ -9,6 +9,7 @@ from hchunk.config import ArmConfig
 from hchunk.model.auxiliary import LossSpec
 from hchunk.model.blocks.base import Head
 from hchunk.model.cache import Cache, Step
+from hchunk.model.copying import Copier, Match
 from hchunk.model.embedding import Embedding
 from hchunk.model.parts import build
 from hchunk.model.sequences import START, Capacity, Chunks, Sequences
@@ -26,6 +27,15 @@ class Output(NamedTuple):
         return _levels(self.sequences, self.chunks)
 
 
+class Body(NamedTuple):
+    """A forward pass, up to the head."""
+
+    x: Tensor  # [T, D]
+    match: Match | None
+    sequences: Sequences
+    chunks: list[Chunks]
+
+
 def _levels(sequences: Sequences, chunks: list[Chunks]) -> list[Ids]:
     """The sequences' lengths at each level, outermost first."""
     return [sequences.lengths, *(stage.inner.lengths for stage in chunks)]
@@ -35,39 +45,49 @@ class Network(nn.Module):
     def __init__(self, arm: ArmConfig, tokenizer: Tokenizer, context: int) -> None:
         super().__init__()
         self.context, self.longest = context, tokenizer.most_tokens(context)
-        self.embedding = Embedding(tokenizer.vocab_size, arm.width[0], arm.ngrams, arm.ngram_rows)
+        self.embedding = Embedding(tokenizer.vocab_size, arm)
         self.stage = build_stage(arm)
         self.head = Head(arm.width[0], tokenizer.vocab_size)
+        self.copier = Copier(arm.width[0], arm.copy_orders) if arm.copy_orders else None
         spec, self.loss_weights = LossSpec(arm.width[0], tokenizer.vocab_size), dict(sorted(arm.losses.items()))
         self.losses: Any = nn.ModuleList(build("auxiliary loss", name, spec, arm.options) for name in self.loss_weights)
 
     def forward(self, ids: Tensor) -> Output:
         """ids: [T], as `pack` lays them out"""
-        x, sequences, chunks = self.body(ids)
-        return Output(self.head(x), sequences, chunks)
+        x, match, sequences, chunks = self.body(ids)
+        return Output(self.logits(x, match), sequences, chunks)
 
-    def body(self, ids: Tensor, capacity: Capacity | None = None) -> tuple[Tensor, Sequences, list[Chunks]]:
-        """All but the head. With a capacity, `ids` may end in padding, and no shape depends on the data."""
+    def body(self, ids: Tensor, capacity: Capacity | None = None) -> Body:
+        """With a capacity, `ids` may end in padding, and no shape depends on the data."""
         sequences = self._sequences(ids, capacity)
-        x, chunks = self.stage(self.embedding(sequences), sequences, capacity.chunks if capacity else ())
-        return x, sequences, chunks
+        x, match = self._read(sequences)
+        x, chunks = self.stage(x, sequences, capacity.chunks if capacity else ())
+        return Body(x, match, sequences, chunks)
+
+    def logits(self, x: Tensor, match: Match | None) -> Tensor:
+        return self.copier.boost_(self.head(x), x, match) if self.copier and match else self.head(x)
 
     def prefill(self, ids: Tensor, cache: Cache) -> Tensor:
         """Starts the cache's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
         sequences = self._sequences(ids)
-        x = self.stage.prefill(self.embedding.prefill(sequences, cache), sequences, cache)
-        return self.head(x[sequences.offsets[1:] - 1]).float()
+        self.embedding.remember(sequences, cache)
+        if self.copier:
+            self.copier.remember(sequences, cache)
+        (x, match), last = self._read(sequences), sequences.offsets[1:] - 1
+        x = self.stage.prefill(x, sequences, cache)
+        return self.logits(x[last], match and Match(match.rank[last], match.guess[last])).float()
 
     def advance(self, ids: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
         """One more unit a row, [B] -> the next unit's logits, and [B], how many stages start a chunk at this one"""
         step = Step.at(self.stage, ids, cache)
-        x, stages = self.stage.advance(self.embedding.advance(step), step)
-        return self.head(x).float(), stages
+        match = self.copier.advance(step) if self.copier else None
+        x, stages = self.stage.advance(self._shown(self.embedding.advance(step), match), step)
+        return self.logits(x, match).float(), stages
 
     def route(self, ids: Tensor) -> list[Chunks]:
         """The chunks alone, which need only the encoders."""
         sequences = self._sequences(ids)
-        x, found = self.embedding(sequences), []
+        (x, _), found = self._read(sequences), []
         for stage in self.stages():
             chunks, x = stage.descend(stage.encoder(x, sequences), sequences)
             sequences = chunks.inner
@@ -94,7 +114,15 @@ class Network(nn.Module):
 
     def training_flops(self, levels: list[Ids]) -> int:
         """Forward and backward: three times the forward pass's matrix products."""
-        return 3 * int(self.stage.flops(levels) + sum(part.flops(levels[0]) for part in (self.head, *self.losses)))
+        outermost = (part for part in (self.head, self.copier, *self.losses) if part is not None)
+        return 3 * int(self.stage.flops(levels) + sum(part.flops(levels[0]) for part in outermost))
+
+    def _read(self, sequences: Sequences) -> tuple[Tensor, Match | None]:
+        match = self.copier.find(sequences.ids, sequences.position) if self.copier else None
+        return self._shown(self.embedding(sequences), match), match
+
+    def _shown(self, x: Tensor, match: Match | None) -> Tensor:
+        return self.copier.show(x, match, self.embedding.units) if self.copier and match else x
 
     def _sequences(self, ids: Tensor, capacity: Capacity | None = None) -> Sequences:
         if capacity is None:

@@ -18,6 +18,7 @@ from hchunk.tokenizers import Ids, Tokenizer
 
 # What decides the shapes and the meaning of the weights between the embedding and the head.
 SHAPE = ("layout", "width", "heads", "mlp_width", "mlp_ratio", "state_size", "projections", "identity_skip")
+TABLE = (".embedding.ngrams", ".embedding.keys")  # of an entropy chunker
 
 
 def resolve_start(arm: ArmConfig) -> ArmConfig:
@@ -61,27 +62,29 @@ def start_from(model: LanguageModel) -> None:
         return
     earlier = load_model(Path(start.model), model.device)
     old, new = earlier.network, model.network
-    tables = [(network.embedding.orders, network.embedding.table_rows) for network in (old, new)]
-    # An n-gram table is looked up by hashes of ids, so with other orders, rows or tokens it starts again from zero.
-    weights = {
-        key: tensor
-        for key, tensor in old.stage.state_dict().items()
-        if tables[0] == tables[1] or not key.endswith(".embedding.ngrams")
-    }
-    new.stage.load_state_dict(weights, strict=False)
+    same_tokens = earlier.tokenizer.pieces == model.tokenizer.pieces
+    stage = old.stage.state_dict().items()
+    new.stage.load_state_dict({key: tensor for key, tensor in stage if not key.endswith(TABLE)}, strict=False)
+    # An n-gram table is looked up by hashes of ids, so with other settings or tokens it starts again from zero.
+    if same_tokens and _table(earlier.arm) == _table(model.arm):
+        for ours, theirs in zip(model.embeddings, earlier.embeddings, strict=True):
+            ours.load_state_dict(theirs.state_dict())
+    if new.copier and old.copier and new.copier.orders == old.copier.orders:
+        new.copier.load_state_dict(old.copier.state_dict())
     earlier_losses = dict(zip(old.loss_weights, old.losses, strict=True))
     for name, loss in zip(new.loss_weights, new.losses, strict=True):
         same_options = earlier.arm.options.get(name) == model.arm.options.get(name)
-        if name in earlier_losses and same_options and earlier.tokenizer.pieces == model.tokenizer.pieces:
+        if name in earlier_losses and same_options and same_tokens:
             loss.load_state_dict(earlier_losses[name].state_dict())
     parts = _old_parts(earlier.tokenizer, model.tokenizer)
     new.embedding.units.copy_(torch.cat([old.embedding.units[:1], _means(old.embedding.units[1:], parts)]))
     new.head.weight.copy_(_means(old.head.weight, parts))
-    same_table = tables[0] == tables[1] and earlier.tokenizer.pieces == model.tokenizer.pieces
-    if same_table and new.embedding.ngrams is not None and old.embedding.ngrams is not None:
-        new.embedding.ngrams.copy_(old.embedding.ngrams)
     if start.embeddings_only:
         new.stage.requires_grad_(False)
+
+
+def _table(arm: ArmConfig) -> tuple[object, ...]:
+    return set(arm.ngrams), arm.ngram_rows, arm.ngram_table, arm.ngram_slices
 
 
 def _old_parts(old: Tokenizer, new: Tokenizer) -> list[Ids]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.config.recipes import RECIPES
-from hchunk.evaluation.warnings import about_encoding, about_parameters, are_matched
+from hchunk.evaluation.warnings import about_aids, about_encoding, about_parameters, are_matched
 from hchunk.model.chunkers import config_keys
 from hchunk.model.chunkers.router import Router
 from hchunk.model.folder import read_model_config
@@ -40,6 +40,7 @@ def about_arms(arms: list[ArmPlan]) -> list[str]:
     ]
     warnings += about_parameters(parameters)
     configs = {arm.name: arm.model.arm for arm in arms}
+    warnings += about_aids(configs)
     if any(arm.tokenizer for arm in configs.values()):
         warnings += about_encoding("training", corpus.sample)
     warnings += [

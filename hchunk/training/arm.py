@@ -1,19 +1,31 @@
 """All that it takes to train one arm. runs/planning.py works it out from a config."""
 
+import logging
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+
+import numpy as np
 
 from hchunk.config import RunConfig, TrainingConfig
+from hchunk.data.cache import Facts
 from hchunk.data.corpus import Corpus
 from hchunk.data.encoding import CachedIds, Encoded, as_bytes, with_dropout
 from hchunk.data.windows import batched
 from hchunk.model.devices import seeded
 from hchunk.model.folder import LanguageModel
+from hchunk.model.ngrams import most_informative
 from hchunk.model.parts import plugins_of
 from hchunk.model.transfer import start_from
+from hchunk.tokenizers import Ids
 from hchunk.tokenizers.dropout import Sampler
+
+log = logging.getLogger("hchunk")
+
+# The text that a table's n-grams are selected on grows with the table, within these bounds.
+BYTES_AN_ENTRY, MIN_SAMPLE_BYTES, MAX_SAMPLE_BYTES = 100, 3_000_000, 16_000_000
 
 
 @dataclass(frozen=True)
@@ -50,8 +62,26 @@ class ArmPlan:
         """It is drawn on the CPU, so that a seed gives the same start on every device and in every process."""
         with seeded(self.run.seed):
             model = LanguageModel.build(self.model.arm, self.model.bpe, self.run.context, "cpu")
+        if model.arm.selects_ngrams:
+            model.select_ngrams(self.selected_ngrams)
         start_from(model)
         return model
+
+    @cached_property
+    def selected_ngrams(self) -> Ids:
+        """A selected table's n-grams. Like a tokenizer, they come from the training split, whatever the seed."""
+        model, train, table = self.model, self.corpus.train, self.model.network.embedding
+        size = min(max(MIN_SAMPLE_BYTES, BYTES_AN_ENTRY * table.entries), MAX_SAMPLE_BYTES)
+
+        def build(folder: Path) -> Facts:
+            log.info("Selecting the n-grams of %s", self.name)
+            sample = model.tokenizer.encode(train.sample(size))
+            np.save(folder / "keys.npy", most_informative(sample, table.orders, table.entries))
+            return {}
+
+        inputs = [train.identity, model.arm.tokenizer and model.bpe.to_json(), table.orders, table.entries]
+        keys: Ids = np.load(self.corpus.cache.get("ngrams", inputs, build).folder / "keys.npy")
+        return keys
 
     def windows(self, skip: int = 0) -> Generator[Encoded, None, None]:
         """The training windows as this arm reads them, less the first `skip`, without end."""

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from hchunk.kernels.loss import cross_entropy
 from hchunk.model.auxiliary import Predictions
+from hchunk.model.chunkers.router import entropy_increase
+from hchunk.model.copying import Match
 from hchunk.model.network import Network
 from hchunk.model.sequences import Capacity, Chunks, Sequences, at
 
@@ -39,24 +41,23 @@ class Objective(nn.Module):
 
     def forward(self, ids: Tensor, targets: Tensor, capacity: Capacity | None = None) -> tuple[Tensor, Report[Tensor]]:
         """The loss is a sum over positions, so that the gradients of a step's parts add up to the step's."""
-        x, sequences, stages = self.network.body(ids, capacity)
+        x, match, sequences, stages = self.network.body(ids, capacity)
         # The parts are added and detached outside compiled code, which may make one tensor of two equal results.
-        nats, auxiliary, statistics = self.loss(x, sequences, stages, targets)
+        nats, auxiliary, statistics = self.loss(x, match, sequences, stages, targets)
         losses, self.auxiliary_names = torch.stack([nats, *auxiliary.values()]), list(auxiliary)
         lengths = [sequences.real_lengths, *(chunks.inner.real_lengths for chunks in stages)]
         return losses.sum(), Report(losses.detach(), [chunks.count for chunks in stages], statistics, lengths)
 
     def loss(
-        self, x: Tensor, sequences: Sequences, stages: list[Chunks], targets: Tensor
+        self, x: Tensor, match: Match | None, sequences: Sequences, stages: list[Chunks], targets: Tensor
     ) -> tuple[Tensor, dict[str, Tensor], list[Tensor]]:
         """The cross-entropy, each auxiliary loss by its name, and each chunker's statistics."""
-        logits = self.network.head(x)
+        logits = self.network.logits(x, match)
         nats, entropy = cross_entropy(logits, targets, with_entropy=len(stages) > 0)
         auxiliary: dict[str, Tensor] = {}
         statistics: list[Tensor] = []
         if entropy is not None:
-            # A sequence's start is forced, so it takes its place among the largest increases.
-            increases = [torch.where(sequences.position == 0, torch.inf, entropy - entropy.roll(1))]
+            increases = [entropy_increase(entropy, targets, sequences.position, self.chunkers[0].config.guidance_unit)]
             for chunks in stages[:-1]:
                 increases.append(at(increases[-1], chunks.starts, 0))
             for chunker, chunks, increase in zip(self.chunkers[::-1], stages[::-1], increases[::-1], strict=True):

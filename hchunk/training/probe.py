@@ -19,6 +19,7 @@ from hchunk.data.windows import batched
 from hchunk.model.chunkers.base import Chunker
 from hchunk.model.devices import in_brief, is_out_of_memory, seeded
 from hchunk.model.folder import LanguageModel
+from hchunk.model.ngrams import most_informative
 from hchunk.model.parts import plugins_of
 from hchunk.model.sequences import Chunks
 from hchunk.registry import Bundle
@@ -155,6 +156,9 @@ class Probe:
             model = LanguageModel.build(self.arm, self.bpe, self.context, "cpu")
             for weight in model.network.parameters():
                 weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
+        if self.arm.selects_ngrams:  # Else no lookup would find an entry, and the table would go unchecked.
+            table, sample = model.network.embedding, [window.ids for window in self.windows]
+            model.select_ngrams(most_informative(sample, table.orders, table.entries))
         return Trainer(model, self.settings, World(self.device), setup)
 
 

@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hchunk.model.blocks import Block, Stack
+from hchunk.model.copying import Copier
 from hchunk.model.embedding import Embedding
 from hchunk.model.sequences import Sequences
 from hchunk.model.stage import Stage
 from hchunk.training.objective import Objective
 
 REGIONS: dict[type[nn.Module], list[str]] = {
-    Embedding: ["hashes"],
+    Embedding: ["look_up"],
+    Copier: ["find"],
     Block: ["forward"],
     Stack: ["normalise"],
     Stage: ["descend", "ascend"],

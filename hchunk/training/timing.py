@@ -12,8 +12,8 @@ from hchunk.model.chunkers.base import ChunkerSpec
 from hchunk.model.chunkers.entropy import Entropy
 from hchunk.model.chunkers.learned import Learned
 from hchunk.model.chunkers.space import Space
-from hchunk.model.embedding import MODULUS, MULTIPLIER
 from hchunk.model.folder import BYTES, LanguageModel
+from hchunk.model.ngrams import MODULUS, MULTIPLIER
 from hchunk.model.sequences import START, Sequences, pack
 from hchunk.training.arm import ArmPlan
 from hchunk.training.trainer import Outcome, Trainer

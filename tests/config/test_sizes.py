@@ -97,6 +97,9 @@ def test_arms_of_the_users_own_get_sizes_too():
         ("auto", "arms.bpe.tokenizer=7", "arms.bpe.tokenizer: should be a mapping"),
         ("auto", "sizes=[[1e9, 1]]", "sizes.0"),
         ("auto", f"sizes={[list(ROWS[1]), list(ROWS[0])]}", "sizes: each row's budget must be larger"),
+        ("auto", "recipe=best", "recipe: should be 'default', "),
+        ("auto", "arms.hnet.ngram_slices=9", "arms.hnet.ngram_slices: "),
+        ("auto", "arms.hnet.copy_orders=0", "arms.hnet.copy_orders.0: "),
         ("quickstart", "size=1", 'picks a row of "sizes"'),
         ("quickstart", "arms.bpe.ngram_rows=match", "the first arm, bpe, needs a number"),
         ("quickstart", "arms.hnet.ngram_rows=0", "ngram_rows: should be greater than 0"),
@@ -114,3 +117,18 @@ def test_the_presets_comment_names_the_columns():
 @pytest.mark.parametrize("preset", ["auto", "quickstart", "small", "small-2stage"])
 def test_the_papers_recipe_takes_the_table_out_of_any_preset(preset):
     assert read_config(preset, ["arms.hnet.recipe=paper"]).arms["hnet"].ngrams == []
+
+
+@pytest.mark.parametrize("preset", ["auto", "quickstart", "small", "small-2stage"])
+def test_an_arm_that_is_added_to_a_preset_gets_the_same_aids_unless_it_names_a_recipe(preset):
+    added = "{tokenizer: {kind: unigram}, layout: [T1], width: 8}"
+    arms = read_config(preset, [f"arms.added={added}", f"arms.own={added}", "arms.own.recipe=default"]).arms
+    aids = {name: (arm.ngrams, arm.ngram_table, arm.ngram_slices, arm.copy_orders) for name, arm in arms.items()}
+    assert aids["added"] == aids["bpe"] != aids["own"] == ([2], "hashed", 1, [])
+    assert arms["hnet"].selects_ngrams
+    assert arms["hnet"].copy_orders
+
+
+def test_the_tables_orders_are_for_hashed_ngrams_alone():
+    selected, hashed = (read_config("auto", [f"recipe={recipe}"]).arms["hnet"] for recipe in ("lookup", "tiny"))
+    assert (selected.ngrams, hashed.ngrams) == ([2, 3, 4, 5, 6, 7], [2, 3, 4])

@@ -25,6 +25,9 @@ ARMS = {
     "three stages": arm_keys("C", 3),
     "paper": arm_keys("m", 2, recipe="paper"),
     "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2], heads=[2]),
+    "lookup": arm_keys("C", 1, recipe="lookup"),
+    "lookup, with an entropy model": arm_keys("C", 1, "entropy", recipe="lookup"),
+    "lookup, with tokens": arm_keys("T", 0, tokenizer={}, recipe="lookup"),
     "a window wider than the cache's first slots": arm_keys("W", 0, attention_window=70),
 }
 MIXED = {"layout": ["m1C1", ["W1", ["T1M1"], "W1"], "T1"], "width": [16, 24, 32], "chunker": {"bytes_per_chunk": 4}}

@@ -14,12 +14,28 @@ from hchunk import HchunkError, Model
 from hchunk.config import Config
 from hchunk.data.encoding import Encoded
 from hchunk.model.chunkers.control import Controller, capped
+from hchunk.model.chunkers.router import entropy_increase
 from hchunk.model.folder import BYTES, LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.training.optimizer import schedule
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
-from tests.helpers import REFERENCE, TINY_BPE, arm_keys, prose, random_model
+from tests.helpers import REFERENCE, TINY_BPE, arm_keys, positions, prose, random_model
+
+
+@given(st.lists(st.text("a é中🙂", min_size=1, max_size=12), min_size=1, max_size=3), st.integers(0, 99))
+def test_guidance_by_character_compares_the_summed_entropies_of_whole_characters(windows, seed):
+    targets = torch.tensor(list("".join(windows).encode()))
+    entropy = torch.rand(len(targets), generator=torch.Generator().manual_seed(seed))
+    expected, entropies = [], iter(entropy.tolist())
+    for window in windows:
+        before = -np.inf
+        for size in (len(character.encode()) for character in window):
+            total = sum(next(entropies) for _ in range(size))
+            expected, before = [*expected, total - before, *[-np.inf] * (size - 1)], total
+    position = positions([len(window.encode()) for window in windows])
+    found = entropy_increase(entropy, targets, position, "character")
+    torch.testing.assert_close(found, torch.tensor(expected, dtype=torch.float32))
 
 
 @given(st.lists(st.sampled_from([0.1, 0.5, 0.2, 0.7]), max_size=40), st.integers(2, 6))

@@ -41,3 +41,11 @@ def test_with_another_table_an_entropy_model_keeps_all_else(keys):
 def test_another_entropy_model_is_refused_by_its_key(small):
     with pytest.raises(HchunkError, match=rf"which has chunker\.entropy_model\.{next(iter(small))}"):
         started("entropy", {"entropy_model": small})
+
+
+@pytest.mark.parametrize("keys", [{}, {"ngram_slices": 2}, {"ngram_table": "hashed"}, {"copy_orders": [2]}])
+def test_a_selected_table_comes_along_with_its_ngrams_or_not_at_all(keys):
+    old, new = started("../format-5/hnet", {}, **keys)
+    changed = {key for key in old if key not in new or not torch.equal(old[key], new[key])}
+    table, copier = {"embedding.ngrams", "embedding.keys"}, {"copier.scale_and_shift", "copier.trust"}
+    assert changed == (copier if "copy_orders" in keys else table if keys else set())

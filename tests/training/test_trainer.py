@@ -14,6 +14,7 @@ from hchunk.data.encoding import Encoded
 from hchunk.evaluation.scoring import tally
 from hchunk.kernels.attention import banded, without_cudnn
 from hchunk.model.blocks import attention
+from hchunk.model.ngrams import hashes
 from hchunk.model.sequences import PADDING, Capacity, pack
 from hchunk.training import regions
 from hchunk.training.graphs import Graphs
@@ -106,7 +107,7 @@ def test_the_gradient_is_autograds_of_the_mean_loss_clipped():
     subject.step(windows, 0)
 
     def embed(sequences):
-        rows = table.hashes(sequences.ids + 1, sequences.position)
+        rows = hashes(sequences.ids, sequences.position, table.orders) % table.entries
         return table.units[sequences.ids + 1] + table.ngrams[rows].sum(0)
 
     table.forward = embed

@@ -26,7 +26,7 @@ class Entropy(Chunker):
         super().__init__(spec)
         small = spec.entropy_model
         assert small is not None
-        self.embedding = Embedding(256, small.width[0], small.ngrams, small.ngram_rows)
+        self.embedding = Embedding(256, small)
         self.stack = Stack(small, 0, small.layout.stacks[0])
         self.head = Head(small.width[0], 256)
         self.controller = Controller(self.rate)
@@ -51,7 +51,8 @@ class Entropy(Chunker):
         self.controller.observe(positions, chunks, statistics, schedule)
 
     def remember(self, h: Tensor, sequences: Sequences, cache: Cache) -> None:
-        self.stack.prefill(self.embedding.prefill(sequences, cache), sequences, cache)
+        self.embedding.remember(sequences, cache)
+        self.stack.prefill(self.embedding(sequences), sequences, cache)
 
     def advance(self, h: Tensor, step: Step) -> Tensor:
         """The byte that follows is not known yet, so there is only the entropy."""

@@ -13,6 +13,23 @@ from hchunk.model.sequences import Chunks
 # In nats. In the first steps every entropy increase is close to zero, and with a sharp threshold, rounding would pick
 # the targets of the guidance.
 RAMP = 0.01
+MAX_CHARACTER_BYTES = 4
+
+
+def entropy_increase(entropy: Tensor, targets: Tensor, position: Tensor, unit: str) -> Tensor:
+    """[T] -> [T]: by how much the entropy of the byte or the character to predict exceeds that of the one before.
+
+    It is infinite at a sequence's start, which is forced, and minus infinity inside a character. A character's entropy
+    is the sum of its bytes', so it reads later positions: it can be a training target, and nothing more.
+    """
+    if unit == "byte":
+        return torch.where(position == 0, torch.inf, entropy - entropy.roll(1))
+    inside = ((targets & 0xC0) == 0x80) & (position > 0)
+    from_here = up_to_here = entropy
+    for _ in range(MAX_CHARACTER_BYTES - 1):
+        from_here = entropy + (inside * from_here).roll(-1)
+        up_to_here = entropy + inside * up_to_here.roll(1)
+    return torch.where(position == 0, torch.inf, torch.where(inside, -torch.inf, from_here - up_to_here.roll(1)))
 
 
 class Router(Chunker):
@@ -23,7 +40,7 @@ class Router(Chunker):
     """
 
     optimizer_group: OptimizerGroup | None = "router"
-    config_keys = frozenset({"bytes_per_chunk", "ratio_weight", "guidance", "controller"})
+    config_keys = frozenset({"bytes_per_chunk", "ratio_weight", "guidance", "guidance_unit", "controller"})
 
     share: Tensor  # of the positions that the router chose in the previous step: the paper's F
     threshold: Tensor  # the entropy increase that one position in `rate` exceeded then

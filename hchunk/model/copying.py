@@ -1,0 +1,72 @@
+"""Copying: where the last few units have come before in the window, the model is shown what followed them then."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hchunk.model.cache import Cache, Step
+from hchunk.model.ngrams import MODULUS, hashes, symbols
+from hchunk.model.sequences import Sequences
+from hchunk.tokenizers import Ids
+
+
+class Match(NamedTuple):
+    """For each position, the latest earlier occurrence of its longest n-gram that has one."""
+
+    rank: Tensor  # [T], of that n-gram's order, from 1; 0 where there is none
+    guess: Tensor  # [T], the unit that followed it; START where there is none
+
+
+class Copier(nn.Module):
+    """It adds the guess to the input, and raises its logit by as much as the last hidden state trusts it."""
+
+    def __init__(self, width: int, orders: list[int]) -> None:
+        super().__init__()
+        self.orders = sorted(set(orders))
+        # Each has a row for each rank.
+        self.scale_and_shift = nn.Parameter(torch.zeros(1 + len(self.orders), 2 * width))
+        self.trust = nn.Parameter(torch.zeros(1 + len(self.orders), width))
+
+    def find(self, ids: Tensor, position: Tensor) -> Match:
+        first = torch.arange(len(ids), device=ids.device) - position
+        # A stable sort puts each n-gram of a window right behind its latest earlier occurrence.
+        keys, places = (first * MODULUS + hashes(ids, position, self.orders)).sort(stable=True)
+        repeats = F.pad(keys[:, 1:] == keys[:, :-1], (1, 0))
+        rank, place = _longest(torch.zeros_like(places).scatter(1, places, (places.roll(1, 1) + 1) * repeats))
+        return Match(rank, ids[place])
+
+    def show(self, x: Tensor, match: Match, units: Tensor) -> Tensor:
+        """[T, D] -> the same. The guess's embedding is turned half way round, to tell it from the unit just read."""
+        scale, shift = F.embedding(match.rank, self.scale_and_shift).chunk(2, dim=1)
+        return x + scale * F.embedding(symbols(match.guess), units).roll(x.shape[1] // 2, 1) + shift
+
+    def boost_(self, logits: Tensor, x: Tensor, match: Match) -> Tensor:
+        """Changes `logits` in place, since they are a token model's largest tensor."""
+        boost = (x * F.embedding(match.rank, self.trust)).sum(1) * (match.rank > 0)
+        return logits.scatter_add_(1, match.guess.clamp(min=0)[:, None], boost[:, None].to(logits.dtype))
+
+    def remember(self, sequences: Sequences, cache: Cache) -> None:
+        cache.keep_last(self, sequences.ids, sequences, self.orders[-1] - 1)
+        cache.keep_all(self, hashes(sequences.ids, sequences.position, self.orders).T, sequences)
+
+    def advance(self, step: Step) -> Match:
+        """`find` for one more position of each row."""
+        recent = step.recent(step.cache.push(self, step.ids))
+        hashed = hashes(recent.ids, recent.position, self.orders).T[recent.offsets[1:] - 1]
+        earlier, ids = step.keep(self, hashed)
+        after = torch.arange(1, 1 + ids.shape[1], device=ids.device)
+        repeats = (earlier == hashed[:, None]) & (after <= step.position[:, None])[..., None]
+        rank, place = _longest((after[:, None] * repeats).amax(1).T)
+        return Match(rank, ids.gather(1, place[:, None])[:, 0])
+
+    def flops(self, lengths: Ids) -> int:
+        return 2 * self.trust.shape[1] * int(lengths.sum())
+
+
+def _longest(after: Tensor) -> tuple[Tensor, Tensor]:
+    """[orders, T], the place after an n-gram's last occurrence, or 0 -> the highest rank with one, and its place"""
+    ranks = torch.arange(1, 1 + len(after), device=after.device)[:, None]
+    rank = (ranks * (after > 0)).amax(0)
+    return rank, (after * (ranks == rank)).sum(0)
