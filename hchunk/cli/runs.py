@@ -62,7 +62,7 @@ def plan(
 
 @app.command()
 def prepare(config: Config, overrides: Overrides = None, as_json: Json = False, plugin: Plugins = None) -> None:
-    """Cache a run's windows, tokenizers and ids, with no GPU.
+    """Cache a run's windows, tokenizers, ids and n-grams, with no GPU.
 
     The cache is the folder HCHUNK_CACHE, else ~/.cache/hchunk. HCHUNK_WORKERS is the number of processes.
     """

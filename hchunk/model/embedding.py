@@ -62,10 +62,11 @@ class Embedding(nn.Module):
 
         return by_slice(entries), by_slice(found.float())
 
-    def select(self, chosen: Ids) -> None:
-        """Give a selected table's entries to the n-grams that `most_informative` chose."""
+    def select(self, ranked: Ids) -> None:
+        """Give a selected table's entries to the first of these n-grams' hashes."""
         assert self.keys is not None
-        self.keys[: len(chosen)] = torch.from_numpy(chosen)
+        chosen = torch.from_numpy(ranked[: self.entries]).unique()
+        self.keys[: len(chosen)] = chosen
 
 
 class _SumOfRows(torch.autograd.Function):

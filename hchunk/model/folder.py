@@ -74,9 +74,9 @@ class LanguageModel:
         """The network's own, and that of an entropy chunker. Their tables have the same n-grams."""
         return [module for module in self.network.modules() if isinstance(module, Embedding)]
 
-    def select_ngrams(self, chosen: Ids) -> None:
+    def select_ngrams(self, ranked: Ids) -> None:
         for embedding in self.embeddings:
-            embedding.select(chosen)
+            embedding.select(ranked)
 
     def sizes(self) -> Sizes:
         main = [self.network.stage, *(stage.inner for stage in self.network.stages())][-1]

@@ -36,7 +36,7 @@ def hashes(ids: Tensor, position: Tensor, orders: Sequence[int]) -> Tensor:
 
 
 def most_informative(windows: Sequence[Ids], orders: Sequence[int], count: int) -> Ids:
-    """The hashes of up to `count` n-grams, ascending: those that save the most nats on the next unit of `windows`.
+    """The hashes of up to `count` n-grams, best first: those that save the most nats on the next unit of `windows`.
 
     An n-gram is compared with its ending of the next lower order, as in entropy pruning (Stolcke, 1998). Each position
     is left out of its own counts, so that a rare n-gram gains nothing by remembering what followed it.
@@ -55,4 +55,4 @@ def most_informative(windows: Sequence[Ids], orders: Sequence[int], count: int) 
         best = np.argsort(-gain, kind="stable")[: count if order > 1 else 0]  # Single units have the embedding.
         found.append(distinct[best])
         gains.append(gain[best])
-    return np.unique(np.concatenate(found)[np.argsort(-np.concatenate(gains), kind="stable")[:count]])
+    return np.concatenate(found)[np.argsort(-np.concatenate(gains), kind="stable")[:count]]

@@ -73,7 +73,7 @@ def prepare(config: PathLike, overrides: Iterable[str] = ()) -> Prepared:
     """
     planned = make_plan(read_config(config, listed(overrides)))
     for arm in planned.arms.values():
-        arm.first_batch()
+        arm.prepare()
     return Prepared(**summarize(planned), hash=planned.corpus.hash, cache=str(planned.corpus.cache.root))
 
 

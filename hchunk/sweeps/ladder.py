@@ -45,6 +45,7 @@ SECONDS_A_RUN = 2.5  # to write its page
 SECONDS_A_STUDY = 30  # to lay it out, and to write its report
 TOKENIZER_SECONDS_A_BYTE = 2.5e-6  # of its sample, for the other sizes' and Unigram
 ENCODING_SECONDS_A_BYTE = 5e-7
+SELECTION_SECONDS_A_BYTE = 2e-6  # of the text that n-grams are selected on
 
 
 class Budget(Result):
@@ -206,6 +207,7 @@ class Planner:
             scored = corpus.validation.total_bytes + config.curve.points * sum(map(len, arm.curve))
             arms[name] = planning + speed.seconds_to_start + flops / speed.flops_per_second
             arms[name] += scored / speed.bytes_scored_per_second
+            alone += arm.selection_bytes * SELECTION_SECONDS_A_BYTE
             if corpus.test:
                 alone += SEEDS * corpus.test.total_bytes / speed.bytes_scored_per_second
             if tokenizer:

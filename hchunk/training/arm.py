@@ -24,8 +24,9 @@ from hchunk.tokenizers.dropout import Sampler
 
 log = logging.getLogger("hchunk")
 
-# The text that a table's n-grams are selected on grows with the table, within these bounds.
-BYTES_AN_ENTRY, MIN_SAMPLE_BYTES, MAX_SAMPLE_BYTES = 100, 3_000_000, 16_000_000
+# The text that a table's n-grams are selected on is the least of these that has enough for each entry.
+SELECTION_BYTES = (3_000_000, 6_000_000, 12_000_000)
+BYTES_AN_ENTRY = 100
 
 
 @dataclass(frozen=True)
@@ -58,30 +59,42 @@ class ArmPlan:
         """The validation windows that the curve is scored on. They are the same for every arm."""
         return self.corpus.validation.sample(max(self.run.curve.max_bytes, self.run.context))
 
-    def initial_model(self) -> LanguageModel:
+    @property
+    def selection_bytes(self) -> int:
+        """The training text that a selected table's n-grams are counted in. It is 0 for any other table."""
+        wanted = BYTES_AN_ENTRY * self.model.network.embedding.entries
+        size = next((size for size in SELECTION_BYTES if size >= wanted), SELECTION_BYTES[-1])
+        return min(size, self.corpus.train.total_bytes) if self.model.arm.selects_ngrams else 0
+
+    def initial_model(self, max_selection_bytes: int = SELECTION_BYTES[-1]) -> LanguageModel:
         """It is drawn on the CPU, so that a seed gives the same start on every device and in every process."""
         with seeded(self.run.seed):
             model = LanguageModel.build(self.model.arm, self.model.bpe, self.run.context, "cpu")
-        if model.arm.selects_ngrams:
-            model.select_ngrams(self.selected_ngrams)
+        if size := min(self.selection_bytes, max_selection_bytes):
+            model.select_ngrams(self._ranked_ngrams(size))
         start_from(model)
         return model
 
-    @cached_property
-    def selected_ngrams(self) -> Ids:
-        """A selected table's n-grams. Like a tokenizer, they come from the training split, whatever the seed."""
+    def prepare(self) -> None:
+        """Fill the cache with what the first step needs."""
+        self.first_batch()
+        if self.selection_bytes:
+            self._ranked_ngrams(self.selection_bytes)
+
+    def _ranked_ngrams(self, size: int) -> Ids:
+        """Like a tokenizer, they come from the training split, whatever the seed. Tables of like size share them."""
         model, train, table = self.model, self.corpus.train, self.model.network.embedding
-        size = min(max(MIN_SAMPLE_BYTES, BYTES_AN_ENTRY * table.entries), MAX_SAMPLE_BYTES)
+        count = max(table.entries, next(most for most in SELECTION_BYTES if most >= size) // BYTES_AN_ENTRY)
 
         def build(folder: Path) -> Facts:
             log.info("Selecting the n-grams of %s", self.name)
-            sample = model.tokenizer.encode(train.sample(size))
-            np.save(folder / "keys.npy", most_informative(sample, table.orders, table.entries))
+            ranked = most_informative(model.tokenizer.encode(train.sample(size)), table.orders, count)
+            np.save(folder / "ranked.npy", ranked)
             return {}
 
-        inputs = [train.identity, model.arm.tokenizer and model.bpe.to_json(), table.orders, table.entries]
-        keys: Ids = np.load(self.corpus.cache.get("ngrams", inputs, build).folder / "keys.npy")
-        return keys
+        inputs = [train.identity, size, model.arm.tokenizer and model.bpe.to_json(), table.orders, count]
+        ranked: Ids = np.load(self.corpus.cache.get("ngrams", inputs, build).folder / "ranked.npy")
+        return ranked
 
     def windows(self, skip: int = 0) -> Generator[Encoded, None, None]:
         """The training windows as this arm reads them, less the first `skip`, without end."""

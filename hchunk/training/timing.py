@@ -20,6 +20,7 @@ from hchunk.training.trainer import Outcome, Trainer
 
 MIN_STEPS = 3
 SCHEDULE = 0.01  # the share of the peak learning rate
+SELECTION_BYTES = 2**17  # A lookup does the same work whichever n-grams a table has, so little text will do.
 THRESHOLD_SAMPLE = 2**14  # positions from which an entropy chunker's threshold is set
 
 
@@ -74,7 +75,7 @@ def _hold(chunker: Entropy, sample: Sequences) -> None:
 
 def held_model(plan: ArmPlan) -> LanguageModel:
     """An untrained arm that chunks at its target rate."""
-    model = plan.initial_model()
+    model = plan.initial_model(SELECTION_BYTES)
     ids = pack(BYTES.encode(plan.corpus.sample))
     sample = Sequences.of(ids, ids == START, plan.run.context + 1)
     for level, stage in enumerate(list(model.network.stages())):

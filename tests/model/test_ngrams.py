@@ -37,14 +37,13 @@ def gains(windows, orders):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_ngram_that_is_left_out_saves_more_than_one_that_is_selected(seed):
+def test_ngrams_are_ranked_by_the_nats_that_they_save(seed):
     draw = random.Random(seed)
     windows = [np.frombuffer(prose(seed + n, draw.randint(1, 40)).encode(), np.uint8) for n in range(8)]
     orders, count = sorted(draw.sample(range(2, 7), 2)), draw.randint(5, 60)
     chosen, expected = most_informative(windows, orders, count).tolist(), gains(windows, orders)
-    assert chosen == sorted(set(chosen))
-    assert len(chosen) == count
-    assert min(expected.pop(one) for one in chosen) >= max(expected.values()) - 1e-5
+    assert len(set(chosen)) == count
+    assert [expected[one] for one in chosen] == pytest.approx(sorted(expected.values())[::-1][:count], abs=1e-5)
 
 
 def test_a_common_ngram_that_predicts_nothing_loses_to_a_rare_one_that_does():

@@ -8,9 +8,11 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.loading import presets, read_config, to_yaml
 from hchunk.model.folder import LanguageModel
+from hchunk.runs.planning import make_plan
 from hchunk.runs.warnings import about_unused_keys
 from tests.config.test_sizes import Vocabulary
-from tests.helpers import prose
+from tests.helpers import LEXICON, prose, write_jsonl
+from tests.model.test_ngrams import key
 
 plan = partial(hchunk.plan, timed=False)
 
@@ -54,6 +56,29 @@ def test_a_presets_arms_have_the_same_parameters(preset):
 
 def test_the_quickstart_gives_no_warning_on_its_own_corpus():
     assert plan("quickstart", [f"arms.{name}.tokenizer.max_bytes=1e6" for name in ("bpe", "unigram")]).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "aid"), [("copy_orders=2", "copying"), ("ngram_table=selected", "selected n-grams")]
+)
+def test_an_aid_that_only_some_arms_have_gets_a_warning(config, setting, aid):
+    def warned(*arms):
+        warnings = plan(config, [f"arms.{name}.{setting}" for name in arms]).warnings
+        return [warning.split(":")[0] for warning in warnings if f": no {aid}" in warning]
+
+    assert [warned(), warned("hnet"), warned("bpe"), warned("bpe", "hnet")] == [[], ["bpe"], ["hnet"], []]
+
+
+def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(config, tmp_path):
+    held_out = write_jsonl(tmp_path / "held-out.jsonl", ["QXZ " * 500])
+
+    def keys(*overrides):
+        chosen = read_config(config, ["recipe=lookup", "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides])
+        return set(make_plan(chosen).arms["hnet"].initial_model().network.embedding.keys.tolist())
+
+    found = keys(f"data.validation={held_out}")
+    assert keys(f"data.validation={held_out}", "seed=1") == found
+    assert (key(tuple(LEXICON[0][:2].encode())) in found, key(tuple(b"QX")) in found) == (True, False)
 
 
 @pytest.mark.parametrize("chunker", ["learned", "entropy"])
