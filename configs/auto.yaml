@@ -3,7 +3,7 @@
 data:
   train: builtin:python
 flops: 1e12
-recipe: lookup
+recipe: lean-lookup
 curve: {max_bytes: 65536}
 training: {embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:

@@ -4,7 +4,7 @@ data:
   train: builtin:python
 flops: 8e11
 context: 512
-recipe: lookup
+recipe: lean-lookup
 curve: {max_bytes: 65536}
 training: {batch_size: 8, adamw_lr: 0.015, embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:

@@ -1,4 +1,4 @@
-"""A plain Transformer on a dense batch. It shares no code with the arms, so it shows what packing costs them."""
+"""A plain Transformer on a dense batch. It shares no code with the arms, so it shows what their own way costs."""
 
 import math
 

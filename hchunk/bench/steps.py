@@ -39,7 +39,7 @@ class StepFigures(Result):
     reserved_memory: int | None  # None on a CPU.
     first_step_seconds: float
     profile: dict[str, float]  # The share of a step that each of the costliest operators takes.
-    # Only a plain Transformer is compared with the dense one.
+    # Only an arm whose blocks are all `T` is compared with the dense one.
     dense_flops_per_second: float | None = None
     speed_over_dense: float | None = None
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-RecipeName = Literal["default", "paper", "tiny", "lean", "lookup"]
+RecipeName = Literal["default", "paper", "tiny", "lean", "lookup", "lean-lookup"]
 
 # These kinds of chunker have no target rate.
 RATE_FOLLOWS_TEXT = ("space",)
@@ -34,6 +34,16 @@ _TINY = Recipe(
     chunker={"guidance": 0.03, "ratio_weight": 0, "controller": True},
     rate={"bytes_per_chunk": 5, "max_length": 32},
 )
+_LOOKUP = Recipe(
+    arm={
+        "ngrams": [2, 3, 4, 5, 6, 7],
+        "ngram_table": "selected",
+        "ngram_slices": 3,
+        "copy_orders": [1, 2, 3, 4, 6, 8, 12, 16, 24],
+    },
+    token_arm={"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]},
+    chunker={"guidance_unit": "character"},
+)
 
 RECIPES = {
     "default": Recipe(token_arm={"ngrams": [2]}),
@@ -44,19 +54,11 @@ RECIPES = {
     "tiny": _TINY,
     # In a table of a few thousand rows, longer n-grams only collide with the useful ones.
     "lean": _TINY._replace(arm={"ngrams": [2, 3, 4]}),
-    # It is meant for every arm of a run, since only its guidance is about chunking.
-    "lookup": Recipe(
-        arm={
-            "ngrams": [2, 3, 4, 5, 6, 7],
-            "ngram_table": "selected",
-            "ngram_slices": 3,
-            "copy_orders": [1, 2, 3, 4, 6, 8, 12, 16, 24],
-        },
-        token_arm={"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]},
-        chunker=_TINY.chunker | {"guidance_unit": "character"},
-        rate=_TINY.rate,
-    ),
+    "lookup": _LOOKUP,
+    "lean-lookup": _LOOKUP._replace(chunker=_TINY.chunker | _LOOKUP.chunker, rate=_TINY.rate),
 }
+# Their n-grams suit bytes alone, so a token arm does not take them from its run.
+FOR_BYTES = ("tiny", "lean")
 
 
 def recipe_of(arm: dict[str, Any]) -> Recipe:
@@ -68,5 +70,9 @@ def with_recipe(run: dict[str, Any]) -> dict[str, Any]:
     """A config's tree, in which each arm that names no recipe has the run's."""
     if str(run.get("recipe")) not in RECIPES or not isinstance(arms := run.get("arms"), dict):
         return run
+
+    def takes_it(arm: Any) -> bool:
+        return isinstance(arm, dict) and (arm.get("tokenizer") is None or run["recipe"] not in FOR_BYTES)
+
     shared = {"recipe": run["recipe"]}
-    return run | {"arms": {name: shared | arm if isinstance(arm, dict) else arm for name, arm in arms.items()}}
+    return run | {"arms": {name: shared | arm if takes_it(arm) else arm for name, arm in arms.items()}}

@@ -58,7 +58,8 @@ class Config(RunConfig):
     """The models to train. A name is up to 64 letters, digits, `-` and `_`. Each arm is compared with those before
     it."""
     recipe: RecipeName = Field("default", exclude=True)
-    """The recipe of every arm that names none."""
+    """The recipe of every arm that names none, but `tiny` and `lean` skip token arms. A saved config already holds
+    every key, so a recipe changes nothing there."""
 
     @model_validator(mode="before")
     @classmethod

@@ -29,6 +29,13 @@ def about_training(model: LanguageModel, epochs: float, steps: int) -> Iterator[
             f"started from {start.model}, which took {start.flops:.3g} FLOPs that are outside this budget. "
             "Against an arm that started from nothing, that is not equal compute."
         )
+    if (
+        free := sum(table.free_parameters for table in model.embeddings)
+    ) > PARAMETER_TOLERANCE * model.sizes().parameters:
+        yield (
+            f"{free:,} of its parameters are unused, as the text has too few n-grams to fill its table. "
+            "Add higher orders to ngrams, or give every arm a smaller table."
+        )
     if epochs > MANY_EPOCHS:
         yield f"{epochs:,.1f} epochs over a small corpus, so overfitting may decide. Add text, or lower flops."
     if steps < FEW_STEPS:
@@ -55,13 +62,13 @@ def about_aids(arms: dict[str, ArmConfig]) -> Iterator[str]:
     """Each of these gains an arm more than its way of chunking does, so a verdict would be about them instead."""
     aids = {
         "copying (copy_orders)": [name for name, arm in arms.items() if arm.copy_orders],
-        "selected n-grams (ngram_table)": [name for name, arm in arms.items() if arm.selects_ngrams],
+        "selected n-grams (ngrams, ngram_table)": [name for name, arm in arms.items() if arm.selects_ngrams],
     }
     for aid, having in aids.items():
         if having and (lacking := [name for name in arms if name not in having]):
             yield (
                 f"{', '.join(lacking)}: no {aid}, unlike {', '.join(having)}. That helps any arm, so the arms differ "
-                "in more than their units. Give them the same recipe."
+                "in more than their units. Set it for all or for none, as the run's recipe does."
             )
 
 

@@ -62,6 +62,13 @@ class Embedding(nn.Module):
 
         return by_slice(entries), by_slice(found.float())
 
+    @property
+    def free_parameters(self) -> int:
+        """Those of a selected table that no n-gram has. It is 0 on the meta device, where that is not known."""
+        if self.keys is None or self.ngrams is None or self.keys.is_meta:
+            return 0
+        return int((self.keys == MODULUS).sum()) * self.ngrams.shape[1]
+
     def select(self, ranked: Ids) -> None:
         """Give a selected table's entries to the first of these n-grams' hashes."""
         assert self.keys is not None

@@ -1,6 +1,7 @@
 """All that it takes to train one arm. runs/planning.py works it out from a config."""
 
 import logging
+from bisect import bisect
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,9 +25,9 @@ from hchunk.tokenizers.dropout import Sampler
 
 log = logging.getLogger("hchunk")
 
-# The text that a table's n-grams are selected on is the least of these that has enough for each entry.
-SELECTION_BYTES = (3_000_000, 6_000_000, 12_000_000)
-BYTES_AN_ENTRY = 100
+# The text that a table's n-grams are selected on follows the budget, so that every arm reads the same.
+SELECTION_BYTES, LARGER_SELECTION_FROM = (3_000_000, 6_000_000, 12_000_000), (1e14, 1e15)
+MIN_RANKED = 50_000  # So many are cached, for a study's tables of all sizes to share.
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,7 @@ class ArmPlan:
     @property
     def selection_bytes(self) -> int:
         """The training text that a selected table's n-grams are counted in. It is 0 for any other table."""
-        wanted = BYTES_AN_ENTRY * self.model.network.embedding.entries
-        size = next((size for size in SELECTION_BYTES if size >= wanted), SELECTION_BYTES[-1])
+        size = SELECTION_BYTES[bisect(LARGER_SELECTION_FROM, self.run.flops)]
         return min(size, self.corpus.train.total_bytes) if self.model.arm.selects_ngrams else 0
 
     def initial_model(self, max_selection_bytes: int = SELECTION_BYTES[-1]) -> LanguageModel:
@@ -82,9 +82,9 @@ class ArmPlan:
             self._ranked_ngrams(self.selection_bytes)
 
     def _ranked_ngrams(self, size: int) -> Ids:
-        """Like a tokenizer, they come from the training split, whatever the seed. Tables of like size share them."""
+        """Like a tokenizer, they come from the training split, whatever the seed."""
         model, train, table = self.model, self.corpus.train, self.model.network.embedding
-        count = max(table.entries, next(most for most in SELECTION_BYTES if most >= size) // BYTES_AN_ENTRY)
+        count = max(table.entries, MIN_RANKED)
 
         def build(folder: Path) -> Facts:
             log.info("Selecting the n-grams of %s", self.name)

@@ -129,6 +129,8 @@ def test_an_arm_that_is_added_to_a_preset_gets_the_same_aids_unless_it_names_a_r
     assert arms["hnet"].copy_orders
 
 
-def test_the_tables_orders_are_for_hashed_ngrams_alone():
-    selected, hashed = (read_config("auto", [f"recipe={recipe}"]).arms["hnet"] for recipe in ("lookup", "tiny"))
-    assert (selected.ngrams, hashed.ngrams) == ([2, 3, 4, 5, 6, 7], [2, 3, 4])
+@pytest.mark.parametrize(
+    ("recipe", "orders"), [("lookup", [[2, 3, 4], [2, 3, 4, 5, 6, 7]]), ("tiny", [[2], [2, 3, 4]]), ("paper", [[], []])]
+)
+def test_a_runs_recipe_gives_each_arm_the_orders_that_suit_its_table(recipe, orders):
+    assert [arm.ngrams for arm in read_config("auto", [f"recipe={recipe}"]).arms.values()] == orders

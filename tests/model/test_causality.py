@@ -30,7 +30,7 @@ def arms():
                 yield pytest.param(keys, id=name, marks=[] if quick else [pytest.mark.slow])
     yield pytest.param(arm_keys("m", 2, recipe="paper"), id="paper")
     yield pytest.param(CONTROLLED, id="controlled")
-    yield pytest.param(arm_keys("C", 1, recipe="lookup"), id="lookup")
+    yield pytest.param(arm_keys("C", 1, recipe="lean-lookup"), id="lookup")
 
 
 ARMS = list(arms())

@@ -32,7 +32,7 @@ def test_guidance_by_character_compares_the_summed_entropies_of_whole_characters
         before = -np.inf
         for size in (len(character.encode()) for character in window):
             total = sum(next(entropies) for _ in range(size))
-            expected, before = [*expected, total - before, *[-np.inf] * (size - 1)], total
+            expected, before = [*expected, total - before, *[-30] * (size - 1)], total
     position = positions([len(window.encode()) for window in windows])
     found = entropy_increase(entropy, targets, position, "character")
     torch.testing.assert_close(found, torch.tensor(expected, dtype=torch.float32))

@@ -81,6 +81,13 @@ def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(confi
     assert (key(tuple(LEXICON[0][:2].encode())) in found, key(tuple(b"QX")) in found) == (True, False)
 
 
+@pytest.mark.parametrize("flops", [1e10, 3e14, 1e16])
+def test_tables_of_any_size_are_selected_on_the_same_text(flops):
+    keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=1e6", "arms.unigram=null"]
+    tokens, hnet = make_plan(read_config("quickstart", keys)).arms.values()
+    assert tokens.selection_bytes == hnet.selection_bytes > 0
+
+
 @pytest.mark.parametrize("chunker", ["learned", "entropy"])
 def test_match_gives_the_first_arms_parameters_and_a_gap_of_a_tenth_gets_a_warning(config, chunker):
     def planned(rows):

@@ -84,7 +84,9 @@ def hnet(layout="[T1, [T1], T1]", width="[16, 16]", chunker="bytes_per_chunk: 3"
 ARMS = {f"block {kind}": [hnet(f"[{kind}1, [{kind}1], {kind}1]")] for kind in BLOCKS}
 ARMS |= {f"chunker {kind}": [hnet(chunker=f"kind: {kind}")] for kind in CHUNKERS}
 ARMS |= {f"pooling {mode}": [hnet(chunker=f"pooling: {mode}")] for mode in ("mean", "max")}
-ARMS |= {f"recipe {name}": [hnet(more=f"recipe: {name}, ", width="[16, 24]")] for name in ("paper", "tiny", "lookup")}
+ARMS |= {
+    f"recipe {name}": [hnet(more=f"recipe: {name}, ", width="[16, 24]")] for name in ("paper", "tiny", "lean-lookup")
+}
 ARMS |= {
     "two stages": [hnet("[T1, [T1, [T1], T1], T1]", "[16, 16, 16]")],
     "saving memory": ["training.micro_batch=3", "training.activation_checkpointing=true"],

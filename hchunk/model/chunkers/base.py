@@ -50,8 +50,8 @@ class Chunker(Part):
         """Terms to add to the training loss, by name, each [T] and already weighted.
 
         `entropy_increase` is [T]: by how much the model's next-byte entropy exceeds that at the byte before. It is
-        infinite at a sequence's start. With `guidance_unit: character`, it compares whole characters, and is minus
-        infinity inside one.
+        infinite at a sequence's start. With `guidance_unit: character`, it compares whole characters, and is -30
+        inside one.
         """
         return {}
 

@@ -14,12 +14,13 @@ from hchunk.model.sequences import Chunks
 # the targets of the guidance.
 RAMP = 0.01
 MAX_CHARACTER_BYTES = 4
+INSIDE_CHARACTER = -30.0  # Under any real increase, since four bytes have at most 22.2 nats.
 
 
 def entropy_increase(entropy: Tensor, targets: Tensor, position: Tensor, unit: str) -> Tensor:
     """[T] -> [T]: by how much the entropy of the byte or the character to predict exceeds that of the one before.
 
-    It is infinite at a sequence's start, which is forced, and minus infinity inside a character. A character's entropy
+    It is infinite at a sequence's start, which is forced, and lowest inside a character. A character's entropy
     is the sum of its bytes', so it reads later positions: it can be a training target, and nothing more.
     """
     if unit == "byte":
@@ -29,7 +30,7 @@ def entropy_increase(entropy: Tensor, targets: Tensor, position: Tensor, unit: s
     for _ in range(MAX_CHARACTER_BYTES - 1):
         from_here = entropy + (inside * from_here).roll(-1)
         up_to_here = entropy + inside * up_to_here.roll(1)
-    return torch.where(position == 0, torch.inf, torch.where(inside, -torch.inf, from_here - up_to_here.roll(1)))
+    return torch.where(position == 0, torch.inf, torch.where(inside, INSIDE_CHARACTER, from_here - up_to_here.roll(1)))
 
 
 class Router(Chunker):
