@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable
+from numbers import Integral
 
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike
@@ -9,6 +10,7 @@ from hchunk.files import PathLike
 OneOrMore = PathLike | Iterable[PathLike]
 
 PRECISIONS = ("float32", "bfloat16")
+MAX_SHIFT = 4  # bytes, which reach across any one character
 
 
 def listed(values: OneOrMore) -> list[str]:
@@ -19,3 +21,9 @@ def one_of(choices: Collection[str], name: str, value: str) -> str:
     if value not in choices:
         raise HchunkError(f'{name}: "{value}" is not one of {", ".join(choices)}.')
     return value
+
+
+def checked_shift(shift: int) -> int:
+    if not isinstance(shift, Integral) or abs(shift) > MAX_SHIFT:
+        raise HchunkError(f"--shift must be a whole number from -{MAX_SHIFT} to {MAX_SHIFT}.")
+    return int(shift)

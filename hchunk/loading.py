@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from hchunk.arguments import PRECISIONS, OneOrMore, listed, one_of
+from hchunk.arguments import PRECISIONS, OneOrMore, checked_shift, listed, one_of
 from hchunk.boundaries.comparison import BoundaryComparison, compare
 from hchunk.boundaries.export import export
 from hchunk.boundaries.marks import stream_characters
@@ -39,13 +39,16 @@ class Model:
         """
         return score_text(self._inner, as_bytes(text), self._precision)
 
-    def boundaries(self, text: bytes | str) -> list[list[int]]:
+    def boundaries(self, text: bytes | str, *, shift: int = 0) -> list[list[int]]:
         """Return the byte offsets in `text` where chunks start: one list for each stage, outermost first.
 
-        A token model returns one list, of its tokens' starts.
+        A token model returns one list, of its tokens' starts. `shift` is as for `export_boundaries`.
+
+        Raises:
+            HchunkError: `shift` is out of range.
         """
         (segmented,) = segment_texts(self._inner, [as_bytes(text)], self._precision)
-        return segmented.starts
+        return segmented.shifted(checked_shift(shift)).starts
 
     # fmt: off
     @overload
@@ -162,6 +165,7 @@ def export_boundaries(
     probabilities: bool = False,
     characters: bool = False,
     chunks: bool = False,
+    shift: int = 0,
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
@@ -180,6 +184,8 @@ def export_boundaries(
         probabilities: Add the router's probabilities.
         characters: Add offsets in characters.
         chunks: Add the text of the chunks.
+        shift: Move each start that is not forced this many bytes later, from -4 to 4. A router tends to start a chunk
+            at the last byte before a word, so 1 gives whole words and whole characters.
         field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`, as in the
             config's `data` section.
 
@@ -189,7 +195,8 @@ def export_boundaries(
     how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n)
     wanted = {"probabilities": probabilities, "characters": characters, "chunks": chunks}
     flags = {name for name in wanted if wanted[name]}
-    export(model._inner, model._precision, listed(data), how, None if out is None else Path(out), format, flags)
+    path = None if out is None else Path(out)
+    export(model._inner, model._precision, listed(data), how, path, format, flags, checked_shift(shift))
 
 
 def compare_boundaries(
@@ -197,6 +204,7 @@ def compare_boundaries(
     data: OneOrMore = (),
     *,
     against: OneOrMore = (),
+    shift: int = 0,
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
@@ -211,6 +219,7 @@ def compare_boundaries(
         model: A model from `hchunk.load`.
         data: The text, as for `export_boundaries`. The default is the text of the first gold file in `against`.
         against: Each is "words", "characters", "bpe", a tokenizer, a model, or a file of gold segmentations.
+        shift: First move the model's starts, as `export_boundaries` does.
         field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`, as in the
             config's `data` section.
 
@@ -221,4 +230,4 @@ def compare_boundaries(
         HchunkError: The text or a reference cannot be read, or a gold segmentation does not fit its text.
     """
     how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n)
-    return compare(model._inner, model._precision, listed(data), how, listed(against))
+    return compare(model._inner, model._precision, listed(data), how, listed(against), checked_shift(shift))

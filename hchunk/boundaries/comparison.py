@@ -44,6 +44,7 @@ class BoundaryComparison(Versioned):
     documents: int
     bytes: int
     windows: int
+    shift: int  # how many bytes later the model's starts were moved, before all else
     agreement: list[Agreement]
     stages: list[ChunkStatistics]
     warnings: list[str]
@@ -86,21 +87,22 @@ class _ChunkCounts:
 
 
 def compare(
-    model: LanguageModel, precision: str, sources: list[str], reading: Reading, against: list[str]
+    model: LanguageModel, precision: str, sources: list[str], reading: Reading, against: list[str], shift: int
 ) -> BoundaryComparison:
     """Do the work of `hchunk.compare_boundaries`, in one pass over the text."""
     references = {name: open_reference(name, model, precision, reading) for name in dict.fromkeys(against)}
     golds = [reference for reference in references.values() if isinstance(reference, Gold)]
     if not sources and not golds:
         raise HchunkError("Name at least one file or folder of text. Only a file of gold segmentations brings its own.")
-    result = BoundaryComparison(documents=0, bytes=0, windows=0, agreement=[], stages=[], warnings=[])
+    result = BoundaryComparison(documents=0, bytes=0, windows=0, shift=shift, agreement=[], stages=[], warnings=[])
     parts = read_sources(sources or [golds[0].path], reading, result.warnings)
     # A gold segmentation is looked up by its whole text, which must therefore fit in one section.
     section_bytes = max([SECTION_BYTES, *(len(text) for gold in golds for text in gold.starts)])
     stages = [_ChunkCounts(stage) for stage in range(stage_count(model))]
 
     def counted() -> Iterator[Segmented]:
-        for section in segment(model, sections(parts, model.network.context, section_bytes), precision):
+        for found in segment(model, sections(parts, model.network.context, section_bytes), precision):
+            section = found.shifted(shift)
             result.documents += not section.document.offset
             result.bytes += len(section.document.text)
             result.windows += len(section.windows)

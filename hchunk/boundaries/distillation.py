@@ -69,7 +69,4 @@ def distil(
 
 
 def _innermost(model: LanguageModel, windows: list[bytes], shift: int) -> Iterator[Segmented]:
-    """Segment each window into its innermost chunks, and move every start but the first by `shift` bytes."""
-    for segmented in segment_texts(model, windows):
-        moved = (at + shift for at in segmented.starts[-1][1:])
-        yield segmented.with_starts([0, *(at for at in moved if 0 < at < len(segmented.document.text))])
+    return (segmented.with_starts(segmented.starts[-1]).shifted(shift) for segmented in segment_texts(model, windows))

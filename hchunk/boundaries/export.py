@@ -71,6 +71,7 @@ def export(
     out: Path | None,
     format: str | None,
     flags: Collection[str],
+    shift: int,
 ) -> None:
     """Do the work of `hchunk.export_boundaries`. `flags` names the optional columns to add."""
     by_suffix = {entry.suffix: name for name, entry in FORMATS.items()}
@@ -80,6 +81,10 @@ def export(
         raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
     if flags and not writer.has_columns:
         raise HchunkError("--characters and --chunks need the format jsonl or parquet.")
+    if shift and ("probabilities" in flags or name == "html"):
+        raise HchunkError(
+            "--shift cannot go with --probabilities or the format html, which show where the router decides."
+        )
     if out is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
     if out:
@@ -88,7 +93,8 @@ def export(
     warnings: list[str] = []
     documents = sections(read_sources(sources, reading, warnings), model.network.context, writer.section_bytes)
     first = list(islice(documents, 1))  # Reading ahead reports a bad file before anything is written.
-    content = Content(model, precision, segment(model, chain(first, documents), precision), flags)
+    found = (section.shifted(shift) for section in segment(model, chain(first, documents), precision))
+    content = Content(model, precision, found, flags)
     if out is None:
         writer.write(content, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -44,6 +44,19 @@ class Segmented:
         """The same document and windows, with one stage of other starts."""
         return replace(self, starts=[starts], probabilities=[])
 
+    def shifted(self, shift: int) -> "Segmented":
+        """Every start but the forced ones, `shift` bytes later. One that leaves its window is dropped."""
+        if not shift:
+            return self
+        edges = np.array([*self.windows, len(self.document.text)])
+
+        def moved(starts: list[int]) -> list[int]:
+            old = np.setdiff1d(np.array(starts, np.int64), edges)
+            stays = edges.searchsorted(old, "right") == edges.searchsorted(old + shift, "right")
+            return sorted({*self.windows, *(old + shift)[stays].tolist()})
+
+        return replace(self, starts=list(map(moved, self.starts)), probabilities=[])
+
     def tokenized(self, tokenizer: Tokenizer) -> "Segmented":
         """The same document and windows, cut by a tokenizer."""
         text = self.document.text

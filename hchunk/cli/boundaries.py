@@ -41,6 +41,9 @@ def boundaries(
     probabilities: Annotated[bool, Option("--probabilities", help="Add the router's probabilities.")] = False,
     characters: Annotated[bool, Option("--characters", help="Add offsets in characters.")] = False,
     chunks: Annotated[bool, Option("--chunks", help="Add the chunks' text.")] = False,
+    shift: Annotated[
+        int, Option(help="Move each start this many bytes later. 1 tends to give whole words and characters.")
+    ] = 0,
     against: Annotated[
         list[str] | None,
         Option(
@@ -89,9 +92,9 @@ def boundaries(
         if not against:
             if out is None and sys.stdout.isatty():
                 reporter.stop()
-            hchunk.export_boundaries(loaded, paths or (), **writing, **reading)
+            hchunk.export_boundaries(loaded, paths or (), shift=shift, **writing, **reading)
             return
-        result = hchunk.compare_boundaries(loaded, paths or (), against=against, **reading)
+        result = hchunk.compare_boundaries(loaded, paths or (), against=against, shift=shift, **reading)
     if as_json:
         terminal.show_json(result)
     else:

@@ -55,7 +55,7 @@ class ChunkerConfig(Section):
     guidance: Weight = 0.3
     """The weight of a router's guidance loss."""
     guidance_unit: Literal["byte", "character"] = "byte"
-    """What guidance compares the entropy of. With `character`, it draws no start into a UTF-8 character."""
+    """What guidance compares the entropy of. With `character`, it favours only starts that end a UTF-8 character."""
     controller: bool = False
     """Holds a router to its rate by moving its threshold. `entropy` always does that."""
     max_length: Annotated[Size, Field(ge=2)] | None = None

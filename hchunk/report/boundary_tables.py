@@ -44,7 +44,9 @@ def _agreement(result: "BoundaryComparison", staged: bool) -> TextTable:
             rows.append(["", "random characters", *_scores(row.random_characters)])
     note = (
         f"On {size(result.bytes)} in {result.documents:,} documents. The forced start of a window never counts. "
-        "A shift of +1 moves each of the model's starts a byte later. The random chunkers have the model's rate."
+        + f"Every figure is taken after --shift {result.shift}. " * bool(result.shift)
+        + "A shift of +1 moves each of the model's starts a byte later, and --shift exports them so. "
+        "The random chunkers have the model's rate."
     )
     return TextTable("Agreement", rows, note)
 

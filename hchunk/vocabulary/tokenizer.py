@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hchunk.arguments import OneOrMore, listed
+from hchunk.arguments import OneOrMore, checked_shift, listed
 from hchunk.config import Config, Reading, TokenizerConfig
 from hchunk.config.data import Source
 from hchunk.config.loading import overridden, validate
@@ -28,7 +28,6 @@ log = logging.getLogger("hchunk")
 
 DEFAULT_CONTEXT = Config.model_fields["context"].default
 DISTILLING_KEYS = ("vocab_size", "max_bytes", "balance")
-MAX_SHIFT = 4
 
 
 class Tokenizer:
@@ -126,7 +125,7 @@ def train_tokenizer(
         sample = _sample(settings, paths, how) if needs_text(settings) else []
         trained, report = make_tokenizer(settings, sample), None
     else:
-        trained, report = _distilled(from_model, settings, shift, paths, how)
+        trained, report = _distilled(from_model, settings, checked_shift(shift), paths, how)
     if trained.vocab_size < settings.expected_size:
         log.warning("The text gave only %s of the %s tokens.", f"{trained.vocab_size:,}", f"{settings.expected_size:,}")
     if path:
@@ -149,8 +148,6 @@ def _distilled(
 ) -> tuple[Subwords, "DistillationReport | None"]:
     if unused := sorted(settings.model_fields_set - set(DISTILLING_KEYS)):
         raise HchunkError(f"{unused[0]} does not apply to --from-model. Its keys are: {', '.join(DISTILLING_KEYS)}.")
-    if abs(shift) > MAX_SHIFT:
-        raise HchunkError(f"--shift must be from -{MAX_SHIFT} to {MAX_SHIFT}.")
     # These import torch.
     from hchunk.boundaries.distillation import distil
     from hchunk.integrations.hub import open_model

@@ -70,7 +70,7 @@ def test_forced_starts_alone_score_nothing():
 
 def test_the_result_has_its_keys_and_a_score_that_is_none_keeps_its_key(spaces, tmp_path):
     result = hchunk.compare_boundaries(spaces, write_jsonl(tmp_path / "a.jsonl", ["x"]), against="words")
-    assert list(result) == ["format_version", "documents", "bytes", "windows", "agreement", "stages", "warnings"]
+    assert " ".join(result) == "format_version documents bytes windows shift agreement stages warnings"
     stored = json.loads(json.dumps(result))
     assert stored["agreement"][0]["best_shift"] == {"shift": 0, "precision": None, "recall": None, "f1": None}
     assert stored["stages"][0]["commonest"] == [{"text": "x", "count": 1}]
@@ -81,6 +81,15 @@ def test_a_start_at_each_space_is_a_byte_before_each_word(spaces, tmp_path):
     (found,) = hchunk.compare_boundaries(spaces, data, against="words")["agreement"]
     assert found["exact"]["f1"] == 0
     assert found["best_shift"] == {"shift": 1, "precision": 1, "recall": 1, "f1": 1}
+    (shifted,) = hchunk.compare_boundaries(spaces, data, against="words", shift=1)["agreement"]
+    assert (shifted["exact"]["precision"], shifted["best_shift"]["shift"]) == (1, 0)
+
+
+def test_the_command_shifts_the_export_and_the_comparison(run, spaces, tmp_path):
+    save_model(tmp_path, spaces._inner, read_model_config(run / "hnet").origin)
+    command = "boundaries", tmp_path, write_jsonl(tmp_path / "a.jsonl", ["one two three "]), "--shift", "1"
+    assert json.loads(cli(*command, "--chunks").stdout)["chunks"] == [["one ", "two ", "three "]]
+    assert "after --shift 1" in " ".join(cli(*command, "--against", "words").stdout.split())
 
 
 def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_path):
@@ -193,6 +202,9 @@ def test_the_command_prints_tables_or_what_the_call_gives(run, tmp_path):
         ("a.txt --against ./nothing", "no such file. --against takes words"),
         ("a.txt --against a.txt", 'has no "segments"'),
         ("a.txt --against lossy.json", "its tokens cannot be placed in the text"),
+        ("a.txt --shift 5", "from -4 to 4"),
+        ("a.txt --shift 1 --probabilities", "--shift cannot go with --probabilities"),
+        ("a.txt --shift 1 --format html", "or the format html"),
         ("a.txt --chunks --format text", "need the format jsonl or parquet"),
     ],
 )

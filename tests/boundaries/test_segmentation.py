@@ -33,6 +33,18 @@ def test_starts_are_the_bytes_whose_own_position_the_model_keeps(stages):
         candidates = starts
 
 
+@pytest.mark.parametrize("shift", [-4, -1, 1, 4])
+def test_a_shift_moves_each_unforced_start_within_its_window(shift):
+    model = Model(random_model(**arm_keys("C", 2)), "float32")
+    expected, at = [set(), set()], 0
+    for window in pieces(TEXT, 96):
+        for stage, (forced, *starts) in zip(expected, model.boundaries(window), strict=True):
+            stage |= {at + forced, *(at + start + shift for start in starts if 0 <= start + shift < len(window))}
+        at += len(window)
+    assert model.boundaries(TEXT, shift=shift) == [sorted(stage) for stage in expected]
+    assert model.boundaries(b"", shift=shift) == [[], []]
+
+
 def test_a_token_model_starts_where_its_scores_end():
     model = Model(random_model(**arm_keys("T", 0, tokenizer={})), "float32")
     assert model.boundaries(TEXT) == [[0, *model.score(TEXT).ends[:-1]]]
