@@ -19,7 +19,7 @@ from tests.helpers import write_config
 # Three windows a step, so that the processes' shares are uneven and a micro-batch can be empty.
 KEYS = [
     "flops=2.5e8",
-    "recipe=lookup",
+    "arms.bpe.recipe=lookup",  # In the H-Net, its larger rounding errors would flip a start that is nearly tied.
     "curve.points=1",
     "training={batch_size: 3, weight_decay: 0.1}",
     "arms.hnet.layout=[C1, [m1, [T1], C1], W1]",
