@@ -44,7 +44,7 @@ class BoundaryComparison(Versioned):
     documents: int
     bytes: int
     windows: int
-    shift: int  # how many bytes later the model's starts were moved, before all else
+    shift: int = 0  # how many bytes later the model's starts were moved, before all else
     agreement: list[Agreement]
     stages: list[ChunkStatistics]
     warnings: list[str]

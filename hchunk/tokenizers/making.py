@@ -30,7 +30,8 @@ def needs_text(settings: TokenizerConfig) -> bool:
 
 def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subwords:
     """Train or load a tokenizer. `texts` is a sample of the training split, of up to `settings.max_bytes`."""
-    task, name = "making the tokenizer", settings.source or f"{settings.kind}, of {settings.vocab_size:,} tokens"
+    size = f", of {settings.expected_size:,} tokens" if settings.expected_size else ""
+    task, name = "making the tokenizer", settings.source or settings.kind + size
     log.info("%s", name, extra={"task": task, "done": 0})  # The library's trainer tells nothing until it is done.
     sample = list(texts) if needs_text(settings) else []
     if settings.source:

@@ -22,6 +22,12 @@ def test_making_a_tokenizer_is_a_task_that_begins_and_ends(shares):
     assert shares("making the tokenizer") == [0, 1]
 
 
+def test_the_task_gives_a_size_only_where_one_was_asked_for(shares, caplog):
+    make_tokenizer(TokenizerConfig(vocab_size=270), TEXTS)
+    make_tokenizer(TokenizerConfig(kind="char"), TEXTS)
+    assert {"bpe, of 270 tokens", "char"} <= set(caplog.messages)
+
+
 def test_unigram_reports_each_round_of_pruning(shares):
     make_tokenizer(TokenizerConfig(kind="unigram", vocab_size=260), TEXTS)
     *rounds, last = shares("pruning tokens")
