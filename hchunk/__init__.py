@@ -1,7 +1,7 @@
 """Train an H-Net against a BPE Transformer at matched FLOPs, and compare them in bits per byte.
 
-The names in `__all__` are the public interface. So are those of `hchunk.nn`, `hchunk.plugins` and `hchunk.harness`.
-Every other submodule is private, and may change.
+The names in `__all__` are the public interface. So are those of `hchunk.nn`, `hchunk.plugins`, `hchunk.harness` and
+`hchunk.hf`. Every other submodule is private, and may change.
 """
 
 import importlib
@@ -13,7 +13,8 @@ from hchunk.version import __version__ as __version__
 if TYPE_CHECKING:
     from hchunk.bench.suite import benchmark as benchmark
     from hchunk.comparison.evaluate import evaluate as evaluate
-    from hchunk.evaluation.scoring import Score as Score
+    from hchunk.evaluation.score import Score as Score
+    from hchunk.integrations.conversion import convert as convert
     from hchunk.loading import Model as Model
     from hchunk.loading import compare_boundaries as compare_boundaries
     from hchunk.loading import export_boundaries as export_boundaries
@@ -33,12 +34,13 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "Model": "loading",
-    "Score": "evaluation.scoring",
+    "Score": "evaluation.score",
     "benchmark": "bench.suite",
     "Tokenizer": "vocabulary.tokenizer",
     "check": "runs.check",
     "compare_boundaries": "loading",
     "compare_tokenizers": "vocabulary.comparison",
+    "convert": "integrations.conversion",
     "evaluate": "comparison.evaluate",
     "export_boundaries": "loading",
     "inspect_tokenizers": "vocabulary.inspection",

@@ -8,6 +8,10 @@ class HchunkError(Exception):
     """A problem that the user can mend. The message names the file or key, and the cause."""
 
 
+class ArgumentError(HchunkError, TypeError):
+    """A call with an argument of the wrong kind. Python itself raises a `TypeError` for that, so this is one too."""
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
     """Put `subject`, a file or a key, in front of the message of any `HchunkError` from the block."""

@@ -10,7 +10,7 @@ from typing import Any
 from hchunk.errors import HchunkError
 
 # Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # Of results and `--json`, which have only ever gained keys.
 RESULTS_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
@@ -59,7 +59,7 @@ def is_ours(path: Path) -> bool:
         return file.read(64).split()[:2] == [b"{", b'"format_version":']
 
 
-def check_output_folder(out: Path, option: str, *, reusable: bool, holding: str) -> None:
+def check_output_folder(out: Path, option: str, *, reusable: bool, holding: str = "") -> None:
     """Raise `HchunkError` unless `out` is new, is empty but for hidden files, or is `reusable`.
 
     For the message, `option` is the flag that named it, and `holding` what a reusable folder holds: "run to resume".
@@ -67,7 +67,8 @@ def check_output_folder(out: Path, option: str, *, reusable: bool, holding: str)
     if out.exists() and not out.is_dir():
         raise HchunkError(f"{out}: is a file, and {option} must be a folder.")
     if out.exists() and not reusable and any(not entry.name.startswith(".") for entry in out.iterdir()):
-        raise HchunkError(f"{out}: is not empty, and holds no {holding}. Choose another {option}.")
+        lacks = f", and holds no {holding}" if holding else ""
+        raise HchunkError(f"{out}: is not empty{lacks}. Choose another {option}.")
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
@@ -78,13 +79,18 @@ def read_bounded(path: Path, limit: int) -> bytes:
     return content
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The content of a file that `write_json` wrote, less its version."""
+def read_plain_json(path: Path) -> dict[str, Any]:
+    """A JSON object. Any other JSON gives an empty one."""
     try:
         content = json.loads(read_bounded(path, MAX_JSON_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise HchunkError(f"{path}: cannot be read as JSON ({error}).") from error
-    return unversioned(content, path)
+    return content if isinstance(content, dict) else {}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The content of a file that `write_json` wrote, less its version."""
+    return unversioned(read_plain_json(path), path)
 
 
 def unversioned(content: Any, path: Path) -> dict[str, Any]:

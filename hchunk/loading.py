@@ -1,45 +1,82 @@
 """The public `Model`, and the public functions that load or take one. They check arguments, and call the packages."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import torch
 
 from hchunk.arguments import PRECISIONS, OneOrMore, checked_shift, listed, one_of
 from hchunk.boundaries.comparison import BoundaryComparison, compare
 from hchunk.boundaries.export import export
 from hchunk.boundaries.marks import stream_characters
-from hchunk.boundaries.segmentation import segment_texts
+from hchunk.boundaries.segmentation import segment_texts, stage_count
+from hchunk.boundaries.starts import Boundaries
+from hchunk.boundaries.vectors import Embeddings, embed
 from hchunk.config.loading import validate
 from hchunk.data.arguments import as_bytes, reading
-from hchunk.evaluation.scoring import Floats, Score, score_text
+from hchunk.data.in_memory import Data, as_sources
+from hchunk.display import as_html, view
+from hchunk.errors import HchunkError
+from hchunk.evaluation.scoring import Floats, Score, score_texts
 from hchunk.files import PathLike
 from hchunk.generation import batch, prediction
 from hchunk.generation.settings import Settings
-from hchunk.integrations.hub import open_model
-from hchunk.model.folder import LanguageModel
+from hchunk.integrations.hub import Repository, open_model
+from hchunk.model.folder import LanguageModel, Level
+from hchunk.public import public
+from hchunk.report.boundary_tables import comparison_view
+from hchunk.text import printable
+
+if TYPE_CHECKING:
+    import pandas
 
 Text = bytes | str
+Item = TypeVar("Item")
+
+view.register(BoundaryComparison, comparison_view)
 
 
 class Model:
     """A trained H-Net or token model, as `hchunk.load` returns it.
 
-    Every method takes its text as bytes, or as a str that it encodes as UTF-8. `score` and `boundaries` cut a long
-    text into windows as training does, and read each window on its own.
+    Every method takes its text as bytes, or as a str that it encodes as UTF-8. `score`, `boundaries` and `embed` cut a
+    long text into windows as training does, and read each window on its own. Given a list of texts, they read it in
+    batches, and return a list.
     """
 
-    def __init__(self, _inner: LanguageModel, _precision: str) -> None:
+    def __init__(self, _inner: LanguageModel, _precision: str, _hub_name: str | None = None) -> None:
         self._inner, self._precision = _inner, _precision
+        self._folder, self._hub_name = Path(_inner.folder or "").absolute(), _hub_name
 
-    def score(self, text: bytes | str) -> Score:
+    @property
+    def module(self) -> torch.nn.Module:
+        """The network itself. Changes to it show in every method, and in `hchunk.evaluate`.
+
+        It takes one flat tensor of ids, with -1 in front of each text, and its output's `logits` has a row for each.
+        """
+        return self._inner.network
+
+    @overload
+    def score(self, text: Text) -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, text: Iterable[Text]) -> list[Score]: ...
+    @public
+    def score(self, text: Text | Iterable[Text]) -> Score | list[Score]:
         """Return the cost in bits of each byte of `text`, or of each token for a token model.
 
         Raises:
             HchunkError: The model's scores are not finite.
         """
-        return score_text(self._inner, as_bytes(text), self._precision)
+        return _like(text, score_texts(self._inner, _texts(text), self._precision))
 
-    def boundaries(self, text: bytes | str, *, shift: int = 0) -> list[list[int]]:
+    @overload
+    def boundaries(self, text: Text, *, shift: int = ...) -> Boundaries: ...  # type: ignore[overload-overlap]
+    @overload
+    def boundaries(self, text: Iterable[Text], *, shift: int = ...) -> list[Boundaries]: ...
+    @public
+    def boundaries(self, text: Text | Iterable[Text], *, shift: int = 0) -> Boundaries | list[Boundaries]:
         """Return the byte offsets in `text` where chunks start: one list for each stage, outermost first.
 
         A token model returns one list, of its tokens' starts. `shift` is as for `export_boundaries`.
@@ -47,8 +84,27 @@ class Model:
         Raises:
             HchunkError: `shift` is out of range.
         """
-        (segmented,) = segment_texts(self._inner, [as_bytes(text)], self._precision)
-        return segmented.shifted(checked_shift(shift)).starts
+        shift, found = checked_shift(shift), segment_texts(self._inner, _texts(text), self._precision)
+        return _like(text, [Boundaries.of(segmented.shifted(shift)) for segmented in found])
+
+    @overload
+    def embed(self, text: Text, stage: int = ...) -> Embeddings: ...  # type: ignore[overload-overlap]
+    @overload
+    def embed(self, text: Iterable[Text], stage: int = ...) -> list[Embeddings]: ...
+    @public
+    def embed(self, text: Text | Iterable[Text], stage: int = -1) -> Embeddings | list[Embeddings]:
+        """Return the `vectors` and the byte `spans` of the chunks in `boundaries(text)[stage]`.
+
+        A chunk's vector is what the levels inside that stage give for it. It has read the window only up to the chunk's
+        first byte, so the next chunk's vector is the first to have read it all. A token model gives its last hidden
+        state, which has read the token.
+
+        Raises:
+            HchunkError: The model has no such stage.
+        """
+        if not -(count := stage_count(self._inner)) <= stage < count:
+            raise HchunkError(f"embed: stage should be from {-count} to {count - 1} for this model, not {stage}.")
+        return _like(text, list(embed(self._inner, _texts(text), stage % count, self._precision)))
 
     # fmt: off
     @overload
@@ -63,9 +119,10 @@ class Model:
         stop: Text | Iterable[Text] = ..., batch_size: int = ...,
     ) -> list[bytes]: ...
     # fmt: on
+    @public
     def generate(
         self,
-        prompt: Text | Sequence[Text],
+        prompt: Text | Iterable[Text],
         max_bytes: int = 200,
         *,
         temperature: float = 1.0,
@@ -95,9 +152,9 @@ class Model:
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         settings = _settings(stop, max_bytes=max_bytes, batch_size=batch_size, **sampling)
-        texts = batch.generate(self._inner, _texts(prompt), settings, self._precision)
-        return texts[0] if isinstance(prompt, _ONE_TEXT) else texts
+        return _like(prompt, batch.generate(self._inner, _texts(prompt), settings, self._precision))
 
+    @public
     def stream(
         self,
         prompt: Text,
@@ -118,6 +175,7 @@ class Model:
         settings = _settings(stop, max_bytes=max_bytes, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         return stream_characters(batch.stream(self._inner, as_bytes(prompt), settings, self._precision), marks=marks)
 
+    @public
     def next_byte_probabilities(self, text: Text) -> Floats:
         """Return the probability of each of the 256 bytes after `text`.
 
@@ -129,18 +187,46 @@ class Model:
         with batch.generating(self._inner, self._precision):
             return prediction.next_byte_probabilities(self._inner, as_bytes(text))
 
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row a level, outermost first: its `stacks`, its `width`, and its `parameters`, less those inside it."""
+        import pandas
 
-_ONE_TEXT = str, bytes, bytearray
+        return pandas.DataFrame(self._inner.levels()).rename_axis("level")
+
+    def __repr__(self) -> str:
+        return f"<Model {printable(self._summary())}>"
+
+    def _repr_html_(self) -> str:
+        levels = enumerate(self._inner.levels())
+        rows = [[str(at), level.stacks, f"{level.width:,}", f"{level.parameters:,}"] for at, level in levels]
+        return as_html([f"{self._summary()}.", [["level", *Level._fields], *rows]])
+
+    def _summary(self) -> str:
+        inner, sizes = self._inner, self._inner.sizes()
+        units = f"{sizes.vocab_size:,} tokens" if inner.arm.tokenizer else "bytes"
+        kind = (
+            f"an H-Net with the {chunker.kind} chunker" if (chunker := inner.arm.chunker) else f"a model over {units}"
+        )
+        return (
+            f"{self._hub_name or inner.folder}: {kind}, {sizes.layout}, {sizes.parameters:,} parameters, "
+            f"windows of {inner.network.context:,} bytes, {self._precision} on {inner.device}"
+        )
+
+
+def _like(given: Text | Iterable[Text], results: list[Item]) -> Item | list[Item]:
+    """One result for one text, and a list for a list."""
+    return results[0] if isinstance(given, Text) else results
 
 
 def _texts(texts: Text | Iterable[Text]) -> list[bytes]:
-    return [as_bytes(texts)] if isinstance(texts, _ONE_TEXT) else [as_bytes(text) for text in texts]
+    return [as_bytes(texts)] if isinstance(texts, Text) else [as_bytes(text) for text in texts]
 
 
 def _settings(stop: Text | Iterable[Text], **keys: Any) -> Settings:
     return validate(Settings, keys | {"stop": _texts(stop)}, "generate")
 
 
+@public
 def load(path: PathLike, *, device: str = "auto", precision: str = "float32") -> Model:
     """Load a trained model. No code from its folder is run.
 
@@ -153,12 +239,15 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "float32") ->
         HchunkError: The model is missing or damaged, or the device or the precision is not available.
     """
     one_of(PRECISIONS, "precision", precision)
-    return Model(open_model(path, device), precision)
+    name = os.fspath(path)
+    from_hub = "/" in name and Repository.named(name)
+    return Model(open_model(name, device), precision, name if from_hub else None)
 
 
+@public
 def export_boundaries(
     model: Model,
-    data: OneOrMore,
+    data: Data,
     *,
     out: PathLike | None = None,
     format: str | None = None,
@@ -178,7 +267,8 @@ def export_boundaries(
 
     Args:
         model: A model from `hchunk.load`.
-        data: Files, folders, globs, "hub:NAME", or "-" for standard input.
+        data: Files, folders, globs, "hub:NAME", or "-" for standard input. Or texts: a `datasets.Dataset`, or a list of
+            bytes or records. Strings count as texts only if one cannot be a path, as when it has a line break.
         out: The file to write. The default is standard output.
         format: "jsonl", "parquet", "text" or "html". The default follows the suffix of `out`, or else is "jsonl".
         probabilities: Add the router's probabilities.
@@ -196,12 +286,15 @@ def export_boundaries(
     wanted = {"probabilities": probabilities, "characters": characters, "chunks": chunks}
     flags = {name for name in wanted if wanted[name]}
     path = None if out is None else Path(out)
-    export(model._inner, model._precision, listed(data), how, path, format, flags, checked_shift(shift))
+    export(
+        model._inner, model._precision, as_sources(data, how, "data"), how, path, format, flags, checked_shift(shift)
+    )
 
 
+@public
 def compare_boundaries(
     model: Model,
-    data: OneOrMore = (),
+    data: Data = (),
     *,
     against: OneOrMore = (),
     shift: int = 0,
@@ -230,4 +323,5 @@ def compare_boundaries(
         HchunkError: The text or a reference cannot be read, or a gold segmentation does not fit its text.
     """
     how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n)
-    return compare(model._inner, model._precision, listed(data), how, listed(against), checked_shift(shift))
+    sources = as_sources(data, how, "data")
+    return compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))

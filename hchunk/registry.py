@@ -23,6 +23,9 @@ ENTRY_POINTS = "hchunk.plugins"
 
 Class = TypeVar("Class", bound=type)
 
+# hchunk's own classes for names that a plug-in may still take.
+DEFAULTS: dict[str, Any] = {}
+
 _classes: dict[str, Any] = {}
 _files: list[Path] = []
 
@@ -67,9 +70,10 @@ def find(role: str, name: str) -> Any:
         for entry in entry_points(group=ENTRY_POINTS, name=name):
             if isinstance(loaded := entry.load(), type):  # Else it is a module, which has called `register`.
                 register(name)(loaded)
-    if name in _classes and _classes[name].role == role:
-        return _classes[name]
-    known = ", ".join(known for known, part in _classes.items() if part.role == role) or "none"
+    classes = _classes | {default: part for default, part in DEFAULTS.items() if default not in _classes}
+    if name in classes and classes[name].role == role:
+        return classes[name]
+    known = ", ".join(known for known, part in classes.items() if part.role == role) or "none"
     raise HchunkError(
         f'there is no {role} "{name}" (known: {known}). If it is a plug-in, that plug-in is missing: '
         "give its file with --plugin FILE, import its module, or install its package."

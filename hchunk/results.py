@@ -2,12 +2,18 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from types import UnionType
-from typing import Any, ClassVar, Self, Union, dataclass_transform, get_args, get_origin, get_type_hints
+from contextlib import suppress
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
 import yaml
 
+from hchunk.display import as_html, as_text, view
+from hchunk.errors import ArgumentError
 from hchunk.files import RESULTS_VERSION
+
+if TYPE_CHECKING:
+    import pandas
 
 _REQUIRED: Any = object()
 
@@ -24,6 +30,7 @@ class Result(dict[str, Any], _Fields):
     """
 
     _defaults: ClassVar[dict[str, Any]] = {}
+    _main_table: ClassVar[str] = "arms"  # the field that `to_pandas` takes by default
 
     def __init_subclass__(cls) -> None:
         own = {name: vars(cls).get(name, _REQUIRED) for name in cls.__annotations__}
@@ -59,6 +66,31 @@ class Result(dict[str, Any], _Fields):
             setattr(result, name, value)
         return result
 
+    def to_pandas(self, table: str | None = None) -> "pandas.DataFrame":
+        """One of the result's lists or dicts of records, such as "arms" or "comparisons", with a row for each record.
+
+        A dict's keys become the index, and nested fields get columns such as `by.kind`.
+        """
+        import pandas
+
+        tables = [name for name, value in self.items() if _records(value)]
+        table = table or (self._main_table if self._main_table in self else next(iter(tables), ""))
+        if not isinstance(table, str) or (records := _records(self.get(table))) is None:
+            raise ArgumentError(f"to_pandas: table should be one of {', '.join(tables) or 'none'}, not {table!r}.")
+        frame = pandas.json_normalize(records)
+        return frame.set_axis(list(self[table])) if isinstance(self[table], dict) else frame
+
+    def __repr__(self) -> str:
+        return as_text(self._parts()).strip("\n") or super().__repr__()
+
+    def _repr_html_(self) -> str | None:
+        return as_html(parts) if (parts := self._parts()) else None
+
+    def _parts(self) -> list[Any]:
+        with suppress(AttributeError, LookupError):  # It is still a dict, and may have lost keys.
+            return list(view(self))
+        return []
+
     def __copy__(self) -> Self:
         return type(self)(self)
 
@@ -68,6 +100,13 @@ class Result(dict[str, Any], _Fields):
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds a plain dict, so it opens with no hchunk, and after these classes have moved."""
         return dict, (), None, None, iter(self.items())
+
+
+def _records(value: Any) -> list[dict[str, Any]] | None:
+    records = list(value.values()) if isinstance(value, dict) else value
+    if isinstance(records, list) and all(isinstance(record, dict | NoneType) for record in records):
+        return [record or {} for record in records]
+    return None
 
 
 def _defaults_of(base: type) -> dict[str, Any]:

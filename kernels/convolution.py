@@ -17,10 +17,11 @@ CPU_STRIP = 64
 
 
 def convolve(x: Tensor, taps: Tensor, position: Tensor, *, gated: bool, kernels: bool = True) -> Tensor:
-    """x: [T, D], or with gates [T, 3 D]; taps: [TAPS, D]; position: [T] -> [T, D]
+    """x: [T, D], or with gates [T, 3 D]; taps: [TAPS, D], or with a bias [TAPS + 1, D]; position: [T] -> [T, D]
 
-    `conv(u)[t] = sum(taps[j] * u[t - j])`, over the j that stay inside the sequence. Gated, x holds value, gate_in
-    and gate_out side by side, and the result is `gate_out * conv(gate_in * value)`. Otherwise it is `silu(conv(x))`.
+    `conv(u)[t] = sum(taps[j] * u[t - j])`, over the j that stay inside the sequence, plus the bias. Gated, x holds
+    value, gate_in and gate_out side by side, and the result is `gate_out * conv(gate_in * value)`. Otherwise it is
+    `silu(conv(x))`.
     """
     return (operator if kernels and uses_triton_or_cpp(x.device) else reference)(x, taps, position, gated)
 
@@ -30,10 +31,12 @@ def reference(x: Tensor, taps: Tensor, position: Tensor, gated: bool) -> Tensor:
         value, gate_in, gate_out = x.chunk(3, dim=1)
         x = gate_in * value
     inside = (position > 0).to(x.dtype)[:, None]
-    *later, oldest = taps.to(x.dtype)
+    *later, oldest = taps[:TAPS].to(x.dtype)
     y = x * oldest
     for tap in reversed(later):
         y = torch.addcmul(x * tap, y.roll(1, 0), inside)
+    if len(taps) > TAPS:
+        y = y + taps[TAPS].to(x.dtype)
     return gate_out * y if gated else F.silu(y)
 
 
@@ -47,7 +50,7 @@ def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _kernel(
     x: tl.tensor, taps: tl.tensor, position: tl.tensor, y: tl.tensor, grad_x: tl.tensor, grad_taps: tl.tensor,
     length: int,
-    GATED: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr,
+    GATED: tl.constexpr, BIAS: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr,
     STRIP: tl.constexpr, STRIPS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -60,10 +63,12 @@ def _kernel(
     wide = columns < WIDTH
     tap0, tap1 = _load(taps + columns, wide), _load(taps + WIDTH + columns, wide)
     tap2, tap3 = _load(taps + 2 * WIDTH + columns, wide), _load(taps + 3 * WIDTH + columns, wide)
+    if BIAS:
+        bias = _load(taps + 4 * WIDTH + columns, wide)
     zero = tl.zeros((STRIPS, COLUMNS), tl.float32)
     u1, u2, u3 = zero, zero, zero  # The input one, two and three rows back.
     du1, du2, du3 = zero, zero, zero  # Their gradients so far.
-    dtap0, dtap1, dtap2, dtap3 = zero, zero, zero, zero
+    dtap0, dtap1, dtap2, dtap3, dbias = zero, zero, zero, zero, zero
     stride: tl.constexpr = 3 * WIDTH if GATED else WIDTH
     for i in tl.range(-3, STRIP + 3 if BACKWARD else STRIP, num_stages=STAGES):
         rows = first + i
@@ -76,6 +81,8 @@ def _kernel(
             gate = _load(x + at + 2 * WIDTH, onward)
         u1, u2, u3 = tl.where(place > 0, u1, 0.0), tl.where(place > 0, u2, 0.0), tl.where(place > 0, u3, 0.0)
         total = tap0 * u0 + tap1 * u1 + tap2 * u2 + tap3 * u3
+        if BIAS:
+            total += bias
         if not GATED:
             gate = tl.sigmoid(total)
         if BACKWARD:
@@ -87,6 +94,8 @@ def _kernel(
                 grad *= gate * (1 + total * (1 - gate))
             own = tl.where(i < STRIP, grad, 0.0)
             dtap0, dtap1, dtap2, dtap3 = dtap0 + own * u0, dtap1 + own * u1, dtap2 + own * u2, dtap3 + own * u3
+            if BIAS:
+                dbias += own
             du = tl.where(place >= 3, du3 + tap3 * grad, du3)
             du3 = tl.where(place >= 2, du2 + tap2 * grad, du2)
             du2 = tl.where(place >= 1, du1 + tap1 * grad, du1)
@@ -101,18 +110,22 @@ def _kernel(
             tl.store(y + rows * WIDTH + columns, gate * total, mask=onward)
         u1, u2, u3 = u0, u1, u2
     if BACKWARD:
-        grad_taps += tl.program_id(0).to(tl.int64) * 4 * WIDTH + columns
+        grad_taps += tl.program_id(0).to(tl.int64) * (5 if BIAS else 4) * WIDTH + columns
         tl.store(grad_taps, tl.sum(dtap0, axis=0, keep_dims=True), mask=wide)
         tl.store(grad_taps + WIDTH, tl.sum(dtap1, axis=0, keep_dims=True), mask=wide)
         tl.store(grad_taps + 2 * WIDTH, tl.sum(dtap2, axis=0, keep_dims=True), mask=wide)
         tl.store(grad_taps + 3 * WIDTH, tl.sum(dtap3, axis=0, keep_dims=True), mask=wide)
+        if BIAS:
+            tl.store(grad_taps + 4 * WIDTH, tl.sum(dbias, axis=0, keep_dims=True), mask=wide)
 
 
 def _launch(x: Tensor, taps: Tensor, *others: Tensor, gated: bool, backward: bool) -> None:
+    bias = len(taps) > TAPS
     if not uses_triton(x.device):
-        return cpp.call("convolution", taps.shape[1], x, taps, *others, len(x), CPU_STRIP, gated, backward)
+        return cpp.call("convolution", taps.shape[1], x, taps, *others, len(x), CPU_STRIP, gated, bias, backward)
     work, constants = strips(len(x), taps.shape[1], STRIP)
-    return launch(_kernel, work, x, taps, *others, len(x), GATED=gated, BACKWARD=backward, STAGES=4, **constants)
+    constants |= {"GATED": gated, "BIAS": bias, "BACKWARD": backward}
+    return launch(_kernel, work, x, taps, *others, len(x), STAGES=4, **constants)
 
 
 def _new_y(x: Tensor, taps: Tensor, position: Tensor, gated: bool) -> Tensor:

@@ -2,25 +2,27 @@
 
 import gc
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
-from hchunk.arguments import listed
 from hchunk.bench.cases import CASES, Sizes
 from hchunk.bench.dense import dense_flops_per_second
 from hchunk.bench.generation import GenerationFigures, time_generation
 from hchunk.bench.operations import KernelFigures, time_operation
 from hchunk.bench.steps import StepFigures, time_arm
+from hchunk.bench.tables import sections
 from hchunk.bench.timing import peak_flops
 from hchunk.config.layout import blocks
-from hchunk.config.loading import read_config
+from hchunk.config.loading import ConfigSource
+from hchunk.display import view
 from hchunk.errors import HchunkError
-from hchunk.files import PathLike
 from hchunk.model.devices import Hardware, describe, explaining_failures, pick_device
+from hchunk.public import public
 from hchunk.results import Result, Versioned
-from hchunk.runs.check import config_for_device
+from hchunk.runs.arguments import Overrides
+from hchunk.runs.check import config_for_machine
 from hchunk.runs.planning import make_plan
 from hchunk.training.arm import ArmPlan
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
@@ -71,12 +73,13 @@ class Benchmark(Versioned):
     kernels: dict[str, KernelFigures]
 
 
-def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> Benchmark:
+@public
+def benchmark(config: ConfigSource | None = None, overrides: Overrides = ()) -> Benchmark:
     """Time each arm's steps, its generation and each kernel at a config's shapes.
 
     Args:
-        config: A YAML file or a preset. The default is `small` on a GPU, and `quickstart` on a CPU.
-        overrides: Changes to the config, as `KEY=VALUE`.
+        config: As for `train`. The default is `small` on a GPU, and `quickstart` on a CPU.
+        overrides: As for `train`.
 
     Returns:
         The figures that `hchunk bench --json` prints.
@@ -84,8 +87,7 @@ def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> 
     Raises:
         HchunkError: The config is invalid or does not fit the device, or a kernel gives wrong results.
     """
-    overrides = listed(overrides)
-    settings = read_config(config := config or config_for_device(overrides), overrides)
+    config_name, settings = config_for_machine(config, overrides)
     if (device := pick_device(settings.device)).type == "mps":
         raise HchunkError('device: bench has no timer for "mps".')
     plan = make_plan(settings)
@@ -128,7 +130,7 @@ def benchmark(config: PathLike | None = None, overrides: Iterable[str] = ()) -> 
         ms = sum(kernels[name].ms_in_a_step for name in CHUNKING)
         arms[chunking].chunking_share = ms * plan.arms[chunking].batch_bytes / sizes.positions / arms[chunking].step_ms
     shape = KernelShape(positions=sizes.positions, width=sizes.width, state_size=sizes.state_size)
-    return Benchmark(config=str(config), hardware=hardware, arms=arms, kernel_shape=shape, kernels=kernels)
+    return Benchmark(config=config_name, hardware=hardware, arms=arms, kernel_shape=shape, kernels=kernels)
 
 
 def _arm(plan: ArmPlan, device: torch.device, setup: Setup) -> tuple[StepFigures, GenerationFigures]:
@@ -153,4 +155,7 @@ def _sizes(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> Sizes:
     arm, context = plan.model.arm, plan.run.context
     rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
     micro_batch = first_micro_batch(plan.settings, World(device))
-    return Sizes(micro_batch * context, context, arm.width[0], arm.state_size, rate, dtype, device)
+    return Sizes(micro_batch * context, context, arm.width[0], arm.state_size[0], rate, dtype, device)
+
+
+view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))

@@ -35,7 +35,7 @@ def explorer_page(model: LanguageModel, sections: Iterable[Segmented], precision
 
 
 def _text(model: LanguageModel, segmented: Segmented) -> Data:
-    tokens = None if model.arm.tokenizer else segmented.tokenized(model.bpe).starts[0]
+    tokens = None if model.arm.tokenizer or not model.subwords else segmented.tokenized(model.bpe).starts[0]
     return {"text": decoded(segmented.document.text), "windows": segmented.windows, "tokens": tokens}
 
 

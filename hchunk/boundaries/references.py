@@ -31,8 +31,10 @@ _CHOICES = (
 
 def open_reference(name: str, model: LanguageModel, precision: str, reading: Reading) -> Reference:
     """Find what `name` stands for. "bpe" is the tokenizer in the folder of `model`."""
-    if builtin := {"words": _words, "characters": _characters, "bpe": _tokens(model.bpe)}.get(name):
+    if builtin := {"words": _words, "characters": _characters}.get(name):
         return builtin
+    if name == "bpe":
+        return _tokens(model.bpe)
     if folder := _model_folder(name):
         other = load_model(folder, model.device)
         return lambda ours: next(segment(other, [ours.document], precision))

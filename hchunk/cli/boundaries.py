@@ -23,7 +23,6 @@ from hchunk.cli.options import (
     Precision,
 )
 from hchunk.errors import HchunkError
-from hchunk.report.boundary_tables import boundary_tables
 
 app = typer.Typer()
 
@@ -95,8 +94,4 @@ def boundaries(
             hchunk.export_boundaries(loaded, paths or (), shift=shift, **writing, **reading)
             return
         result = hchunk.compare_boundaries(loaded, paths or (), against=against, shift=shift, **reading)
-    if as_json:
-        terminal.show_json(result)
-    else:
-        terminal.show_tables(boundary_tables(result))
-        terminal.show_lines([], result.warnings)
+    terminal.show_result(result, as_json=as_json)

@@ -1,8 +1,7 @@
 """The command that scores trained models."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -22,17 +21,6 @@ from hchunk.cli.options import (
     Plugins,
     Precision,
 )
-from hchunk.evaluation.results import Scaling, Verdicts
-from hchunk.report.answer import findings
-from hchunk.report.loss_tables import loss_tables
-from hchunk.report.scaling_tables import scaling_tables
-from hchunk.report.standings import headline, standings, worse_first
-from hchunk.report.tables import breakdowns, by_pool, mixture_table, seeds_table, table, verdict, verdicts
-from hchunk.text import printable
-
-if TYPE_CHECKING:
-    from hchunk.data.corpus import MixedSource
-    from hchunk.evaluation.result_files import Evaluation
 
 app = typer.Typer()
 
@@ -103,35 +91,6 @@ def evaluate(
             device=device,
             precision=precision,
         )
-    if as_json:
-        terminal.show_json(results)
-    elif report and results.scaling:
-        show_report(results, results.scaling, report)
-    else:
-        show_results(results)
-
-
-def show_results(results: Verdicts, mixture: Sequence["MixedSource"] = ()) -> None:
-    """Print the scores and verdicts of an evaluation or a run."""
-    results = worse_first(results)
-    pooled = by_pool(results)
-    terminal.show_lines(filter(None, [headline(pooled)]))
-    terminal.show_tables([standings(pooled)])
-    terminal.show_lines(results.notes)
-    terminal.show_table(table(pooled.arms))
-    terminal.show_table(seeds_table(results))
-    terminal.show_table(mixture_table(mixture))
-    terminal.show_tables([*breakdowns(pooled), *loss_tables(pooled)])
-    lines = verdicts(pooled)
-    if within_runs := [verdict(pair, results.arms) for pair in results.comparisons if pair.same_run]:
-        lines += ["\nEach run alone:", *within_runs]
-    terminal.show_lines(lines, results.warnings)
-
-
-def show_report(results: "Evaluation", scaling: Scaling, out: Path) -> None:
-    pooled = worse_first(by_pool(results))
-    terminal.show_lines([results.answer or ""])
-    tables = (shown for name, shown in scaling_tables(results, scaling).items() if name in ("ladder", "scores"))
-    terminal.show_tables([*tables, *breakdowns(pooled), *loss_tables(pooled)])
-    terminal.show_lines([f"Scored on {scaling.text}.", *findings(results), *results.notes], results.warnings)
-    print(f"\nReport: {printable(str(out / 'index.html'))}")
+    terminal.show_result(results, as_json=as_json)
+    if report and results.scaling and not as_json:
+        terminal.show([f"\nReport: {report / 'index.html'}"])

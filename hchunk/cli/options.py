@@ -7,7 +7,10 @@ from typer import Argument, Option
 
 Config = Annotated[
     str,
-    Argument(help="A YAML file, or a preset: auto, quickstart, small, small-2stage, large, large-2stage, vocabulary."),
+    Argument(
+        help="A YAML file, or a preset: auto, quickstart, small, small-2stage, large, large-2stage, vocabulary, "
+        "finetune."
+    ),
 ]
 Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such as data.train=corpus/ flops=1e15.")]
 ConfigAndOverrides = Annotated[

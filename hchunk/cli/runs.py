@@ -9,10 +9,8 @@ from typer import Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.evaluate import show_results
 from hchunk.cli.options import Config, Json, Overrides, Plugins
-from hchunk.report.tables import corpus_table, mixture_table, table
-from hchunk.text import duration, printable, size
+from hchunk.text import printable
 
 app = typer.Typer()
 
@@ -29,7 +27,7 @@ def train(
         results = hchunk.train(config, overrides or (), out=out)
     if not results:  # Of several processes, only the first has them.
         return
-    show_results(results, results.mixture or [])
+    terminal.show_result(results)
     for name, arm in results.arms.items():
         print(f"\nHeld-out text, as {name} cuts it:\n{textwrap.indent(arm.sample, '    ')}")
     print(f"\nReport: {printable(str(out / 'report.html'))}")
@@ -46,18 +44,7 @@ def plan(
     """Show sizes, FLOPs per byte, steps, epochs, time and memory, with no training."""
     with terminal.session(plugin):
         summary = hchunk.plan(config, overrides or (), timed=timed)
-    if as_json:
-        terminal.show_json(summary)
-        return
-    terminal.show_table(table(summary.arms))
-    terminal.show_table(mixture_table(summary.mixture))
-    splits = ", ".join(f"{name} {size(split.bytes)}" for name, split in summary.corpus.splits.items())
-    lines = [f"Each arm spends {summary.flops:.3g} FLOPs. Corpus: {splits}."]
-    if summary.seconds_estimated and summary.peak_memory:
-        lines.append(
-            f"Expect about {duration(summary.seconds_estimated)} in all, and {size(summary.peak_memory)} of memory."
-        )
-    terminal.show_lines([*lines, *(summary.notes or ())], summary.warnings)
+    terminal.show_result(summary, as_json=as_json)
 
 
 @app.command()
@@ -68,9 +55,4 @@ def prepare(config: Config, overrides: Overrides = None, as_json: Json = False, 
     """
     with terminal.session(plugin):
         summary = hchunk.prepare(config, overrides or ())
-    if as_json:
-        terminal.show_json(summary)
-        return
-    terminal.show_table(corpus_table(summary.corpus, summary.overlap))
-    terminal.show_table(mixture_table(summary.mixture))
-    terminal.show_lines([f"Corpus {summary.hash[:16]} is ready in {summary.cache}."], summary.warnings)
+    terminal.show_result(summary, as_json=as_json)

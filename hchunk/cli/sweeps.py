@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,14 +10,6 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import Config, Json, Plugins, config_and_overrides
-from hchunk.report.answer import findings
-from hchunk.report.scaling_tables import ladder_table, ranking_table
-from hchunk.report.tables import Columns, TextTable, amount, millions
-from hchunk.text import duration, printable
-
-if TYPE_CHECKING:
-    from hchunk.sweeps.study import StudyResult
-    from hchunk.sweeps.sweep import SweepResult
 
 app = typer.Typer()
 
@@ -53,25 +45,17 @@ def sweep(
         summary = hchunk.sweep(
             config, grid or (), out=out, trials=trials, jobs=jobs, cluster=cluster, submit=submit or ()
         )
-    if as_json:
-        terminal.show_json(summary)
-    else:
-        show_sweep(summary, out)
+    terminal.show_result(summary, as_json=as_json)
+    if summary.report and not as_json:
+        terminal.show(
+            [
+                f"\nReport, on the validation split: {out / 'report' / 'index.html'}",
+                "A sweep never scores a test split.",
+                f"To score just the best settings on it: hchunk eval {shlex.quote(str(out))} --report DIR",
+            ]
+        )
     if any(point.error is not None for point in summary.points):
         raise SystemExit(1)
-
-
-def show_sweep(summary: "SweepResult", out: Path) -> None:
-    if (report := summary.report) and report.answer:
-        terminal.show_lines([report.answer])
-    if summary.ranking:
-        terminal.show_tables([ranking_table(summary.ranking, models=False)])
-    failed = [f"Failed: {point.folder}. {point.error}" for point in summary.points if point.error is not None]
-    terminal.show_lines([*([*findings(report), *report.notes] if report else ()), *failed], summary.warnings)
-    if report:
-        print(printable(f"\nReport, on the validation split: {out / 'report' / 'index.html'}"))
-        print("A sweep never scores a test split.")
-        print(printable(f"To score just the best settings on it: hchunk eval {shlex.quote(str(out))} --report DIR"))
 
 
 @app.command()
@@ -102,29 +86,8 @@ def study(
             cluster=cluster,
             submit=submit or (),
         )
-    if as_json:
-        terminal.show_json(result)
-    elif result.report and result.report.scaling:
-        terminal.show_lines([result.answer or ""])
-        terminal.show_tables([ladder_table(result.report, result.report.scaling)])
-        terminal.show_lines(
-            [f"Scored on {result.report.scaling.text}.", *result.notes, *result.report.notes], result.warnings
-        )
-        print(printable(f"\nReport: {out / 'report' / 'index.html'}\nEvery trial: {out / 'ranking.csv'}"))
-    else:
-        show_plan(result)
+    terminal.show_result(result, as_json=as_json)
+    if result.report and result.report.scaling and not as_json:
+        terminal.show([f"\nReport: {out / 'report' / 'index.html'}", f"Every trial: {out / 'ranking.csv'}"])
     if any(point.error is not None for point in result.points or ()):
         raise SystemExit(1)
-
-
-def show_plan(result: "StudyResult") -> None:
-    columns: Columns = {"FLOPs": amount, "arm": str, "parameters": millions, "each run": duration, "runs": " ".join}
-    rows = []
-    for budget in result.budgets:
-        for arm, seconds in budget.seconds_a_run.items():
-            trials = [run.trial for run in result.runs if (run.budget, run.arm) == (budget.flops, arm)]
-            rows.append([budget.flops, arm, budget.parameters[arm], seconds, trials])
-    note = "Parameters are those of size 0. Each later run starts from the arm's best setting so far."
-    terminal.show_tables([TextTable.of("", columns, rows, note)])
-    total = f"{len(result.runs)} runs, {result.jobs} at a time. seconds_estimated: {result.seconds_estimated:.0f}"
-    terminal.show_lines([f"{total} ({duration(result.seconds_estimated)}).", *result.notes], result.warnings)

@@ -11,23 +11,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
 
 from hchunk import registry
+from hchunk.display import View, as_text, view
 from hchunk.errors import HchunkError
-from hchunk.report.tables import TextTable
 from hchunk.text import printable
 
 SECONDS_BETWEEN_LINES = 3
 MAX_SILENT_SECONDS = 4
-TEXT_COLUMNS = ("setting",)
-
-
-def console(*, stderr: bool = False, width: int | None = None) -> Console:
-    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
 class Reporter(logging.Handler):
@@ -38,7 +31,7 @@ class Reporter(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.console = console(stderr=True)
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self.bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(12),
@@ -134,24 +127,12 @@ def show_json(result: object) -> None:
     print(json.dumps(result, indent=2))
 
 
-def show_table(rows: list[list[str]]) -> None:
-    """The first row is the header. No rows, no table."""
-    if not rows:
-        return
-    grid = Table(box=box.SIMPLE_HEAD)
-    for number, title in enumerate(rows[0]):
-        grid.add_column(printable(title), justify="right" if number and title not in TEXT_COLUMNS else "left")
-    for row in rows[1:]:
-        grid.add_row(*map(printable, row))
-    console(width=10_000).print(grid)  # Never squeezed, which would cut digits off.
+def show(parts: View) -> None:
+    print(as_text(parts), end="")
 
 
-def show_lines(lines: Iterable[str], warnings: Iterable[str] = ()) -> None:
-    for line in [*lines, *(f"Warning: {warning}" for warning in warnings)]:
-        print(printable(line))
-
-
-def show_tables(tables: Iterable[TextTable]) -> None:
-    for table in tables:
-        show_table(table.rows)
-        show_lines([f"{table.note}\n"])
+def show_result(result: object, *, as_json: bool = False) -> None:
+    if as_json:
+        show_json(result)
+    else:
+        show(view(result))

@@ -13,9 +13,10 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import DataFormat, Encoding, Field, Json, Plugins
+from hchunk.display import warned
 from hchunk.errors import HchunkError
 from hchunk.report.boundary_tables import distillation_table
-from hchunk.vocabulary.tables import comparison_tables, inspection_lines, inspection_table
+from hchunk.report.tables import with_notes
 
 app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)
 
@@ -65,9 +66,9 @@ def train(
             encoding=encoding,
         )
     if trained.report:
-        terminal.show_tables([distillation_table(trained.report)])
+        terminal.show(with_notes([distillation_table(trained.report)]))
     warnings = [f"It loses bytes: {trained.loses}."] if trained.loses else []
-    terminal.show_lines([f"{out}: {trained.vocab_size:,} tokens."], warnings)
+    terminal.show([f"{out}: {trained.vocab_size:,} tokens.", *warned(warnings)])
 
 
 @app.command()
@@ -116,8 +117,7 @@ def inspect(
         if as_json:
             print(json.dumps(result))
         else:
-            terminal.show_table(inspection_table(result))
-            terminal.show_lines(list(inspection_lines(result)), result.warnings)
+            terminal.show_result(result)
 
 
 @app.command()
@@ -149,8 +149,4 @@ def compare(
             group=group,
             encoding=encoding,
         )
-    if as_json:
-        terminal.show_json(result)
-    else:
-        terminal.show_tables(comparison_tables(result))
-        terminal.show_lines([], result.warnings)
+    terminal.show_result(result, as_json=as_json)

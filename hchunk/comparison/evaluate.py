@@ -1,5 +1,6 @@
 """`hchunk.evaluate`: scores saved runs and models."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from hchunk.config import Context, Section
 from hchunk.config.loading import validate
 from hchunk.data.arguments import reading
 from hchunk.data.cache import Cache
+from hchunk.data.in_memory import Data, as_sources
+from hchunk.display import view
 from hchunk.errors import HchunkError
 from hchunk.evaluation.attribution import BY, AttributionRequest
 from hchunk.evaluation.result_files import Evaluation
@@ -20,16 +23,22 @@ from hchunk.evaluation.scored_models import score_models
 from hchunk.evaluation.verdicts import compare
 from hchunk.files import PathLike
 from hchunk.integrations.pretrained import Pretrained
+from hchunk.loading import Model
 from hchunk.model.devices import pick_device
+from hchunk.public import public
 from hchunk.report.folder import check_report_folder
+from hchunk.report.views import evaluation_view
 
 # In bytes, where no model of ours says otherwise.
 PRETRAINED_CONTEXT = 4096
 
+view.register(Evaluation, evaluation_view)
 
+
+@public
 def evaluate(
-    models: OneOrMore,
-    data: OneOrMore = (),
+    models: PathLike | Model | Iterable[PathLike | Model],
+    data: Data = (),
     *,
     split: str | None = None,
     context: int | None = None,
@@ -50,13 +59,14 @@ def evaluate(
     """Score run folders and model folders on the same text, as `hchunk eval --json` does.
 
     A folder of runs, such as a sweep's, stands for them all, and arms that differ only in their seed are pooled. A
-    name on the Hub stands for its folder, and "hf:NAME_OR_FOLDER" for a causal model of transformers'.
+    name on the Hub stands for its folder, and "hf:NAME_OR_FOLDER" for a causal model of transformers'. A model from
+    `hchunk.load` is scored with the weights that it has now, on its own device.
 
     `context` is the windows' size in bytes. By default it is the shortest of our models', or else 4096.
 
     With no `data`, the text is the runs' `split`: "validation", or "test", which is the default where they have one.
-    The source "-" is standard input. The arguments from `field` to `fasta_split_at_n` are the config's `data` keys,
-    for the text in `data`.
+    `data` is paths or texts, as for `export_boundaries`. The arguments from `field` to `fasta_split_at_n` are the
+    config's `data` keys, for the text in `data`.
 
     `report` is a folder for the scaling report. Where several settings of an arm share a budget, only the best on
     the validation split is then scored.
@@ -71,11 +81,13 @@ def evaluate(
     by = [one_of(BY, "by", name.strip()) for entry in listed(by) for name in entry.split(",")]
     if (words := listed(words)) and "frequency" not in by:
         raise HchunkError("--words needs --by frequency.")
-    if (data := listed(data)) and split:
+    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, group=group)
+    if (data := as_sources(data, how, "data")) and split:
         raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
     torch_device = pick_device(device)
 
-    found, selection = find_models(listed(models)), None
+    given = [models] if isinstance(models, str | os.PathLike | Model) else models
+    found, selection = find_models([one if isinstance(one, Model) else os.fspath(one) for one in given]), None
     _check_local(found, needs_held_out=not data, needs_report=report is not None)
     if report is not None:
         check_report_folder(Path(report))
@@ -86,17 +98,8 @@ def evaluate(
     ]
     context = _context(context, found, warnings)
 
-    runs_group = next((found.configs[name].origin.data.group for name in found.local), None)
-    how = reading(
-        field,
-        data_format,
-        group=group or runs_group,
-        encoding=encoding,
-        exclude=exclude,
-        max_bytes=max_bytes,
-        fasta_upper=fasta_upper,
-        fasta_split_at_n=fasta_split_at_n,
-    )
+    runs_group = next((found.origins[name].data.group for name in found.local), None)
+    how = how.model_copy(update={"group": group or runs_group})
     if not data and how != reading(field, data_format, group=runs_group):
         raise HchunkError(
             "--group, --encoding, --exclude, --max-bytes and the FASTA options need --data: "
@@ -115,7 +118,7 @@ def evaluate(
             warnings.append("None of these models reads tokens, so --by tokenization shows nothing.")
 
         request = AttributionRequest(by, frequent) if by else None
-        scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request)
+        scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request, found.loaded)
         by_budget = selection is not None and selection.has_common_budget
         verdicts = compare(scored, text.source_names, expect_equal_budgets=not by_budget)
         results = Evaluation(
@@ -129,10 +132,12 @@ def evaluate(
 
 def _check_local(models: Models, *, needs_held_out: bool, needs_report: bool) -> None:
     """Only runs on this machine have held-out text, and settings to choose among."""
+    if needs_report and models.loaded:
+        raise HchunkError("report: is made of stored runs, so give folders in place of loaded models.")
     if models.local and not models.hub:
         return
     if needs_held_out:
-        name = [*models.hub, *models.pretrained][0]
+        name = [*models.hub, *models.converted, *models.pretrained][0]
         raise HchunkError(f"{name}: has no held-out text on this machine. Give the text to score with --data.")
     if needs_report:
         raise HchunkError("--report needs runs on this machine, and takes no hchunk model from the Hub.")

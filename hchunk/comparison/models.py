@@ -1,16 +1,19 @@
 """The models that the arguments of `hchunk eval` stand for, and their names."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import find_pools
 from hchunk.integrations.hub import hub_models
 from hchunk.integrations.pretrained import is_pretrained
-from hchunk.model.folder import ModelConfig, arms_in, is_model, read_model_config
+from hchunk.loading import Model
+from hchunk.model.folder import LanguageModel, ModelConfig, arms_in, is_model, read_model_config
+from hchunk.model.origin import Origin
 from hchunk.runs.folder import UNFINISHED, runs_in
 
 
@@ -20,34 +23,54 @@ class Models:
 
     local: dict[str, Path]
     hub: dict[str, Path]  # Their configs name a stranger's paths and addresses, which are never read.
+    converted: dict[str, Path]  # on this machine, but not trained by hchunk
     pretrained: list[str]
+    loaded: dict[str, LanguageModel]  # those of the folders' models that the caller holds
     unfinished_runs: list[Path]
 
     @property
     def folders(self) -> dict[str, Path]:
-        """The models that hchunk trained."""
-        return self.local | self.hub
+        """The models in hchunk's own format."""
+        return self.local | self.hub | self.converted
 
     @cached_property
     def configs(self) -> dict[str, ModelConfig]:
         return {name: read_model_config(folder) for name, folder in self.folders.items()}
 
+    @cached_property
+    def origins(self) -> dict[str, Origin]:
+        return {name: config.origin for name, config in self.configs.items() if config.origin}
 
-def find_models(arguments: list[str]) -> Models:
-    """Each argument is a model, run or sweep folder, a name on the Hub, or "hf:NAME_OR_FOLDER"."""
+
+def find_models(arguments: Sequence[str | Model]) -> Models:
+    """Each argument is a loaded model, a model, run or sweep folder, a name on the Hub, or "hf:NAME_OR_FOLDER"."""
     if not arguments:
         raise HchunkError("Name at least one run or model folder.")
-    paths, hub, pretrained = [], dict[str, Path](), []
+    paths, hub, pretrained, loaded = [], dict[str, Path](), [], dict[str, LanguageModel]()
+    local: list[tuple[Path, LanguageModel | None]] = []
     for argument in dict.fromkeys(arguments):
-        if is_pretrained(argument):
+        if isinstance(argument, Model):
+            if argument._hub_name:
+                name = _free(argument._hub_name, hub)
+                hub[name], loaded[name] = argument._folder, argument._inner
+            else:
+                local.append((argument._folder, argument._inner))
+        elif is_pretrained(argument):
             pretrained.append(argument)
         elif found := hub_models(argument):
-            hub |= found
+            hub |= {_free(name, loaded): folder for name, folder in found.items()}
         else:
             paths.append(Path(argument))
-    local = _named([folder for path in paths for folder in _model_folders(path)], [*hub, *pretrained])
+            local += [(folder, None) for folder in _model_folders(paths[-1])]
+    names = _names([folder for folder, _ in local], [*hub, *pretrained])
+    folders, converted = dict[str, Path](), dict[str, Path]()
+    # A folder counts once, however often it is named. Each model that was loaded from it counts too.
+    for folder, model in {(folder.resolve(), id(model)): (folder, model) for folder, model in local}.values():
+        name = _free(names[folder.resolve()], folders | converted)
+        (folders if read_model_config(folder).origin else converted)[name] = folder
+        loaded |= {name: model} if model else {}
     unfinished = [run for path in paths for run in (path, *runs_in(path)) if (run / UNFINISHED).exists()]
-    return Models(local, hub, pretrained, unfinished)
+    return Models(folders, hub, converted, pretrained, loaded, unfinished)
 
 
 def _model_folders(path: Path) -> list[Path]:
@@ -64,13 +87,16 @@ def _model_folders(path: Path) -> list[Path]:
     return found or [path]  # Reading `path` itself says what is wrong.
 
 
-def _named(folders: list[Path], taken: Collection[str]) -> dict[str, Path]:
+def _free(name: str, taken: Collection[str]) -> str:
+    return next(free for free in chain([name], (f"{name} ({number})" for number in count(2))) if free not in taken)
+
+
+def _names(folders: list[Path], taken: Collection[str]) -> dict[Path, str]:
     """Name each folder by the shortest end of its path that tells it from the others, and from the names `taken`."""
-    unique = {folder.resolve(): folder for folder in folders}
-    parts = dict.fromkeys(unique, 1)
+    parts = dict.fromkeys((folder.resolve() for folder in folders), 1)
     while True:
-        names = {path: Path(*path.parts[-count:]).as_posix() for path, count in parts.items()}
+        names = {path: Path(*path.parts[-length:]).as_posix() for path, length in parts.items()}
         uses = Counter([*names.values(), *taken])
         if len(uses) == len(names) + len(taken):
-            return {name: unique[path] for path, name in names.items()}
-        parts = {path: count + (uses[names[path]] > 1) for path, count in parts.items()}
+            return names
+        parts = {path: length + (uses[names[path]] > 1) for path, length in parts.items()}

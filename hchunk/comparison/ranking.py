@@ -13,7 +13,7 @@ from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import HASH_DIGITS, Pool, find_pools, rivals, setting
 from hchunk.evaluation.results import RankedSetting
 from hchunk.evaluation.scoring import Tally, tally
-from hchunk.model.folder import load_model, read_model_config
+from hchunk.model.folder import load_model, read_model_config, read_origin
 from hchunk.runs.stored_text import held_out, text_key
 
 log = logging.getLogger("hchunk")
@@ -51,14 +51,15 @@ class _Ranker:
     def __init__(self, folders: dict[str, Path], device: torch.device) -> None:
         self.folders, self.device = folders, device
         self.configs = {name: read_model_config(folder) for name, folder in folders.items()}
+        self.origins = {name: read_origin(folder) for name, folder in folders.items()}
         self._windows: dict[object, Windows] = {}
 
     def windows(self, pool: Pool) -> Windows:
         """The pool's validation text, cut at its own context."""
-        config = self.configs[pool.first]
-        key = text_key(config.origin), config.context
+        config, origin = self.configs[pool.first], self.origins[pool.first]
+        key = text_key(origin), config.context
         if key not in self._windows:
-            origins = {self.folders[pool.first]: config.origin}
+            origins = {self.folders[pool.first]: origin}
             self._windows[key], _ = held_out(origins, config.context, "validation", [])
         return self._windows[key]
 
@@ -92,7 +93,7 @@ class _Ranker:
                 seed_deviation=float(np.std(scores[name], ddof=1)) if len(pool.seeds) > 1 else None,
                 behind_best=estimates.difference(name, order[0]) if place > 1 and name in paired else None,
                 bytes_per_unit=float(np.mean([tallies[model].bytes_per_unit for model in pool.members])),
-                seconds=float(np.mean([self.configs[model].origin.seconds for model in pool.members])),
+                seconds=float(np.mean([self.origins[model].seconds for model in pool.members])),
                 seeds=pool.seeds,
                 models=pool.members,
                 text=best.hash[:HASH_DIGITS],

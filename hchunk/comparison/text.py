@@ -58,7 +58,7 @@ def given_text(
 
 def held_out_text(models: Models, split: str | None, context: int, warnings: list[str]) -> ScoredText:
     """The text that the models' runs held out."""
-    origins = {folder: models.configs[name].origin for name, folder in models.local.items()}
+    origins = {folder: models.origins[name] for name, folder in models.local.items()}
     windows, source_names = held_out(origins, context, split, warnings)
     folder, origin = next(iter(origins.items()))
     data, run = scored_data(origin.data, split), run_of(folder)
@@ -73,11 +73,11 @@ def training_overlaps(models: Models, windows: Windows, warnings: list[str]) -> 
     """What `windows` share with the training text, for each local model whose training text can be read."""
     by_text: dict[str, list[str]] = {}
     for name in models.local:
-        by_text.setdefault(models.configs[name].origin.train_hash, []).append(name)
+        by_text.setdefault(models.origins[name].train_hash, []).append(name)
     overlaps: dict[str, Overlap] = {}
     for names in by_text.values():
         try:
-            found = overlap(training_text(models.local[names[0]], models.configs[names[0]]), windows, Cache.shared())
+            found = overlap(training_text(models.local[names[0]]), windows, Cache.shared())
         except (HchunkError, OSError) as error:
             log.info("The training text of %s was not searched for the scored text. %s", ", ".join(names), error)
             continue
@@ -104,7 +104,7 @@ def count_frequent_words(
 def _training_sample(models: Models, warnings: list[str]) -> list[bytes]:
     if name := next(iter(models.local), None):
         with suppress(HchunkError, OSError):
-            return training_text(models.local[name], models.configs[name]).sample(WORD_SAMPLE_BYTES)
+            return training_text(models.local[name]).sample(WORD_SAMPLE_BYTES)
     whose = f"{models.local[name]}: its" if name else "The"
     warnings.append(
         f"{whose} training text is not at hand, so words were counted in the scored text, "

@@ -12,13 +12,16 @@ from pydantic import (
     model_validator,
 )
 
-from hchunk.config.base import Count, Name, Section, Size, Sizes, Weight, Whole, listed
+from hchunk.config.base import ONE_OR_MORE, Count, Name, Positive, Section, Share, Size, Sizes, Weight, Whole, listed
 from hchunk.config.layout import Layout
 from hchunk.config.recipes import RATE_FOLLOWS_TEXT, RecipeName, recipe_of
 from hchunk.config.tokenizer import TokenizerConfig
 from hchunk.config.training import TrainingConfig
 
 Blocks = Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda layout: layout.nested())]
+
+# Each of these keys has one value for all levels, or one for each.
+BY_LEVEL = ("attention_window", "rotary_share", "state_size", "expansion")
 
 MATCH = 0  # What `ngram_rows: match` is until a plan has filled it in.
 Rows = Annotated[
@@ -71,8 +74,13 @@ class StartConfig(Section):
     """A model folder of the same shape."""
     embeddings_only: bool = False
     """Freezes all between the embedding and the head."""
-    flops: Annotated[Whole, Field(ge=0)] = 0
-    """What that model cost. hchunk fills it in."""
+    flops: Annotated[Whole, Field(ge=0)] | None = 0
+    """What that model cost. hchunk fills it in, with null for a model that it did not train."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_folder(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
 
 
 class ArmConfig(Section):
@@ -109,16 +117,27 @@ class ArmConfig(Section):
     """By level. null leaves it to `mlp_ratio`."""
     mlp_ratio: Annotated[float, Field(gt=0, le=64)] | None = None
     """The MLP's width over the level's, to a multiple of 8. null is 8/3, rounded up to a multiple of 64."""
-    attention_window: Size = 128
-    """The positions that a `W` block sees, its own included."""
-    state_size: Size = 64
+    attention_window: Annotated[list[Size], *ONE_OR_MORE] = [128]
+    """The positions that a `W` block sees, its own included. It can be a list by level, as can the next three."""
+    rotary_share: Annotated[list[Share], *ONE_OR_MORE] = [1]
+    """The share of each attention head's channels that rotary positions turn."""
+    state_size: Annotated[list[Size], *ONE_OR_MORE] = [64]
     """The size of Mamba-2's state."""
+    expansion: Annotated[list[Annotated[Count, Field(le=16)]], *ONE_OR_MORE] = [2]
+    """Mamba-2's inner width over the level's."""
+    qk_norm: bool = True
+    """Normalises attention's queries and keys."""
+    biases: bool = False
+    """Gives a bias to Mamba-2's convolution and to the skip path's projection."""
+    norm_epsilon: Positive = 1e-6
+    """Of the RMSNorms in blocks and after stacks."""
     level_multipliers: Annotated[list[Weight], BeforeValidator(listed)] | None = None
     """By level, a factor on the learning rates. The embedding and the head belong to the outermost."""
     training: TrainingConfig = TrainingConfig()
     """This arm's own `training` keys, which win over the run's."""
     start_from: StartConfig | None = None
-    """A trained model to take the weights from."""
+    """A trained model to take the weights from, or just its folder. With no `layout`, the arm also takes that
+    model's value for each key that it leaves out."""
     losses: dict[Name, Weight] = {}
     """Plug-in losses, each by its name, with its weight."""
     options: dict[Name, dict[str, Any]] = {}
@@ -134,7 +153,8 @@ class ArmConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         levels = self.layout.stages + 1
-        for key in ("width", "heads", "mlp_width", "level_multipliers"):
+        varied = [key for key in BY_LEVEL if len(getattr(self, key)) != 1]
+        for key in ("width", "heads", "mlp_width", "level_multipliers", *varied):
             if (values := getattr(self, key)) is not None and len(values) != levels:
                 raise ValueError(f"{key} needs one entry for each level of layout {self.layout}, so {levels} of them")
         for width, heads in zip(self.width, self.heads or [1] * levels, strict=True):
@@ -155,6 +175,11 @@ class ArmConfig(Section):
         if not self.projections and self.width != sorted(self.width):
             raise ValueError("without projections, width cannot shrink towards the inner levels")
         return self
+
+    def at_level(self, key: str, level: int) -> Any:
+        """The value of a key in `BY_LEVEL`."""
+        values = getattr(self, key)
+        return values[level if len(values) > 1 else 0]
 
     @property
     def selects_ngrams(self) -> bool:

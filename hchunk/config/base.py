@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 
 def _number(value: Any) -> Any:
@@ -17,6 +17,12 @@ def listed(value: Any) -> Any:
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
 
 
+def _alone(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+# A list of one is read and written as its item.
+ONE_OR_MORE = BeforeValidator(listed), PlainSerializer(_alone)
 Whole = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(gt=0)]
 Size = Annotated[Count, Field(le=65_536)]

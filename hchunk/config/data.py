@@ -10,6 +10,7 @@ STDLIB = "builtin:stdlib"
 # The same files, but passages of the held-out text are cut out of the training text. Stored runs need both names.
 PYTHON = "builtin:python"
 BUILT_IN = (STDLIB, PYTHON)
+SPLITS = ("train", "validation", "test")
 
 DataFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "fasta"]
 

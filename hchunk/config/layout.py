@@ -48,6 +48,17 @@ class Layout:
         return len(self.stacks) // 2
 
     @property
+    def levels(self) -> list[int]:
+        """The level of each stack. The outermost is 0."""
+        return [min(number, 2 * self.stages - number) for number in range(len(self.stacks))]
+
+    def letters(self, level: int) -> str:
+        """The kinds of block at one level."""
+        return "".join(
+            dict.fromkeys(letter for letter, _ in _GROUP.findall(self.stacks[level] + self.stacks[-1 - level]))
+        )
+
+    @property
     def depth(self) -> int:
         return sum(int(count) for stack in self.stacks for _, count in _GROUP.findall(stack))
 

@@ -1,9 +1,11 @@
 """Reads a preset or a YAML file, applies KEY=VALUE overrides, and explains any mistake."""
 
 import difflib
+import json
+import os
 import re
 import reprlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from importlib import resources
 from itertools import chain
 from pathlib import Path
@@ -15,11 +17,15 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hchunk.config import Config
+from hchunk.config.recipes import renamed
 from hchunk.config.sizes import Dial
-from hchunk.errors import HchunkError
+from hchunk.config.starts import with_starts
+from hchunk.errors import ArgumentError, HchunkError, naming
 from hchunk.files import PathLike, read_bounded
 
 Checked = TypeVar("Checked", bound=BaseModel)
+
+ConfigSource = PathLike | Mapping[str, Any]
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
@@ -76,10 +82,13 @@ class Template(NamedTuple):
     name: str  # for messages
     tree: dict[str, Any]
     path: Path | None = None  # the file that it was read from
+    recipes: dict[str, str] = {}  # for a run that an earlier release began: today's name for what a recipe was then
 
     @classmethod
-    def read(cls, source: PathLike, name: str = "") -> "Template":
-        """`source` is a YAML file, or a preset's name."""
+    def read(cls, source: ConfigSource, name: str = "") -> "Template":
+        """`source` is a YAML file, a preset's name, or a dict of what such a file would hold."""
+        if isinstance(source, Mapping):
+            return cls("config", _parse(_as_yaml(source, "config"), "config"))
         path, name = Path(source) if Path(source).is_file() else presets().get(str(source)), name or str(source)
         if path is None:
             raise HchunkError(f"{name}: no such config file or preset (the presets are: {', '.join(presets())}).")
@@ -88,19 +97,21 @@ class Template(NamedTuple):
         return cls(name, tree, path)
 
     def config(self, overrides: Iterable[str] = ()) -> Config:
-        changed = Template(self.name, overridden(self.tree, overrides))
+        changed = Template(self.name, renamed(overridden(self.tree, overrides), self.recipes))
         tree = {key: value for key, value in changed.tree.items() if key not in ("size", "sizes")}
         if "sizes" in changed.tree:
             tree = changed.dial().fill(tree)
         elif "size" in changed.tree:
             raise HchunkError(f'{self.name}: "size" picks a row of "sizes", which it lacks. The preset auto has both.')
+        with naming(self.name):
+            tree = with_starts(tree)
         return validate(Config, tree, self.name)
 
     def dial(self) -> Dial:
         return validate(Dial, {key: self.tree[key] for key in Dial.model_fields if key in self.tree}, self.name)
 
 
-def read_config(source: PathLike, overrides: Iterable[str] = ()) -> Config:
+def read_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     return Template.read(source).config(overrides)
 
 
@@ -118,6 +129,32 @@ def overridden(tree: Any, overrides: Iterable[str]) -> Any:
         structured = value in ("", "null") or value[0] in "[{'\""
         tree = _assign(tree, key.split("."), _parse(value, override) if structured else value)
     return tree
+
+
+def as_override(key: str, *values: Any) -> str:
+    """KEY=VALUE for a Python value. Several make the KEY=A,B,C of a sweep."""
+    if not values:
+        raise ArgumentError(f"{key}: has no values to sweep. For an empty list, write [[]].")
+    return f"{key}={','.join(_as_yaml(value, key) for value in values)}"
+
+
+def _as_yaml(value: Any, name: str) -> str:
+    """JSON is YAML too, but for two things: PyYAML reads neither a pair of surrogates nor most control characters."""
+
+    def plain(other: Any) -> Any:
+        if isinstance(other, os.PathLike):
+            return os.fspath(other)
+        if isinstance(other, Mapping | range):
+            return dict(other) if isinstance(other, Mapping) else list(other)
+        if hasattr(other, "tolist"):  # numpy's numbers and arrays
+            return other.tolist()
+        raise TypeError(f"a config cannot hold a {type(other).__name__}")
+
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"{name}: {error}.") from None
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def to_yaml(config: Config) -> str:

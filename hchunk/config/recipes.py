@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-RecipeName = Literal["default", "paper", "tiny", "lean", "lookup", "lean-lookup"]
+RecipeName = Literal["default", "paper", "plain", "tiny", "lean", "lookup", "lean-lookup"]
 
 # These kinds of chunker have no target rate.
 RATE_FOLLOWS_TEXT = ("space",)
@@ -45,12 +45,22 @@ _LOOKUP = Recipe(
     chunker={"guidance_unit": "character"},
 )
 
+_PLAIN = Recipe(
+    arm={"ngrams": [], "projections": False, "identity_skip": False}, chunker={"guidance": 0, "ratio_weight": 0.03}
+)
+_OFFICIAL_BLOCKS = {
+    "attention_window": 1024,
+    "rotary_share": 0.5,
+    "state_size": 128,
+    "qk_norm": False,
+    "biases": True,
+    "norm_epsilon": 1e-5,
+}
+
 RECIPES = {
     "default": Recipe(token_arm={"ngrams": [2]}),
-    "paper": Recipe(
-        arm={"ngrams": [], "projections": False, "identity_skip": False},
-        chunker={"guidance": 0, "ratio_weight": 0.03},
-    ),
+    "paper": _PLAIN._replace(arm=_PLAIN.arm | _OFFICIAL_BLOCKS),
+    "plain": _PLAIN,
     "tiny": _TINY,
     # In a table of a few thousand rows, longer n-grams only collide with the useful ones.
     "lean": _TINY._replace(arm={"ngrams": [2, 3, 4]}),
@@ -64,6 +74,15 @@ FOR_BYTES = ("tiny", "lean")
 def recipe_of(arm: dict[str, Any]) -> Recipe:
     """Of an arm as a config gives it. The config's own check names a recipe that does not exist."""
     return RECIPES.get(str(arm.get("recipe")), RECIPES["default"])
+
+
+def renamed(tree: Any, names: dict[str, str]) -> Any:
+    """A config's tree, or an arm's, in which the recipes that are keys of `names` have given way to their values."""
+    if not isinstance(tree, dict):
+        return tree
+    if isinstance(arms := tree.get("arms"), dict):
+        tree = tree | {"arms": {name: renamed(arm, names) for name, arm in arms.items()}}
+    return tree | {"recipe": names[recipe]} if (recipe := str(tree.get("recipe"))) in names else tree
 
 
 def with_recipe(run: dict[str, Any]) -> dict[str, Any]:

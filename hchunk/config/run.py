@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hchunk.config.arm import MATCH, ArmConfig
-from hchunk.config.base import Context, Count, Positive, Section, Whole, listed
+from hchunk.config.base import Context, Count, Name, Positive, Section, Whole, listed
 from hchunk.config.data import DataConfig
 from hchunk.config.recipes import RecipeName, with_recipe
 from hchunk.config.training import TrainingConfig
@@ -60,6 +60,9 @@ class Config(RunConfig):
     recipe: RecipeName = Field("default", exclude=True)
     """The recipe of every arm that names none, but `tiny` and `lean` skip token arms. A saved config already holds
     every key, so a recipe changes nothing there."""
+    start_from: Name | None = Field(None, exclude=True)
+    """The model folder of every arm that has no `start_from`. If the first arm takes its layout from there, `context`
+    is that model's too, unless you give one."""
 
     @model_validator(mode="before")
     @classmethod

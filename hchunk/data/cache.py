@@ -28,9 +28,11 @@ LAYOUT = 2  # Raise it when the same inputs come to give another entry.
 MANIFEST = "manifest.json"
 
 Facts = dict[str, Any]
-Kind = Literal["text", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check", "timing"]
+Kind = Literal[
+    "texts", "text", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check", "timing"
+]
 # The names of what hchunk puts in the cache's folder, which may also hold the user's own files.
-ENTRY = re.compile(rf"({'|'.join(get_args(Kind))})-[0-9a-f]{{32}}(\.lock|\.json|\.[0-9a-f]{{32}}\.partial)?")
+ENTRY = re.compile(rf"({'|'.join(get_args(Kind))})-[0-9a-f]{{32}}(\.lock|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?")
 
 
 def cache_folder() -> Path:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path, PurePath
 
-from hchunk.config.data import BUILT_IN, DataConfig, Source
+from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
 from hchunk.data import hub
 from hchunk.data.cache import ENTRY, cache_folder
 from hchunk.data.exclusion import exclude_patterns, matching
@@ -74,7 +74,7 @@ def anchored(data: DataConfig) -> DataConfig:
     def anchor(entry: str | Source) -> str | Source:
         return absolute(entry) if isinstance(entry, str) else entry.model_copy(update={"path": absolute(entry.path)})
 
-    splits = {key: getattr(data, key) for key in ("train", "validation", "test")}
+    splits = {key: getattr(data, key) for key in SPLITS}
     return data.model_copy(update={key: entries and list(map(anchor, entries)) for key, entries in splits.items()})
 
 
@@ -125,6 +125,10 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     source = listing.source
     if is_stdin(source.path):
         return None, [File(STDIN, STDIN)]
+    if ENTRY.fullmatch(given := os.path.basename(source.path)) and given.startswith("texts-"):
+        if not os.path.isfile(source.path):
+            raise HchunkError(f"{source.path}: held texts from Python, and has left the cache. Pass them again.")
+        return None, [File(source.path, given)]
     if name := hub.parse(source.path):
         root, files = Path(name.name), [File(*entry) for entry in hub.resolve(name)]
     else:
@@ -178,7 +182,8 @@ def _local(source: str, stats: ReadStats) -> tuple[Path, list[Path]]:
     else:
         root, found = _glob(path, skipped)
     if not found:
-        raise HchunkError(f"{source}: no such file or folder, and no file matches it as a glob.")
+        hint = " If it is a text, pass texts as bytes, or as the data of train." * (source.count(" ") > 2)
+        raise HchunkError(f"{source}: no such file or folder, and no file matches it as a glob.{hint}")
     files = {file for match in found for file in (_walk(match, skipped) if match.is_dir() else [match])}
     stats.add("hidden", min(skipped, default=""), len(skipped))
     return root, sorted(files)

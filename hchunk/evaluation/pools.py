@@ -52,19 +52,21 @@ class Pool:
 
 
 def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
-    """Sort named model folders into pools.
+    """Sort named model folders into pools. A converted model is in none.
 
     A pool of one takes its model's name. A larger one takes its arm's name, and the settings that set it apart.
     """
     pools: list[Pool] = []
     for name, folder in folders.items():
         config, arm = read_model_config(folder), folder.resolve().name
-        run = _run_config(folder, config.origin)
-        settings = _settings(folder, config, run)
+        if (origin := config.origin) is None:
+            continue
+        run = _run_config(folder, origin)
+        settings = _settings(folder, config, origin, run)
         pool = next((pool for pool in pools if run and (pool.arm, pool.settings) == (arm, settings)), None)
         if pool is None:
             pools.append(pool := Pool(arm, settings, outside_run=run is None))
-        if (first := pool.models.setdefault(config.origin.seed, name)) != name:
+        if (first := pool.models.setdefault(origin.seed, name)) != name:
             pool.copies[name] = first
     in_runs = [pool for pool in pools if not pool.outside_run]
     return {
@@ -117,8 +119,8 @@ def about_choosing(pools: dict[str, Pool]) -> Iterator[str]:
         )
 
 
-def _settings(folder: Path, config: ModelConfig, run: Config | None) -> dict[str, Any]:
-    arm, origin = config.arm, config.origin
+def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | None) -> dict[str, Any]:
+    arm = config.arm
     settings = {
         "flops": origin.budget,
         "context": config.context,

@@ -29,7 +29,7 @@ def xz_bits_per_byte(windows: Windows) -> float:
 
 def scales(scored: ScoredModels, verdict: Verdict) -> dict[str, Scale]:
     """For each model and pool that hchunk trained. A byte model's text is counted in the first token model's tokens."""
-    rates = {name: scored.tallies[name].bytes_per_unit for name in scored.token_models}
+    rates = {name: scored.tallies[name].bytes_per_unit for name in scored.token_models if name in scored.origins}
     found = {}
     for name in verdict.arms:
         if (first := scored.models_of(name)[0]) not in scored.origins:

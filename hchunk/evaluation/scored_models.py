@@ -1,7 +1,7 @@
 """Scores several models on the same windows, with one model in memory at a time."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -15,8 +15,8 @@ from hchunk.evaluation.cached_scores import cached_scores
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.scoring import Scorer, Tally, tally
-from hchunk.evaluation.warnings import about_aids, about_budget, about_router, about_training
-from hchunk.model.folder import Sizes, load_model, read_model_config
+from hchunk.evaluation.warnings import UNMATCHED, about_aids, about_budget, about_router, about_training
+from hchunk.model.folder import LanguageModel, Sizes, load_model, read_model_config
 from hchunk.model.origin import Origin
 
 log = logging.getLogger("hchunk")
@@ -35,7 +35,7 @@ class Pretrained(Protocol):
 
 @dataclass(frozen=True)
 class ScoredModels:
-    """Each model's loss on each window. Pretrained models have no folder, no origin and no pool."""
+    """Each model's loss on each window. Pretrained and converted models have no origin and no pool."""
 
     windows: Windows
     tallies: dict[str, Tally]
@@ -64,10 +64,14 @@ def score_models(
     precision: str = "float32",
     pretrained: Sequence[Pretrained] = (),
     request: AttributionRequest | None = None,
+    loaded: Mapping[str, LanguageModel] = {},
 ) -> ScoredModels:
-    """Score the models in `folders`, and the `pretrained` ones. With a `request`, also attribute their losses."""
+    """Score the models in `folders`, and the `pretrained` ones. With a `request`, also attribute their losses.
+
+    A model that is `loaded` is scored as it is now, which may not be as its folder has it.
+    """
     configs = {name: read_model_config(folder) for name, folder in folders.items()}
-    origins = {name: config.origin for name, config in configs.items()}
+    origins = {name: config.origin for name, config in configs.items() if config.origin}
     pools = find_pools(folders)
     attributions: dict[str, Attribution] = {}
 
@@ -81,22 +85,26 @@ def score_models(
     pretrained_tallies = {model.name: score(model.name, model.load(device)) for model in pretrained}
     tallies, sizes, token_models, warnings = {}, {}, {}, []
     for name, folder in folders.items():
-        model, origin = load_model(folder, device), origins[name]
-        cached = cached_scores(folder, windows) if precision == "float32" and request is None else None
+        model, reusable = loaded.get(name) or load_model(folder, device), precision == "float32" and request is None
+        cached = cached_scores(folder, windows) if reusable and name not in loaded else None
         tallies[name], sizes[name] = cached or score(name, model), model.sizes()
         if tokenizer := model.arm.tokenizer:
             token_models[name] = tokenizer.source or tokenizer.kind
-        found = (
-            *about_router(model.arm, tallies[name]),
-            *about_training(model, origin.epochs, origin.steps),
-            *about_budget(origin),
-        )
-        warnings += [f"{name}: {warning}" for warning in found]
+        warnings += [f"{name}: {warning}" for warning in _about(model, origins.get(name), tallies[name])]
     warnings += about_aids({name: configs[pool.first].arm for name, pool in pools.items()})
     for other in pretrained:
         warnings += [f"{other.name}: {warning}" for warning in other.warnings(pretrained_tallies[other.name])]
     tallies |= pretrained_tallies
     return ScoredModels(windows, tallies, attributions, folders, origins, sizes, token_models, pools, warnings)
+
+
+def _about(model: LanguageModel, origin: Origin | None, tally: Tally) -> Iterator[str]:
+    if origin is None:
+        yield f"{UNMATCHED}."
+        return
+    yield from about_router(model.arm, tally)
+    yield from about_training(model, origin.epochs, origin.steps)
+    yield from about_budget(origin)
 
 
 def _with_progress(name: str, windows: Windows) -> Iterator[bytes]:

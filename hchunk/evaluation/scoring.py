@@ -1,24 +1,24 @@
 """Bits per byte: the summed loss in bits, over the text's own length in bytes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hchunk.data.windows import batched, pieces
 from hchunk.errors import HchunkError
+from hchunk.evaluation.score import Floats as Floats
+from hchunk.evaluation.score import Score as Score
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.devices import explaining_failures
 from hchunk.model.folder import LanguageModel
 from hchunk.tokenizers import Ids, Tokenizer
-
-Floats = NDArray[np.float64]
 
 
 class Scorer(Protocol):
@@ -31,19 +31,6 @@ class Scorer(Protocol):
     def device(self) -> torch.device: ...
 
     def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Score:
-    """`bits[i]` is the cost of the unit `text[ends[i - 1] : ends[i]]`: a byte, or a token. The first starts at 0."""
-
-    bits: Floats
-    ends: Ids
-
-    @property
-    def bits_per_byte(self) -> float:
-        """It is NaN for an empty text."""
-        return float(self.bits.sum() / self.ends[-1]) if len(self.ends) else math.nan
 
 
 @dataclass(frozen=True)
@@ -111,11 +98,19 @@ def tally(
     return Tally(np.concatenate(bits), scored, np.sum(positions, axis=0).tolist(), np.concatenate(innermost))
 
 
+def score_texts(model: LanguageModel, texts: Sequence[bytes], precision: str = "float32") -> list[Score]:
+    """Score texts of any length, each cut into windows of the model's context. A batch can span several texts."""
+    windows = [list(pieces(text, model.network.context)) if text else [] for text in texts]
+    found: list[Score] = []
+    if any(windows):
+        tally(model, chain.from_iterable(windows), precision, found.append)
+    by_window, scores = iter(found), []
+    for text, own in zip(texts, windows, strict=True):
+        parts = [Score(np.zeros(0), np.zeros(0, dtype=np.int64)), *islice(by_window, len(own))]
+        sizes = np.concatenate([np.diff(part.ends, prepend=0) for part in parts])
+        scores.append(Score(np.concatenate([part.bits for part in parts]), sizes.cumsum(), text))
+    return scores
+
+
 def score_text(model: LanguageModel, text: bytes, precision: str = "float32") -> Score:
-    """Score a text of any length, cut into windows of the model's context."""
-    if not text:
-        return Score(np.zeros(0), np.zeros(0, dtype=np.int64))
-    scores: list[Score] = []
-    tally(model, pieces(text, model.network.context), precision, scores.append)
-    sizes = np.concatenate([np.diff(score.ends, prepend=0) for score in scores])
-    return Score(np.concatenate([score.bits for score in scores]), sizes.cumsum())
+    return score_texts(model, [text], precision)[0]

@@ -17,6 +17,12 @@ RATE_TOLERANCE = 0.05
 FLOPS_TOLERANCE = 0.01
 PARAMETER_TOLERANCE = 0.1
 
+# Of a model that hchunk did not train.
+UNMATCHED = (
+    "its FLOPs and its training text are not matched with any other model's, and it may have been trained on the "
+    "scored text"
+)
+
 
 def about_training(model: LanguageModel, epochs: float, steps: int) -> Iterator[str]:
     if (asked := model.arm.tokenizer) and model.bpe.vocab_size < asked.expected_size:
@@ -25,8 +31,9 @@ def about_training(model: LanguageModel, epochs: float, steps: int) -> Iterator[
             "Its sample of the corpus has no more pairs to merge, or words to list."
         )
     if start := model.arm.start_from:
+        cost = "an unknown number of" if start.flops is None else f"{start.flops:.3g}"
         yield (
-            f"started from {start.model}, which took {start.flops:.3g} FLOPs that are outside this budget. "
+            f"started from {start.model}, which took {cost} FLOPs that are outside this budget. "
             "Against an arm that started from nothing, that is not equal compute."
         )
     if (

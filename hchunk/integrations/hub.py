@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hchunk.errors import HchunkError
-from hchunk.files import MAX_JSON_BYTES, PathLike, read_bounded, read_json
+from hchunk.files import PathLike, read_json, read_plain_json
 from hchunk.model.devices import pick_device
-from hchunk.model.folder import LanguageModel, arms_in, is_model, load_model
+from hchunk.model.folder import LanguageModel, arms_in, is_convertible, is_model, load_model
 from hchunk.tokenizers.sources import local
 
 log = logging.getLogger("hchunk")
@@ -84,12 +84,19 @@ def hub_models(source: str, *, only_one: bool = False) -> dict[str, Path] | None
         separator = "/" if repository.folder else ":"
         folders = {f"{source.rstrip('/')}{separator}{arm.name}": arm for arm in arms_in(root)}
     if not folders:
-        raise HchunkError(f"{source}: is on the Hub, but has no config.json, so it holds no model.")
+        raise HchunkError(
+            f"{source}: is on the Hub, but has no config.json, so it holds no model. "
+            f"If it is an official H-Net: hchunk convert {source} --out DIR"
+        )
     for name, folder in folders.items():
         try:
             read_json(folder / "config.json")
         except HchunkError as error:
-            if b'"model_type"' in read_bounded(folder / "config.json", MAX_JSON_BYTES):
+            if is_convertible(content := read_plain_json(folder / "config.json")):
+                raise HchunkError(
+                    f"{name}: is in another format. Convert it: hchunk convert {name} --out DIR"
+                ) from error
+            if "model_type" in content:
                 raise HchunkError(f"{name}: is a transformers model. To score it: hchunk eval hf:{name}") from error
             raise
     if only_one and source not in folders:

@@ -22,10 +22,12 @@ from torch import Tensor
 
 from hchunk.errors import HchunkError, naming
 from hchunk.evaluation.scoring import Tally, inference
+from hchunk.evaluation.warnings import UNMATCHED
 from hchunk.files import MAX_JSON_BYTES, read_bounded
 from hchunk.integrations.extras import require
 from hchunk.integrations.hub import Repository
 from hchunk.model.devices import explaining_failures
+from hchunk.model.folder import is_convertible
 from hchunk.tokenizers import Ids, Subwords, load_tokenizer, spec
 from hchunk.tokenizers.edits import with_byte_fallback
 
@@ -78,10 +80,7 @@ class Pretrained:
 
     def warnings(self, tally: Tally) -> Iterator[str]:
         start = self.tokenizer.pieces[self.start].decode(errors="replace")
-        yield (
-            "its FLOPs and its training text are not matched with any other model's, and it may have been trained on "
-            f"the scored text. Each window is scored after its token {start}."
-        )
+        yield f"{UNMATCHED}. Each window is scored after its token {start}."
         if self.positions and (long := int((tally.units > self.positions).sum())):
             yield (
                 f"{long:,} of {len(tally.units):,} windows have more tokens than its {self.positions:,} positions. "
@@ -164,6 +163,8 @@ def _without_implementations(content: dict[str, Any]) -> dict[str, Any]:
 def _config(transformers: Any, folder: Path) -> Any:
     content = _json(folder / "config.json")
     kind = content.get("model_type")
+    if is_convertible(content):
+        raise HchunkError(f"`hchunk convert` makes an ordinary model of it, which needs no {PREFIX}")
     if kind is None and "arm" in content:
         raise HchunkError(f"is one of hchunk's own models. Leave out {PREFIX}")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:

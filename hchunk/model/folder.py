@@ -1,7 +1,9 @@
 """A model folder: config.json, model.safetensors and tokenizer.json. Loading one never runs code from it."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from hchunk.config import ArmConfig, Context, Section
 from hchunk.config.arm import MATCH
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
-from hchunk.files import read_json, replacing, write_json, write_text
+from hchunk.files import read_json, read_plain_json, replacing, unversioned, write_json, write_text
 from hchunk.model.chunkers import needs_rate
 from hchunk.model.embedding import Embedding
 from hchunk.model.network import Network
@@ -23,12 +25,17 @@ from hchunk.model.parts import with_options
 from hchunk.model.sequences import pack
 from hchunk.results import Result
 from hchunk.tokenizers import Bytes, Ids, Subwords, Tokenizer, load_tokenizer
+from hchunk.tokenizers.start_token import transformers_settings, with_start_token
+
+WEIGHTS = "model.safetensors"
+# transformers 4.0.0 and later read this file in place of tokenizer.json, if tokenizer_config.json lists it.
+BYTE_TOKENIZER = "tokenizer.4.0.0.json"
 
 
 class ModelConfig(Section):
     context: Context
     arm: ArmConfig
-    origin: Origin
+    origin: Origin | None  # None for a converted model, which hchunk did not train
 
 
 class Sizes(Result):
@@ -40,20 +47,34 @@ class Sizes(Result):
     earlier_flops: int | None = None
 
 
+class Level(NamedTuple):
+    stacks: str
+    width: int
+    parameters: int  # less those of the levels inside it
+
+
 @dataclass(frozen=True)
 class LanguageModel:
     """A network with its tokenizers: all that it takes to score text and find its boundaries."""
 
     arm: ArmConfig
     network: Network
-    bpe: Subwords  # A token model reads through it. A byte model keeps it to compare boundaries with.
+    # A token model reads through it. A byte model keeps one to compare boundaries with, unless it was converted.
+    subwords: Subwords | None
     folder: Path | None = None  # where it was loaded from
 
     @classmethod
-    def build(cls, arm: ArmConfig, bpe: Subwords, context: int, device: torch.device | str) -> "LanguageModel":
+    def build(cls, arm: ArmConfig, bpe: Subwords | None, context: int, device: torch.device | str) -> "LanguageModel":
         """In evaluation mode. On the meta device it has no weights, and draws no random numbers."""
+        tokenizer = bpe if arm.tokenizer and bpe else BYTES
         with torch.device(device), torch.random.fork_rng(devices=[], enabled=device == "meta"):
-            return cls(arm, Network(arm, bpe if arm.tokenizer else BYTES, context).eval(), bpe)
+            return cls(arm, Network(arm, tokenizer.vocab_size, context, tokenizer.most_tokens(context)).eval(), bpe)
+
+    @property
+    def bpe(self) -> Subwords:
+        if self.subwords is None:
+            raise HchunkError(f"{self.folder}: was converted, so it has no BPE to compare with. Name a tokenizer.")
+        return self.subwords
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -78,14 +99,27 @@ class LanguageModel:
         for embedding in self.embeddings:
             embedding.select(ranked)
 
+    def levels(self) -> list[Level]:
+        """Outermost first. The embedding and the head belong to the outermost."""
+        modules, layout = [self.network, *(stage.inner for stage in self.network.stages())], self.arm.layout
+        counts = [*map(_parameters, modules), 0]
+        return [
+            Level(
+                " and ".join(stack for stack, at in zip(layout.stacks, layout.levels, strict=True) if at == level),
+                width,
+                counts[level] - counts[level + 1],
+            )
+            for level, width in enumerate(self.arm.width)
+        ]
+
     def sizes(self) -> Sizes:
         main = [self.network.stage, *(stage.inner for stage in self.network.stages())][-1]
         return Sizes(
             layout=str(self.arm.layout),
             vocab_size=self.tokenizer.vocab_size,
-            parameters=sum(weight.numel() for weight in self.network.parameters()),
-            embedding_parameters=sum(weight.numel() for module in self.embeddings for weight in module.parameters()),
-            main_parameters=sum(weight.numel() for weight in main.parameters()),
+            parameters=_parameters(self.network),
+            embedding_parameters=sum(map(_parameters, self.embeddings)),
+            main_parameters=_parameters(main),
             earlier_flops=self.earlier_flops,
         )
 
@@ -98,8 +132,17 @@ class LanguageModel:
 BYTES = Bytes()
 
 
+def _parameters(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
 def is_model(folder: Path) -> bool:
     return (folder / "config.json").is_file()
+
+
+def is_convertible(config: dict[str, Any]) -> bool:
+    """Whether a config.json is that of an official H-Net, or of one of our models in transformers' format."""
+    return "arch_layout" in config or config.get("model_type") == "hchunk"
 
 
 def arms_in(run: Path) -> list[Path]:
@@ -109,10 +152,15 @@ def arms_in(run: Path) -> list[Path]:
     return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name))
 
 
-def save_model(folder: Path, model: LanguageModel, origin: Origin) -> None:
-    with replacing(folder / "model.safetensors") as scratch:
+def save_model(folder: Path, model: LanguageModel, origin: Origin | None) -> None:
+    with replacing(folder / WEIGHTS) as scratch:
         save_file(model.network.state_dict(), scratch)
-    write_text(folder / "tokenizer.json", model.bpe.to_json())
+    if model.subwords:
+        write_text(folder / "tokenizer.json", model.subwords.to_json())
+    if not model.arm.tokenizer:  # Else AutoTokenizer would give the ids of that BPE, which the model does not read.
+        settings = transformers_settings(model.network.context) | {"fast_tokenizer_files": [BYTE_TOKENIZER]}
+        write_text(folder / BYTE_TOKENIZER, with_start_token(BYTES))
+        write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=2) + "\n")
     # Written last, since it marks the folder as complete.
     config = ModelConfig.model_construct(context=model.network.context, arm=model.arm, origin=origin)
     write_json(folder / "config.json", config.model_dump())
@@ -123,8 +171,16 @@ def read_model_config(folder: Path) -> ModelConfig:
         if arms := [str(file.parent) for file in sorted(folder.glob("*/config.json"))]:
             raise HchunkError(f"{folder}: not a model folder. Name one of its models: {', '.join(arms)}.")
         raise HchunkError(f"{folder}: " + ("holds no finished model." if folder.is_dir() else "no such folder."))
-    path = folder / "config.json"
-    return validate(ModelConfig, read_json(path), str(path))
+    content = read_plain_json(path := folder / "config.json")
+    if is_convertible(content):
+        raise HchunkError(f"{folder}: is in another format. Convert it: hchunk convert {folder} --out DIR")
+    return validate(ModelConfig, unversioned(content, path), str(path))
+
+
+def read_origin(folder: Path) -> Origin:
+    if (origin := read_model_config(folder).origin) is None:
+        raise HchunkError(f"{folder}: was converted, so hchunk does not know how it was trained, or on what.")
+    return origin
 
 
 def read_buildable_config(folder: Path) -> ModelConfig:
@@ -140,19 +196,29 @@ def read_buildable_config(folder: Path) -> ModelConfig:
 def read_sizes(folder: Path) -> Sizes:
     """The sizes of a stored model, without reading its weights."""
     config = read_buildable_config(folder)
-    return LanguageModel.build(config.arm, load_tokenizer(folder / "tokenizer.json"), config.context, "meta").sizes()
+    return LanguageModel.build(config.arm, _tokenizer(folder, config), config.context, "meta").sizes()
+
+
+def _tokenizer(folder: Path, config: ModelConfig) -> Subwords | None:
+    if not (config.origin or config.arm.tokenizer):
+        return None
+    if (bpe := load_tokenizer(path := folder / "tokenizer.json")).loses:
+        raise HchunkError(f"{path}: scores through it would be wrong, because {bpe.loses}.")
+    return bpe
 
 
 def load_model(folder: Path, device: torch.device) -> LanguageModel:
-    config, path = read_buildable_config(folder), folder / "model.safetensors"
-    bpe = load_tokenizer(folder / "tokenizer.json")
-    if bpe.loses:
-        raise HchunkError(f"{folder / 'tokenizer.json'}: scores through it would be wrong, because {bpe.loses}.")
+    config = read_buildable_config(folder)
     # Built without memory, so that only the file's own tensors are ever allocated.
-    model = LanguageModel.build(config.arm, bpe, config.context, "meta")
+    model = LanguageModel.build(config.arm, _tokenizer(folder, config), config.context, "meta")
+    return replace(with_weights(model, folder / WEIGHTS, device), folder=folder)
+
+
+def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix: str = "") -> LanguageModel:
+    """Give a model on the meta device the weights in a file, whose names may begin with `prefix`."""
     try:
         types = {name: tensor.dtype for name, tensor in model.network.state_dict().items()}
-        weights = load_file(path)
+        weights = {name.removeprefix(prefix): tensor for name, tensor in load_file(path).items()}
         for name in weights.keys() & types.keys():  # A user may have stored them in half precision.
             weights[name] = weights[name].to(types[name]) if weights[name].is_floating_point() else weights[name]
         model.network.load_state_dict(weights, assign=True)
@@ -162,4 +228,4 @@ def load_model(folder: Path, device: torch.device) -> LanguageModel:
         cause = str(error).splitlines()[1].strip()[:200]
         raise HchunkError(f"{path}: does not fit config.json and tokenizer.json ({cause}).") from error
     model.network.to(device)
-    return replace(model, folder=folder)
+    return model

@@ -1,8 +1,11 @@
 """The language model. A Transformer is the case with no chunking."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
@@ -14,7 +17,7 @@ from hchunk.model.embedding import Embedding
 from hchunk.model.parts import build
 from hchunk.model.sequences import START, Capacity, Chunks, Sequences
 from hchunk.model.stage import Stage, build_stage
-from hchunk.tokenizers import Ids, Tokenizer
+from hchunk.tokenizers import Ids
 
 
 class Output(NamedTuple):
@@ -42,14 +45,15 @@ def _levels(sequences: Sequences, chunks: list[Chunks]) -> list[Ids]:
 
 
 class Network(nn.Module):
-    def __init__(self, arm: ArmConfig, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, arm: ArmConfig, vocab_size: int, context: int, longest: int) -> None:
+        """`context` is the most bytes in a window, and `longest` the most positions that those make."""
         super().__init__()
-        self.context, self.longest = context, tokenizer.most_tokens(context)
-        self.embedding = Embedding(tokenizer.vocab_size, arm)
+        self.context, self.longest = context, longest
+        self.embedding = Embedding(vocab_size, arm)
         self.stage = build_stage(arm)
-        self.head = Head(arm.width[0], tokenizer.vocab_size)
+        self.head = Head(arm.width[0], vocab_size)
         self.copier = Copier(arm.width[0], arm.copy_orders) if arm.copy_orders else None
-        spec, self.loss_weights = LossSpec(arm.width[0], tokenizer.vocab_size), dict(sorted(arm.losses.items()))
+        spec, self.loss_weights = LossSpec(arm.width[0], vocab_size), dict(sorted(arm.losses.items()))
         self.losses: Any = nn.ModuleList(build("auxiliary loss", name, spec, arm.options) for name in self.loss_weights)
 
     def forward(self, ids: Tensor) -> Output:
@@ -94,6 +98,15 @@ class Network(nn.Module):
             found.append(chunks)
         return found
 
+    def inner_states(self, ids: Tensor, stage: int) -> tuple[Tensor, Tensor]:
+        """What the levels inside a stage give for each of its chunks, [K, D], and [K], where in `ids` those start."""
+        sequences = self._sequences(ids)
+        (x, _), starts, inner = self._read(sequences), torch.arange(len(ids), device=ids.device), self.stage
+        for outer in islice(self.stages(), stage + 1):
+            chunks, x = outer.descend(outer.encoder(x, sequences), sequences)
+            sequences, starts, inner = chunks.inner, starts[chunks.starts], outer.inner
+        return inner(x, sequences, ())[0], starts
+
     def stages(self) -> Iterator[Stage]:
         """The stages that chunk, outermost first."""
         return (module for module in self.modules() if isinstance(module, Stage))
@@ -125,6 +138,8 @@ class Network(nn.Module):
         return self.copier.show(x, match, self.embedding.units) if self.copier and match else x
 
     def _sequences(self, ids: Tensor, capacity: Capacity | None = None) -> Sequences:
-        if capacity is None:
-            return Sequences.of(ids, ids == START, self.longest)
-        return Sequences.of(ids, ids == START, capacity.longest, capacity.sequences)
+        if capacity is not None:
+            return Sequences.of(ids, ids == START, capacity.longest, capacity.sequences)
+        sequences = Sequences.of(ids, ids == START, self.longest)
+        # Someone else's code may pass more than a window, and the kernels rely on the bound.
+        return replace(sequences, longest=max(sequences.longest, int(sequences.offsets.diff().max())))

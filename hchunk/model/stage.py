@@ -33,7 +33,7 @@ class Stage(nn.Module):
         self.widen = resize(width, inner_width)
         self.inner = build_stage(arm, level + 1)
         self.narrow = resize(inner_width, width)
-        self.skip = Linear(width, width, zero=True)
+        self.skip = Linear(width, width, zero=True, bias=arm.biases)
         self.decoder = Stack(arm, level, arm.layout.stacks[-1 - level])
 
     def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:

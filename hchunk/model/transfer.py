@@ -1,6 +1,7 @@
 """Starts an arm from a trained model, which may have another vocabulary."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,22 @@ from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
 from hchunk.errors import HchunkError
+from hchunk.model.blocks.base import Shape
 from hchunk.model.chunkers.control import Controller
 from hchunk.model.embedding import Embedding
 from hchunk.model.folder import LanguageModel, load_model, read_buildable_config
+from hchunk.model.parts import plugins_of
 from hchunk.model.stage import build_stage
 from hchunk.tokenizers import Ids, Tokenizer
 
 # What decides the shapes and the meaning of the weights between the embedding and the head.
-SHAPE = ("layout", "width", "heads", "mlp_width", "mlp_ratio", "state_size", "projections", "identity_skip")
+SHAPE = ("layout", "width", "projections", "identity_skip", "biases", "norm_epsilon")
+# These count only at the levels that have one of these blocks, or a plug-in.
+SHAPE_OF_BLOCKS = {
+    **dict.fromkeys(("heads", "rotary_share", "qk_norm"), "TWtw"),
+    **dict.fromkeys(("state_size", "expansion"), "Mm"),
+    "mlp_width": "TWMC",
+}
 TABLE = (".embedding.ngrams", ".embedding.keys")  # of an entropy chunker
 
 
@@ -28,15 +37,20 @@ def resolve_start(arm: ArmConfig) -> ArmConfig:
     folder = Path(os.path.abspath(os.path.expanduser(arm.start_from.model)))
     earlier = read_buildable_config(folder)
     ours, theirs = _shape(arm), _shape(earlier.arm)
-    if differing := [f"{key} {value}" for key, value in theirs.items() if ours.get(key) != value]:
-        raise HchunkError(f"the arm needs the shape of {folder}, which has {', '.join(differing)}.")
+    differing = [f"{key} {value}" for key, value in theirs.items() if ours.get(key) != value]
+    if differing := differing or list(_differing_blocks(arm, earlier.arm)):
+        raise HchunkError(
+            f"the arm needs the shape of {folder}, which has {', '.join(differing)}. "
+            "An arm with no layout takes that shape by itself."
+        )
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         new, old = (
             {key: weight.shape for key, weight in _carried(build_stage(own)).items()} for own in (arm, earlier.arm)
         )
     if unfit := [key for key in old | new if old.get(key) != new.get(key)]:
         raise HchunkError(f"the weight {unfit[0]} of {folder} does not fit the arm. Give it the same options.")
-    flops = earlier.origin.flops + (earlier.arm.start_from.flops if earlier.arm.start_from else 0)
+    before = earlier.arm.start_from.flops if earlier.arm.start_from else 0
+    flops = earlier.origin.flops + before if earlier.origin and before is not None else None
     start = arm.start_from.model_copy(update={"model": str(folder), "flops": flops})
     return arm.model_copy(update={"start_from": start})
 
@@ -47,6 +61,16 @@ def _shape(arm: ArmConfig) -> dict[str, object]:
         small = arm.entropy_model
         shape |= {"chunker.entropy_model.layout": small.layout, "chunker.entropy_model.width": small.width[0]}
     return shape
+
+
+def _differing_blocks(arm: ArmConfig, earlier: ArmConfig) -> Iterator[str]:
+    """The keys in which the blocks of two arms of one layout differ, each with the earlier arm's values by level."""
+    levels, plugins = range(arm.layout.stages + 1), plugins_of(arm)
+    for key, letters in SHAPE_OF_BLOCKS.items():
+        ours, theirs = ([getattr(Shape.of(own, level), key) for level in levels] for own in (arm, earlier))
+        used = (level for level in levels if set(arm.layout.letters(level)) & {*letters, *plugins})
+        if any(ours[level] != theirs[level] for level in used):
+            yield f"{key} {theirs[0] if key == 'qk_norm' else theirs}"
 
 
 def _carried(stage: nn.Module) -> dict[str, Tensor]:

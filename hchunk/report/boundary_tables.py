@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hchunk.report.tables import TextTable
+from hchunk.display import View, warned
+from hchunk.report.tables import TextTable, with_notes
 from hchunk.text import size
 
 if TYPE_CHECKING:  # These import torch.
@@ -79,3 +80,7 @@ def distillation_table(report: "DistillationReport") -> TextTable:
         + f", which have {report.bytes_per_chunk:.2f} bytes on average."
     )
     return TextTable("Distillation", rows, note)
+
+
+def comparison_view(result: "BoundaryComparison") -> View:
+    return [*with_notes(boundary_tables(result)), *warned(result.warnings)]

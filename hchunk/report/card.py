@@ -55,6 +55,7 @@ def _is_unedited(path: Path) -> bool:
 
 
 def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
+    assert config.origin, "a run trained it"
     origin, split, arm = config.origin, results.split, results.arms[name]
     trained = _sources(source.path for source in origin.data.sources("train"))
     scored = _sources(source.path for source in origin.data.sources(split)) or f"text held out from {trained}"

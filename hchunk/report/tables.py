@@ -1,8 +1,9 @@
 """Results and plans as tables and sentences, the same in the terminal and in the report."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hchunk.display import View
 from hchunk.evaluation.results import SAMPLE, ArmScore, Comparison, Difference, Verdict, Verdicts
 from hchunk.text import duration, size
 
@@ -33,6 +34,12 @@ class TextTable(NamedTuple):
         ]
         rows = zip(*(column for column in shown if any(column[1:])), strict=True)
         return cls(title, list(map(list, rows)), note, [list(columns), *values])
+
+
+def with_notes(tables: Iterable[TextTable]) -> View:
+    for shown in tables:
+        yield shown.rows
+        yield f"{shown.note}\n"
 
 
 def amount(value: float) -> str:

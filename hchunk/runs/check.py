@@ -1,14 +1,17 @@
 """`hchunk check`: tries every way of taking a step on this machine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-from hchunk.arguments import listed
-from hchunk.config.loading import read_config
-from hchunk.files import PathLike
+from hchunk.config import Config
+from hchunk.config.loading import ConfigSource, Template, read_config
+from hchunk.display import View, view
 from hchunk.kernels.backend import fast_gpu
 from hchunk.model.devices import passed_over, pick_device
+from hchunk.public import public
 from hchunk.results import Result, Versioned
+from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.planning import make_plan
+from hchunk.text import size
 from hchunk.training.paths import PATHS, setup_for, unwanted
 from hchunk.training.selection import Machine, machine, try_path, versions
 from hchunk.training.world import World
@@ -33,12 +36,13 @@ class CheckResult(Versioned):
     chosen: str | None
 
 
-def check(config: PathLike | None = None, overrides: Iterable[str] = ()) -> CheckResult:
+@public
+def check(config: ConfigSource | None = None, overrides: Overrides = ()) -> CheckResult:
     """Try each path at a config's shapes. This replaces what `train` remembers of earlier tries.
 
     Args:
-        config: A preset's name, or a YAML file. By default it is `small` on a GPU, and `quickstart` on a CPU.
-        overrides: Strings such as "flops=1e15".
+        config: As for `train`. By default it is `small` on a GPU, and `quickstart` on a CPU.
+        overrides: As for `train`.
 
     Returns:
         What `hchunk check --json` prints. A path that fails has the `state` "failed", and a `reason`. `chosen` is the
@@ -47,8 +51,7 @@ def check(config: PathLike | None = None, overrides: Iterable[str] = ()) -> Chec
     Raises:
         HchunkError: If the config or the corpus has a fault.
     """
-    overrides = listed(overrides)
-    settings = read_config(config := config or config_for_device(overrides), overrides)
+    name, settings = config_for_machine(config, overrides)
     device = pick_device(settings.device)
     arms, paths = list(make_plan(settings).arms.values()), []
     world = World(device, sharded=settings.strategy == "fsdp")
@@ -65,7 +68,7 @@ def check(config: PathLike | None = None, overrides: Iterable[str] = ()) -> Chec
             )
         )
     return CheckResult(
-        config=str(config),
+        config=name,
         device=str(device),
         hardware=machine(device),
         unused_gpu=passed_over() if device.type == "cpu" else None,
@@ -75,6 +78,41 @@ def check(config: PathLike | None = None, overrides: Iterable[str] = ()) -> Chec
     )
 
 
-def config_for_device(overrides: list[str]) -> str:
-    """The preset of a command that was given none."""
-    return "small" if fast_gpu(pick_device(read_config("small", overrides).device)) else "quickstart"
+def config_for_machine(config: ConfigSource | None, overrides: Overrides) -> tuple[str, Config]:
+    """The config's name, and the config. With none, it is the preset that suits the device."""
+    source, written = run_arguments(config or "small", overrides)
+    if not (config or fast_gpu(pick_device(read_config(source, written).device))):
+        source = "quickstart"
+    template = Template.read(source)
+    return template.name, template.config(written)
+
+
+@view.register
+def _check_view(found: CheckResult) -> View:
+    return [*_machine(found), list(_paths(found)), *_outcome(found)]
+
+
+def _machine(found: CheckResult) -> Iterator[str]:
+    hardware = found.hardware
+    name = hardware.device if found.device != "cpu" else f"{hardware.processor}, {hardware.threads} threads"
+    yield f"Device: {found.device} ({name}, {hardware.capability}, {size(hardware.memory)})"
+    if found.unused_gpu:
+        yield f"No GPU is used, because {found.unused_gpu}."
+    yield "Versions: " + ", ".join(f"{key} {version or 'none'}" for key, version in found.versions.items())
+
+
+def _paths(found: CheckResult) -> Iterator[list[str]]:
+    yield ["path", "state", "precision", "error of the loss", "of the worst gradient"]
+    for path in found.paths:
+        errors = (f"{path.errors[key]:.1e}" if key in path.errors else "" for key in ("loss", "gradient"))
+        yield [path.name, path.state, "" if path.state == "unavailable" else path.precision, *errors]
+
+
+def _outcome(found: CheckResult) -> Iterator[str]:
+    for path in found.paths:
+        if path.reason:
+            yield f"{path.name}: {path.reason}."
+        elif path.passed_over:
+            yield f"{path.name}: it works, but {path.passed_over}."
+    takes = f"takes the {found.chosen} path" if found.chosen else "has no path that it may take"
+    yield f"With {found.config}, train {takes}."

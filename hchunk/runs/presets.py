@@ -8,24 +8,36 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from hchunk.config.loading import Template, presets
+from hchunk.config.loading import ConfigSource, Template
 from hchunk.errors import HchunkError
-from hchunk.files import PathLike, write_text
+from hchunk.files import write_text
 from hchunk.runs.folder import differences, holds_run, identity, runs_in, stored_identity
 
 log = logging.getLogger("hchunk")
 
 SUFFIX = ".preset.yaml"
+BEFORE_FORMAT_6 = {"paper": "plain"}
 
 
-def template_for(source: PathLike, overrides: Sequence[str], out: Path) -> Template:
-    """The config file `source`, or the preset of that name as it was when the work in `out` began."""
-    current, name = Template.read(source), str(source)
-    if Path(source).is_file():
-        return current
-    begun = Template.read(_version(name, overrides, out), name)
+def template_for(source: ConfigSource, overrides: Sequence[str], out: Path) -> Template:
+    """The config `source`. A preset and the recipes are as they were when the work in `out` began."""
+    current = Template.read(source)
+    versions = [Template.read(path, current.name) for path in _versions(current, out)] or [current]
+    if not (runs := [out] if holds_run(out) else runs_in(out)):
+        return versions[-1]
+    stored = stored_identity(runs[0])
+
+    def distance(template: Template) -> float:
+        try:
+            config = template.config(overrides)
+        except HchunkError:
+            return math.inf
+        return len(list(differences(stored, identity(config, stored["corpus"]))))
+
+    # What a plan filled in differs from every version alike. A tie goes to an earlier one, since there is no copy.
+    begun = min([*versions, *(version._replace(recipes=BEFORE_FORMAT_6) for version in versions)], key=distance)
     if begun.tree != current.tree:
-        log.info("The preset %s has changed since %s began, so it goes on with the earlier one.", name, out)
+        log.info("The preset %s has changed since %s began, so it goes on with the earlier one.", current.name, out)
     return begun
 
 
@@ -36,20 +48,10 @@ def keep_preset(template: Template, out: Path) -> None:
         write_text(copy, template.path.read_text(encoding="utf-8"))
 
 
-def _version(name: str, overrides: Sequence[str], out: Path) -> Path:
-    current, runs = presets()[name], [out] if holds_run(out) else runs_in(out)
-    if (copy := out / f"{name}{SUFFIX}").is_file():
-        return copy
-    if not runs:
-        return current
-    stored = stored_identity(runs[0])
-
-    def distance(path: Path) -> float:
-        try:
-            config = Template.read(path).config(overrides)
-        except HchunkError:
-            return math.inf
-        return len(list(differences(stored, identity(config, stored["corpus"]))))
-
-    # What a plan filled in differs from every version alike. A tie goes to an earlier one, since there is no copy.
-    return min([*sorted(current.parent.glob(f"earlier/{name}.*.yaml"), reverse=True), current], key=distance)
+def _versions(template: Template, out: Path) -> list[Path]:
+    """The files of a preset that the work in `out` may have begun with. There are none for any other config."""
+    if not template.path or Path(template.name).is_file():
+        return []
+    if (copy := out / f"{template.name}{SUFFIX}").is_file():
+        return [copy]
+    return [*sorted(template.path.parent.glob(f"earlier/{template.name}.*.yaml"), reverse=True), template.path]

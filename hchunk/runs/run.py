@@ -1,14 +1,19 @@
 """A whole run: plan it, train each arm, compare them, and write the results."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hchunk.arguments import listed
+from hchunk.config.loading import ConfigSource
+from hchunk.data.in_memory import Data
+from hchunk.display import view
 from hchunk.evaluation.result_files import RunResults
 from hchunk.files import PathLike, read_json, versioned
 from hchunk.model.folder import is_model
+from hchunk.public import public
+from hchunk.report.views import results_view
+from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import (
     RESULTS,
     check_usable,
@@ -33,15 +38,19 @@ from hchunk.training.selection import choose_setup
 from hchunk.training.world import World, find_world, joined
 
 log = logging.getLogger("hchunk")
+view.register(RunResults, results_view)
 
 
-def train(config: PathLike, overrides: Iterable[str] = (), *, out: PathLike) -> RunResults:
+@public
+def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, data: Data | None = None) -> RunResults:
     """Train every arm to the same FLOPs, and compare them. Progress goes to the logger "hchunk".
 
     Args:
-        config: A preset's name, or a YAML file.
-        overrides: Strings such as "flops=1e15".
+        config: A preset's name, a YAML file, or a dict of what such a file would hold.
+        overrides: Strings such as "flops=1e15", or a dict such as {"flops": 1e15, "training": {"batch_size": 4}}.
         out: The run's folder. Arms that it holds already are kept or resumed.
+        data: The training text, in place of `data.train`: a list or an iterable of strings, bytes or records, or a
+            `datasets.Dataset`. A dict or a `DatasetDict` can give "train", "validation" and "test".
 
     Returns:
         What the folder's results.json holds. Of several processes, all but the first return an empty dict.
@@ -49,7 +58,7 @@ def train(config: PathLike, overrides: Iterable[str] = (), *, out: PathLike) -> 
     Raises:
         HchunkError: If the config, the corpus or a plug-in has a fault, `out` holds another run, or training diverges.
     """
-    overrides, out = listed(overrides), Path(out)
+    (config, overrides), out = run_arguments(config, overrides, data), Path(out)
     template = template_for(config, overrides, out)
     settings = template.config(overrides)
     world, cluster = find_world(settings)

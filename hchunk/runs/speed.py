@@ -145,8 +145,7 @@ def _smaller(arm: ArmConfig) -> ArmConfig:
 
 def _activations(arm: ArmConfig) -> float:
     """In proportion to what the blocks save for the backward pass: their widths, over the positions at their level."""
-    levels = [min(number, 2 * arm.layout.stages - number) for number in range(len(arm.layout.stacks))]
-    stacks = zip(arm.layout.stacks, levels, strict=True)
+    stacks = zip(arm.layout.stacks, arm.layout.levels, strict=True)
     return sum(len(blocks(stack)) * arm.width[level] / arm.stage_rate**level for stack, level in stacks)
 
 

@@ -8,17 +8,18 @@ from hchunk.data.corpus import held_out_sources, read_held_out, read_training
 from hchunk.data.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.integrations.hub import Repository
-from hchunk.model.folder import ModelConfig, read_model_config
+from hchunk.model.folder import read_model_config, read_origin
 from hchunk.model.origin import Origin
 from hchunk.runs.folder import run_of
 
 SPLITS = ("validation", "test")
 
 
-def training_text(folder: Path, config: ModelConfig) -> Windows:
+def training_text(folder: Path) -> Windows:
     """The training windows of the model in `folder`. Raises `HchunkError` or `OSError` if they are lost or changed."""
-    train = read_training(config.origin.data, config.context, run_of(folder))
-    if train.hash != config.origin.train_hash:
+    origin = read_origin(folder)
+    train = read_training(origin.data, read_model_config(folder).context, run_of(folder))
+    if train.hash != origin.train_hash:
         raise HchunkError("It has changed.")
     return train
 
@@ -29,7 +30,7 @@ def own_text(source: str) -> Windows:
         raise HchunkError(f"{source}: a model from the Hub comes without its training text, so name some text.")
     folder = Path(source)
     try:
-        return training_text(folder, read_model_config(folder))
+        return training_text(folder)
     except (HchunkError, OSError) as error:
         raise HchunkError(f"{folder}: its training text is not at hand, so name some text. {error}") from error
 

@@ -1,20 +1,21 @@
 """`hchunk plan` and `hchunk prepare`: a run's sizes, with no training."""
 
-from collections.abc import Iterable
-
-from hchunk.arguments import listed
-from hchunk.config.loading import read_config
+from hchunk.config.loading import ConfigSource, read_config
 from hchunk.data.corpus import CorpusSizes, MixedSource
+from hchunk.data.in_memory import Data
 from hchunk.data.overlap import Overlap
+from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
 from hchunk.evaluation.warnings import about_training
-from hchunk.files import PathLike
 from hchunk.model.devices import describe, memory, pick_device
 from hchunk.model.folder import Sizes
+from hchunk.public import public
+from hchunk.report.tables import corpus_table, mixture_table, table
 from hchunk.results import Result
+from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.speed import measure
-from hchunk.text import size
+from hchunk.text import duration, size
 from hchunk.training.paths import setup_for, unavailable, unwanted
 from hchunk.training.world import World
 
@@ -48,12 +49,14 @@ class Prepared(PlanSummary):
     cache: str  # the folder
 
 
-def plan(config: PathLike, overrides: Iterable[str] = (), *, timed: bool = True) -> PlanSummary:
+@public
+def plan(
+    config: ConfigSource, overrides: Overrides = (), *, data: Data | None = None, timed: bool = True
+) -> PlanSummary:
     """Size each arm, as `hchunk plan` does. Only tokenizers are trained.
 
     Args:
-        config: A preset's name, or a YAML file.
-        overrides: Strings such as "flops=1e15".
+        config, overrides, data: As for `train`.
         timed: Whether to time a few steps of each arm, for the expected seconds and peak memory on this machine.
 
     Returns:
@@ -62,19 +65,38 @@ def plan(config: PathLike, overrides: Iterable[str] = (), *, timed: bool = True)
     Raises:
         HchunkError: If the config, the corpus or a plug-in has a fault.
     """
-    planned = make_plan(read_config(config, listed(overrides)))
+    planned = make_plan(read_config(*run_arguments(config, overrides, data)))
     return _with_estimates(summarize(planned), planned) if timed else summarize(planned)
 
 
-def prepare(config: PathLike, overrides: Iterable[str] = ()) -> Prepared:
+@public
+def prepare(config: ConfigSource, overrides: Overrides = (), *, data: Data | None = None) -> Prepared:
     """Fill the cache with all that `train` needs before its first step. It needs no GPU.
 
     Its arguments and errors are `plan`'s. It returns an untimed plan, with the corpus's `hash` and the `cache` folder.
     """
-    planned = make_plan(read_config(config, listed(overrides)))
+    planned = make_plan(read_config(*run_arguments(config, overrides, data)))
     for arm in planned.arms.values():
         arm.prepare()
     return Prepared(**summarize(planned), hash=planned.corpus.hash, cache=str(planned.corpus.cache.root))
+
+
+@view.register
+def _plan_view(summary: PlanSummary) -> View:
+    yield table(summary.arms)
+    yield mixture_table(summary.mixture)
+    splits = ", ".join(f"{name} {size(split.bytes)}" for name, split in summary.corpus.splits.items())
+    yield f"Each arm spends {summary.flops:.3g} FLOPs. Corpus: {splits}."
+    if summary.seconds_estimated and summary.peak_memory:
+        yield f"Expect about {duration(summary.seconds_estimated)} in all, and {size(summary.peak_memory)} of memory."
+    yield from [*(summary.notes or ()), *warned(summary.warnings)]
+
+
+@view.register
+def _prepared_view(summary: Prepared) -> View:
+    yield corpus_table(summary.corpus, summary.overlap)
+    yield mixture_table(summary.mixture)
+    yield from [f"Corpus {summary.hash[:16]} is ready in {summary.cache}.", *warned(summary.warnings)]
 
 
 def summarize(plan: Plan) -> PlanSummary:

@@ -46,10 +46,15 @@ def about_arms(arms: list[ArmPlan]) -> list[str]:
     warnings += [
         f"{name}: the model that it starts from had another training text, which was not searched for held-out text."
         for name, arm in configs.items()
-        if arm.start_from and read_model_config(Path(arm.start_from.model)).origin.train_hash != corpus.train.hash
+        if arm.start_from and _training_hash(arm.start_from.model) != corpus.train.hash
     ]
     return warnings + [
         f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
         for name, arm in configs.items()
         if (source := arm.tokenizer and arm.tokenizer.source)
     ]
+
+
+def _training_hash(model: str) -> str | None:
+    origin = read_model_config(Path(model)).origin
+    return origin.train_hash if origin else None

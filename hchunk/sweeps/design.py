@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hchunk.config import ArmConfig, Config, RunConfig
-from hchunk.config.loading import Template, overridden
+from hchunk.config.loading import ConfigSource, Template, overridden
+from hchunk.config.recipes import renamed
 from hchunk.config.sizes import Dial
 from hchunk.config.tokenizer import KEYS
 from hchunk.errors import HchunkError
@@ -27,23 +28,26 @@ Arm = dict[str, Any]  # as a config gives it
 Change = Callable[[ArmConfig, RunConfig], Arm]
 
 
-def open_sizes(config: str, overrides: list[str], out: Path) -> Template:
+def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Template:
     """The study's config, with its overrides. One that has no `sizes` gives up its own sizes for those of `auto`."""
-    tree = template_for(config, overrides, out).tree
+    given = template_for(config, overrides, out)
+    tree = given.tree
     if "sizes" not in tree:
         tree = _without_sizes(tree) | {"sizes": template_for(AUTO, [], out).tree["sizes"]}
-    tree = overridden({key: value for key, value in tree.items() if key != "flops"}, overrides)
+    tree = renamed(overridden({key: value for key, value in tree.items() if key != "flops"}, overrides), given.recipes)
     if isinstance(curve := tree.get("curve", {}), dict):
         tree["curve"] = {"points": CURVE_POINTS} | curve
-    template = Template(config, tree)
+    template = Template(given.name, tree)
     arms = any_config(template, f"flops={tree.get('flops', 1e12)}").arms
     if fixed := next((name for name in arms if "width" in tree["arms"][name]), None):
         raise HchunkError(f"arms.{fixed}.width: a study chooses each arm's size. To fix it, use `hchunk sweep`.")
     kept = {name: tree["arms"][name] for name in arms if not _is_a_trial_of_the_first(name, arms)}
     if len(kept) < 2:
-        raise HchunkError(f"{config}: a study compares at least two arms, and it tries BPE and Unigram as one of them.")
+        raise HchunkError(
+            f"{given.name}: a study compares at least two arms, and it tries BPE and Unigram as one of them."
+        )
     names = {"bpe": TOKEN_ARM} if TOKEN_ARM not in kept and "bpe" in kept and arms["bpe"].tokenizer else {}
-    return Template(config, tree | {"arms": {names.get(name, name): arm for name, arm in kept.items()}})
+    return Template(given.name, tree | {"arms": {names.get(name, name): arm for name, arm in kept.items()}})
 
 
 def _without_sizes(tree: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """Turns `KEY=A,B,C` and a file of trials into the overrides of each point."""
 
-import json
 import math
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
-from hchunk.config.loading import read_yaml
+from hchunk.config.loading import as_override, read_yaml
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike
 
@@ -29,7 +30,7 @@ class Choice:
         return " ".join(self.varied)
 
 
-def choices(grid: Sequence[str], trials: PathLike | None) -> list[Choice]:
+def choices(grid: Sequence[str], trials: PathLike | Iterable[Mapping[str, Any]] | None) -> list[Choice]:
     """Each trial with each combination of values. The last key varies fastest."""
     axes: dict[str, list[str]] = {}
     for entry in grid:
@@ -40,7 +41,7 @@ def choices(grid: Sequence[str], trials: PathLike | None) -> list[Choice]:
             raise HchunkError(f"{key}: is given twice. List all its values at once, as in {key}=A,B,C.")
         axes[key] = list(dict.fromkeys(_values(entry, text)))
     swept = [key for key, values in axes.items() if len(values) > 1]
-    listed = _trials(Path(trials), swept) if trials is not None else [Choice([], [])]
+    listed = _trials(trials, swept) if trials is not None else [Choice([], [])]
     if (count := len(listed) * math.prod(map(len, axes.values()))) > MAX_POINTS:
         raise HchunkError(f"This sweep has {count:,} points, over the limit of {MAX_POINTS:,}.")
     found = []
@@ -68,17 +69,20 @@ def _split(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _trials(path: Path, swept: list[str]) -> list[Choice]:
-    if not path.is_file():
-        raise HchunkError(f"{path}: no such file of trials.")
-    tree = read_yaml(path)
+def _trials(given: PathLike | Iterable[Mapping[str, Any]], swept: list[str]) -> list[Choice]:
+    if not isinstance(given, str | os.PathLike):
+        name, tree = "trials", list(map(dict, given))
+    elif Path(given).is_file():
+        name, tree = str(given), read_yaml(Path(given))
+    else:
+        raise HchunkError(f"{given}: no such file of trials.")
     if not (tree and isinstance(tree, list) and all(isinstance(trial, dict) for trial in tree)):
-        raise HchunkError(f"{path}: trials are a YAML list of mappings, such as - {{flops: 1e15, arms.bpe.width: 256}}")
+        raise HchunkError(f"{name}: trials are a YAML list of mappings, such as - {{flops: 1e15, arms.bpe.width: 256}}")
     found = []
     for number, trial in enumerate(tree, 1):
         for key, other in product(trial, swept):
             if f"{other}.".startswith(f"{key}."):
-                raise HchunkError(f"{path}: trial {number} sets {key}, which would undo the sweep over {other}.")
-        overrides = [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in trial.items()]
+                raise HchunkError(f"{name}: trial {number} sets {key}, which would undo the sweep over {other}.")
+        overrides = [as_override(key, value) for key, value in trial.items()]
         found.append(Choice(overrides, [f"trial={number}"]))
     return found

@@ -14,17 +14,23 @@ from hchunk import parallel
 from hchunk.arguments import listed
 from hchunk.comparison.evaluate import evaluate
 from hchunk.config import Config
-from hchunk.config.loading import Template
+from hchunk.config.loading import ConfigSource, Template
+from hchunk.data.in_memory import Data
 from hchunk.data.sources import anchored
+from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
 from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours, read_json, write_json
 from hchunk.model.devices import pick_device
-from hchunk.model.folder import arms_in, read_model_config
+from hchunk.model.folder import arms_in, read_origin
 from hchunk.model.parts import plugins_of
+from hchunk.public import public
 from hchunk.registry import Bundle
+from hchunk.report.scaling_tables import ladder_table
+from hchunk.report.tables import Columns, TextTable, amount, millions, with_notes
 from hchunk.results import Result, Versioned
+from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import differences, runs_in
 from hchunk.runs.planning import make_plan
 from hchunk.runs.presets import keep_preset, template_for
@@ -62,6 +68,8 @@ class PlannedRun(Result):
 class StudyResult(Versioned):
     """What study.json holds. A plan has none of the fields from `seconds` on."""
 
+    _main_table = "ranking"
+
     hours: float
     jobs: int
     budgets: list[Budget]
@@ -78,12 +86,14 @@ class StudyResult(Versioned):
     report: Evaluation | None = None  # of the winners, on the test split
 
 
+@public
 def study(
-    config: PathLike = AUTO,
-    overrides: Iterable[str] = (),
+    config: ConfigSource = AUTO,
+    overrides: Overrides = (),
     *,
     hours: float,
     out: PathLike,
+    data: Data | None = None,
     plan: bool = False,
     jobs: int | None = None,
     cluster: str | None = None,
@@ -92,10 +102,11 @@ def study(
     """Compare the arms over a ladder of budgets, each arm at its own best size, within a number of hours.
 
     Args:
-        config: A preset's name, or a YAML file. The study chooses its budgets, sizes and batch.
-        overrides: Strings such as "data.train=corpus/". `flops` caps the largest budget.
+        config: As for `train`. The study chooses its budgets, sizes and batch.
+        overrides: As for `train`. `flops` caps the largest budget.
         hours: The time for the whole study. With more than it had before, a study gains larger budgets.
         out: The study's folder. What it holds already is kept or resumed.
+        data: As for `train`.
         plan: Only time the machine and lay out the runs. Nothing is written to `out`.
         jobs: The most runs at once. By default one for each GPU, or for each core up to eight.
         cluster: As for `sweep`.
@@ -109,9 +120,10 @@ def study(
     """
     if not 0 < hours <= MAX_HOURS:
         raise HchunkError(f"--hours: should be over 0, and at most {MAX_HOURS:,} (it is {hours:g}).")
-    started, overrides, out = time.monotonic(), listed(overrides), Path(out)
+    started, out = time.monotonic(), Path(out)
+    config, overrides = run_arguments(config, overrides, data)
     check_output_folder(out, "--out", reusable=is_ours(out / STUDY), holding="study to resume")
-    template = open_sizes(str(config), overrides, out)
+    template = open_sizes(config, overrides, out)
     device = any_config(template).device
     if not cluster and pick_device(device).type == "cpu":
         jobs = jobs or parallel.worker_count()  # Small models gain little from threads.
@@ -175,7 +187,7 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         for arm, seconds in budget.seconds_a_run.items()
     ]
     planned = Counter(run.budget for run in runs)
-    trained = Counter(read_model_config(model).origin.budget for run in runs_in(out) for model in arms_in(run))
+    trained = Counter(read_origin(model).budget for run in runs_in(out) for model in arms_in(run))
     return StudyResult(
         hours=max(hours, stored.hours) if stored else hours,
         jobs=launcher.slots.most,
@@ -235,3 +247,21 @@ def _scored(config: Config, out: Path, launcher: Launcher) -> Evaluation:
 def _evaluate(out: Path, device: str, plugins: Bundle, _: parallel.Advance) -> Evaluation:
     plugins.install()
     return evaluate(out, report=out / "report", device=device)
+
+
+@view.register
+def _study_view(result: StudyResult) -> View:
+    if (report := result.report) and report.scaling:
+        yield from [result.answer or "", *with_notes([ladder_table(report, report.scaling)])]
+        yield from [f"Scored on {report.scaling.text}.", *result.notes, *report.notes, *warned(result.warnings)]
+        return
+    columns: Columns = {"FLOPs": amount, "arm": str, "parameters": millions, "each run": duration, "runs": " ".join}
+    rows = []
+    for budget in result.budgets:
+        for arm, seconds in budget.seconds_a_run.items():
+            trials = [run.trial for run in result.runs if (run.budget, run.arm) == (budget.flops, arm)]
+            rows.append([budget.flops, arm, budget.parameters[arm], seconds, trials])
+    note = "Parameters are those of size 0. Each later run starts from the arm's best setting so far."
+    yield from with_notes([TextTable.of("", columns, rows, note)])
+    total = f"{len(result.runs)} runs, {result.jobs} at a time. seconds_estimated: {result.seconds_estimated:.0f}"
+    yield from [f"{total} ({duration(result.seconds_estimated)}).", *result.notes, *warned(result.warnings)]

@@ -1,23 +1,31 @@
 """A run for each point of a grid, and their ranking on the validation split."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hchunk.arguments import listed
 from hchunk.comparison.evaluate import evaluate
 from hchunk.comparison.ranking import rank
+from hchunk.config.loading import ConfigSource
+from hchunk.data.in_memory import Data
+from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
 from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours, write_json
 from hchunk.model.folder import arms_in
+from hchunk.public import public
+from hchunk.report.answer import findings
 from hchunk.report.scaling_tables import ranking_table
 from hchunk.report.table_files import write_csv
+from hchunk.report.tables import with_notes
 from hchunk.results import Result, Versioned
+from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import SWEEP, is_finished, locked, runs_in
 from hchunk.runs.presets import keep_preset, template_for
 from hchunk.sweeps.dispatch import Launcher, run_all
@@ -37,6 +45,8 @@ class PointOutcome(Result):
 class SweepResult(Versioned):
     """What sweep.json holds. The points are this call's, while the ranking and report cover the whole folder."""
 
+    _main_table = "ranking"
+
     split: str = "validation"
     points: list[PointOutcome]
     ranking: list[RankedSetting]
@@ -44,12 +54,14 @@ class SweepResult(Versioned):
     warnings: list[str]
 
 
+@public
 def sweep(
-    config: PathLike,
-    grid: Iterable[str] = (),
+    config: ConfigSource,
+    grid: Overrides = (),
     *,
     out: PathLike,
-    trials: PathLike | None = None,
+    data: Data | None = None,
+    trials: PathLike | Iterable[Mapping[str, Any]] | None = None,
     jobs: int | None = None,
     cluster: str | None = None,
     submit: Iterable[str] = (),
@@ -57,10 +69,12 @@ def sweep(
     """Train a run for each point of a grid, and rank them on the validation split. The test split is never scored.
 
     Args:
-        config: A YAML file, or the name of a preset.
-        grid: Each entry is "KEY=A,B,C", or a plain override.
+        config: As for `train`.
+        grid: Each entry is "KEY=A,B,C", or a plain override. In a dict, a list holds the values to try, as in
+            {"seed": [0, 1], "arms.bpe.width": [[64], [96]], "flops": 1e12}.
         out: The sweep's folder. What it holds already is kept or resumed.
-        trials: A YAML list of mappings from keys to values. Each is tried with the whole grid.
+        data: As for `train`.
+        trials: A list of mappings from keys to values, or a YAML file of one. Each is tried with the whole grid.
         jobs: The most runs at once. Each free GPU takes one. On a CPU, they go side by side with one thread each.
         cluster: "slurm" submits each job through submitit, and "local" runs it in submitit's local executor.
         submit: Parameters of submitit's executor, such as "slurm_partition=gpu" or "timeout_min=600".
@@ -71,7 +85,8 @@ def sweep(
     Raises:
         HchunkError: If any point's config is wrong, or `out` cannot be used.
     """
-    out, grid_choices = Path(out), choices(listed(grid), trials)
+    config, grid = run_arguments(config, grid, data, swept=True)
+    out, grid_choices = Path(out), choices(grid, trials)
     check_output_folder(out, "--out", reusable=is_ours(out / SWEEP), holding="sweep to resume")
     template = template_for(config, first := grid_choices[0].overrides, out)
     with naming_choice(grid_choices[0]):
@@ -84,6 +99,18 @@ def sweep(
         keep_preset(template, out)
         write_json(out / SWEEP, result := _summarise(out, train_points(points, out, launcher)))
     return result
+
+
+@view.register
+def _sweep_view(summary: SweepResult) -> View:
+    if (report := summary.report) and report.answer:
+        yield report.answer
+    if summary.ranking:
+        yield from with_notes([ranking_table(summary.ranking, models=False)])
+    if report:
+        yield from [*findings(report), *report.notes]
+    yield from (f"Failed: {point.folder}. {point.error}" for point in summary.points if point.error is not None)
+    yield from warned(summary.warnings)
 
 
 @contextmanager

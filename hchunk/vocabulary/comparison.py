@@ -20,6 +20,7 @@ from hchunk.data.windows import batched
 from hchunk.errors import HchunkError, naming
 from hchunk.files import PathLike, write_text
 from hchunk.pages import templates
+from hchunk.public import public
 from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.edits import cut
 from hchunk.tokenizers.sources import local_files, open_tokenizer, reads_bytes
@@ -78,6 +79,7 @@ class _Segmenter:
     loses: str | None = None
 
 
+@public
 def compare_tokenizers(
     tokenizers: OneOrMore,
     data: OneOrMore = (),

@@ -12,6 +12,7 @@ from hchunk.data.arguments import reading, writable
 from hchunk.data.documents import Document, read_documents
 from hchunk.files import PathLike, write_text
 from hchunk.pages import templates
+from hchunk.public import public
 from hchunk.text import decoded, encoded, token_text
 from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.edits import residues
@@ -24,6 +25,7 @@ EXAMPLES = 16
 CURVE_POINTS = 200
 
 
+@public
 def inspect_tokenizers(
     tokenizers: OneOrMore,
     data: OneOrMore = (),

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from posixpath import commonpath, dirname
 
-from hchunk.report.tables import TextTable
+from hchunk.display import View, view, warned
+from hchunk.report.tables import TextTable, with_notes
 from hchunk.text import size
 from hchunk.vocabulary.results import Inspection, LanguageEfficiency, TextEfficiency, TokenizerComparison
 
@@ -93,3 +94,15 @@ def comparison_tables(result: TokenizerComparison) -> Iterator[TextTable]:
     if any(text.unknown_rate for tokenizer in tokenizers for text in tokenizer.languages.values()):
         note = "The unknown rate by language."
         yield TextTable("Unknown rate by language", by_language(lambda text: text.unknown_rate, ".1%"), note)
+
+
+def inspection_view(result: Inspection) -> View:
+    return [inspection_table(result), *inspection_lines(result), *warned(result.warnings)]
+
+
+def comparison_view(result: TokenizerComparison) -> View:
+    return [*with_notes(comparison_tables(result)), *warned(result.warnings)]
+
+
+view.register(Inspection, inspection_view)
+view.register(TokenizerComparison, comparison_view)

@@ -2,21 +2,24 @@
 
 import logging
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import starmap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hchunk.arguments import OneOrMore, checked_shift, listed
+from hchunk.arguments import checked_shift, listed
 from hchunk.config import Config, Reading, TokenizerConfig
 from hchunk.config.data import Source
-from hchunk.config.loading import overridden, validate
+from hchunk.config.loading import as_override, overridden, validate
 from hchunk.data.arguments import as_bytes, reading, writable
 from hchunk.data.balance import tokenizer_sample
 from hchunk.data.cache import Cache
+from hchunk.data.in_memory import Data, as_sources
 from hchunk.data.store import read_store
 from hchunk.data.windows import stored_windows
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike, write_text
+from hchunk.public import public
 from hchunk.tokenizers import Subwords, make_tokenizer
 from hchunk.tokenizers.making import needs_text
 from hchunk.tokenizers.sources import local_files, open_tokenizer
@@ -54,10 +57,15 @@ class Tokenizer:
         """Why `decode` may not give back the bytes that `encode` was given, or None if it always does."""
         return self._subwords.loses
 
+    def __repr__(self) -> str:
+        return f"<Tokenizer: {self._subwords.model}, {self.vocab_size:,} tokens{', loses bytes' * bool(self.loses)}>"
+
+    @public
     def encode(self, text: bytes | str) -> list[int]:
         """Return the ids of `text`. A str is read as UTF-8. No special token is added, and no text gives one."""
         return self._subwords.encode([as_bytes(text)])[0].tolist()
 
+    @public
     def decode(self, ids: Iterable[int]) -> bytes:
         """Return the bytes that `ids` stand for.
 
@@ -70,6 +78,7 @@ class Tokenizer:
         return self._subwords.decode(ids)
 
 
+@public
 def load_tokenizer(source: PathLike) -> Tokenizer:
     """Load a tokenizer. No code from the source is run.
 
@@ -82,9 +91,10 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     return Tokenizer(open_tokenizer(*listed(source)))
 
 
+@public
 def train_tokenizer(
-    data: OneOrMore = (),
-    overrides: Iterable[str] = (),
+    data: Data = (),
+    overrides: Mapping[str, Any] | Iterable[str] = (),
     *,
     out: PathLike | None = None,
     from_model: PathLike | None = None,
@@ -97,8 +107,8 @@ def train_tokenizer(
     """Train a tokenizer, edit an existing one, or distil one from an H-Net's chunks.
 
     Args:
-        data: Files, folders or globs of text. With `from_model`, the default is that model's training text.
-        overrides: "KEY=VALUE" for keys of an arm's `tokenizer` section. "source=TOKENIZER" names one to edit.
+        data: Paths or texts, as for `export_boundaries`. With `from_model`, the default is that model's training text.
+        overrides: "KEY=VALUE" strings or a dict, for keys of an arm's `tokenizer` section. `source` names one to edit.
         out: The tokenizer.json to write.
         from_model: An H-Net, as `hchunk.load` takes it. Its commonest innermost chunks become the tokens.
         shift: With `from_model`, move each chunk's start this many bytes later, from -4 to 4.
@@ -110,8 +120,9 @@ def train_tokenizer(
     Raises:
         HchunkError: A key is unknown or does not apply, the text or the model cannot be read, or `out` is an input.
     """
-    settings = validate(TokenizerConfig, overridden({}, listed(overrides)), "tokenizer")
-    paths, how = listed(data), reading(field, data_format, encoding, group=group)
+    written = starmap(as_override, overrides.items()) if isinstance(overrides, Mapping) else listed(overrides)
+    settings = validate(TokenizerConfig, overridden({}, written), "tokenizer")
+    paths = as_sources(data, how := reading(field, data_format, encoding, group=group), "data")
     if settings.dropout:
         raise HchunkError("dropout acts while a model trains, and is not saved in a tokenizer. Set it in the arm.")
     if shift and from_model is None:

@@ -21,7 +21,9 @@ def test_a_model_folder_works_alone(run, tmp_path, arm):
         *["history.jsonl"] * (arm == "hnet"),
         "metrics.csv",
         "model.safetensors",
+        *["tokenizer.4.0.0.json"] * (arm == "hnet"),
         "tokenizer.json",
+        *["tokenizer_config.json"] * (arm == "hnet"),
     ]
     assert len({file.stat().st_mode for file in moved.iterdir()}) == 1
     assert (

@@ -35,7 +35,7 @@ def test_the_default_target_is_the_bpes_bytes_per_token(run, config):
     assert arms["hnet"]["bytes_per_unit"] == pytest.approx(measured, rel=0.04)
 
 
-@pytest.mark.parametrize("preset", [name for name in presets() if name != "vocabulary"])
+@pytest.mark.parametrize("preset", [name for name in presets() if name not in ("vocabulary", "finetune")])
 def test_every_preset_can_be_planned_and_its_arms_match(preset, config):
     tokens = ["bpe", "unigram"] if preset == "quickstart" else ["bpe"]
     text = [f"data.train={config.parent / 'corpus.jsonl'}"] if preset.startswith("large") else []

@@ -19,8 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 @pytest.fixture
 def preset(config, monkeypatch):
     """The tests' config, as the preset `tiny`. Calling this changes it."""
-    for module in ("hchunk.config.loading", "hchunk.runs.presets"):
-        monkeypatch.setattr(f"{module}.presets", lambda: {"tiny": config})
+    monkeypatch.setattr("hchunk.config.loading.presets", lambda: {"tiny": config})
     return lambda: config.write_text(config.read_text().replace("ngram_rows: 2048", "ngram_rows: 99"))
 
 

@@ -89,7 +89,7 @@ class Input:
                 f"{type(text).__name__}, not a string."
             )
         own = None if not self.wants_ids else record.get("id") if exact_id else look_up(record, "id")
-        name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else _label(own)
+        name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else label(own)
         group = self.group(look_up(record, self.source.group), record) if self.source.group and text else None
         return Part(name, text or b"", group)
 
@@ -107,10 +107,10 @@ class Input:
             first = not self.stats["ungrouped"]
             self.stats.add("ungrouped", first and f"in {self.name} (it has: {', '.join(fields) or 'no fields'})")
             return NO_GROUP
-        return _label(value)
+        return label(value)
 
 
-def _label(value: Any) -> str:
+def label(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return json.dumps(value, default=str) if isinstance(value, dict | list | float | bool) else str(value)

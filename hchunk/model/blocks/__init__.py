@@ -21,6 +21,8 @@ from hchunk.tokenizers import Ids
 BLOCKS: dict[str, type[Layer]] = {"T": Attention, "W": SlidingAttention, "m": Mamba, "M": Mamba, "C": GatedConvolution}
 for letter, layer in BLOCKS.items():
     registry.register(letter)(layer)
+# Plug-ins could have these two letters before hchunk did.
+registry.DEFAULTS.update(t=Attention, w=SlidingAttention)
 
 
 class Block(nn.Module):
@@ -31,7 +33,7 @@ class Block(nn.Module):
         mixer = build("block", letter, shape, arm.options)
         self.layers: Any = nn.ModuleList([mixer, MLP(shape)] if letter.isupper() else [mixer])
         self.may_be_random = registry.is_plugin(type(mixer))
-        self.norms = nn.ModuleList(Norm(shape.width) for _ in self.layers)
+        self.norms = nn.ModuleList(Norm(shape.width, shape.norm_epsilon) for _ in self.layers)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
@@ -57,7 +59,7 @@ class Stack(nn.Module):
         super().__init__()
         shape = Shape.of(arm, level)
         self.blocks: Any = nn.ModuleList(Block(arm, letter, shape) for letter in blocks(stack))
-        self.norm = Norm(shape.width)
+        self.norm = Norm(shape.width, shape.norm_epsilon)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
         """[T, D] -> [T, D]. The residual stream is float32 at any precision."""

@@ -1,4 +1,4 @@
-"""Causal self-attention with rotary positions and normalised queries and keys."""
+"""Causal self-attention with rotary positions."""
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ from hchunk.tokenizers import Ids
 class Attention(Layer):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.heads = shape.heads
+        self.heads, self.qk_norm = shape.heads, shape.qk_norm
+        self.rotary_pairs = round(shape.rotary_share * shape.width / shape.heads / 2)
         self.window: int | None = None
         self.query, self.key, self.value = (Linear(shape.width, shape.width) for _ in range(3))
         self.out = Linear(shape.width, shape.width, zero=True)
@@ -43,10 +44,13 @@ class Attention(Layer):
     def _project(self, x: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """[T, D] -> queries, keys and values, each [T, heads, head width]"""
         q, k, v = (layer(x).unflatten(1, (self.heads, -1)) for layer in (self.query, self.key, self.value))
-        half = self.out.in_features // self.heads // 2
-        cos, sin = rotation(position, half)
-        q, k = (_rotate(F.rms_norm(y.float(), (2 * half,), eps=1e-6), cos, sin).to(v.dtype) for y in (q, k))
-        return q, k, v
+        q, k = q.float(), k.float()
+        if self.qk_norm:
+            q, k = (F.rms_norm(y, (self.out.in_features // self.heads,), eps=1e-6) for y in (q, k))
+        if self.rotary_pairs:
+            cos, sin = rotation(position, self.rotary_pairs)
+            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        return q.to(v.dtype), k.to(v.dtype), v
 
     def _store(self, k: Tensor, v: Tensor, cache: Cache, rows: Tensor, position: Tensor, longest: int) -> Tensor:
         """-> all rows' keys and values, [rows, 2, heads, slots, head width]. A sliding window's slots are a ring."""
@@ -72,5 +76,7 @@ class SlidingAttention(Attention):
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    """Turn a head's first channels, pairing their first half with their second."""
+    pairs = cos.shape[-1]
+    a, b, *rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs] if x.shape[-1] > 2 * pairs else pairs, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos, *rest], dim=-1)

@@ -6,6 +6,7 @@ from itertools import count
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
+from hchunk.config.arm import BY_LEVEL
 from hchunk.model.cache import Cache, Step
 from hchunk.model.parts import OptimizerGroup, Part
 from hchunk.model.sequences import Sequences
@@ -21,6 +22,11 @@ class Shape:
     mlp_width: int
     attention_window: int
     state_size: int
+    expansion: int = 2
+    rotary_share: float = 1
+    qk_norm: bool = True
+    biases: bool = False
+    norm_epsilon: float = 1e-6
 
     @classmethod
     def of(cls, arm: ArmConfig, level: int) -> "Shape":
@@ -29,7 +35,10 @@ class Shape:
         heads = arm.heads[level] if arm.heads else next(n for n in count(-(-width // 64)) if width % (8 * n) == 0)
         usual = max(1, round(width * arm.mlp_ratio / 8)) * 8 if arm.mlp_ratio else -(-width // 24) * 64
         mlp_width = arm.mlp_width[level] if arm.mlp_width else usual
-        return cls(width, heads, mlp_width, arm.attention_window, arm.state_size)
+        by_level = {key: arm.at_level(key, level) for key in BY_LEVEL}
+        return cls(
+            width, heads, mlp_width, qk_norm=arm.qk_norm, biases=arm.biases, norm_epsilon=arm.norm_epsilon, **by_level
+        )
 
 
 class Layer(Part):
@@ -57,14 +66,16 @@ class Layer(Part):
 
 
 class Linear(nn.Linear):
-    """No bias. Give `zero=True` for one that writes to the residual stream, so that it starts at zero."""
+    """By default it has no bias. With `zero=True`, for one that writes to the residual stream, it starts at zero."""
 
     optimizer_group: OptimizerGroup = "hidden"
 
-    def __init__(self, inputs: int, outputs: int, *, zero: bool = False) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, *, zero: bool = False, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=bias)
         bound = 0 if zero else (3 / inputs) ** 0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        if bias:
+            nn.init.zeros_(self.bias)
 
     def flops(self, lengths: Ids) -> int:
         return 2 * self.weight.numel() * int(lengths.sum())
@@ -80,5 +91,5 @@ class Head(Linear):
 
 
 class Norm(nn.RMSNorm):
-    def __init__(self, width: int) -> None:
-        super().__init__(width, eps=1e-6)
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__(width, eps=epsilon)

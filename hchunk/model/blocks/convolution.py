@@ -14,13 +14,15 @@ from hchunk.tokenizers import Ids
 class ShortConvolution(nn.Module):
     """Gated, it maps [value, gate_in, gate_out] to `gate_out * conv(gate_in * value)`; else x to `silu(conv(x))`."""
 
-    def __init__(self, channels: int, *, gated: bool) -> None:
+    def __init__(self, channels: int, *, gated: bool, bias: bool = False) -> None:
         super().__init__()
         self.gated = gated
         self.taps = nn.Parameter(torch.empty(TAPS, channels).uniform_(-(TAPS**-0.5), TAPS**-0.5))
+        self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        return convolve(x, self.taps, sequences.position, gated=self.gated)
+        taps = self.taps if self.bias is None else torch.cat([self.taps, self.bias[None]])
+        return convolve(x, taps, sequences.position, gated=self.gated)
 
     def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
         cache.keep_last(self, x, sequences, TAPS - 1)
@@ -28,9 +30,14 @@ class ShortConvolution(nn.Module):
     def advance(self, x: Tensor, step: Step) -> Tensor:
         recent = step.cache.push(self, x)
         if not self.gated:
-            return F.silu((recent * self.taps.flip(0)).sum(1)).to(x.dtype)
+            return F.silu(self._last(recent)).to(x.dtype)
         value, gate_in, gate_out = recent.chunk(3, dim=2)
-        return gate_out[:, -1] * (gate_in * value * self.taps.flip(0)).sum(1)
+        return gate_out[:, -1] * self._last(gate_in * value)
+
+    def _last(self, recent: Tensor) -> Tensor:
+        """[B, TAPS, D] -> [B, D], the convolution at the latest row"""
+        y = (recent * self.taps.flip(0)).sum(1)
+        return y if self.bias is None else y + self.bias
 
     def flops(self, lengths: Ids) -> int:
         return 2 * self.taps.numel() * int(lengths.sum())

@@ -1,4 +1,4 @@
-"""Mamba-2 (Dao and Gu, arXiv 2405.21060): expansion 2, one group, heads of up to 64."""
+"""Mamba-2 (Dao and Gu, arXiv 2405.21060): one group, heads of up to 64."""
 
 import math
 
@@ -17,18 +17,18 @@ from hchunk.tokenizers import Ids
 class Mamba(Layer):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.channels, self.state_size = 2 * shape.width, shape.state_size
+        self.channels, self.state_size = shape.expansion * shape.width, shape.state_size
         self.heads = self.channels // math.gcd(self.channels, 64)
         convolved = self.channels + 2 * self.state_size
         self.gate = Linear(shape.width, self.channels)
         self.inputs = Linear(shape.width, convolved)
-        self.convolution = ShortConvolution(convolved, gated=False)
+        self.convolution = ShortConvolution(convolved, gated=False, bias=shape.biases)
         self.step = Linear(shape.width, self.heads)
         step = torch.empty(self.heads).uniform_(math.log(1e-3), math.log(0.1)).exp()
         self.step_bias = nn.Parameter(step.expm1().log())  # The inverse of softplus.
         self.log_rate = nn.Parameter(torch.empty(self.heads).uniform_(1, 16).log())
         self.direct = nn.Parameter(torch.ones(self.heads))
-        self.norm = Norm(self.channels)
+        self.norm = Norm(self.channels, shape.norm_epsilon)
         self.out = Linear(self.channels, shape.width, zero=True)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:

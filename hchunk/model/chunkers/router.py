@@ -77,4 +77,5 @@ class Router(Chunker):
             self.controller.observe(positions, chunks, scores, schedule)
 
     def inner_share(self) -> Tensor | float:
-        return self.share if self.controller is None else 1 / self.rate
+        # A copy, so that `observe` may come before the backward pass.
+        return self.share.clone() if self.controller is None else 1 / self.rate

@@ -1,0 +1,55 @@
+"""Fine-tuning: an arm with `start_from` and no `layout` is the model that it starts from, but for the keys it gives."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hchunk.errors import HchunkError
+from hchunk.files import read_json
+
+# These say how the earlier model was trained, and not what it is.
+NOT_INHERITED = ("training", "level_multipliers", "start_from")
+
+
+def with_starts(run: dict[str, Any]) -> dict[str, Any]:
+    """A config's tree, in which each arm has the run's `start_from`, and what it leaves to that model."""
+    if not isinstance(run.get("arms"), dict):
+        return run
+    arms, defaults = dict(run["arms"]), dict[str, Any]()
+    for number, (name, arm) in enumerate((name, arm) for name, arm in run["arms"].items() if isinstance(arm, dict)):
+        start = arm.get("start_from")
+        if run.get("start_from") and (start is None or isinstance(start, dict)):
+            start = {"model": run["start_from"]} | (start or {})
+            arms[name] = arm = arm | {"start_from": start}
+        if "layout" in arm:
+            continue
+        if isinstance(folder := start.get("model") if isinstance(start, dict) else start, str):
+            context, inherited = _stored(Path(os.path.expanduser(folder)))
+            arms[name] = _merged(inherited, arm)
+            defaults |= {} if number else {"context": context}
+        elif "start_from" in run:
+            raise HchunkError("start_from: name the model to start from, such as start_from=runs/first/hnet.")
+    return defaults | run | {"arms": arms}
+
+
+def _stored(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """A model's context, and the keys that an arm inherits from it."""
+    if not (path := folder / "config.json").is_file():
+        arms = ", ".join(str(file.parent) for file in sorted(folder.glob("*/config.json")))
+        hint = f"Name one of its models: {arms}." if arms else "`hchunk convert` makes one of a model on the Hub."
+        raise HchunkError(f"start_from: {folder} is not a model folder. {hint}")
+    if not isinstance(arm := (config := read_json(path)).get("arm"), dict):
+        raise HchunkError(f'{path}: the key "arm" is missing.')
+    # A key that an earlier format lacks has the config's own default, whatever the run's recipe.
+    inherited = {key: value for key, value in arm.items() if key not in NOT_INHERITED} | {"recipe": "default"}
+    if arm.get("tokenizer"):
+        inherited["tokenizer"] = {"source": os.path.abspath(folder)}
+    return config.get("context"), inherited
+
+
+def _merged(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A `chunker` changes key by key. Any other key of the arm's own replaces the model's."""
+    chunkers = inherited.get("chunker"), own.get("chunker")
+    if isinstance(chunkers[0], dict) and isinstance(chunkers[1], dict):
+        own = own | {"chunker": chunkers[0] | chunkers[1]}
+    return inherited | own

@@ -1,0 +1,158 @@
+"""Our one network, behind the interface of transformers' causal language models."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from hchunk.errors import HchunkError
+from hchunk.files import FORMAT_VERSION
+from hchunk.hf.rows import HchunkCache, packed
+from hchunk.integrations.transformers_folder import MODEL_TYPE, model_config
+from hchunk.kernels.attention import without_cudnn
+from hchunk.model.network import Body, Network
+from hchunk.model.sequences import START
+from hchunk.training.objective import Objective
+
+IGNORED = -100
+# The start token's logit. Its probability is exactly zero, and a loss that sums over all logits stays finite.
+NEVER = -1e4
+# A controller's gain follows the learning rate, which is not known here. This is that of a run's last steps.
+CONTROLLER_SCHEDULE = 0.05
+# transformers renamed `past_key_values` within its version 5.
+CACHE = "cache" if "cache" in (field.name for field in fields(CausalLMOutputWithPast)) else "past_key_values"
+
+
+class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
+    """A model's `arm` and `context`, as in its own config.json. `vocab_size` counts the start token, which is last."""
+
+    model_type = MODEL_TYPE
+    keys_to_ignore_at_inference: ClassVar[list[str]] = [CACHE]
+
+    def __init__(
+        self,
+        arm: dict[str, Any] | None = None,
+        context: int | None = None,
+        vocab_size: int = 257,
+        hchunk_format: int = FORMAT_VERSION,
+        **keys: Any,
+    ) -> None:
+        self.arm, self.context, self.vocab_size, self.hchunk_format = arm, context, vocab_size, hchunk_format
+        super().__init__(**keys)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved. It states its format, though that is the default."""
+        return {**super().to_diff_dict(), "hchunk_format": self.hchunk_format, "vocab_size": self.vocab_size}
+
+
+class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """An H-Net or a token model. `network` is what `hchunk.Model.module` would be."""
+
+    config_class = HchunkConfig
+    _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["network"]
+    _is_stateful = True  # Its cache cannot be wound back, which rules out assisted generation.
+
+    def __init__(self, config: HchunkConfig) -> None:
+        super().__init__(config)
+        ours = model_config(config.to_dict(), Path(config.name_or_path, "config.json"))
+        self.start_token = config.vocab_size - 1
+        self.network = Network(ours.arm, self.start_token, ours.context, ours.context + 1)
+        self.post_init()
+
+    def _init_weights(self, module: torch.nn.Module) -> None:
+        """Our layers draw their own."""
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        cache: HchunkCache | None = None,
+        past_key_values: HchunkCache | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        num_items_in_batch: Tensor | int | None = None,
+        **others: Any,
+    ) -> CausalLMOutputWithPast:
+        """The arguments are those of transformers' own models. Padding may lie anywhere.
+
+        The loss is the mean cross-entropy. In training mode, its gradient also has that of the auxiliary losses.
+        """
+        cache = cache or past_key_values
+        self._check(input_ids, attention_mask, cache, others)
+        ids, length = torch.where(input_ids == self.start_token, START, input_ids), input_ids.shape[1]
+        real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask[:, -length:].bool()
+        body = None
+        with without_cudnn():
+            if cache:
+                logits = torch.stack(
+                    [cache.advance(self.network, *step) for step in zip(ids.T, real.T, strict=True)], 1
+                )
+            else:
+                cache = HchunkCache.of(self.network, ids, real) if use_cache and not self.training else None
+                if cache and logits_to_keep == 1 and labels is None:
+                    logits = cache.logits[:, None]
+                else:
+                    rows = packed(ids, real)
+                    body = self.network.body(rows.ids)
+                    logits = self.network.logits(body.x, body.match).float()[rows.places]
+        loss = None
+        if labels is not None:
+            wanted = real[:, 1:] & real[:, :-1] & (labels[:, 1:] != self.start_token)
+            targets = torch.where(wanted, labels[:, 1:], IGNORED).flatten()
+            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
+            if body and self.training and torch.is_grad_enabled():
+                loss = loss + self._auxiliary_gradient(body) * (targets != IGNORED).sum() / len(body.x)
+            loss = loss / (
+                (targets != IGNORED).sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+            )
+        logits = F.pad(logits[:, -logits_to_keep:], (0, 1), value=NEVER)
+        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
+        return output.to_tuple() if others.get("return_dict") is False else output
+
+    def _auxiliary_gradient(self, body: Body) -> Tensor | float:
+        """Zero, with the gradient of the losses that hold the routers to their rates. The routers note the batch."""
+        if not (body.chunks or self.network.loss_weights):
+            return 0
+        objective = Objective(self.network)
+        _, terms, statistics = objective.loss(*body, body.sequences.ids.roll(-1))
+        for chunker, chunks, seen in zip(objective.chunkers, body.chunks, statistics, strict=True):
+            chunker.observe(len(chunks.p), int(chunks.count), seen.double().cpu().numpy(), CONTROLLER_SCHEDULE)
+        return sum(term - term.detach() for term in terms.values())
+
+    def _check(self, ids: Tensor, mask: Tensor | None, cache: object, others: dict[str, Any]) -> None:
+        if self.dtype != torch.float32:
+            raise HchunkError("The weights must stay in float32. For bfloat16, use torch.autocast, or bf16 in Trainer.")
+        if ids.ndim != 2 or not ids.numel() or not 0 <= ids.min() <= ids.max() <= self.start_token:
+            raise HchunkError(f"input_ids: should be [batch, length], with ids from 0 to {self.start_token}.")
+        if mask is not None and (mask.ndim != 2 or len(mask) != len(ids) or mask.shape[1] < ids.shape[1]):
+            raise HchunkError("attention_mask: should be [batch, length], with 1 for a token and 0 for padding.")
+        if not isinstance(cache, HchunkCache | None):
+            raise HchunkError(f"{CACHE}: should be one that this model returned, not a {type(cache).__name__}.")
+        for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
+            if others.get(name) is not None and others[name] is not False:
+                raise HchunkError(f"{name}: is not supported. For the vectors of chunks, use hchunk.Model.embed.")
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, use_cache: bool | None = True, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Only the tokens that the cache has not read."""
+        cache = kwargs.get(CACHE)
+        length = input_ids.shape[1] if attention_mask is None else attention_mask.shape[1]
+        new = input_ids[:, cache.get_seq_length() - length :] if cache else input_ids
+        return {
+            "input_ids": new,
+            "attention_mask": attention_mask,
+            CACHE: cache,
+            "use_cache": use_cache,
+            "logits_to_keep": 1,
+        }

@@ -1,0 +1,67 @@
+"""A model as a folder that transformers opens after `import hchunk.hf`. Writing and reading need no transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from hchunk.config.loading import validate
+from hchunk.errors import HchunkError
+from hchunk.files import FORMAT_VERSION, read_plain_json, replacing, unversioned, write_text
+from hchunk.model.folder import WEIGHTS, LanguageModel, ModelConfig, with_weights
+from hchunk.model.parts import with_options
+from hchunk.tokenizers import load_tokenizer
+from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
+
+MODEL_TYPE = "hchunk"
+PREFIX = "network."  # of the weights' names
+
+
+def save_for_transformers(folder: Path, model: LanguageModel) -> None:
+    tokenizer, context = model.tokenizer, model.network.context
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.vocab_size)
+    with replacing(folder / WEIGHTS) as scratch:
+        save_file(model.network.state_dict(prefix=PREFIX), scratch, {"format": "pt"})
+    write_text(folder / "tokenizer.json", with_start_token(tokenizer))
+    _write(folder / "tokenizer_config.json", transformers_settings(context))
+    _write(folder / "generation_config.json", special | {"suppress_tokens": tokenizer.mute.tolist() or None})
+    config = {
+        "model_type": MODEL_TYPE,
+        "architectures": ["HchunkForCausalLM"],
+        "hchunk_format": FORMAT_VERSION,
+        "arm": model.arm.model_dump() | {"start_from": None},
+        "context": context,
+        "vocab_size": tokenizer.vocab_size + 1,
+    }
+    _write(folder / "config.json", config | special)
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def is_for_transformers(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and read_plain_json(folder / "config.json").get(
+        "model_type"
+    ) == MODEL_TYPE
+
+
+def model_config(content: dict[str, Any], path: Path) -> ModelConfig:
+    """Our part of such a folder's config.json."""
+    unversioned({"format_version": content.get("hchunk_format")}, path)
+    config = validate(ModelConfig, {key: content.get(key) for key in ("arm", "context")} | {"origin": None}, str(path))
+    return config.model_copy(update={"arm": with_options(config.arm, f"{path}: arm.")})
+
+
+def load_from_transformers(folder: Path) -> LanguageModel:
+    """Read what `save_for_transformers` wrote, or `save_pretrained` after it."""
+    config = model_config(read_plain_json(folder / "config.json"), folder / "config.json")
+    bpe = None
+    if config.arm.tokenizer:
+        if not (path := folder / "tokenizer.json").is_file():
+            raise HchunkError(f"{path}: no such file. Save the tokenizer beside the model, with save_pretrained.")
+        bpe = without_start_token(load_tokenizer(path))
+    model = LanguageModel.build(config.arm, bpe, config.context, "meta")
+    return with_weights(model, folder / WEIGHTS, torch.device("cpu"), PREFIX)
