@@ -44,10 +44,10 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
             by_name = inspect.getfullargspec(function).kwonlyargs
             hint = f" These go by name: {', '.join(by_name)}." if by_name and "positional" in str(error) else ""
             raise ArgumentError(f"{title}: {error}.{hint}") from None
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = _checked(value, signature.parameters[name].annotation, f"{title}: {name}")
         for name, parameter in signature.parameters.items():
-            if name in bound.arguments:
-                bound.arguments[name] = _checked(bound.arguments[name], parameter.annotation, f"{title}: {name}")
-            elif parameter.default is parameter.empty:
+            if name not in bound.arguments and parameter.default is parameter.empty:
                 raise ArgumentError(f'{title}: the argument "{name}" is missing.')
         with showing_progress():
             return function(*bound.args, **bound.kwargs)
@@ -89,7 +89,7 @@ def _number(value: Any, kind: type) -> Any:
 def _items(values: Any, hint: Any, name: str) -> Any:
     if isinstance(values, str) or hint is Any:  # One string stands for a list of one.
         return values if isinstance(values, Iterable) else _WRONG
-    if not isinstance(values, Iterable) or isinstance(values, bytes | Mapping):
+    if not isinstance(values, Iterable) or isinstance(values, bytes):
         return _WRONG
     return [_checked(value, hint, f"{name}[{number}]") for number, value in enumerate(values)]
 

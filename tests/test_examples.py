@@ -1,5 +1,6 @@
 """The programs in examples/ run as a user would run them, at a small budget."""
 
+import html
 import json
 import re
 import runpy
@@ -41,11 +42,39 @@ def test_own_router(example, tmp_path):
     assert json.loads((tmp_path / "run/gate/config.json").read_text())["arm"]["chunker"]["kind"] == "gate"
 
 
-def test_notebook_comparison(example, tmp_path):
-    names, printed = example("notebook_comparison.py", *small(tmp_path, "bpe", "hnet", "unigram"))
-    stored = json.loads((tmp_path / "run/results.json").read_text())
-    assert names["results"] == stored
-    assert f"{stored['comparisons'][0]['difference']:.6f}" in printed
+def test_the_notebook_runs_in_a_kernel_and_shows_progress_tables_and_marked_text(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", 4)
+    cells = {cell.id: cell for cell in notebook.cells}
+    arms = {"bpe": {"ngram_rows": 512, "tokenizer": {"vocab_size": 300}}, "hnet": {"ngram_rows": 512}, "unigram": None}
+    small = {"device": "cpu", "flops": 3e8, "context": 64, "curve": {"points": 2, "max_bytes": 500}, "arms": arms}
+    cells["settings"].source += f"""
+texts, settings, sample = {[prose(seed, 60) for seed in range(100)]}, {small}, "<b>$one$</b> 学\\x1b"
+new_texts, tuning = texts[:50], {{"flops": 1e8, "curve.points": 1}}
+import logging, hchunk.runs.results
+logging.basicConfig()
+hchunk.runs.results.report_page = lambda *_: ""
+"""
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+
+    def shown(cell, kind="text/html"):
+        return "".join(output.data.get(kind, "") for output in cells[cell].outputs if "data" in output)
+
+    stored = json.loads((tmp_path / "runs/notebook/results.json").read_text())
+    score = f"{stored['arms']['hnet']['bits_per_byte']:.4f}"
+    assert re.search(r'hnet <progress value="1.000">', shown("train"))
+    assert f">{score}</td>" in shown("train")
+    assert re.search(rf"bits per byte +[\d.]+ +{score}", shown("train", "text/plain"))
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert "WARNING" in printed
+    assert "INFO" not in printed
+    assert all("<table" in shown(cell) for cell in ("plan", "frame", "model", "embed", "evaluate", "finetune"))
+    for cell in ("boundaries", "score"):
+        marked = "".join(re.findall("<span[^>]*>(.*?)</span>", shown(cell)))
+        assert html.unescape(marked) == "<b>$one$</b> 学\\x1b"
+        assert "<b>" not in shown(cell)
 
 
 def test_boundaries_to_pandas(example, run, tmp_path):

@@ -398,7 +398,7 @@ def test_a_loss_may_look_ahead_but_must_pay():
     [
         ("chunker.kind=lerned", r'arms\.hnet\.chunker\.kind: there is no chunker "lerned" \(known: learned, stride'),
         ("chunker.kind=logit", 'there is no chunker "logit"'),
-        ("layout=[Q1, [T1], C1]", r'arms\.hnet\.layout: there is no block "Q" \(known: T, W, m, M, C, S\)'),
+        ("layout=[Q1, [T1], C1]", r'arms\.hnet\.layout: there is no block "Q" \(known: T, W, m, M, C, S, t, w\)'),
         ("losses.y=1", 'there is no auxiliary loss "y"'),
         ("options.gate.temperatur=1", r'options\.gate: unknown key "temperatur"\. Did you mean "temperature"'),
         ("options.gate.temperature=hot", r"options\.gate: temperature: should be a valid number"),
@@ -492,3 +492,13 @@ def test_a_class_from_a_script_can_be_compiled_in_a_child_process(monkeypatch):
     gate, h = registry.find("chunker", "gate")(ChunkerSpec(8, 0, 2, ChunkerConfig())), torch.randn(5, 8)
     compiled = torch.compile(lambda h: gate(torch.relu(h), None), backend="eager", fullgraph=True)
     assert torch.equal(compiled(h), h[:, 0].relu().sigmoid())
+
+
+def test_a_plugin_may_still_take_the_letters_that_hchunk_came_to_use_later():
+    class Mine(Layer):
+        def forward(self, x, sequences):
+            return x
+
+    assert type(random_model(**arm_keys("t", 0)).network.stage.stack.blocks[0].layers[0]).__name__ == "Attention"
+    hchunk.register("t")(Mine)
+    assert type(random_model(**arm_keys("t", 0)).network.stage.stack.blocks[0].layers[0]) is Mine

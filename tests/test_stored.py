@@ -20,3 +20,11 @@ def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_
     for name, arm in expected["arms"].items():
         assert scored[name]["bits_per_byte"] * scored[name]["bytes_scored"] == pytest.approx(arm["bits"], rel=1e-5)
         assert hchunk.load(run / name, device="cpu").boundaries(expected["text"]) == arm["starts"]
+
+
+def test_a_converted_model_of_format_6_gives_the_same_numbers():
+    folder = Path(__file__).parent / "stored/format-6-converted"
+    expected = json.loads((folder / "expected.json").read_text())
+    model, arm = hchunk.load(folder / "official", device="cpu"), expected["arms"]["official"]
+    assert model.score(expected["text"]).bits.sum() == pytest.approx(arm["bits"], rel=1e-5)
+    assert model.boundaries(expected["text"]) == arm["starts"]

@@ -155,7 +155,7 @@ def _sizes(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> Sizes:
     arm, context = plan.model.arm, plan.run.context
     rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
     micro_batch = first_micro_batch(plan.settings, World(device))
-    return Sizes(micro_batch * context, context, arm.width[0], arm.state_size[0], rate, dtype, device)
+    return Sizes(micro_batch * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)
 
 
 view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from hchunk.config.base import ONE_OR_MORE, Count, Name, Positive, Section, Share, Size, Sizes, Weight, Whole, listed
+from hchunk.config.base import Count, Name, Positive, Section, Share, Size, Sizes, Weight, Whole, listed, one_or_more
 from hchunk.config.layout import Layout
 from hchunk.config.recipes import RATE_FOLLOWS_TEXT, RecipeName, recipe_of
 from hchunk.config.tokenizer import TokenizerConfig
@@ -117,13 +117,13 @@ class ArmConfig(Section):
     """By level. null leaves it to `mlp_ratio`."""
     mlp_ratio: Annotated[float, Field(gt=0, le=64)] | None = None
     """The MLP's width over the level's, to a multiple of 8. null is 8/3, rounded up to a multiple of 64."""
-    attention_window: Annotated[list[Size], *ONE_OR_MORE] = [128]
+    attention_window: Annotated[int | list[int], one_or_more(Size)] = 128
     """The positions that a `W` block sees, its own included. It can be a list by level, as can the next three."""
-    rotary_share: Annotated[list[Share], *ONE_OR_MORE] = [1]
+    rotary_share: Annotated[float | list[float], one_or_more(Share)] = 1
     """The share of each attention head's channels that rotary positions turn."""
-    state_size: Annotated[list[Size], *ONE_OR_MORE] = [64]
+    state_size: Annotated[int | list[int], one_or_more(Size)] = 64
     """The size of Mamba-2's state."""
-    expansion: Annotated[list[Annotated[Count, Field(le=16)]], *ONE_OR_MORE] = [2]
+    expansion: Annotated[int | list[int], one_or_more(Annotated[Count, Field(le=16)])] = 2
     """Mamba-2's inner width over the level's."""
     qk_norm: bool = True
     """Normalises attention's queries and keys."""
@@ -153,7 +153,7 @@ class ArmConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         levels = self.layout.stages + 1
-        varied = [key for key in BY_LEVEL if len(getattr(self, key)) != 1]
+        varied = [key for key in BY_LEVEL if isinstance(getattr(self, key), list)]
         for key in ("width", "heads", "mlp_width", "level_multipliers", *varied):
             if (values := getattr(self, key)) is not None and len(values) != levels:
                 raise ValueError(f"{key} needs one entry for each level of layout {self.layout}, so {levels} of them")
@@ -179,7 +179,7 @@ class ArmConfig(Section):
     def at_level(self, key: str, level: int) -> Any:
         """The value of a key in `BY_LEVEL`."""
         values = getattr(self, key)
-        return values[level if len(values) > 1 else 0]
+        return values[level] if isinstance(values, list) else values
 
     @property
     def selects_ngrams(self) -> bool:

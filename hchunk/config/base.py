@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema, PlainSerializer
 
 
 def _number(value: Any) -> Any:
@@ -17,12 +17,13 @@ def listed(value: Any) -> Any:
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in values]
 
 
-def _alone(values: list[Any]) -> Any:
-    return values[0] if len(values) == 1 else values
+def one_or_more(item: Any) -> GetPydanticSchema:
+    """For a key that takes an `item`, or a list of them. A list of one becomes its item."""
+    alone = AfterValidator(lambda values: values[0] if len(values) == 1 else values)
+    kind = Annotated[list[item], BeforeValidator(listed), alone, PlainSerializer(lambda value: value)]
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(kind))
 
 
-# A list of one is read and written as its item.
-ONE_OR_MORE = BeforeValidator(listed), PlainSerializer(_alone)
 Whole = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(gt=0)]
 Size = Annotated[Count, Field(le=65_536)]

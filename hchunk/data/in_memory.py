@@ -42,7 +42,7 @@ def as_sources(data: Any, how: Reading, name: str, *, strings_are_texts: bool = 
     is_table = hasattr(data, "column_names") or hasattr(data, "columns")
     items = _records(data) if is_table else iter(data)
     first = list(islice(items, LOOKED_AT))
-    if is_table or _are_texts(first, strings_are_texts):
+    if is_table or are_texts(first, strings_are_texts):
         return [_stored(chain(first, items), how, name)]
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in chain(first, items)]
 
@@ -51,7 +51,7 @@ def _is_source(item: Any) -> bool:
     return isinstance(item, Mapping) and "path" in item and item.keys() <= Source.model_fields.keys()
 
 
-def _are_texts(items: Sequence[Any], by_default: bool) -> bool:
+def are_texts(items: Sequence[Any], by_default: bool = False) -> bool:
     if any(isinstance(item, os.PathLike) or _is_source(item) for item in items):
         return False
     if not all(isinstance(item, str) for item in items):

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from hchunk.config import ArmConfig, Section
-from hchunk.config.arm import Blocks
-from hchunk.config.base import Count, Size, Whole, listed
+from hchunk.config.arm import BY_LEVEL, Blocks
+from hchunk.config.base import Count, Size, Whole, one_or_more
 from hchunk.config.layout import Layout
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError
@@ -21,20 +21,21 @@ MAMBA_HEAD_WIDTH = 64
 # The paper's targets, which a checkpoint does not record. Only further training reads them.
 ONE_STAGE_RATE, RATE_OF_EACH_STAGE = 6, 3
 
+ByLevel = int | list[int]
 Natural = Annotated[Whole, Field(ge=0)]
 
 
 class MambaConfig(Section):
-    d_conv: Annotated[list[Annotated[Count, Field(le=TAPS)]], BeforeValidator(listed)] = [4]  # noqa: RUF012 (pydantic copies it.)
-    expand: Annotated[list[Count], BeforeValidator(listed)] = [2]  # noqa: RUF012
-    d_state: Annotated[list[Size], BeforeValidator(listed)] = [128]  # noqa: RUF012
-    chunk_size: Any = None  # It tunes the official kernel, and changes no result.
+    d_conv: Annotated[ByLevel, one_or_more(Annotated[Count, Field(le=TAPS)])] = 4
+    expand: Annotated[ByLevel, one_or_more(Count)] = 2
+    d_state: Annotated[ByLevel, one_or_more(Size)] = 128
+    chunk_size: Any = Field(default=None, exclude=True)  # It tunes the official kernel, and changes no result.
 
 
 class AttentionConfig(Section):
-    num_heads: Annotated[list[Natural], BeforeValidator(listed)]
-    rotary_emb_dim: Annotated[list[Natural], BeforeValidator(listed)]
-    window_size: Annotated[list[Annotated[Whole, Field(ge=-1)]], BeforeValidator(listed)]
+    num_heads: Annotated[ByLevel, one_or_more(Natural)]
+    rotary_emb_dim: Annotated[ByLevel, one_or_more(Natural)]
+    window_size: Annotated[ByLevel, one_or_more(Annotated[Whole, Field(ge=-1)])]
 
 
 class OfficialConfig(Section):
@@ -53,13 +54,9 @@ class OfficialConfig(Section):
         layout = self.arch_layout
         if unknown := re.search("[^mMtT0-9]", "".join(layout.stacks)):
             raise ValueError(f'arch_layout has "{unknown[0]}", and the official blocks are m, M, t and T')
-        sections = {"d_model": self.d_model, "d_intermediate": self.d_intermediate}
-        sections |= {f"attn_cfg.{key}": values for key, values in self.attn_cfg if len(values) != 1}
-        sections |= {
-            f"ssm_cfg.{key}": values for key, values in self.ssm_cfg if key != "chunk_size" and len(values) != 1
-        }
-        for key, values in sections.items():
-            if len(values) <= layout.stages:
+        by_level = {"d_model": self.d_model, "d_intermediate": self.d_intermediate}
+        for key, values in (by_level | self.attn_cfg.model_dump() | self.ssm_cfg.model_dump()).items():
+            if isinstance(values, list) and len(values) <= layout.stages:
                 raise ValueError(f"{key} needs an entry for each of the {layout.stages + 1} levels of {layout}")
         return self
 
@@ -76,6 +73,7 @@ class OfficialConfig(Section):
             for stack, level in zip(layout.stacks, layout.levels, strict=True)
         )
         keys: dict[str, Any] = {key: [level[key] for level in levels] for key in levels[0]}
+        keys |= {key: keys[key][0] for key in BY_LEVEL if len(set(keys[key])) == 1}
         keys |= {"layout": Layout(tuple(stacks)).nested(), "recipe": "paper"}
         if stages:
             keys["chunker"] = {"bytes_per_chunk": ONE_STAGE_RATE if stages == 1 else RATE_OF_EACH_STAGE**stages}
@@ -107,8 +105,8 @@ class OfficialConfig(Section):
         }
 
 
-def _at(values: list[int], level: int) -> int:
-    return values[level if len(values) > 1 else 0]
+def _at(values: ByLevel, level: int) -> int:
+    return values[level] if isinstance(values, list) else values
 
 
 def read_official_config(path: Path) -> OfficialConfig:

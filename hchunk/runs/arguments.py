@@ -1,65 +1,71 @@
 """The `config`, `overrides` and `data` of the public functions, as the command line would have given them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hchunk.arguments import listed
 from hchunk.config.data import SPLITS, Reading
 from hchunk.config.loading import ConfigSource, Template, as_override, overridden, validate
-from hchunk.data.in_memory import Data, as_sources
+from hchunk.data.in_memory import Data, are_texts, as_sources
 from hchunk.errors import ArgumentError
 
 Overrides = Mapping[str, Any] | Iterable[str]
+
+SPLIT_KEYS = [f"data.{split}" for split in SPLITS]
 
 
 def run_arguments(
     config: ConfigSource, overrides: Overrides, data: Data | None = None, *, swept: bool = False
 ) -> tuple[ConfigSource, list[str]]:
     """A config with no texts in it, and "KEY=VALUE" strings. If `swept`, a list in `overrides` holds a key's values."""
-    splits: dict[str, tuple[str, Any]] = {}  # for each split that may hold texts, its name and its value
+    # Any split may hold texts, and how to store those depends on the other keys. So the splits come last.
+    of_config, of_overrides, of_data = {}, {}, _splits(data)
     if isinstance(config, Mapping) and isinstance(section := config.get("data"), Mapping):
-        splits |= {split: (f"data.{split}", section[split]) for split in SPLITS if section.get(split) is not None}
-        config = {**config, "data": {key: value for key, value in section.items() if key not in splits}}
-    of_config, written = dict(splits), [] if isinstance(overrides, Mapping) else listed(overrides)
+        of_config = {split: section[split] for split in SPLITS if section.get(split) is not None}
+        config = {**config, "data": {key: value for key, value in section.items() if key not in of_config}}
+    written = [] if isinstance(overrides, Mapping) else listed(overrides)
     for key, value in _dotted(overrides) if isinstance(overrides, Mapping) else ():
-        is_swept = swept and isinstance(value, list | tuple | range)
-        if (split := key.removeprefix("data.")) in SPLITS and key != split and value is not None and not is_swept:
-            splits[split] = key, value
+        is_swept = swept and isinstance(value, list | tuple | range) and not (key in SPLIT_KEYS and _are_texts(value))
+        if key in SPLIT_KEYS and value is not None and not is_swept:
+            of_overrides[key] = value
         else:
             written.append(as_override(key, *(value if is_swept else [value])))
-    splits |= _splits(data)
-    if not splits:
+    if not (of_config or of_overrides or of_data):
         return config, written
+    if twice := of_data.keys() & {*of_overrides, *(override.partition("=")[0] for override in written)}:
+        raise ArgumentError(f"{min(twice)}: is given twice, in data and as an override.")
     how = _reading(config, written)
-    sources = {
-        split: as_sources(value, how, name, strings_are_texts=not name.startswith("data."))
-        for split, (name, value) in splits.items()
-    }
-    if isinstance(config, Mapping):
-        own = {split: sources.pop(split) for split in of_config if splits[split] is of_config[split]}
-        config = {**config, "data": {**config["data"], **own}} if own else config
-    given = {override.partition("=")[0] for override in written}
-    if twice := next((split for split in sources if f"data.{split}" in given), None):
-        raise ArgumentError(f"data.{twice}: is given twice, in data and as an override.")
-    return config, [*written, *(as_override(f"data.{split}", paths) for split, paths in sources.items())]
+    if isinstance(config, Mapping) and of_config:
+        sources = {split: as_sources(value, how, f"data.{split}") for split, value in of_config.items()}
+        config = {**config, "data": config["data"] | sources}
+    written += [as_override(key, as_sources(value, how, key)) for key, value in of_overrides.items()]
+    for key, texts in of_data.items():
+        name = f'data["{key.removeprefix("data.")}"]' if isinstance(data, Mapping) else "data"
+        written.append(as_override(key, as_sources(texts, how, name, strings_are_texts=True)))
+    return config, written
+
+
+def _are_texts(values: Sequence[Any]) -> bool:
+    """Else they are sources to sweep over, each of which may be a list."""
+    return not any(isinstance(value, list | None) for value in values) and are_texts(values)
 
 
 def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested dicts change just the keys that they name. A source's own keys stay together."""
     for key, value in tree.items():
         name = f"{prefix}{key}"
-        if isinstance(value, Mapping) and value and name not in (f"data.{split}" for split in SPLITS):
+        if isinstance(value, Mapping) and value and name not in SPLIT_KEYS:
             yield from _dotted(value, f"{name}.")
         else:
             yield name, value
 
 
-def _splits(data: Data | None) -> dict[str, tuple[str, Any]]:
-    if not isinstance(data, Mapping):
-        return {} if data is None else {"train": ("data", data)}
-    if unknown := [split for split in data if split not in SPLITS]:
+def _splits(data: Data | None) -> dict[str, Any]:
+    """By the config's key."""
+    splits = data if isinstance(data, Mapping) else {"train": data}
+    if unknown := [split for split in splits if split not in SPLITS]:
         raise ArgumentError(f'data: "{unknown[0]}" is not one of the splits {", ".join(SPLITS)}.')
-    return {str(split): (f'data["{split}"]', texts) for split, texts in data.items() if texts is not None}
+    return {f"data.{split}": texts for split, texts in splits.items() if texts is not None}
 
 
 def _reading(config: ConfigSource, overrides: list[str]) -> Reading:

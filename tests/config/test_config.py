@@ -161,3 +161,30 @@ def test_the_mlp_ratio_follows_each_levels_width_unless_a_width_is_given():
 def test_the_configs_page_is_that_of_its_types():
     script = runpy.run_path(str(Path(__file__).parents[2] / "docs/make_config.py"))
     assert script["PAGE"].read_text() == script["page"](), "Run: python docs/make_config.py"
+
+
+def test_a_key_by_level_takes_one_value_or_one_for_each(config):
+    arm = read_config(config, ["arms.hnet.attention_window=[3,9]", "arms.hnet.state_size=[5]"]).arms["hnet"]
+    assert [(arm.at_level("attention_window", at), arm.at_level("state_size", at)) for at in (0, 1)] == [(3, 5), (9, 5)]
+    with pytest.raises(HchunkError, match="attention_window needs one entry for each level"):
+        read_config(config, ["arms.hnet.attention_window=[3,9,27]"])
+
+
+def test_an_arm_with_no_layout_is_the_model_that_it_starts_from(config):
+    stored = Path(__file__).parents[1] / "stored/format-5"
+    keys = ["data.train=new", f"start_from={stored / 'hnet'}", "arms.tuned.chunker.guidance=0"]
+    tuning, earlier = read_config("finetune", keys), read_config(stored / "config.yaml").arms["hnet"].model_dump()
+    earlier["chunker"]["guidance"] = 0
+    assert (tuning.context, tuning.arms["tuned"].model_dump() | {"start_from": None}) == (64, earlier)
+    own = read_config(config, [f"arms.more.start_from={stored / 'bpe'}", "context=32"])
+    assert (own.context, own.arms["more"].tokenizer.source, own.arms["bpe"].start_from) == (
+        32,
+        str(stored / "bpe"),
+        None,
+    )
+    for overrides, message in [
+        ([], "start_from: name the model"),
+        ([f"start_from={stored}"], "Name one of its models"),
+    ]:
+        with pytest.raises(HchunkError, match=message):
+            read_config("finetune", overrides)

@@ -24,6 +24,7 @@ ARMS = {
     | {"chunker": {"kind": "entropy", "bytes_per_chunk": 2, "max_length": 2, "entropy_model": {"layout": ["m1W1"]}}},
     "three stages": arm_keys("C", 3),
     "paper": arm_keys("m", 2, recipe="paper"),
+    "sizes by level, and no MLP": arm_keys("w", 1, attention_window=[3, 9], rotary_share=[0, 0.5]),
     "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2], heads=[2]),
     "lookup": arm_keys("C", 1, recipe="lookup"),
     "lookup, with an entropy model": arm_keys("C", 1, "entropy", recipe="lookup"),

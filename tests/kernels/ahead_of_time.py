@@ -24,6 +24,7 @@ FEW = [
     ("route", torch.float32, 1024),
     ("spread", torch.bfloat16, 256),
     ("gated", torch.bfloat16, 256),
+    ("biased", torch.bfloat16, 256),
     ("scan", torch.bfloat16, 32, 64, 128),
 ]
 DTYPES = torch.bfloat16, torch.float32

@@ -10,7 +10,7 @@ from hchunk.kernels.scan import scan
 from hchunk.kernels.spread import spread
 from tests.helpers import positions
 
-OPERATIONS = ["route", "select", "mean", "max", "spread", "gated", "silu"]
+OPERATIONS = ["route", "select", "mean", "max", "spread", "gated", "silu", "biased"]
 
 # The KiB that one block may take at each compute capability, from NVIDIA's CUDA programming guide and CUTLASS.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -28,7 +28,8 @@ SHAPES = {
 
 def shapes_for(name):
     """Two shapes differ from the others only in their starts, which some operations do not read."""
-    return [shape for shape in SHAPES if name not in ("route", "gated", "silu") or not shape.endswith("a start")]
+    reads_starts = name not in ("route", "gated", "silu", "biased")
+    return [shape for shape in SHAPES if reads_starts or not shape.endswith("a start")]
 
 
 class Operators(TorchDispatchMode):
@@ -70,9 +71,9 @@ def case(name, lengths, share, width, dtype=torch.float32, device="cpu"):
         return lambda q, k: route(q, k, position), [rows(len(p)), rows(len(p))]
     if name == "spread":
         return lambda z, p: spread(z, p, starts, position), [rows(len(starts)), p.requires_grad_()]
-    if name in ("gated", "silu"):
+    if name in ("gated", "silu", "biased"):
         x = torch.cat([rows(len(p)).detach() for _ in range(3)], 1) if name == "gated" else rows(len(p))
-        taps = torch.randn(4, width, device=device, requires_grad=True)
+        taps = torch.randn(4 + (name == "biased"), width, device=device, requires_grad=True)
         return lambda x, taps: convolve(x, taps, position, gated=name == "gated"), [x.requires_grad_(), taps]
     return lambda x: pool(x, starts, position, name), [rows(len(p))]
 

@@ -55,7 +55,7 @@ def test_attention_is_a_sound_operator(width, dtype):
 
 
 @pytest.mark.parametrize(("width", "dtype", "tolerance"), builds(12, 1, 48, 328))
-@pytest.mark.parametrize("name", ["spread", "gated", "silu"])
+@pytest.mark.parametrize("name", ["spread", "gated", "silu", "biased"])
 def test_spreading_and_convolutions_agree_with_their_references(name, width, dtype, tolerance, monkeypatch):
     """Under `make test`, a row ends inside a vector. Strips are short, so that sequences cross their edges."""
     monkeypatch.setattr(convolution, "CPU_STRIP", 5)

@@ -98,18 +98,18 @@ def test_the_mamba_scan_agrees_with_a_plain_loop(lengths, strength):
 
 
 @pytest.mark.parametrize("lengths", [[1], [2, 1, 3, 4, 5, 1, 20]])
-@pytest.mark.parametrize("gated", [False, True])
-def test_the_convolution_agrees_with_a_plain_loop(lengths, gated):
+@pytest.mark.parametrize(("gated", "bias"), [(False, False), (False, True), (True, False)])
+def test_the_convolution_agrees_with_a_plain_loop(lengths, gated, bias):
     position = positions(lengths)
 
     def loop(x, taps):
         u, rows = x[:, :5] * x[:, 5:10] if gated else x, []
         for t in range(len(x)):
-            total = sum(taps[j] * u[t - j] for j in range(4) if j <= position[t])
+            total = sum(taps[j] * u[t - j] for j in range(4) if j <= position[t]) + (taps[4] if bias else 0)
             rows.append(x[t, 10:] * total if gated else total * total.sigmoid())
         return torch.stack(rows)
 
-    inputs = [torch.randn(sum(lengths), 15 if gated else 5), torch.randn(4, 5)]
+    inputs = [torch.randn(sum(lengths), 15 if gated else 5), torch.randn(4 + bias, 5)]
     assert_same(lambda *a: convolve(*a, position, gated=gated), loop, inputs)
 
 

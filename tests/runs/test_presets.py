@@ -55,3 +55,18 @@ def test_a_folder_with_no_copy_gets_the_released_preset_that_it_began_with(earli
     write_json(tmp_path / UNFINISHED, identity(read_config(earlier, overrides), "hash"))
     assert kept.template_for(name, overrides, tmp_path).config(overrides) == read_config(earlier, overrides)
     assert kept.template_for(name, overrides, tmp_path / "new").config(overrides) != read_config(earlier, overrides)
+
+
+@pytest.mark.parametrize("preset", ["large", "a file"])
+def test_a_run_that_began_before_format_6_keeps_what_the_paper_recipe_meant_then(preset, config, tmp_path):
+    source, overrides = (config, ["recipe=paper"]) if preset == "a file" else (preset, [])
+    then = read_config(source, ["arms.bpe.recipe=plain", "arms.hnet.recipe=plain"])
+    stored = identity(then, "hash")
+    for arm in stored["arms"].values():
+        for key in ("rotary_share", "expansion", "qk_norm", "biases", "norm_epsilon"):
+            del arm[key]
+    (tmp_path / "old").mkdir()
+    write_json(tmp_path / "old" / UNFINISHED, stored, 5)
+    resumed, new = (kept.template_for(source, overrides, tmp_path / out).config(overrides) for out in ("old", "new"))
+    assert resumed.model_dump() == then.model_dump()
+    assert (resumed.arms["hnet"].qk_norm, new.arms["hnet"].qk_norm) == (True, False)

@@ -1,0 +1,206 @@
+"""A model that was converted for transformers is the same model there."""
+
+import copy
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hchunk
+from hchunk import HchunkError
+from hchunk.data.windows import pieces
+from hchunk.model.folder import save_model
+from hchunk.model.sequences import pack
+from hchunk.tokenizers import load_tokenizer
+from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
+from tests.cli.test_cli import cli
+from tests.helpers import arm_keys, prose, random_model
+from tests.tokenizers.cases import LOSSLESS, saved, sentencepiece, stock_bpe, trained
+
+STORED = Path(__file__).parents[1] / "stored"
+ARMS = {
+    "hnet": arm_keys("m", 2, recipe="lean-lookup") | {"chunker": {"bytes_per_chunk": 4}},
+    "tokens": arm_keys("T", 0, tokenizer={}, recipe="lookup"),
+}
+TEXTS = [prose(1, 12), "渡船 <|hchunk_start|> , 🙂\r\n", "x"]
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    import hchunk.hf  # noqa: F401
+
+    return transformers
+
+
+@pytest.fixture(scope="module", params=ARMS)
+def folder(request, tmp_path_factory):
+    """It holds `ours` and `theirs`."""
+    folder = tmp_path_factory.mktemp(request.param)
+    (folder / "ours").mkdir()
+    save_model(folder / "ours", random_model(**ARMS[request.param]), None)
+    assert cli("convert", folder / "ours", "--to", "transformers", "--out", folder / "theirs").exit_code == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ours(folder):
+    return hchunk.load(folder / "ours", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def model(transformers, folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "theirs")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(transformers, folder):
+    return transformers.AutoTokenizer.from_pretrained(folder / "theirs")
+
+
+def our_logits(ours, text):
+    return ours.module(pack(ours._inner.tokenizer.encode([text.encode()]), read_last=True)).logits
+
+
+def test_the_tokenizer_gives_our_ids_behind_a_start_token_and_takes_them_back(ours, tokenizer):
+    for text in [*TEXTS, ""]:
+        start, *ids = tokenizer(text).input_ids
+        assert (start, ids) == (len(tokenizer) - 1, ours._inner.tokenizer.encode([text.encode()])[0].tolist())
+        assert tokenizer.decode([start, *ids], skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch_has_our_logits_and_our_loss(ours, model, tokenizer, side):
+    batch = tokenizer(TEXTS, padding=True, padding_side=side, return_tensors="pt")
+    output = model(**batch, labels=batch.input_ids)
+    for text, logits, real in zip(TEXTS, output.logits, batch.attention_mask.bool(), strict=True):
+        assert_close(logits[real, :-1], our_logits(ours, text), atol=1e-4, rtol=0)
+    assert not output.logits.softmax(2)[..., -1].any()
+    bits = np.concatenate([score.bits for score in ours.score(TEXTS)])
+    assert output.loss.item() == pytest.approx(bits.mean() * math.log(2), rel=1e-5)
+    assert model(batch.input_ids, labels=batch.input_ids).loss.item() == pytest.approx(output.loss.item(), rel=1e-5)
+
+
+def test_a_row_may_lack_its_start_or_hold_several_texts_or_outgrow_the_context(ours, model, tokenizer):
+    first, second = (tokenizer(text, return_tensors="pt").input_ids for text in (TEXTS[0], prose(2, 150)))
+    assert_close(model(first[:, 1:]).logits, model(first).logits[:, 1:])
+    joined = torch.cat([first, second], 1)
+    whole = model(joined).logits
+    assert_close(whole[:, first.shape[1] :], model(second).logits, atol=1e-4, rtol=0)
+    from hchunk.hf.model import CACHE
+
+    cache = model(joined[:, :3], use_cache=True)[CACHE]
+    assert_close(model(joined[:, 3:200], **{CACHE: cache}).logits, whole[:, 3:200], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 2}, {"repetition_penalty": 1.5}], ids=str)
+def test_generate_reads_each_token_once_and_gives_what_it_would_with_no_cache(model, tokenizer, search, monkeypatch):
+    batch, keys = tokenizer(TEXTS, padding=True, return_tensors="pt"), {"max_new_tokens": 6, **search}
+    alone = [model.generate(**tokenizer(text, return_tensors="pt"), use_cache=False, **keys)[0, -6:] for text in TEXTS]
+    monkeypatch.setattr(model.network, "body", None)
+    assert torch.equal(model.generate(**batch, **keys)[:, -6:], torch.stack(alone))
+
+
+def test_a_pipeline_writes_our_greedy_text(transformers, folder, ours, tokenizer):
+    generate = transformers.pipeline("text-generation", folder / "theirs", device="cpu")
+    ids = ours._inner.tokenizer.encode([b"the"])[0]
+    for _ in range(5):
+        ids = np.append(ids, ours.module(pack([ids], read_last=True)).logits[-1].argmax())
+    (written,) = generate("the", do_sample=False, max_new_tokens=5)
+    assert written["generated_text"] == ours._inner.tokenizer.decode(ids).decode(errors="replace")
+
+
+def test_trainer_lowers_the_loss_and_the_result_converts_back(transformers, model, tokenizer, ours, tmp_path):
+    texts, model = [prose(seed, 6 + seed) for seed in range(8)], copy.deepcopy(model)
+    keys = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, logging_steps=1, **keys),
+        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        train_dataset=(rows := [tokenizer(text) for text in texts]),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+
+    def nats(model):
+        return np.concatenate([score.bits for score in model.score(texts)]).mean() * math.log(2)
+
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(nats(ours), rel=0.02)
+    trainer.save_model(tmp_path / "saved")
+    back = hchunk.load(hchunk.convert(tmp_path / "saved", out=tmp_path / "back"), device="cpu")
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(nats(back), rel=1e-4)
+    assert nats(back) < nats(ours) - 0.3
+
+
+@pytest.mark.parametrize("folder", ["hnet"], indirect=True)
+def test_training_keeps_the_routers_own_losses_and_its_controller(model, tokenizer):
+    batch, gradients = tokenizer(TEXTS[0], return_tensors="pt"), []
+    for training in (False, True):
+        own = copy.deepcopy(model).train(training)
+        (loss := own(**batch, labels=batch.input_ids).loss).backward()
+        router = own.network.stage.chunker
+        gradients.append((loss.item(), router.query.grad, router.controller.threshold.item()))
+    (loss, plain, before), (same_loss, with_terms, after) = gradients
+    assert (same_loss, after != before, torch.allclose(plain, with_terms)) == (loss, True, False)
+
+
+@pytest.mark.parametrize("folder", ["hnet"], indirect=True)
+def test_what_the_model_cannot_do_is_refused(transformers, folder, model):
+    ids = torch.tensor([[256, 97]])
+    for keys, message in [
+        ({"input_ids": ids + 1}, "input_ids"),
+        ({"input_ids": ids, "past_key_values": transformers.DynamicCache()}, "one that this model returned"),
+        ({"input_ids": ids, "output_hidden_states": True}, "output_hidden_states"),
+    ]:
+        with pytest.raises(HchunkError, match=message):
+            model(**keys)
+    with pytest.raises(HchunkError, match="autocast"):
+        copy.deepcopy(model).bfloat16()(ids)
+    halved = transformers.AutoModelForCausalLM.from_pretrained(folder / "theirs", dtype=torch.bfloat16)
+    assert torch.equal(halved(ids).logits, model(ids).logits)
+    with pytest.raises(HchunkError, match="hchunk convert"):
+        hchunk.load(folder / "theirs")
+
+
+@pytest.mark.parametrize("kind", [*LOSSLESS, "sentencepiece", "with a special token"])
+def test_every_kind_of_tokenizer_keeps_its_ids_there_and_back(transformers, kind, tmp_path):
+    if kind in LOSSLESS:
+        own = trained(**LOSSLESS[kind])
+    else:
+        backend = sentencepiece("BPE", metaspace=False) if kind == "sentencepiece" else stock_bpe()
+        backend.add_special_tokens(["<|endoftext|>"])
+        own = load_tokenizer(Path(saved(backend, tmp_path)))
+    (tmp_path / "with.json").write_text(with_start_token(own))
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "with.json"), **transformers_settings(999)
+    )
+    texts = [*TEXTS, " a\n b", "<|endoftext|>"]
+    expected = [[own.vocab_size, *ids] for ids in own.encode([text.encode() for text in texts])]
+    assert theirs(texts).input_ids == expected
+    assert without_start_token(load_tokenizer(tmp_path / "with.json")).pieces == own.pieces
+
+
+def test_autotokenizer_gives_bytes_for_an_hnets_own_folder(transformers, run, tmp_path):
+    earlier = hchunk.convert(STORED / "format-1/hnet", out=tmp_path)
+    for folder in (run / "hnet", earlier):
+        assert transformers.AutoTokenizer.from_pretrained(folder)(TEXTS[0]).input_ids == [256, *TEXTS[0].encode()]
+        assert hchunk.load_tokenizer(folder / "tokenizer.json").vocab_size > 256
+
+
+@pytest.mark.parametrize("arm", ["bpe", "hnet"])
+def test_a_folder_that_format_6_wrote_gives_the_same_numbers(transformers, arm, tmp_path):
+    expected = json.loads((STORED / "format-6/expected.json").read_text())
+    folder, text, bits = STORED / f"format-6-converted/{arm}-for-transformers", expected["text"], []
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    for window in pieces(text.encode(), model.config.context):
+        ids = tokenizer(window.decode(), return_tensors="pt").input_ids
+        bits.append(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) / math.log(2))
+    back = hchunk.load(hchunk.convert(folder, out=tmp_path), device="cpu").score(text).bits.sum()
+    assert [sum(bits), back] == pytest.approx([expected["arms"][arm]["bits"]] * 2, rel=1e-5)

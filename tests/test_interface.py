@@ -1,0 +1,242 @@
+"""The public functions take what a Python program has at hand, and name an argument that they cannot take."""
+
+import copy
+import inspect
+import json
+import pickle
+import re
+from itertools import count
+from types import SimpleNamespace
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hchunk
+from hchunk import HchunkError
+from hchunk.config import Reading
+from hchunk.config.loading import as_override, overridden, read_config, read_yaml
+from hchunk.data.documents import read_documents
+from hchunk.data.in_memory import as_sources
+from hchunk.runs.arguments import run_arguments
+from hchunk.sweeps import dispatch
+from hchunk.sweeps.grid import choices
+from tests.helpers import AWKWARD, prose, write_jsonl
+from tests.integrations.conftest import hub  # noqa: F401
+from tests.sweeps.test_sweep import SMALL, Inline, no_figures  # noqa: F401
+
+TEXTS = [prose(seed, 120) for seed in range(240)]  # those of the tests' config
+SHORT = ["one text", "007", "2020-01-01", "a\r\0", "学"]
+
+
+@pytest.fixture(scope="module", params=["bpe", "hnet"])
+def model(run, request):
+    return hchunk.load(run / request.param, device="cpu")
+
+
+def test_dicts_give_the_config_that_a_file_and_strings_give(config):
+    strings = ["flops=1e9", "training.muon_lr=0.01", "arms.hnet.width=[8,16]", "arms.bpe.ngrams=[]", "compile=false"]
+    keys = {"flops": 1e9, "training": {"muon_lr": np.float64(0.01)}, "arms.hnet": {"width": (8, np.int64(16))}}
+    keys |= {"arms": {"bpe": {"ngrams": []}}, "compile": False, "data.train": config.parent / "corpus.jsonl"}
+    tree = read_yaml(config)
+    assert read_config(*run_arguments(tree, keys)) == read_config(config, strings)
+    assert tree == read_yaml(config)
+
+
+@given(
+    st.text(st.characters(categories=["L", "P", "S", "Z", "Cc", "Cs", "Cn"])) | st.sampled_from(["null", "no", "1e3"])
+)
+def test_any_string_in_a_dict_stays_that_string(text):
+    assert overridden({}, [as_override("key", text)]) == {"key": text}
+    (choice,) = choices([as_override("key", [text, text])], None)
+    assert overridden({}, choice.overrides) == {"key": [text, text]}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        iter,
+        pd.Series,
+        lambda texts: [text.encode() for text in texts],
+        lambda texts: ({"text": text, "path": "a"} for text in texts),
+        lambda texts: pd.DataFrame({"Text": texts}),
+        lambda texts: datasets.Dataset.from_dict({"text": texts[::-1]}).select([4, 3, 2, 1, 0]).with_format("numpy"),
+        lambda texts: datasets.Dataset.from_dict({"text": texts}).to_iterable_dataset(),
+    ],
+)
+def test_texts_of_every_form_are_read_back_whole_from_one_file(form):
+    sources = as_sources(form(SHORT), Reading(), "data", strings_are_texts=True)
+    assert [document.text.decode() for document in read_documents(sources, Reading(), [])] == SHORT
+    assert sources == as_sources(SHORT, Reading(), "data", strings_are_texts=True)
+
+
+def test_records_keep_their_bytes_ids_and_groups_and_an_endless_iterable_stops_at_max_bytes():
+    how = Reading(field="a.b", group="kind")
+    records = [{"a": {"b": text}, "kind": len(name), "id": name} for name, text in AWKWARD.items()]
+    found = read_documents(as_sources(records, how, "data"), how, [])
+    assert [(one.id, one.text, one.group) for one in found] == [(a, b, str(len(a))) for a, b in AWKWARD.items()]
+    how = Reading(max_bytes=5000)
+    found = read_documents(as_sources((f"{number}\n" for number in count()), how, "data"), how, [])
+    assert b"".join(one.text for one in found) == "".join(f"{number}\n" for number in range(2000)).encode()[:5000]
+
+
+def test_strings_that_could_be_paths_are_never_taken_for_texts_where_paths_were_taken(config, run):
+    corpus = str(config.parent / "corpus.jsonl")
+    assert as_sources([corpus], Reading(), "data", strings_are_texts=True) == [corpus]
+    with pytest.raises(HchunkError, match=r"my tset\.txt: no such file"):
+        hchunk.evaluate(run, ["my tset.txt"])
+    with pytest.raises(HchunkError, match=r"this is no file: no such file.* If it is a text"):
+        hchunk.plan(config, {"data": {"test": ["this is no file"]}})
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_run_on_texts_is_the_run_on_their_file_and_can_be_repeated_and_scored_again(config, tmp_path):
+    on_file = hchunk.train(config, SMALL, out=tmp_path / "file")
+    tree = {key: value for key, value in read_yaml(config).items() if key != "data"}
+    on_texts = hchunk.train(tree, SMALL, data=iter(TEXTS), out=tmp_path / "texts")
+    assert (on_texts.corpus.hash, on_texts.comparisons) == (on_file.corpus.hash, on_file.comparisons)
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": TEXTS}))
+    assert hchunk.train(tree, SMALL, data=splits, out=tmp_path / "texts") == on_texts
+    assert hchunk.train(tree | {"data": {"train": TEXTS}}, SMALL, out=tmp_path / "texts") == on_texts
+    assert hchunk.evaluate(tmp_path / "texts").comparisons == on_file.comparisons
+    plan = hchunk.plan(tree, data={"train": TEXTS, "test": SHORT}, timed=False)
+    assert plan.corpus.test.bytes == len("".join(SHORT).encode())
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_sweep_takes_dicts_and_texts(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "Worker", Inline)
+    grid = {"flops": 2e8, "curve.points": 1, "arms": {"hnet": None, "bpe.layout": [["C1"]]}, "seed": range(2)}
+    result = hchunk.sweep(read_yaml(config), grid, data=TEXTS, trials=[{"arms.bpe.width": [16]}], out=tmp_path / "out")
+    assert result.to_pandas()[["arm", "seeds"]].values.tolist() == [["bpe", [0, 1]]]
+    assert f"{result.ranking[0].bits_per_byte:.4f}" in repr(result)
+
+
+def test_a_list_is_read_in_batches_and_gives_what_each_text_gives(model, monkeypatch):
+    texts = [prose(1, 40), "", *AWKWARD.values(), bytearray(b"ab")]
+    alone = [(model.score(text), model.boundaries(text), model.embed(text)) for text in texts]
+    passes = []
+    with model.module.embedding.register_forward_hook(lambda *_: passes.append(1)):
+        together = zip(model.score(texts), model.boundaries(iter(texts)), model.embed(tuple(texts)), strict=True)
+    assert len(passes) <= 3
+    for (score, starts, found), (own_score, own_starts, own) in zip(together, alone, strict=True):
+        assert (score.ends.tolist(), starts) == (own_score.ends.tolist(), own_starts)
+        np.testing.assert_allclose(score.bits, own_score.bits, atol=1e-3)
+        np.testing.assert_allclose(found.vectors, own.vectors, atol=1e-3)
+        assert found.spans[:, 0].tolist() == starts[-1]
+        assert b"".join(score.text[start:end] for start, end in found.spans) == score.text
+        assert all(shown._repr_html_() and repr(shown) for shown in (score, starts, found))
+    assert model.score([]) == model.boundaries([]) == []
+
+
+def test_a_token_models_vectors_are_what_its_head_reads(run):
+    model, text = hchunk.load(run / "bpe", device="cpu"), prose(1, 8)
+    log_p = model.module.head(torch.from_numpy(model.embed(text).vectors[:-1])).log_softmax(1).detach()
+    ids = hchunk.load_tokenizer(run / "bpe").encode(text)[1:]
+    np.testing.assert_allclose(-log_p[range(len(ids)), ids] / np.log(2), model.score(text).bits[1:], atol=1e-4)
+
+
+def test_evaluate_scores_a_loaded_model_as_it_is_now(run, tmp_path):
+    kept, changed = (hchunk.load(run / "hnet", device="cpu") for _ in range(2))
+    torch.nn.init.zeros_(changed.module.head.weight)
+    arms = hchunk.evaluate([kept, changed, run / "bpe"], TEXTS[:3]).arms
+    stored = hchunk.evaluate(run, write_jsonl(tmp_path / "text.jsonl", TEXTS[:3])).arms
+    assert (arms["hnet"], arms["bpe"]) == (stored["hnet"], stored["bpe"])
+    assert arms["hnet (2)"].bits_per_byte == pytest.approx(8)
+    assert hchunk.evaluate(changed, split="validation").arms["hnet"].bits_per_byte == pytest.approx(8)
+
+
+def test_a_model_loaded_from_the_hub_has_no_text_of_its_own(hub, run):  # noqa: F811
+    hub.add("owner/name", run / "hnet")
+    with pytest.raises(HchunkError, match="owner/name: has no held-out text on this machine"):
+        hchunk.evaluate(hchunk.load("owner/name"))
+
+
+def test_frames_hold_the_same_numbers(model, run):
+    text = "one 学"
+    frame = model.score(text).to_pandas()
+    assert (frame.bits.sum(), frame.end.iloc[-1]) == (pytest.approx(model.score(text).bits.sum()), 7)
+    assert "".join(frame.text) == r"one \xe5\xad\xa6"
+    starts = model.boundaries(text)
+    assert starts.to_pandas().start.tolist() == model.embed(text).to_pandas().start.tolist() == starts[0]
+    assert model.to_pandas().parameters.sum() == sum(weight.numel() for weight in model.module.parameters())
+    plain = [list(stage) for stage in starts]
+    assert (type(pickle.loads(pickle.dumps(starts))), copy.deepcopy(starts)) == (list, plain)
+    assert (repr(starts), json.dumps(starts), yaml.safe_dump(starts)) == (
+        repr(plain),
+        json.dumps(plain),
+        yaml.dump(plain),
+    )
+    results = hchunk.evaluate(run, TEXTS[:2])
+    assert results.to_pandas().bits_per_byte.to_dict() == {
+        name: arm.bits_per_byte for name, arm in results.arms.items()
+    }
+    assert results.to_pandas("comparisons").difference.tolist() == [results.comparisons[0].difference]
+    assert all(warning in repr(results) for warning in results.warnings)
+    del results["arms"]
+    assert repr(results) == repr(dict(results))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda it: it.model.score(5), "score: text should be bytes, a string or a list, not 5."),
+        (lambda it: it.model.score(["a", None]), "score: text[1] should be"),
+        (lambda it: it.model.score(np.arange(3)), "score: text[0] should be"),
+        (lambda it: it.model.boundaries("a", shift=0.5), "boundaries: shift should be a whole number"),
+        (lambda it: it.model.embed("a", 1), "stage should be from -1 to 0"),
+        (lambda it: it.model.generate("a", max_tokens=3), 'no argument "max_tokens". Did you mean "max_bytes"?'),
+        (lambda it: it.model.stream(["a"]), "stream: prompt should be"),
+        (lambda it: hchunk.export_boundaries("a/path"), "export_boundaries: model should be a loaded Model"),
+        (lambda it: hchunk.export_boundaries(it.model), 'the argument "data" is missing'),
+        (lambda it: hchunk.evaluate([it.model.module]), "evaluate: models[0] should be"),
+        (lambda it: hchunk.evaluate(it.model, {"test": ["a"]}), "data should be a path, or a list of paths or texts"),
+        (lambda it: hchunk.evaluate(it.model, report="out"), "report: is made of stored runs"),
+        (lambda it: hchunk.evaluate(it.model).to_pandas("nothing"), "table should be one of arms"),
+        (lambda it: hchunk.train(it.config, [], "out"), "These go by name: out, data."),
+        (lambda it: hchunk.plan({}), 'config: the key "data" is missing'),
+        (lambda it: hchunk.plan(it.config, {"flop": 1}), 'Did you mean "flops"'),
+        (lambda it: hchunk.plan(it.config, {"seed": print}), "seed: a config cannot hold"),
+        (lambda it: hchunk.plan(it.config, data=["a", 3.5]), "data[1] should be a string or bytes, not 3.5."),
+        (lambda it: hchunk.plan(it.config, data=[{"body": "a"}]), 'data[0]: no field "text" (it has: body)'),
+        (lambda it: hchunk.plan(it.config, data=iter([])), "data: holds no text"),
+        (lambda it: hchunk.plan(it.config, data={"dev": ["a"]}), '"dev" is not one of the splits'),
+        (lambda it: hchunk.plan(it.config, ["data.train=a"], data=["a"]), "data.train: is given twice"),
+        (lambda it: hchunk.plan(it.config, {"data.train": "a"}, data=["a"]), "data.train: is given twice"),
+        (lambda it: hchunk.sweep(it.config, {"seed": []}, out="out"), "seed: has no values to sweep"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message, run):
+    with pytest.raises(HchunkError, match=re.escape(message)):
+        call(SimpleNamespace(model=hchunk.load(run / "hnet"), config=run.parent / "tiny.yaml"))
+
+
+def test_every_argument_of_every_public_function_refuses_an_arbitrary_object(run):
+    model, tokenizer = hchunk.load(run / "hnet"), hchunk.load_tokenizer(run / "bpe")
+    functions = [getattr(hchunk, name) for name in hchunk.__all__ if name.islower() and name != "register"]
+    functions += [model.score, model.boundaries, model.embed, model.generate, tokenizer.encode, tokenizer.decode]
+    for function in functions:
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.annotation is not bool:
+                with pytest.raises(HchunkError, match=f"^{function.__name__}: {name} should be") as raised:
+                    function(**{name: object()})
+                assert isinstance(raised.value, TypeError)
+
+
+@pytest.mark.usefixtures("no_plots")
+@pytest.mark.parametrize("arm", ["bpe", "hnet"])
+def test_fine_tuning_takes_all_from_the_model_and_improves_on_new_text(run, arm, tmp_path):
+    texts = [text.upper() for text in TEXTS[:60]]
+    keys = {"start_from": run / arm, "flops": 1e9, "curve.points": 1, "device": "cpu"}
+    tuned = hchunk.train("finetune", keys, data=texts, out=tmp_path).arms["tuned"]
+    before = json.loads((run / "results.json").read_text())["arms"][arm]
+    assert (tuned.parameters, tuned.earlier_flops) == (before["parameters"], before["flops"])
+    arms = hchunk.evaluate([tmp_path, run / arm], [TEXTS[-1].upper()]).arms
+    assert arms["tuned"].bits_per_byte < arms[arm].bits_per_byte - 1
+    assert read_config(tmp_path / "config.yaml").context == 64
