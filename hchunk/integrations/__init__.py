@@ -1,1 +1,1 @@
-"""Other projects: the Hugging Face Hub, transformers and lm-evaluation-harness."""
+"""Other projects: the Hugging Face Hub, transformers and the official H-Net."""
