@@ -1,31 +1,29 @@
 """The processes that train together: one, or those that torchrun or SLURM's srun started."""
 
-import atexit
 import hashlib
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 import torch
 import torch.distributed as distributed
-from lightning_fabric.accelerators.cpu import CPUAccelerator
-from lightning_fabric.accelerators.cuda import CUDAAccelerator
 from lightning_fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
-from lightning_fabric.strategies.ddp import DDPStrategy
-from lightning_fabric.utilities.distributed import _destroy_dist_connection
 from numpy.typing import ArrayLike
 
 from hchunk.config import RunConfig
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Floats
 from hchunk.model.devices import pick_device
+from hchunk.training.slurm import SlurmStep
 
 log = logging.getLogger("hchunk")
+
+TIMEOUT = timedelta(minutes=30)  # How long a process waits for the others.
 
 
 @dataclass(frozen=True)
@@ -67,12 +65,6 @@ class World:
             raise HchunkError(f"Stopped, because process {failed.argmax()} failed. Its own message says why.")
 
 
-class _Slurm(SLURMEnvironment):
-    @staticmethod
-    def _validate_srun_variables() -> None:
-        """Fabric insists on --ntasks-per-node, to work out ranks that are taken straight from SLURM here."""
-
-
 def find_world(config: RunConfig) -> tuple[World, ClusterEnvironment | None]:
     """Find this process's rank and device, without waiting for the others."""
     cluster = _cluster(config.strategy)
@@ -96,7 +88,7 @@ def _cluster(strategy: str) -> ClusterEnvironment | None:
     # SLURM_NTASKS is what the job may use. Only this variable says that srun really started the other tasks,
     # and even then they may be runs of their own, so they join only when asked to.
     elif strategy in ("ddp", "fsdp") and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        cluster = _Slurm(auto_requeue=False)
+        cluster = SlurmStep()
     if cluster and cluster.world_size() > 1:
         return cluster
     if strategy in ("ddp", "fsdp"):
@@ -106,13 +98,16 @@ def _cluster(strategy: str) -> ClusterEnvironment | None:
 
 @contextmanager
 def joined(world: World, cluster: ClusterEnvironment | None) -> Iterator[None]:
+    """Connect the processes for the block, unless the caller has. Fabric's strategies would also disconnect at exit."""
     ours = cluster is not None and not distributed.is_initialized()
-    with torch.cuda.device(world.device if world.device.type == "cuda" else -1):
-        if cluster is not None:
-            accelerator = CUDAAccelerator() if world.device.type == "cuda" else CPUAccelerator()
-            DDPStrategy(accelerator, [world.device] * (cluster.local_rank() + 1), cluster).setup_environment()
-            atexit.unregister(_destroy_dist_connection)
+    gpu = world.device if world.device.type == "cuda" else None
+    with torch.cuda.device(gpu or -1):
+        if cluster is not None and ours:
+            os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+            distributed.init_process_group(
+                "nccl" if gpu else "gloo", rank=world.rank, world_size=world.size, timeout=TIMEOUT, device_id=gpu
+            )
         yield
-    # Not after a failure, here or at exit as Fabric would: it could wait for a process that is in the middle of a step.
+    # Not after a failure, here or at exit: it could wait for a process that is in the middle of a step.
     if ours:
         distributed.destroy_process_group()

@@ -13,7 +13,7 @@ import torch
 import hchunk
 from hchunk.config.loading import read_config
 from hchunk.training.metrics import read_metrics
-from hchunk.training.world import find_world
+from hchunk.training.world import World, find_world, joined
 from tests.helpers import write_config
 
 # Three windows a step, so that the processes' shares are uneven and a micro-batch can be empty.
@@ -157,3 +157,71 @@ def test_a_process_waits_only_for_others_that_were_really_started(environment, s
     monkeypatch.setattr(os, "environ", dict(os.environ) | environment)
     world, cluster = find_world(read_config("quickstart", [f"strategy={strategy}", "device=cpu"]))
     assert (world.rank, world.size, cluster is None) == (*place, place[1] == 1)
+
+
+def step_of(monkeypatch, **variables):
+    """The cluster of a step that runs on the second and third nodes of its job."""
+    job = {"SLURM_NODELIST": "n[1-3]", "SLURM_JOB_NODELIST": "n[1-3]"}
+    step = {"SLURM_STEP_NODELIST": "n[2-3]", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
+    monkeypatch.setattr(os, "environ", dict(os.environ) | slurm(**job | step | variables))
+    return find_world(read_config("quickstart", ["strategy=ddp", "device=cpu"]))[1]
+
+
+# The first nodes are those that SLURM's own slurm_hostlist_shift gives.
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("gpu7", "gpu7"),
+        ("gpu[007-012]", "gpu007"),
+        ("gpu[3,5-9]", "gpu3"),
+        ("b2,a[1-4]", "b2"),
+        ("a[4],b[1-2]", "a4"),
+        ("a-1-[08-11],b-2-[1,3]", "a-1-08"),
+        ("rack[2-3]-node[05-08]", "rack2-node05"),
+        ("r[1-2]n[3,7],login", "r1n3"),
+    ],
+)
+def test_tasks_meet_on_the_first_node_of_their_step(nodes, first, monkeypatch):
+    assert step_of(monkeypatch, SLURM_STEP_NODELIST=nodes).main_address == first
+
+
+def test_steps_of_a_job_and_of_its_neighbours_meet_on_different_ports(monkeypatch):
+    cluster, ports = step_of(monkeypatch), []
+    for job in range(67_043_300, 67_043_328):
+        for step in range(100):
+            os.environ.update(SLURM_JOB_ID=str(job), SLURM_STEP_ID=str(step))
+            ports.append(cluster.main_port)
+    assert len(set(ports)) == len(ports)
+    assert 1024 <= min(ports) <= max(ports) < 32768
+    assert step_of(monkeypatch, SLURM_JOB_ID=str(job), SLURM_STEP_ID="99", SLURM_PROCID="1").main_port == ports[-1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "meeting"),
+    [
+        ({"SLURM_STEP_RESV_PORTS": "12003-12005"}, ("n2", 12003)),
+        ({"SLURM_STEP_RESV_PORTS": "12001,12007"}, ("n2", 12001)),
+        ({"SLURM_STEP_RESV_PORTS": "12003", "MASTER_ADDR": "n2-ib"}, ("n2-ib", 12003)),
+        ({"SLURM_STEP_RESV_PORTS": "12003", "MASTER_PORT": "4000"}, ("n2", 4000)),
+    ],
+)
+def test_the_users_choice_comes_first_and_then_a_reserved_port(variables, meeting, monkeypatch):
+    cluster = step_of(monkeypatch, **variables)
+    assert (cluster.main_address, cluster.main_port) == meeting
+
+
+def test_a_process_listens_on_its_steps_port_and_disconnects_only_after_success(monkeypatch):
+    port, world = free_port(), World(torch.device("cpu"))
+    cluster = step_of(monkeypatch, SLURM_STEP_NODELIST="127.0.0.[1-2]", SLURM_STEP_RESV_PORTS=port)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # torch replaces it.
+    with joined(world, cluster):
+        socket.create_connection(("127.0.0.1", int(port))).close()
+    assert not torch.distributed.is_initialized()
+    with pytest.raises(ZeroDivisionError), joined(world, cluster):
+        raise ZeroDivisionError
+    try:
+        with joined(world, cluster):  # A group that it did not make is left alone.
+            pass
+        assert torch.distributed.is_initialized()
+    finally:
+        torch.distributed.destroy_process_group()
