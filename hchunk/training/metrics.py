@@ -10,6 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from lightning_fabric.utilities.rank_zero import rank_zero_only
+
 from hchunk.errors import HchunkError
 from hchunk.files import write_text
 
@@ -44,16 +46,22 @@ def _wandb(folder: Path, kept_steps: int) -> Any:
     return loggers.WandbLogger(experiment=started)
 
 
-# For each logger: the packages that it needs, and how an arm's is opened.
-LOGGERS: dict[str, tuple[list[str], Callable[[Path, int], Any]]] = {
-    "tensorboard": (["tensorboardX"], _tensorboard),
-    "wandb": (["lightning", "wandb"], _wandb),
+# For each logger: the packages that it needs, each with those that serve as well, and how an arm's is opened.
+LOGGERS: dict[str, tuple[list[list[str]], Callable[[Path, int], Any]]] = {
+    "tensorboard": ([["tensorboardX", "tensorboard"]], _tensorboard),
+    "wandb": ([["lightning"], ["wandb"]], _wandb),
 }
+
+
+def _installed(package: str) -> bool:
+    """A bare folder of that name, such as a run's own tensorboard/, has a spec too, but no origin."""
+    spec = find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
 def check_loggers(names: Iterable[str]) -> None:
     for name in names:
-        if missing := [package for package in LOGGERS[name][0] if find_spec(package) is None]:
+        if missing := [choices[0] for choices in LOGGERS[name][0] if not any(map(_installed, choices))]:
             raise HchunkError(f"loggers: {name} needs more packages. Run: pip install {' '.join(missing)}")
 
 
@@ -92,6 +100,8 @@ class Metrics:
 
 @contextmanager
 def recording(folder: Path, kept_steps: int, loggers: Iterable[str]) -> Iterator[Metrics]:
+    # Whoever records leads its run. Fabric goes by the launcher's rank, and would mute a task that trains alone.
+    rank_zero_only.rank = 0  # type: ignore[attr-defined]
     with ExitStack() as stack:
         opened = [LOGGERS[name][1](folder, kept_steps) for name in dict.fromkeys(loggers)]
         for logger in opened:

@@ -1,9 +1,12 @@
 import csv
 import math
+from importlib.machinery import PathFinder
 
 import pytest
+from lightning_fabric.utilities.rank_zero import rank_zero_only
 
-from hchunk.training.metrics import Row, read_metrics, recording
+from hchunk.errors import HchunkError
+from hchunk.training.metrics import Row, check_loggers, read_metrics, recording
 from tests.helpers import arm_keys
 from tests.training.test_trainer import batches, trainer
 
@@ -34,3 +37,36 @@ def test_a_loss_is_its_weighted_mean_over_the_whole_step(micro_batch):
     sizes = [window.size for window in next(batches(ours.model))]
     expected = math.log(256) * (1 - len(sizes) / sum(sizes))
     assert ours.step(next(batches(ours.model)), 0).auxiliary == {"entropy_model": pytest.approx(expected)}
+
+
+@pytest.mark.parametrize("package", ["tensorboard", "tensorboardX"])
+def test_either_package_serves_tensorboard_but_a_bare_folder_does_not(package, tmp_path, monkeypatch):
+    monkeypatch.setattr("hchunk.training.metrics.find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)]))
+    (tmp_path / package).mkdir()
+    with pytest.raises(HchunkError, match=r"pip install tensorboardX$"):
+        check_loggers(["tensorboard"])
+    (tmp_path / package / "__init__.py").touch()
+    check_loggers(["tensorboard"])
+
+
+def test_a_task_that_trains_alone_logs_whatever_its_rank_in_the_launcher(tmp_path, monkeypatch):
+    monkeypatch.setattr(rank_zero_only, "rank", 1)  # As Fabric sets it from SLURM_PROCID.
+    (tmp_path / "arm").mkdir()
+    with recording(tmp_path / "arm", 0, ["tensorboard"]) as metrics:
+        metrics.record(Row(1, 2, 2, 2, 1, 6, 4, None), {})
+    (events,) = (tmp_path / "tensorboard/arm").iterdir()
+    assert b"train_bits_per_byte" in events.read_bytes()
+
+
+def test_wandb_carries_on_a_resumed_arms_run(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb", reason="needs the extra wandb, as `make test-lowest` has")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    (tmp_path / "arm").mkdir()
+    for kept_steps in (0, 1):
+        with recording(tmp_path / "arm", kept_steps, ["wandb"]) as metrics:
+            metrics.record(Row(kept_steps + 1, 2, 2, 2, 1, 6, 4, None), {f"part{kept_steps}": 0.5})
+    wandb.teardown()
+    files = sorted((tmp_path / "wandb").glob("offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    assert b"part1_loss" in files[-1].read_bytes()
