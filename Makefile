@@ -1,12 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
+CONSTRAINTS ?= constraints.txt
+EXTRAS ?= dev
 INSTALL ?= $(BIN)/python -m pip install --no-compile
 
 # pip is told not to compile every installed module, so Python must be able to keep those that it does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow lint pytest setup
+.PHONY: quickstart test test-lowest test-slow lint pytest setup
 
 # A finished run is never overwritten, so each one gets the first free name.
 quickstart: setup
@@ -16,6 +19,14 @@ quickstart: setup
 
 test: setup
 	@$(MAKE) --no-print-directory -j2 lint pytest
+
+# The tests, with every dependency and extra at exactly its lower bound. All else is as new as those allow.
+test-lowest: $(LOWEST)/bounds.txt
+	@$(MAKE) --no-print-directory pytest VENV=$(LOWEST) CONSTRAINTS=$< EXTRAS=dev,harness,hf,slurm,tensorboard,wandb
+
+$(LOWEST)/bounds.txt: pyproject.toml
+	@mkdir -p $(LOWEST)
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' | sort -u > $@
 
 test-slow: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow
@@ -31,8 +42,8 @@ pytest: setup
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hchunk needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) -c constraints.txt -e '.[dev]'
+	$(INSTALL) -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
 	@touch $@
