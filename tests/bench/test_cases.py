@@ -33,6 +33,7 @@ def test_the_least_traffic_counts_each_tensor_once_a_pass():
 
 def stand_in_for_mamba_ssm():
     """transformers has a replacement for its scan, with the same arguments but for one sequence at a time."""
+    pytest.importorskip("transformers", minversion="5.15")  # Earlier ones have the scan only inside the mixer.
     from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
     def combined(x, dt, A, B, C, chunk_size, D, seq_idx):

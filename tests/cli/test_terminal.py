@@ -46,6 +46,7 @@ def test_a_beat_repeats_the_newest_state_of_a_task_until_it_is_done(clock, capsy
 
 def test_in_a_terminal_a_beat_goes_on_the_bar(clock, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # The name before rich 14.
     monkeypatch.setenv("TERM", "xterm")
     with terminal.session() as reporter:
         log.info("bpe", extra={"task": "making", "done": 0})

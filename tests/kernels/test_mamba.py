@@ -20,6 +20,7 @@ def assert_all_close(ours, theirs):
 
 
 def test_the_scan_has_the_values_and_gradients_of_transformers_scan():
+    pytest.importorskip("transformers", minversion="5.15")  # Earlier ones have the scan only inside the mixer.
     from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
     heads, head_width, state_size = 3, 16, 5
