@@ -3,6 +3,6 @@
 # The model's shape, tokenizer and context come from its folder.
 start_from: null
 flops: 1e12
-training: {batch_size: 8, muon_lr: 0.005, adamw_lr: 0.0015}
+training: {batch_size: 8}
 arms:
   tuned: {}

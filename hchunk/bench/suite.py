@@ -10,7 +10,8 @@ import torch
 from hchunk.bench.cases import CASES, Sizes
 from hchunk.bench.dense import dense_flops_per_second
 from hchunk.bench.generation import GenerationFigures, time_generation
-from hchunk.bench.operations import KernelFigures, time_operation
+from hchunk.bench.operations import time_operation
+from hchunk.bench.results import ArmFigures, BenchHardware, Benchmark, KernelShape
 from hchunk.bench.steps import StepFigures, time_arm
 from hchunk.bench.tables import sections
 from hchunk.bench.timing import peak_flops
@@ -18,9 +19,8 @@ from hchunk.config.layout import blocks
 from hchunk.config.loading import ConfigSource
 from hchunk.display import view
 from hchunk.errors import HchunkError
-from hchunk.model.devices import Hardware, describe, explaining_failures, pick_device
+from hchunk.model.devices import describe, explaining_failures, pick_device
 from hchunk.public import public
-from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides
 from hchunk.runs.check import config_for_machine
 from hchunk.runs.planning import make_plan
@@ -38,39 +38,7 @@ log = logging.getLogger("hchunk")
 READ_THE_RESIDUAL_STREAM = "route", "pool"  # which is float32 at any precision
 CHUNKING = (*READ_THE_RESIDUAL_STREAM, "spread")
 
-
-class BenchHardware(Hardware):
-    """The machine, the path that training takes on it, and its peak FLOP/s."""
-
-    device_type: str
-    path: str
-    precision: str
-    torch: str
-    peak_flops: float
-    peak_source: str
-
-
-class ArmFigures(GenerationFigures, StepFigures):
-    """One arm's steps and generation, and its ratios to the device's peak and to the first arm."""
-
-    share_of_peak: float
-    time_over_first: float
-    memory_over_first: float
-    chunking_share: float | None = None  # Of a step. Only the first arm with a chunker has it.
-
-
-class KernelShape(Result):
-    positions: int
-    width: int
-    state_size: int
-
-
-class Benchmark(Versioned):
-    config: str
-    hardware: BenchHardware
-    arms: dict[str, ArmFigures]
-    kernel_shape: KernelShape
-    kernels: dict[str, KernelFigures]
+view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))
 
 
 @public
@@ -156,6 +124,3 @@ def _sizes(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> Sizes:
     rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
     micro_batch = first_micro_batch(plan.settings, World(device))
     return Sizes(micro_batch * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)
-
-
-view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))

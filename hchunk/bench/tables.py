@@ -1,12 +1,8 @@
 """The benchmark's figures as tables."""
 
-from typing import TYPE_CHECKING
-
+from hchunk.bench.results import Benchmark
 from hchunk.report.tables import ROWS, Rows, table
 from hchunk.text import size
-
-if TYPE_CHECKING:  # The suite imports torch, and `hchunk --help` imports this module.
-    from hchunk.bench.suite import Benchmark
 
 _ARMS: Rows = {
     **{key: ROWS[key] for key in ("layout", "bytes_per_unit", "steps")},
@@ -41,7 +37,7 @@ _KERNELS: Rows = {
 }
 
 
-def sections(figures: "Benchmark") -> list[tuple[str, list[list[str]]]]:
+def sections(figures: Benchmark) -> list[tuple[str, list[list[str]]]]:
     """A heading and a table for each of: steps, generation, kernels, and every arm's profile."""
     hardware, shape = figures.hardware, figures.kernel_shape
     steps = (

@@ -10,12 +10,15 @@ from hchunk.files import read_json
 # These say how the earlier model was trained, and not what it is.
 NOT_INHERITED = ("training", "level_multipliers", "start_from")
 
+# Our own rates would undo the training of a large model, which a converted one is likely to be.
+FOR_CONVERTED = {"optimizer": "adamw", "adamw_lr": 1e-4, "embedding_multiplier": 1, "router_multiplier": 1}
+
 
 def with_starts(run: dict[str, Any]) -> dict[str, Any]:
     """A config's tree, in which each arm has the run's `start_from`, and what it leaves to that model."""
     if not isinstance(run.get("arms"), dict):
         return run
-    arms, defaults = dict(run["arms"]), dict[str, Any]()
+    arms = dict(run["arms"])
     for number, (name, arm) in enumerate((name, arm) for name, arm in run["arms"].items() if isinstance(arm, dict)):
         start = arm.get("start_from")
         if run.get("start_from") and (start is None or isinstance(start, dict)):
@@ -24,16 +27,20 @@ def with_starts(run: dict[str, Any]) -> dict[str, Any]:
         if "layout" in arm:
             continue
         if isinstance(folder := start.get("model") if isinstance(start, dict) else start, str):
-            context, inherited = _stored(Path(os.path.expanduser(folder)))
+            stored, inherited = _stored(Path(os.path.expanduser(folder)))
             arms[name] = _merged(inherited, arm)
-            defaults |= {} if number else {"context": context}
+            if not number:
+                run = {"context": stored.get("context")} | run
+            if not stored.get("origin") and isinstance(shared := run.get("training", {}), dict):
+                gentle = {key: value for key, value in FOR_CONVERTED.items() if key not in shared}
+                arms[name] = _merged({"training": gentle}, arms[name])
         elif "start_from" in run:
             raise HchunkError("start_from: name the model to start from, such as start_from=runs/first/hnet.")
-    return defaults | run | {"arms": arms}
+    return run | {"arms": arms}
 
 
-def _stored(folder: Path) -> tuple[Any, dict[str, Any]]:
-    """A model's context, and the keys that an arm inherits from it."""
+def _stored(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A model's config.json, and the keys that an arm inherits from it."""
     if not (path := folder / "config.json").is_file():
         arms = ", ".join(str(file.parent) for file in sorted(folder.glob("*/config.json")))
         hint = f"Name one of its models: {arms}." if arms else "`hchunk convert` makes one of a model on the Hub."
@@ -44,12 +51,10 @@ def _stored(folder: Path) -> tuple[Any, dict[str, Any]]:
     inherited = {key: value for key, value in arm.items() if key not in NOT_INHERITED} | {"recipe": "default"}
     if arm.get("tokenizer"):
         inherited["tokenizer"] = {"source": os.path.abspath(folder)}
-    return config.get("context"), inherited
+    return config, inherited
 
 
 def _merged(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A `chunker` changes key by key. Any other key of the arm's own replaces the model's."""
-    chunkers = inherited.get("chunker"), own.get("chunker")
-    if isinstance(chunkers[0], dict) and isinstance(chunkers[1], dict):
-        own = own | {"chunker": chunkers[0] | chunkers[1]}
-    return inherited | own
+    """`chunker` and `training` change key by key. Any other key of the arm's own replaces what it inherits."""
+    both = (key for key in ("chunker", "training") if all(isinstance(arm.get(key), dict) for arm in (inherited, own)))
+    return inherited | own | {key: inherited[key] | own[key] for key in both}

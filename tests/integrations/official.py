@@ -90,8 +90,8 @@ def write_checkpoint(folder, config, dtype=torch.float32, name="model"):
 class Loop:
     """After `bits`, `selected` has each stage's starts among its own inputs, and `inner` its inner level's output."""
 
-    def __init__(self, config, weights):
-        self.config, self.weights = config, {name: tensor.double() for name, tensor in weights.items()}
+    def __init__(self, config, weights, dtype=torch.float64):
+        self.config, self.weights = config, {name: tensor.to(dtype) for name, tensor in weights.items()}
 
     def bits(self, text):
         self.selected, self.inner = [], []
@@ -137,7 +137,7 @@ class Loop:
         heads, turned, window = (values[level] for values in self.config["attn_cfg"].values())
         q, k, v = self.linear(x, f"{name}.Wqkv").view(len(x), 3, heads, -1).unbind(1)
         half, rows = turned // 2, []
-        angles = torch.arange(len(x))[:, None, None] * 10_000.0 ** (-2 * torch.arange(half).double() / max(turned, 1))
+        angles = torch.arange(len(x))[:, None, None] * 10_000.0 ** (-2 * torch.arange(half).to(x) / max(turned, 1))
         for y in (q, k):
             pairs = torch.complex(y[..., :half], y[..., half:turned]) * torch.exp(1j * angles)
             y[..., :turned] = torch.cat([pairs.real, pairs.imag], 2)
@@ -154,7 +154,7 @@ class Loop:
         inputs = F.conv1d(
             F.pad(inputs.T, (taps - 1, 0)), own["conv1d.weight"], own["conv1d.bias"], groups=inputs.shape[1]
         )
-        state = torch.zeros(inner // 64, 64, size).double()
+        state = torch.zeros(inner // 64, 64, size).to(x)
         for row, step in zip(F.silu(inputs.T), F.softplus(steps + own["dt_bias"]), strict=True):
             u, b, c = row.split([inner, size, size])
             u, decay = u.view(-1, 64), (-step * own["A_log"].exp()).exp()

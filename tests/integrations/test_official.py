@@ -108,7 +108,13 @@ def test_the_commands_take_a_converted_model(converted, run, tmp_path):
 def test_a_converted_model_is_fine_tuned_and_its_cost_is_not_made_up(converted, tmp_path):
     texts = [prose(seed, 30) for seed in range(40)]
     keys = {"start_from": converted, "flops": 4e9, "context": 64, "training.batch_size": 2, "curve.points": 1}
-    results = hchunk.train("finetune", keys, data=texts, out=tmp_path / "run")
+    results = hchunk.train("finetune", keys | {"training.adamw_lr": 0.003}, data=texts, out=tmp_path / "run")
+    stored, untouched = (
+        read_config(tmp_path / "run/config.yaml"),
+        read_config("finetune", [f"start_from={converted}", "data.train=a"]),
+    )
+    settings = (config.training_of(config.arms["tuned"]) for config in (stored, untouched))
+    assert [(own.optimizer, own.adamw_lr) for own in settings] == [("adamw", 0.003), ("adamw", 1e-4)]
     assert results.arms["tuned"].bits_per_byte < hchunk.load(converted).score(texts[0]).bits_per_byte - 1
     assert results.arms["tuned"].earlier_flops is None
     assert any("which took an unknown number of FLOPs" in warning for warning in results.warnings)
