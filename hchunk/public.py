@@ -81,16 +81,22 @@ def _fitted(value: Any, hint: Any, name: str) -> Any:
 
 def _number(value: Any, kind: type) -> Any:
     with suppress(TypeError, ValueError, OverflowError):
-        number: Any = value if isinstance(value, Real) else float(value)
+        is_digits = isinstance(value, str) and value.isdigit()  # A float would round a long one.
+        number: Any = value if isinstance(value, Real) else int(value) if is_digits else float(value)
         return kind(number) if kind is float or int(number) == number else _WRONG
     return _WRONG
 
 
 def _items(values: Any, hint: Any, name: str) -> Any:
-    if isinstance(values, str) or hint is Any:  # One string stands for a list of one.
-        return values if isinstance(values, Iterable) else _WRONG
-    if not isinstance(values, Iterable) or isinstance(values, bytes):
+    kinds = get_args(hint) or (hint,)
+    if not isinstance(values, Iterable):
         return _WRONG
+    if hint is Any or (isinstance(values, str) and str in kinds):  # One string stands for a list of one.
+        return values
+    if isinstance(values, str) or (isinstance(values, bytes) and hint is not int):
+        return _WRONG
+    if bytes in kinds and (isinstance(values, Mapping) or hasattr(values, "columns")):
+        raise ArgumentError(f'{name} is a {type(values).__name__}, whose keys are no texts. Pick one, as in ["text"].')
     return [_checked(value, hint, f"{name}[{number}]") for number, value in enumerate(values)]
 
 

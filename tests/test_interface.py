@@ -81,14 +81,15 @@ def test_records_keep_their_bytes_ids_and_groups_and_an_endless_iterable_stops_a
     records = [{"a": {"b": text}, "kind": len(name), "id": name} for name, text in AWKWARD.items()]
     found = read_documents(as_sources(records, how, "data"), how, [])
     assert [(one.id, one.text, one.group) for one in found] == [(a, b, str(len(a))) for a, b in AWKWARD.items()]
-    how = Reading(max_bytes=5000)
+    how = Reading(max_bytes=5000, format="csv")
     found = read_documents(as_sources((f"{number}\n" for number in count()), how, "data"), how, [])
     assert b"".join(one.text for one in found) == "".join(f"{number}\n" for number in range(2000)).encode()[:5000]
 
 
 def test_strings_that_could_be_paths_are_never_taken_for_texts_where_paths_were_taken(config, run):
     corpus = str(config.parent / "corpus.jsonl")
-    assert as_sources([corpus], Reading(), "data", strings_are_texts=True) == [corpus]
+    for paths in ([corpus], [corpus, "a typo"], ["books/val*.xz", "my tset.txt", "code/", "hub:owner/name"]):
+        assert as_sources(paths, Reading(), "data", strings_are_texts=True) == paths
     with pytest.raises(HchunkError, match=r"my tset\.txt: no such file"):
         hchunk.evaluate(run, ["my tset.txt"])
     with pytest.raises(HchunkError, match=r"this is no file: no such file.* If it is a text"):
@@ -145,7 +146,9 @@ def test_a_token_models_vectors_are_what_its_head_reads(run):
 def test_evaluate_scores_a_loaded_model_as_it_is_now(run, tmp_path):
     kept, changed = (hchunk.load(run / "hnet", device="cpu") for _ in range(2))
     torch.nn.init.zeros_(changed.module.head.weight)
-    arms = hchunk.evaluate([kept, changed, run / "bpe"], TEXTS[:3]).arms
+    arms = (results := hchunk.evaluate([kept, changed, run / "bpe"], TEXTS[:3])).arms
+    assert set(results.scale) == {"hnet", "bpe"}
+    assert [text[:8] for text in results.warnings if "weights have changed" in text] == ["hnet (2)"]
     stored = hchunk.evaluate(run, write_jsonl(tmp_path / "text.jsonl", TEXTS[:3])).arms
     assert (arms["hnet"], arms["bpe"]) == (stored["hnet"], stored["bpe"])
     assert arms["hnet (2)"].bits_per_byte == pytest.approx(8)
@@ -189,6 +192,8 @@ def test_frames_hold_the_same_numbers(model, run):
         (lambda it: it.model.score(5), "score: text should be bytes, a string or a list, not 5."),
         (lambda it: it.model.score(["a", None]), "score: text[1] should be"),
         (lambda it: it.model.score(np.arange(3)), "score: text[0] should be"),
+        (lambda it: it.model.score({"text": ["a"]}), "score: text is a dict, whose keys are no texts"),
+        (lambda it: it.model.embed(pd.DataFrame({"text": ["a"]})), "embed: text is a DataFrame"),
         (lambda it: it.model.boundaries("a", shift=0.5), "boundaries: shift should be a whole number"),
         (lambda it: it.model.embed("a", 1), "stage should be from -1 to 0"),
         (lambda it: it.model.generate("a", max_tokens=3), 'no argument "max_tokens". Did you mean "max_bytes"?'),
@@ -237,6 +242,7 @@ def test_fine_tuning_takes_all_from_the_model_and_improves_on_new_text(run, arm,
     tuned = hchunk.train("finetune", keys, data=texts, out=tmp_path).arms["tuned"]
     before = json.loads((run / "results.json").read_text())["arms"][arm]
     assert (tuned.parameters, tuned.earlier_flops) == (before["parameters"], before["flops"])
-    arms = hchunk.evaluate([tmp_path, run / arm], [TEXTS[-1].upper()]).arms
+    arms = (results := hchunk.evaluate([tmp_path, run / arm], [TEXTS[-1].upper()])).arms
+    assert any(text.startswith("tuned: the model that it starts from had another") for text in results.warnings)
     assert arms["tuned"].bits_per_byte < arms[arm].bits_per_byte - 1
     assert read_config(tmp_path / "config.yaml").context == 64

@@ -20,6 +20,7 @@ from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
 from hchunk.evaluation.pools import about_choosing, find_pools
 from hchunk.runs.folder import run_of
 from hchunk.runs.stored_text import held_out, scored_data, training_text
+from hchunk.runs.warnings import about_starts
 
 log = logging.getLogger("hchunk")
 
@@ -75,7 +76,8 @@ def training_overlaps(models: Models, windows: Windows, warnings: list[str]) -> 
     for name in models.local:
         by_text.setdefault(models.origins[name].train_hash, []).append(name)
     overlaps: dict[str, Overlap] = {}
-    for names in by_text.values():
+    for train_hash, names in by_text.items():
+        warnings += about_starts({name: models.configs[name].arm for name in names}, train_hash)
         try:
             found = overlap(training_text(models.local[names[0]]), windows, Cache.shared())
         except (HchunkError, OSError) as error:

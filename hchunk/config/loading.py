@@ -201,7 +201,7 @@ def _explain(kind: type[BaseModel], error: ErrorDetails) -> str:
         case "missing":
             return f'the key "{key}" is missing.'
         case "value_error":
-            return f"{key}: {error['ctx']['error']}."
+            return f"{key}: {error['ctx']['error']}.".removeprefix(": ")
         case "model_type" | "dict_type":
             return f"{key}: should be a mapping of keys to values, not {reprlib.repr(error['input'])}."
         case "string_pattern_mismatch":

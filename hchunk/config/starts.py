@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.errors import HchunkError
-from hchunk.files import read_json
+from hchunk.files import read_json, read_plain_json
 
 # These say how the earlier model was trained, and not what it is.
 NOT_INHERITED = ("training", "level_multipliers", "start_from")
@@ -31,9 +31,8 @@ def with_starts(run: dict[str, Any]) -> dict[str, Any]:
             arms[name] = _merged(inherited, arm)
             if not number:
                 run = {"context": stored.get("context")} | run
-            if not stored.get("origin") and isinstance(shared := run.get("training", {}), dict):
-                gentle = {key: value for key, value in FOR_CONVERTED.items() if key not in shared}
-                arms[name] = _merged({"training": gentle}, arms[name])
+            if _comes_from_elsewhere(stored):
+                arms[name] = _merged({"training": _gentle(run.get("training"), arm.get("training"))}, arms[name])
         elif "start_from" in run:
             raise HchunkError("start_from: name the model to start from, such as start_from=runs/first/hnet.")
     return run | {"arms": arms}
@@ -41,9 +40,13 @@ def with_starts(run: dict[str, Any]) -> dict[str, Any]:
 
 def _stored(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """A model's config.json, and the keys that an arm inherits from it."""
-    if not (path := folder / "config.json").is_file():
+    if not (path := folder / "config.json").is_file() or "format_version" not in read_plain_json(path):
         arms = ", ".join(str(file.parent) for file in sorted(folder.glob("*/config.json")))
-        hint = f"Name one of its models: {arms}." if arms else "`hchunk convert` makes one of a model on the Hub."
+        hint = (
+            f"Name one of its models: {arms}."
+            if arms
+            else "`hchunk convert` makes one of other formats, or of a name on the Hub."
+        )
         raise HchunkError(f"start_from: {folder} is not a model folder. {hint}")
     if not isinstance(arm := (config := read_json(path)).get("arm"), dict):
         raise HchunkError(f'{path}: the key "arm" is missing.')
@@ -52,6 +55,19 @@ def _stored(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if arm.get("tokenizer"):
         inherited["tokenizer"] = {"source": os.path.abspath(folder)}
     return config, inherited
+
+
+def _comes_from_elsewhere(config: dict[str, Any]) -> bool:
+    """Whether the model was converted, or started from one that was."""
+    start = config["arm"].get("start_from")
+    return not config.get("origin") or (isinstance(start, dict) and start.get("flops", 0) is None)
+
+
+def _gentle(*sections: Any) -> dict[str, Any]:
+    """Those of the keys for a converted model that no `training` section sets. A rate for Muon asks for Muon."""
+    given = {key for section in sections if isinstance(section, dict) for key in section}
+    given |= {"optimizer"} if "muon_lr" in given else set()
+    return {key: value for key, value in FOR_CONVERTED.items() if key not in given}
 
 
 def _merged(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

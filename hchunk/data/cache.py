@@ -35,6 +35,11 @@ Kind = Literal[
 ENTRY = re.compile(rf"({'|'.join(get_args(Kind))})-[0-9a-f]{{32}}(\.lock|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?")
 
 
+def holds_texts(path: str) -> bool:
+    """Whether this is one of the Arrow files that keep texts from Python."""
+    return bool(ENTRY.fullmatch(name := os.path.basename(path))) and name.startswith("texts-")
+
+
 def cache_folder() -> Path:
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "hchunk")
     return Path(os.path.abspath(os.path.expanduser(os.environ.get(VARIABLE) or default)))

@@ -5,7 +5,9 @@ They are written to the cache, under their own hash. So a run can be resumed, sc
 
 import hashlib
 import json
+import math
 import os
+import re
 import reprlib
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,12 +29,14 @@ LOOKED_AT = 1000  # items, to tell texts from paths
 LONGEST_FILE_NAME = 255
 BATCH_BYTES = 2**23
 
+_LIKE_A_PATH = re.compile(r"^(hub|builtin):\S|\S(\.[A-Za-z*][\w*]{0,7}|/\**)$")
+
 
 def as_sources(data: Any, how: Reading, name: str, *, strings_are_texts: bool = False) -> list[Any]:
     """The paths that `data` gives, or else that of a file with its texts. `name` is the argument's, for messages.
 
     A list of strings is one of texts if some string cannot be a path. If they all could be, `strings_are_texts`
-    decides, unless they all exist.
+    decides, unless one of them exists or they all look like paths.
     """
     if isinstance(data, str | os.PathLike) or _is_source(data):
         return [os.fspath(data) if isinstance(data, os.PathLike) else data]
@@ -56,9 +60,9 @@ def are_texts(items: Sequence[Any], by_default: bool = False) -> bool:
         return False
     if not all(isinstance(item, str) for item in items):
         return True
-    if items and all(map(os.path.exists, items)):
-        return False
-    return by_default or any("\n" in item or max(map(len, item.split("/"))) > LONGEST_FILE_NAME for item in items)
+    if any("\n" in item or max(map(len, item.split("/"))) > LONGEST_FILE_NAME for item in items):
+        return True
+    return by_default and not (items and (any(map(os.path.exists, items)) or all(map(_LIKE_A_PATH.search, items))))
 
 
 def _records(table: Any) -> Iterator[Any]:
@@ -100,6 +104,8 @@ def _rows(items: Iterable[Any], how: Reading, name: str) -> Iterator[tuple[bytes
         if (text := look_up(record, how.field)) is MISSING:
             fields = ", ".join(map(str, record))
             raise HchunkError(f'{name}[{number}]: no field "{how.field}" (it has: {fields}). Set data.field.')
+        if isinstance(text, float) and math.isnan(text):  # It is how pandas says None.
+            text = None
         if not isinstance(text, str | bytes | bytearray | None):
             raise ArgumentError(f"{name}[{number}] should be a string or bytes, not {reprlib.repr(text)}.")
         own_id, group = record.get("id"), look_up(record, how.group) if how.group else None

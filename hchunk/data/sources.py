@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 
 from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
 from hchunk.data import hub
-from hchunk.data.cache import ENTRY, cache_folder
+from hchunk.data.cache import ENTRY, cache_folder, holds_texts
 from hchunk.data.exclusion import exclude_patterns, matching
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
@@ -125,10 +125,10 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     source = listing.source
     if is_stdin(source.path):
         return None, [File(STDIN, STDIN)]
-    if ENTRY.fullmatch(given := os.path.basename(source.path)) and given.startswith("texts-"):
+    if holds_texts(source.path):
         if not os.path.isfile(source.path):
             raise HchunkError(f"{source.path}: held texts from Python, and has left the cache. Pass them again.")
-        return None, [File(source.path, given)]
+        return None, [File(source.path, os.path.basename(source.path))]
     if name := hub.parse(source.path):
         root, files = Path(name.name), [File(*entry) for entry in hub.resolve(name)]
     else:
@@ -182,8 +182,9 @@ def _local(source: str, stats: ReadStats) -> tuple[Path, list[Path]]:
     else:
         root, found = _glob(path, skipped)
     if not found:
-        hint = " If it is a text, pass texts as bytes, or as the data of train." * (source.count(" ") > 2)
-        raise HchunkError(f"{source}: no such file or folder, and no file matches it as a glob.{hint}")
+        hint = " If it is a text, give it to Python as bytes, in a list." * (len(source.split()) > 1)
+        shown = f"{source[:60]}..." if "\n" in source or len(source) > 1000 else source
+        raise HchunkError(f"{shown}: no such file or folder, and no file matches it as a glob.{hint}")
     files = {file for match in found for file in (_walk(match, skipped) if match.is_dir() else [match])}
     stats.add("hidden", min(skipped, default=""), len(skipped))
     return root, sorted(files)

@@ -16,7 +16,7 @@ from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.scoring import Scorer, Tally, tally
 from hchunk.evaluation.warnings import UNMATCHED, about_aids, about_budget, about_router, about_training
-from hchunk.model.folder import LanguageModel, Sizes, load_model, read_model_config
+from hchunk.model.folder import LanguageModel, Sizes, has_stored_weights, load_model, read_model_config
 from hchunk.model.origin import Origin
 
 log = logging.getLogger("hchunk")
@@ -68,11 +68,12 @@ def score_models(
 ) -> ScoredModels:
     """Score the models in `folders`, and the `pretrained` ones. With a `request`, also attribute their losses.
 
-    A model that is `loaded` is scored as it is now, which may not be as its folder has it.
+    A model that is `loaded` is scored as it is now. If that is not as its folder has it, it counts as converted.
     """
     configs = {name: read_model_config(folder) for name, folder in folders.items()}
-    origins = {name: config.origin for name, config in configs.items() if config.origin}
-    pools = find_pools(folders)
+    changed = {name for name, model in loaded.items() if not has_stored_weights(model, folders[name])}
+    origins = {name: config.origin for name, config in configs.items() if config.origin and name not in changed}
+    pools = find_pools({name: folders[name] for name in origins})
     attributions: dict[str, Attribution] = {}
 
     def score(name: str, model: Scorer) -> Tally:
@@ -90,7 +91,8 @@ def score_models(
         tallies[name], sizes[name] = cached or score(name, model), model.sizes()
         if tokenizer := model.arm.tokenizer:
             token_models[name] = tokenizer.source or tokenizer.kind
-        warnings += [f"{name}: {warning}" for warning in _about(model, origins.get(name), tallies[name])]
+        cause = "its weights have changed since it was loaded, so " * (name in changed)
+        warnings += [f"{name}: {cause}{warning}" for warning in _about(model, origins.get(name), tallies[name])]
     warnings += about_aids({name: configs[pool.first].arm for name, pool in pools.items()})
     for other in pretrained:
         warnings += [f"{other.name}: {warning}" for warning in other.warnings(pretrained_tallies[other.name])]

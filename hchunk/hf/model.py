@@ -55,6 +55,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
 
     config_class = HchunkConfig
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["network"]
+    accepts_loss_kwargs = False  # Trainer's count of labels would include the start tokens, which the loss skips.
     _is_stateful = True  # Its cache cannot be wound back, which rules out assisted generation.
 
     def __init__(self, config: HchunkConfig) -> None:
@@ -63,6 +64,14 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         self.start_token = config.vocab_size - 1
         self.network = Network(ours.arm, self.start_token, ours.context, ours.context + 1)
         self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, output_loading_info: bool = False, **keys: Any) -> Any:
+        """As in transformers, but a missing weight is an error."""
+        model, report = super().from_pretrained(*arguments, output_loading_info=True, **keys)
+        if missing := sorted(report["missing_keys"]):
+            raise HchunkError(f"{model.name_or_path}: {len(missing)} of its weights are missing, as {missing[0]} is.")
+        return (model, report) if output_loading_info else model
 
     def _init_weights(self, module: torch.nn.Module) -> None:
         """Our layers draw their own."""
@@ -79,45 +88,44 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         cache: HchunkCache | None = None,
         past_key_values: HchunkCache | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
-        num_items_in_batch: Tensor | int | None = None,
+        logits_to_keep: int | Tensor = 0,
         **others: Any,
     ) -> CausalLMOutputWithPast:
         """The arguments are those of transformers' own models. Padding may lie anywhere.
 
         The loss is the mean cross-entropy. In training mode, its gradient also has that of the auxiliary losses.
         """
-        cache = cache or past_key_values
+        cache, body = cache or past_key_values, None
         self._check(input_ids, attention_mask, cache, others)
-        ids, length = torch.where(input_ids == self.start_token, START, input_ids), input_ids.shape[1]
-        real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask[:, -length:].bool()
-        body = None
+        ids = torch.where(input_ids == self.start_token, START, input_ids)
+        mask = torch.ones_like(ids) if attention_mask is None else attention_mask
+        real = mask[:, mask.shape[1] - ids.shape[1] :].bool()
+        _check_packing(ids, real, others.get("position_ids"))
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         with without_cudnn():
             if cache:
-                logits = torch.stack(
-                    [cache.advance(self.network, *step) for step in zip(ids.T, real.T, strict=True)], 1
-                )
+                columns = [cache.advance(self.network, *column) for column in zip(ids.T, real.T, strict=True)]
+                logits = torch.stack(columns or [cache.logits], 1)
             else:
                 cache = HchunkCache.of(self.network, ids, real) if use_cache and not self.training else None
-                if cache and logits_to_keep == 1 and labels is None:
+                if cache and labels is None and isinstance(logits_to_keep, int) and logits_to_keep == 1:
                     logits = cache.logits[:, None]
                 else:
                     rows = packed(ids, real)
                     body = self.network.body(rows.ids)
                     logits = self.network.logits(body.x, body.match).float()[rows.places]
-        loss = None
-        if labels is not None:
-            wanted = real[:, 1:] & real[:, :-1] & (labels[:, 1:] != self.start_token)
-            targets = torch.where(wanted, labels[:, 1:], IGNORED).flatten()
-            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
-            if body and self.training and torch.is_grad_enabled():
-                loss = loss + self._auxiliary_gradient(body) * (targets != IGNORED).sum() / len(body.x)
-            loss = loss / (
-                (targets != IGNORED).sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
-            )
-        logits = F.pad(logits[:, -logits_to_keep:], (0, 1), value=NEVER)
+        loss = None if labels is None else self._loss(logits, labels, real, body)
+        logits = F.pad(logits[:, kept], (0, 1), value=NEVER)
         output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
         return output.to_tuple() if others.get("return_dict") is False else output
+
+    def _loss(self, logits: Tensor, labels: Tensor, real: Tensor, body: Body | None) -> Tensor:
+        wanted = real[:, 1:] & real[:, :-1] & (labels[:, 1:] != self.start_token) & (labels[:, 1:] != IGNORED)
+        nats = F.cross_entropy(logits[:, :-1][wanted], labels[:, 1:][wanted], reduction="sum")
+        loss = nats / wanted.sum().clamp(min=1)
+        if body and self.training and torch.is_grad_enabled():
+            return loss + self._auxiliary_gradient(body) / len(body.x)
+        return loss
 
     def _auxiliary_gradient(self, body: Body) -> Tensor | float:
         """Zero, with the gradient of the losses that hold the routers to their rates. The routers note the batch."""
@@ -132,15 +140,17 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     def _check(self, ids: Tensor, mask: Tensor | None, cache: object, others: dict[str, Any]) -> None:
         if self.dtype != torch.float32:
             raise HchunkError("The weights must stay in float32. For bfloat16, use torch.autocast, or bf16 in Trainer.")
-        if ids.ndim != 2 or not ids.numel() or not 0 <= ids.min() <= ids.max() <= self.start_token:
+        if ids.ndim != 2 or not (ids.numel() or cache) or ((ids < 0) | (ids > self.start_token)).any():
             raise HchunkError(f"input_ids: should be [batch, length], with ids from 0 to {self.start_token}.")
         if mask is not None and (mask.ndim != 2 or len(mask) != len(ids) or mask.shape[1] < ids.shape[1]):
             raise HchunkError("attention_mask: should be [batch, length], with 1 for a token and 0 for padding.")
         if not isinstance(cache, HchunkCache | None):
             raise HchunkError(f"{CACHE}: should be one that this model returned, not a {type(cache).__name__}.")
-        for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
+        if cache and (size := cache.rows.size) != len(ids):
+            raise HchunkError(f"{CACHE}: has {size} rows, for a batch of {len(ids)}. Use its batch_repeat_interleave.")
+        for name in ("inputs_embeds", "shift_labels", "output_attentions", "output_hidden_states"):
             if others.get(name) is not None and others[name] is not False:
-                raise HchunkError(f"{name}: is not supported. For the vectors of chunks, use hchunk.Model.embed.")
+                raise HchunkError(f"{name}: is not supported.")
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, use_cache: bool | None = True, **kwargs: Any
@@ -148,7 +158,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         """Only the tokens that the cache has not read."""
         cache = kwargs.get(CACHE)
         length = input_ids.shape[1] if attention_mask is None else attention_mask.shape[1]
-        new = input_ids[:, cache.get_seq_length() - length :] if cache else input_ids
+        new = input_ids[:, input_ids.shape[1] - length + cache.get_seq_length() :] if cache else input_ids
         return {
             "input_ids": new,
             "attention_mask": attention_mask,
@@ -156,3 +166,9 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             "use_cache": use_cache,
             "logits_to_keep": 1,
         }
+
+
+def _check_packing(ids: Tensor, real: Tensor, position_ids: Tensor | None) -> None:
+    """Only a start token begins a new text in a row, so positions that begin one elsewhere would be ignored."""
+    if position_ids is not None and ((position_ids.diff() < 0) & real[:, :-1] & (real & (ids != START))[:, 1:]).any():
+        raise HchunkError("position_ids: a text that is packed behind another must begin with the start token.")

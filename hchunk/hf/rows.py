@@ -1,6 +1,6 @@
 """From transformers' padded rows to our packed sequences, and the cache that carries such rows on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -51,6 +51,13 @@ class HchunkCache:
         if len(starting := (real & (ids == START)).nonzero()[:, 0]):
             self.logits[starting] = network.prefill(ids[starting], self.rows.part(starting))
         return self.logits
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "HchunkCache":
+        """The tensors are copied. Their keys, which are the network's modules, must not be."""
+        return replace(self, rows=self.rows.copy(list(range(self.rows.size))), logits=self.logits.clone())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(self.rows.size, device=self.logits.device).repeat_interleave(repeats))
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length

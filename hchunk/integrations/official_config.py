@@ -16,6 +16,7 @@ from hchunk.files import read_plain_json
 from hchunk.kernels.convolution import TAPS
 
 CONTEXT = 8192  # bytes, as in the paper's training
+MAX_WINDOW = 8 * CONTEXT  # A wider one sees every position anyway.
 MLP_MULTIPLE = 128
 MAMBA_HEAD_WIDTH = 64
 # The paper's targets, which a checkpoint does not record. Only further training reads them.
@@ -63,13 +64,18 @@ class OfficialConfig(Section):
     def taps(self, level: int) -> int:
         return _at(self.ssm_cfg.d_conv, level)
 
+    def _window(self, level: int) -> int:
+        """The positions that attention sees, or 0 for all. The official count leaves out the position itself."""
+        window = _at(self.attn_cfg.window_size, level) + 1
+        return window if window <= MAX_WINDOW else 0
+
     def arm(self, name: str) -> ArmConfig:
         """`name` is the config's, for messages."""
         layout, stages = self.arch_layout, self.arch_layout.stages
         levels = [self._level(level, name) for level in range(stages + 1)]
         # Attention over a window has its own letters here.
         stacks = (
-            stack.translate(str.maketrans("Tt", "Ww")) if _at(self.attn_cfg.window_size, level) >= 0 else stack
+            stack.translate(str.maketrans("Tt", "Ww")) if self._window(level) else stack
             for stack, level in zip(layout.stacks, layout.levels, strict=True)
         )
         keys: dict[str, Any] = {key: [level[key] for level in levels] for key in levels[0]}
@@ -82,10 +88,10 @@ class OfficialConfig(Section):
     def _level(self, level: int, name: str) -> dict[str, Any]:
         """One level's values. The official ones of blocks that it lacks can be anything, so they are replaced."""
         letters, width = self.arch_layout.letters(level), self.d_model[level]
-        heads, turned, window = (_at(values, level) for _, values in self.attn_cfg)
+        heads, turned = _at(self.attn_cfg.num_heads, level), _at(self.attn_cfg.rotary_emb_dim, level)
         expansion = _at(self.ssm_cfg.expand, level)
         if "t" not in letters.lower():
-            heads, turned, window = max(1, width // 8), 4, -1
+            heads, turned = max(1, width // 8), 4
         elif not heads or turned % 2 or turned * heads > width:
             raise HchunkError(
                 f"{name}: attn_cfg: at width {width}, {heads} heads cannot each have a rotary_emb_dim of {turned}."
@@ -98,7 +104,7 @@ class OfficialConfig(Section):
             "width": width,
             "heads": heads,
             "mlp_width": max(1, -(-self.d_intermediate[level] // MLP_MULTIPLE)) * MLP_MULTIPLE,
-            "attention_window": window + 1 or CONTEXT,  # The official count leaves out the position itself.
+            "attention_window": self._window(level) or CONTEXT,
             "rotary_share": turned * heads / width,
             "state_size": _at(self.ssm_cfg.d_state, level),
             "expansion": expansion,

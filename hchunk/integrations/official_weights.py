@@ -49,6 +49,8 @@ def _why_unreadable(path: Path, error: Exception) -> str:
             f"holds {refused[1]}, which is more than tensors, and loading it could run code. "
             "If you trust the file, load it yourself, and save just its tensors."
         )
+    if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+        return "has a pickle that weights_only=True refuses. Save it again, with torch.save's default pickle_protocol."
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             return 'is a Git LFS pointer, not the file itself. Run "git lfs pull".'
@@ -70,6 +72,7 @@ class _Translation:
     def __init__(self, theirs: dict[str, Tensor], config: OfficialConfig) -> None:
         self.theirs, self.config = theirs, config
         self.found: dict[int, Tensor] = {}  # by the identity of our tensor
+        self.addresses: set[int] = set()
         self.missing: list[str] = []
 
     def network(self, network: Network) -> None:
@@ -139,7 +142,10 @@ class _Translation:
             self.put(tensor, part)
 
     def put(self, ours: Tensor, value: Tensor) -> None:
-        self.found[id(ours)] = value.contiguous()
+        """A file may hold one tensor under two names, and safetensors takes each just once."""
+        value = value.contiguous()
+        self.found[id(ours)] = value.clone() if value.data_ptr() in self.addresses else value
+        self.addresses.add(value.data_ptr())
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (tensor := self.theirs.pop(name, None)) is None:

@@ -229,3 +229,8 @@ def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix:
         raise HchunkError(f"{path}: does not fit config.json and tokenizer.json ({cause}).") from error
     model.network.to(device)
     return model
+
+
+def has_stored_weights(model: LanguageModel, folder: Path) -> bool:
+    ours, stored = model.network.state_dict(), load_model(folder, torch.device("cpu")).network.state_dict()
+    return ours.keys() == stored.keys() and all(torch.equal(ours[name].cpu(), stored[name]) for name in ours)

@@ -39,10 +39,10 @@ def resolve_start(arm: ArmConfig) -> ArmConfig:
     ours, theirs = _shape(arm), _shape(earlier.arm)
     differing = [f"{key} {value}" for key, value in theirs.items() if ours.get(key) != value]
     if differing := differing or list(_differing_blocks(arm, earlier.arm)):
-        raise HchunkError(
-            f"the arm needs the shape of {folder}, which has {', '.join(differing)}. "
-            "An arm with no layout takes that shape by itself."
-        )
+        hint = "An arm with no layout takes that shape by itself."
+        if arm.recipe == "paper" and earlier.arm.qk_norm:
+            hint += " What the recipe paper was before model format 6 is now the recipe plain."
+        raise HchunkError(f"the arm needs the shape of {folder}, which has {', '.join(differing)}. {hint}")
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         new, old = (
             {key: weight.shape for key, weight in _carried(build_stage(own)).items()} for own in (arm, earlier.arm)

@@ -1,14 +1,16 @@
 """What a plan must warn of."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.config.recipes import RECIPES
+from hchunk.errors import HchunkError
 from hchunk.evaluation.warnings import about_aids, about_encoding, about_parameters, are_matched
 from hchunk.model.chunkers import config_keys
 from hchunk.model.chunkers.router import Router
-from hchunk.model.folder import read_model_config
+from hchunk.model.folder import read_origin
 from hchunk.training.arm import ArmPlan
 
 MISMATCH_TOLERANCE = 0.25
@@ -43,11 +45,7 @@ def about_arms(arms: list[ArmPlan]) -> list[str]:
     warnings += about_aids(configs)
     if any(arm.tokenizer for arm in configs.values()):
         warnings += about_encoding("training", corpus.sample)
-    warnings += [
-        f"{name}: the model that it starts from had another training text, which was not searched for held-out text."
-        for name, arm in configs.items()
-        if arm.start_from and _training_hash(arm.start_from.model) != corpus.train.hash
-    ]
+    warnings += about_starts(configs, corpus.train.hash)
     return warnings + [
         f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
         for name, arm in configs.items()
@@ -55,6 +53,16 @@ def about_arms(arms: list[ArmPlan]) -> list[str]:
     ]
 
 
-def _training_hash(model: str) -> str | None:
-    origin = read_model_config(Path(model)).origin
-    return origin.train_hash if origin else None
+def about_starts(arms: dict[str, ArmConfig], train_hash: str) -> list[str]:
+    """Only an arm's own training text, whose hash is given, is searched for the scored text."""
+    return [
+        f"{name}: the model that it starts from had another training text, which was not searched for held-out text."
+        for name, arm in arms.items()
+        if arm.start_from and _training_hash(Path(arm.start_from.model)) != train_hash
+    ]
+
+
+def _training_hash(model: Path) -> str | None:
+    with suppress(HchunkError):  # It was converted, or it is gone.
+        return read_origin(model).train_hash
+    return None

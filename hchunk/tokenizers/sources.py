@@ -72,8 +72,7 @@ def reads_bytes(source: str) -> bool:
 
 def open_tokenizer(source: str) -> Subwords:
     if reads_bytes(source):
-        raise HchunkError(
-            f"{source}: this model reads bytes, so it has no tokens. For the tokenizer that it is compared with, "
-            f"name {Path(source, FILE)}."
-        )
+        file = Path(source, FILE)
+        hint = f" For the tokenizer that it is compared with, name {file}." * file.expanduser().exists()
+        raise HchunkError(f"{source}: this model reads bytes, so it has no tokens.{hint}")
     return load_tokenizer(locate(source))

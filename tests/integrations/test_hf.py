@@ -106,6 +106,17 @@ def test_generate_reads_each_token_once_and_gives_what_it_would_with_no_cache(mo
     assert torch.equal(model.generate(**batch, **keys)[:, -6:], torch.stack(alone))
 
 
+def test_a_prompts_cache_can_be_copied_and_given_to_generate(model, tokenizer):
+    from hchunk.hf.model import CACHE
+
+    prompt, longer = (tokenizer(text, return_tensors="pt") for text in ("the", "the end"))
+    cache = model(**prompt, use_cache=True)[CACHE]
+    for batch, beams in [(prompt, 1), (longer, 1), (longer, 2)]:
+        (own := copy.deepcopy(cache)).batch_repeat_interleave(beams)
+        keys = {**batch, "max_new_tokens": 4, "num_beams": beams}
+        assert torch.equal(model.generate(**keys, **{CACHE: own}), model.generate(**keys))
+
+
 def test_a_pipeline_writes_our_greedy_text(transformers, folder, ours, tokenizer):
     generate = transformers.pipeline("text-generation", folder / "theirs", device="cpu")
     ids = ours._inner.tokenizer.encode([b"the"])[0]
@@ -118,11 +129,13 @@ def test_a_pipeline_writes_our_greedy_text(transformers, folder, ours, tokenizer
 def test_trainer_lowers_the_loss_and_the_result_converts_back(transformers, model, tokenizer, ours, tmp_path):
     texts, model = [prose(seed, 6 + seed) for seed in range(8)], copy.deepcopy(model)
     keys = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    padded = (tokenizer(text, padding="max_length") for text in texts)
+    rows = [{**row, "labels": row.input_ids} for row in padded]  # As many tutorials do, padding and all.
     trainer = transformers.Trainer(
         model,
         transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, logging_steps=1, **keys),
-        data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-        train_dataset=(rows := [tokenizer(text) for text in texts]),
+        data_collator=transformers.default_data_collator,
+        train_dataset=rows,
         processing_class=tokenizer,
     )
     trainer.train()
@@ -156,6 +169,7 @@ def test_what_the_model_cannot_do_is_refused(transformers, folder, model):
         ({"input_ids": ids + 1}, "input_ids"),
         ({"input_ids": ids, "past_key_values": transformers.DynamicCache()}, "one that this model returned"),
         ({"input_ids": ids, "output_hidden_states": True}, "output_hidden_states"),
+        ({"input_ids": torch.tensor([[97, 98, 97]]), "position_ids": torch.tensor([[0, 1, 0]])}, "position_ids"),
     ]:
         with pytest.raises(HchunkError, match=message):
             model(**keys)
@@ -163,6 +177,9 @@ def test_what_the_model_cannot_do_is_refused(transformers, folder, model):
         copy.deepcopy(model).bfloat16()(ids)
     halved = transformers.AutoModelForCausalLM.from_pretrained(folder / "theirs", dtype=torch.bfloat16)
     assert torch.equal(halved(ids).logits, model(ids).logits)
+    model.save_pretrained(folder / "cut", state_dict=dict(list(model.state_dict().items())[1:]))
+    with pytest.raises(HchunkError, match="1 of its weights are missing"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder / "cut")
     with pytest.raises(HchunkError, match="hchunk convert"):
         hchunk.load(folder / "theirs")
 

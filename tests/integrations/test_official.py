@@ -116,6 +116,9 @@ def test_a_converted_model_is_fine_tuned_and_its_cost_is_not_made_up(converted, 
     settings = (config.training_of(config.arms["tuned"]) for config in (stored, untouched))
     assert [(own.optimizer, own.adamw_lr) for own in settings] == [("adamw", 0.003), ("adamw", 1e-4)]
     assert results.arms["tuned"].bits_per_byte < hchunk.load(converted).score(texts[0]).bits_per_byte - 1
+    for keys, optimizer in [([], "adamw"), (["training.muon_lr=0.001"], "muon")]:
+        again = read_config("finetune", [f"start_from={tmp_path / 'run/tuned'}", "data.train=a", *keys])
+        assert again.training_of(again.arms["tuned"]).optimizer == optimizer
     assert results.arms["tuned"].earlier_flops is None
     assert any("which took an unknown number of FLOPs" in warning for warning in results.warnings)
 
@@ -134,6 +137,15 @@ def test_a_file_a_config_and_a_name_on_the_hub_give_the_same_model(converted, hu
         assert cli("convert", source, "--config", config, "--out", number).exit_code == 0
         for file in ("config.json", "model.safetensors"):
             assert (tmp_path / str(number) / file).read_bytes() == (converted / file).read_bytes()
+
+
+def test_tensors_that_share_their_memory_and_a_window_without_end_convert(tmp_path):
+    config = config_of(["m1", ["T1"], "m1"], [32, 32], window=10**6)
+    weights = write_checkpoint(tmp_path, config)
+    weights |= {name: weights[name.replace("decoder", "encoder")] for name in weights}
+    torch.save(weights, tmp_path / "model.pt")
+    bits = hchunk.load(hchunk.convert(tmp_path, out=tmp_path / "out")).score(TEXT).bits
+    assert_allclose(bits, Loop(config, weights).bits(TEXT), rtol=0, atol=2e-4)
 
 
 class RunsCode:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from hchunk.data.cache import holds_texts
 from hchunk.data.formats.base import Input, Part
 from hchunk.data.formats.columns import read_arrow, read_parquet
 from hchunk.data.formats.fasta import read_fasta
@@ -37,7 +38,7 @@ CONTAINERS = re.compile(r"\.(zip|tar|tgz|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)"
 
 
 def format_of(file: File, asked: str) -> str:
-    if asked != "auto":
+    if asked != "auto" and not holds_texts(file.path):
         return asked
     suffix, _ = suffixes(file)
     if CONTAINERS.fullmatch(suffix):
