@@ -122,10 +122,10 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout_and_imports_no_extra(c
     )
     assert shipped >= written
     script = (
-        "import sys, hchunk; from hchunk import *; plan('quickstart', sys.argv[2:]); train(sys.argv[1], out='run'); "
-        "hchunk.nn.Chunker; print(hchunk.__file__); print(*sys.modules)"
+        "import sys, hchunk; from hchunk import *; plan('quickstart', sys.argv[2:], timed=False); "
+        "train(sys.argv[1], {'flops': 3e8}, out='run'); hchunk.nn.Chunker; print(hchunk.__file__); print(*sys.modules)"
     )
-    quick = [f"arms.{name}.tokenizer.max_bytes=1e6" for name in ("bpe", "unigram")]
+    quick = [f"data.train={config.parent / 'corpus.jsonl'}", "arms.unigram=null"]
     file, modules = python("-c", script, config, *quick, cwd=site).stdout.splitlines()
     assert file.startswith(str(site))
     assert not {"transformers", "lm_eval", "kernels"} & set(modules.split())

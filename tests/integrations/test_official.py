@@ -107,7 +107,7 @@ def test_the_commands_take_a_converted_model(converted, run, tmp_path):
 @pytest.mark.usefixtures("no_plots")
 def test_a_converted_model_is_fine_tuned_and_its_cost_is_not_made_up(converted, tmp_path):
     texts = [prose(seed, 30) for seed in range(40)]
-    keys = {"start_from": converted, "flops": 4e9, "context": 64, "training.batch_size": 2, "curve.points": 1}
+    keys = {"start_from": converted, "flops": 1.5e9, "context": 64, "training.batch_size": 2, "curve.points": 1}
     results = hchunk.train("finetune", keys | {"training.adamw_lr": 0.003}, data=texts, out=tmp_path / "run")
     stored, untouched = (
         read_config(tmp_path / "run/config.yaml"),

@@ -20,12 +20,12 @@ POOLING = ["select", "mean", "max"]
 
 
 def arms():
-    """With several stages, `make test` gives each block, depth and chunker one way of pooling, in turn."""
+    """`make test` gives each block, depth and chunker one way of pooling, in turn."""
     for turn, block in enumerate(BLOCKS):
         yield pytest.param(arm_keys(block, 0), id=f"{block}-0")
         for stages, (number, chunker), pooling in itertools.product([1, 2, 3], enumerate(CHUNKERS), POOLING):
             if stages == 1 or chunker != "entropy":
-                quick = stages == 1 or pooling == POOLING[(turn + stages + number) % 3]
+                quick = pooling == POOLING[(turn + stages + number) % 3]
                 keys, name = arm_keys(block, stages, chunker, pooling), f"{block}-{stages}-{chunker}-{pooling}"
                 yield pytest.param(keys, id=name, marks=[] if quick else [pytest.mark.slow])
     yield pytest.param(arm_keys("m", 2, recipe="paper"), id="paper")

@@ -97,7 +97,7 @@ def dna(chance):
     ("kind", "text", "steps"),
     [
         ("learned", runs, 200),
-        ("learned", han, 200),
+        pytest.param("learned", han, 200, marks=pytest.mark.slow),
         *(pytest.param(*case, 400, marks=pytest.mark.slow) for case in [("learned", dna), ("entropy", han)]),
     ],
 )

@@ -215,7 +215,7 @@ def test_on_a_gpu_the_fast_paths_loss_curve_matches_the_reference_paths(arm, mon
     [
         # The hashes, four kinds of block, a norm of each width, two regions of each stage, and the loss.
         (MIXED | {"layout": ["C2", ["m1", ["T3"], "W1"], "C1"], "chunker": CONTROLLED["chunker"]}, 12),
-        (ARMS["entropy"], 8),
+        pytest.param(ARMS["entropy"], 8, marks=pytest.mark.slow),
     ],
     ids=["learned", "entropy"],
 )
