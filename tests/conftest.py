@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(items):
         items.remove(first_user)
         items.insert((len(items) + 1) // 2, first_user)
     for item in items:
-        if item.path.name == "test_compiled.py" or item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+        if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))  # A test's own mark comes first, and so still holds.
 
 

@@ -74,7 +74,10 @@ def typed(shapes, half):
 @pytest.mark.parametrize(
     ("name", "shape", "device", "dtype", "tolerance"),
     [
-        pytest.param(name, *row.values, marks=row.marks)
+        # "biased" runs all of the code of "silu", and more.
+        pytest.param(
+            name, *row.values, marks=[*row.marks, *[pytest.mark.slow] * (name == "silu" and "cpu" in row.values)]
+        )
         for name in OPERATIONS
         for row in typed(shapes_for(name), "sequences of length 1")
     ],

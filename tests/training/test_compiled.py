@@ -1,4 +1,4 @@
-"""Under the real compiler, against the eager path. `make test-slow` adds every block, chunker and strategy."""
+"""Under the real compiler, against the eager path. A cold compile takes minutes, so `make test-slow` runs these."""
 
 import json
 import subprocess
@@ -17,7 +17,7 @@ from hchunk.training.trainer import Trainer
 from tests.kernels.test_cpp import needs_cpp
 from tests.runs.test_resume import assert_same_run, before_step, crash
 
-pytestmark = [needs_cpp, pytest.mark.usefixtures("no_plots")]
+pytestmark = [needs_cpp, pytest.mark.slow, pytest.mark.usefixtures("no_plots")]
 
 # One width and one kind of block, so that the arms share most of their code.
 BOTH_ARMS = [
@@ -94,7 +94,6 @@ ARMS |= {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision"), [*((name, "float32") for name in ARMS), *((f"block {kind}", "bfloat16") for kind in BLOCKS)]
 )
@@ -108,7 +107,6 @@ def test_every_kind_of_arm_passes_its_check_compiles_once_and_trains_as_on_the_e
     assert_same_curves(tmp_path / "run", tmp_path / "eager", 0.003 if precision == "float32" else 0.03)
 
 
-@pytest.mark.slow
 def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, monkeypatch):
     keys = [*BOTH_ARMS, "compile=true", "precision=bfloat16", "training.batch_size=64", "flops=4e9"]
     keys.append(hnet("[C1, [T1], C1]", more="recipe: tiny, "))
@@ -125,7 +123,6 @@ def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(conf
     assert_same_run(tmp_path / "resumed", tmp_path / "run")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_compiled_processes_train_as_one_eager_process_does(strategy, config, tmp_path):
     every_block = hnet("[C1, [T1m1], W1]", more="recipe: tiny, ").replace("ngrams: [2]", "ngrams: [2, 3]")
