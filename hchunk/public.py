@@ -97,7 +97,7 @@ def _items(values: Any, hint: Any, name: str) -> Any:
         return _WRONG
     if bytes in kinds and (isinstance(values, Mapping) or hasattr(values, "columns")):
         raise ArgumentError(f'{name} is a {type(values).__name__}, whose keys are no texts. Pick one, as in ["text"].')
-    return [_checked(value, hint, f"{name}[{number}]") for number, value in enumerate(values)]
+    return [item if type(item) in kinds else _checked(item, hint, f"{name}[{at}]") for at, item in enumerate(values)]
 
 
 def _described(hint: Any) -> str:

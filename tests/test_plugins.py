@@ -475,6 +475,7 @@ hchunk.sweep(sys.argv[1], sys.argv[3:], out=sys.argv[2])
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_carries_a_class_from_an_unguarded_script_to_its_workers(config, tmp_path):
     arguments = [sys.executable, "-c", SCRIPT, config, tmp_path / "sweep", *ONE_ARM, "arms.hnet.chunker.kind=gate"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -118,3 +118,10 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "hchunk.harness", raising=False)
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)
     assert "pip install 'hchunk[harness]'" in cli("harness", STORED / "hnet", "--tasks", "read").stderr
+
+
+def test_the_harness_takes_a_converted_official_model(tasks):
+    model = STORED.with_name("format-6-converted") / "official"
+    done = cli("harness", model, "--device", "cpu", "--include_path", tasks, "--tasks", "choose,read,write")
+    scored = hchunk.evaluate(model, tasks / "documents.jsonl").arms["official"].bits_per_byte
+    assert (done.exit_code, f"{scored:.4f}" in done.stdout) == (0, True), done.stderr

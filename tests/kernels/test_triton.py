@@ -122,7 +122,13 @@ def test_the_scan_matches_its_reference_at_training_sizes(shape, dtype, toleranc
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["route", "select", "max", "spread", "convolve", "scan"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "convolve",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("route", "select", "max", "spread", "scan")),
+    ],
+)
 def test_operators_pass_opcheck(name, device, monkeypatch):
     shorten_strips(monkeypatch, 2, halo=True)
     torch.manual_seed(0)
