@@ -13,6 +13,8 @@ from hchunk.version import __version__ as __version__
 if TYPE_CHECKING:
     from hchunk.bench.suite import benchmark as benchmark
     from hchunk.comparison.evaluate import evaluate as evaluate
+    from hchunk.data.pruning import list_cache as list_cache
+    from hchunk.data.pruning import prune_cache as prune_cache
     from hchunk.evaluation.score import Score as Score
     from hchunk.integrations.conversion import convert as convert
     from hchunk.loading import Model as Model
@@ -44,10 +46,12 @@ _MODULES = {
     "evaluate": "comparison.evaluate",
     "export_boundaries": "loading",
     "inspect_tokenizers": "vocabulary.inspection",
+    "list_cache": "data.pruning",
     "load": "loading",
     "load_tokenizer": "vocabulary.tokenizer",
     "plan": "runs.summary",
     "prepare": "runs.summary",
+    "prune_cache": "data.pruning",
     "register": "registry",
     "study": "sweeps.study",
     "sweep": "sweeps.sweep",

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from hchunk.cli import bench, boundaries, check, convert, evaluate, generate, harness, runs, sweeps, tokenizers
+from hchunk.cli import bench, boundaries, cache, check, convert, evaluate, generate, harness, runs, sweeps, tokenizers
 
 
 class _Command(TyperCommand):
@@ -32,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, sweeps, check, bench, evaluate, boundaries, generate, convert, harness, tokenizers):
+for module in (runs, sweeps, check, bench, evaluate, boundaries, generate, convert, harness, cache, tokenizers):
     for command in module.app.registered_commands:
         command.cls = _Command
     app.add_typer(module.app, name="tokenizer" if module is tokenizers else None)

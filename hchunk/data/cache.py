@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import logging
+import math
 import os
 import re
 import shutil
@@ -14,25 +15,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from filelock import FileLock, Timeout
-
+from hchunk.data.claims import claim
+from hchunk.data.manifest import MANIFEST, checked_facts, write_manifest
+from hchunk.data.manifest import Facts as Facts
 from hchunk.errors import HchunkError
+from hchunk.locks import Lock
 from hchunk.version import __version__
 
 log = logging.getLogger("hchunk")
 
 VARIABLE = "HCHUNK_CACHE"
-LAYOUT = 2  # Raise it when the same inputs come to give another entry.
-MANIFEST = "manifest.json"
+LAYOUT = 3  # Raise it when the same inputs come to give another entry.
 
-Facts = dict[str, Any]
 Kind = Literal[
     "texts", "text", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check", "timing"
 ]
 # The names of what hchunk puts in the cache's folder, which may also hold the user's own files.
-ENTRY = re.compile(rf"({'|'.join(get_args(Kind))})-[0-9a-f]{{32}}(\.lock|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?")
+ENTRY = re.compile(
+    rf"({'|'.join(get_args(Kind))}|claims)-[0-9a-f]{{32}}(\.lock(\.lease)?|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?"
+)
 
 
 def holds_texts(path: str) -> bool:
@@ -80,24 +83,28 @@ class Cache:
         with tempfile.TemporaryDirectory(prefix="hchunk-", ignore_cleanup_errors=True) as folder:
             yield cls(Path(folder))
 
-    def find(self, kind: Kind, inputs: object) -> Entry | None:
-        """The entry, or None if it is missing or one of its files has been deleted or cut short."""
-        folder = self._folder(kind, inputs)
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-            return Entry(folder, manifest["facts"]) if whole else None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+    def claim(self, name: str) -> Path:
+        """The path of an entry, which is not pruned for as long as this process lives."""
+        if self.root == cache_folder():
+            claim(self.root, name.partition(".")[0])
+        return self.root / name
 
-    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Facts]) -> Entry:
-        """Find the entry, or have `build` fill an empty folder with it. `inputs` is all that it depends on, as JSON."""
+    def find(self, kind: Kind, inputs: object) -> Entry | None:
+        """The entry, or None if it is missing or one of its files has been deleted or changed."""
+        folder = self.claim(self._folder(kind, inputs).name)
+        return None if (facts := checked_facts(folder)) is None else Entry(folder, facts)
+
+    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Facts], label: str = "") -> Entry:
+        """Find the entry, or have `build` fill an empty folder with it.
+
+        `inputs` is all that it depends on, as JSON. `label` stands beside it when the cache is listed.
+        """
         while not (entry := self.find(kind, inputs)):
             folder = self._folder(kind, inputs)
             try:
-                with _locked(folder.with_suffix(".lock"), kind):
+                with _lock(folder.with_suffix(".lock"), kind):
                     if not self.find(kind, inputs):
-                        _build(folder, build)
+                        _build(folder, build, label)
             except OSError as error:
                 raise HchunkError(
                     f"{self.root}: the cache cannot be written ({error}). "
@@ -120,32 +127,24 @@ def _temporary_root(root: Path) -> Path:
     return Path(folder)
 
 
-@contextmanager
-def _locked(path: Path, kind: Kind) -> Iterator[None]:
-    """The system frees the lock of a process that is killed."""
-    lock = FileLock(path)
-    try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
+def _lock(path: Path, kind: Kind) -> Lock:
+    if not (lock := Lock.take(path)):
         log.info("Waiting for another process, which is preparing the same %s", kind)
-        held = lock.acquire()
-    with held:
-        yield
+        lock = Lock.take(path, math.inf)
+    assert lock
+    return lock
 
 
-def _build(folder: Path, build: Callable[[Path], Facts]) -> None:
+def _build(folder: Path, build: Callable[[Path], Facts], label: str) -> None:
+    if (folder / MANIFEST).exists():
+        log.warning("%s in the cache is damaged, so it is made again.", folder)
     for stale in (folder, *folder.parent.glob(f"{folder.name}.*.partial")):
         shutil.rmtree(stale, ignore_errors=True)
     # A name of its own, since a killed builder's workers may write for a moment longer.
     scratch = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
     scratch.mkdir()
     try:
-        facts = build(scratch)
-        sizes = {str(file.relative_to(scratch)): file.stat().st_size for file in scratch.rglob("*") if file.is_file()}
-        (scratch / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
-        for name in (*sizes, MANIFEST):  # Else a machine that loses power could keep the name and not the bytes.
-            with (scratch / name).open("rb+") as stream:
-                os.fsync(stream.fileno())
+        write_manifest(scratch, build(scratch), label)
         scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

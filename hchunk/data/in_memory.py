@@ -3,6 +3,7 @@
 They are written to the cache, under their own hash. So a run can be resumed, scored again and swept, as with a file.
 """
 
+import filecmp
 import hashlib
 import json
 import math
@@ -12,7 +13,6 @@ import reprlib
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from hchunk.config.data import Reading, Source
@@ -79,9 +79,9 @@ def _stored(items: Iterable[Any], how: Reading, name: str) -> str:
 
     fields = [(how.field, pyarrow.large_binary()), ("id", pyarrow.string())]
     schema = pyarrow.schema(fields + [(how.group, pyarrow.string())] * (how.group not in (None, "id", how.field)))
-    root, digest, size = Cache.shared().root, hashlib.sha256(json.dumps(schema.names).encode()), 0
-    with tempfile.TemporaryDirectory(dir=root, prefix=".texts-") as scratch:
-        with pyarrow.ipc.new_file(file := os.path.join(scratch, "texts"), schema) as writer:
+    cache, digest, size = Cache.shared(), hashlib.sha256(json.dumps(schema.names).encode()), 0
+    with tempfile.TemporaryDirectory(dir=cache.root, prefix=".texts-") as scratch:
+        with open(file := os.path.join(scratch, "texts"), "wb") as sink, pyarrow.ipc.new_file(sink, schema) as writer:
             for rows in batched(_rows(items, how, name), BATCH_BYTES, lambda row: 100 + len(row[0])):
                 for text, *labels in rows:
                     digest.update(json.dumps([len(text), *labels]).encode() + text)
@@ -90,8 +90,8 @@ def _stored(items: Iterable[Any], how: Reading, name: str) -> str:
         if not size:
             raise HchunkError(f"{name}: holds no text. An iterator is empty once it has been read.")
         # The other entries go by this file's time, so one that is there stays.
-        path = Path(root, f"texts-{digest.hexdigest()[:32]}.arrow")
-        if not (path.exists() and path.stat().st_size == os.stat(file).st_size):
+        path = cache.claim(f"texts-{digest.hexdigest()[:32]}.arrow")
+        if not (path.exists() and filecmp.cmp(path, file, shallow=False)):
             os.replace(file, path)
     return str(path)
 

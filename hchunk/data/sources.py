@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 
 from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
 from hchunk.data import hub
-from hchunk.data.cache import ENTRY, cache_folder, holds_texts
+from hchunk.data.cache import ENTRY, Cache, cache_folder, holds_texts
 from hchunk.data.exclusion import exclude_patterns, matching
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
@@ -126,6 +126,7 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     if is_stdin(source.path):
         return None, [File(STDIN, STDIN)]
     if holds_texts(source.path):
+        Cache(Path(source.path).parent).claim(os.path.basename(source.path))
         if not os.path.isfile(source.path):
             raise HchunkError(f"{source.path}: held texts from Python, and has left the cache. Pass them again.")
         return None, [File(source.path, os.path.basename(source.path))]

@@ -80,7 +80,8 @@ def read_store(
     inputs = list(map(_inputs, listings, stamps))
     if if_quick and not cache.find("text", inputs) and not all(map(_is_quick, stamps)):
         raise HchunkError("It is large, and not in the cache: run hchunk prepare on the run's config.yaml.")
-    entry = cache.get("text", inputs, partial(_build, listings, stamps, lenient, needs_group))
+    build = partial(_build, listings, stamps, lenient, needs_group)
+    entry = cache.get("text", inputs, build, ", ".join(source.path for source in sources))
     warnings = []
     for listing, cached in zip(listings, entry.facts["notes"], strict=True):
         listing.stats.merge(ReadStats(**cached))

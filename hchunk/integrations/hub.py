@@ -3,20 +3,19 @@
 import glob
 import logging
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike, read_json, read_plain_json
+from hchunk.hub import address, cause, patiently
 from hchunk.model.devices import pick_device
 from hchunk.model.folder import LanguageModel, arms_in, is_convertible, is_model, load_model
-from hchunk.tokenizers.sources import local
 
 log = logging.getLogger("hchunk")
 
-_NAME = re.compile(r"(?P<name>[^@:]+)(@(?P<revision>\w[\w./-]*))?(:(?P<folder>\w[\w.-]*(/\w[\w.-]*)*)/?)?")
 _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "history.jsonl")
 
 
@@ -33,13 +32,8 @@ class Repository:
 
     @classmethod
     def named(cls, source: str) -> "Repository | None":
-        """Parse a name on the Hub, or return None for a local path.
-
-        A source is a path if it exists, if its first part exists, or if it has three parts or more.
-        """
-        if os.path.lexists(source) or not (parts := _NAME.fullmatch(source)) or local(parts["name"]) is not None:
-            return None
-        return cls(source, parts["name"], parts["revision"], parts["folder"] or "")
+        """Parse a name on the Hub, or return None for a local path."""
+        return cls(source, *found) if (found := address(source)) else None
 
     def fetch(self, patterns: Iterable[str]) -> Path:
         """Download the files of `folder` that match the patterns, and return the folder's local copy."""
@@ -48,28 +42,27 @@ class Repository:
         if self.commit is None:
             try:  # The download itself would wait for an answer without limit.
                 timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-                huggingface_hub.model_info(self.name, revision=self.revision, timeout=timeout)
+                ask = partial(huggingface_hub.model_info, self.name, revision=self.revision, timeout=timeout)
+                patiently(ask, self.source)
             except Exception as error:  # The Hub's client also lets its HTTP library's errors through.
-                self._unreachable = _cause(error)
+                self._unreachable = cause(error)
+        download = partial(
+            huggingface_hub.snapshot_download,
+            self.name,
+            revision=self.commit or self.revision,
+            allow_patterns=[f"{self.folder}/{pattern}".lstrip("/") for pattern in patterns],
+            local_files_only=self._unreachable is not None,
+        )
         try:
-            snapshot = huggingface_hub.snapshot_download(
-                self.name,
-                revision=self.commit or self.revision,
-                allow_patterns=[f"{self.folder}/{pattern}".lstrip("/") for pattern in patterns],
-                local_files_only=self._unreachable is not None,
-            )
+            snapshot = patiently(download, self.source)
         except Exception as error:
-            cause = self._unreachable or _cause(error)
-            raise HchunkError(f"{self.source}: no such folder, and the Hub did not give it ({cause}).") from error
+            why = self._unreachable or cause(error)
+            raise HchunkError(f"{self.source}: no such folder, and the Hub did not give it ({why}).") from error
         if self.commit is None:
             self.commit = Path(snapshot).name
             cached = f", from the cache ({self._unreachable})" if self._unreachable else ""
             log.info("%s is the Hub's commit %s%s", self.source, self.commit, cached)
         return Path(snapshot, self.folder)
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
 
 
 def hub_models(source: str, *, only_one: bool = False) -> dict[str, Path] | None:

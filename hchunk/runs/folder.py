@@ -6,13 +6,12 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from hchunk.config import Config
 from hchunk.config.loading import read_config, to_yaml, validate
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import EFFORT
 from hchunk.files import check_output_folder, is_ours, read_json, write_json, write_text
+from hchunk.locks import Lock
 from hchunk.model.folder import is_model
 from hchunk.model.parts import literals
 from hchunk.runs.planning import Plan
@@ -67,10 +66,9 @@ def is_finished(out: Path) -> bool:
 def locked(out: Path, otherwise: str, patience: float = 0) -> AbstractContextManager[object]:
     """Make the folder, and lock it. `patience` is the seconds to wait for whoever has the lock."""
     out.mkdir(parents=True, exist_ok=True)
-    try:
-        return FileLock(out / ".lock").acquire(timeout=patience)
-    except Timeout:
-        raise HchunkError(f"{out}: {otherwise}") from None
+    if not (lock := Lock.take(out / ".lock", patience)):
+        raise HchunkError(f"{out}: {otherwise}")
+    return lock
 
 
 @contextmanager

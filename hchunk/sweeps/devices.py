@@ -4,12 +4,11 @@ import logging
 import os
 import subprocess
 import time
-from contextlib import suppress
 
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
 
 from hchunk.data.cache import Cache
+from hchunk.locks import Lock
 from hchunk.model.devices import nvidia_smi, pick_device
 
 log = logging.getLogger("hchunk")
@@ -34,7 +33,7 @@ class Devices:
             self._uuids = {f"cuda:{number}": str(gpu.uuid) for number, gpu in enumerate(found)}
             self._slots = list(self._uuids)
         self.most = min(jobs or len(self._slots), len(self._slots))
-        self._taken: dict[str, BaseFileLock | None] = {}
+        self._taken: dict[str, Lock | None] = {}
         self._next_look, self._warned = 0.0, set[str]()
 
     def take(self) -> str | None:
@@ -47,9 +46,7 @@ class Devices:
         busy = self._busy()
         for slot in (slot for slot in left if self._uuids[slot] not in busy):
             # A run takes seconds to show on its GPU, in which another sweep would take it too.
-            lock = FileLock(Cache.shared().root / f"gpu-{self._uuids[slot]}.lock")
-            with suppress(Timeout):
-                lock.acquire(blocking=False)
+            if lock := Lock.take(Cache.shared().root / f"gpu-{self._uuids[slot]}.lock"):
                 self._taken[slot] = lock
                 return slot
         self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS

@@ -1,11 +1,13 @@
 """Loads a tokenizer.json from a file, a folder or the Hugging Face Hub. No code from any of them is run."""
 
-import re
+import posixpath
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import tokenizers
 
+from hchunk import hub
 from hchunk.config.tokenizer import MAX_VOCABULARY
 from hchunk.errors import HchunkError
 from hchunk.files import read_json
@@ -14,33 +16,41 @@ from hchunk.tokenizers.prefix import unconditional
 from hchunk.tokenizers.subwords import Subwords
 
 FILE = "tokenizer.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)", re.ASCII)
 
 
 def local(source: str) -> Path | None:
     """The path that a source stands for, or None for a name on the Hub."""
-    path = Path(source).expanduser()
-    return None if _HUB_NAME.fullmatch(source) and not Path(path.parts[0]).exists() else path
+    return None if hub.address(source) else Path(source).expanduser()
 
 
 def locate(source: str) -> Path:
-    if (path := local(source)) is not None:
-        if not (path / FILE).exists() and (arms := sorted(path.glob(f"*/{FILE}"))):
-            raise HchunkError(f"{source}: has no {FILE}. Name one of: {', '.join(str(arm.parent) for arm in arms)}.")
-        return path / FILE if path.is_dir() else path
+    if found := hub.address(source):
+        return _fetch(source, found)
+    path = Path(source).expanduser()
+    if not (path / FILE).exists() and (arms := sorted(path.glob(f"*/{FILE}"))):
+        raise HchunkError(f"{source}: has no {FILE}. Name one of: {', '.join(str(arm.parent) for arm in arms)}.")
+    return path / FILE if path.is_dir() else path
+
+
+def _fetch(source: str, found: hub.Address) -> Path:
     from huggingface_hub import hf_hub_download  # It is slow to import.
 
+    file = found.folder if found.folder.endswith(".json") else posixpath.join(found.folder, FILE)
     try:
-        return Path(hf_hub_download(source, FILE))
+        return Path(hub.patiently(partial(hf_hub_download, found.name, file, revision=found.revision), source))
+    except HchunkError:
+        raise
     except Exception as error:  # Those of the Hub's client, and of whichever HTTP library it uses.
-        cause = str(error).strip().partition("\n")[0]
-        raise HchunkError(f"{source}: no such file or folder, and the Hub gave no {FILE} for it ({cause})") from error
+        raise HchunkError(
+            f"{source}: no such file or folder, and the Hub gave no {file} for it ({hub.cause(error)})."
+        ) from error
 
 
 def load_tokenizer(path: Path) -> Subwords:
     """Load a file, ignoring its truncation, padding, dropout, and any special tokens that it puts around a text."""
     if not path.exists():
-        raise HchunkError(f"{path}: no such file.")
+        hint = " A folder on the Hub is written OWNER/NAME:FOLDER." * (not Path(path.parts[0]).exists())
+        raise HchunkError(f"{path}: no such file.{hint}")
     try:
         spec = specs.spec_of(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
         spec |= dict.fromkeys(("truncation", "padding", "post_processor"))

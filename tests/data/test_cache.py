@@ -1,6 +1,7 @@
 import errno
 import logging
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -10,13 +11,15 @@ from itertools import islice
 
 import pytest
 
+import hchunk
 from hchunk import HchunkError, parallel
 from hchunk.config import TokenizerConfig
-from hchunk.data import encoding, store
+from hchunk.data import encoding, manifest, store
 from hchunk.data.cache import Cache
 from hchunk.data.encoding import CachedIds, as_bytes, trained_tokenizer
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import TINY_BPE, prose, write_jsonl
+from tests.test_locks import without_locks
 
 
 @pytest.fixture
@@ -58,6 +61,46 @@ def test_an_entry_that_lost_a_file_is_made_again(cache, source):
     for pattern in ("text-*/text", "split-*/train/starts", "windows-*/manifest.json"):
         next(cache.root.glob(pattern)).write_bytes(b"")
         assert list(corpus_of(source).train) == expected
+
+
+def test_a_flipped_bit_in_any_file_is_noticed_and_mended(cache, tmp_path, caplog):
+    source = write_jsonl(tmp_path / "a.jsonl", [prose(seed, 10) for seed in range(60)])
+
+    def prepared():
+        corpus = corpus_of(source)
+        return list(corpus.train), list(corpus.validation), corpus.hash, corpus.overlaps
+
+    expected, rng = prepared(), random.Random(0)
+    files = sorted(file for file in cache.root.glob("*/**/*") if file.is_file() and file.stat().st_size)
+    assert len(files) > 20
+    for file in files:
+        content, times = bytearray(file.read_bytes()), file.stat()
+        content[rng.randrange(len(content))] ^= 1
+        file.write_bytes(content)
+        os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+        caplog.clear()
+        assert prepared() == expected
+        assert "is damaged" in caplog.text
+
+
+def test_a_large_file_is_read_again_only_if_it_was_written_to_or_after_a_week(cache, monkeypatch):
+    monkeypatch.setattr(manifest, "ALWAYS_CHECKED_BYTES", 2)
+    folder, read, checksum = cache.get("text", 1, fill).folder, [], manifest._checksum
+    monkeypatch.setattr(manifest, "_checksum", lambda file: read.append(file) or checksum(file))
+    time.sleep(0.02)
+    (folder / manifest.CHECKED).touch()
+    assert (bool(cache.find("text", 1)), len(read)) == (True, 0)
+    with monkeypatch.context() as later:
+        later.setattr(manifest, "SECONDS_TRUSTED", 0)
+        assert (bool(cache.find("text", 1)), len(read)) == (True, 1)
+    (folder / "file").write_text("whale")
+    assert cache.find("text", 1) is None
+
+
+def test_a_cache_works_on_a_file_system_without_locks(cache, source, monkeypatch):
+    without_locks(monkeypatch)
+    assert len(corpus_of(source).train)
+    assert {entry.in_use for entry in hchunk.prune_cache().entries} == {True}
 
 
 def fill(folder):

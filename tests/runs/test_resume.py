@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import warnings
 import weakref
 from pathlib import Path
 from unittest.mock import ANY
@@ -20,7 +19,6 @@ from safetensors.torch import load_file
 import hchunk
 from hchunk import HchunkError
 from hchunk.files import FORMAT_VERSION
-from hchunk.runs.folder import locked
 from hchunk.training import checkpoint
 from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
@@ -314,23 +312,6 @@ def test_a_users_folder_is_never_written_to(config, whole):
 def test_two_runs_cannot_share_a_folder(config, tmp_path):
     with FileLock(tmp_path / "run/.lock"), pytest.raises(HchunkError, match="another run"):
         hchunk.train(config, out=tmp_path / "run")
-
-
-@pytest.mark.parametrize("trouble", ["the last holder removes the file", "the file system has no flock"])
-def test_the_lock_has_one_holder_even_if(trouble, tmp_path, monkeypatch):
-    """filelock gets the first wrong up to 3.20.0, and the second up to 3.23."""
-    fcntl, calls = pytest.importorskip("fcntl"), []
-
-    def flock(descriptor, operation, real=fcntl.flock):
-        if "flock" in trouble:
-            raise OSError(errno.ENOSYS, "Function not implemented")
-        if not calls:
-            calls.append((tmp_path / ".lock").unlink())
-        return real(descriptor, operation)
-
-    monkeypatch.setattr(fcntl, "flock", flock)
-    with warnings.catch_warnings(action="ignore"), locked(tmp_path, "", 5), pytest.raises(HchunkError, match="taken"):
-        locked(tmp_path, "taken")
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
