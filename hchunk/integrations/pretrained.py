@@ -8,6 +8,7 @@ import glob
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +64,7 @@ class Pretrained:
             text = config.get_text_config()
             if not (folder / "tokenizer.json").is_file():
                 raise HchunkError("has no tokenizer.json. Save its tokenizer with save_pretrained, which writes one.")
-            stock = load_tokenizer(folder / "tokenizer.json")
+            stock = _without_added_tokens_from(text.vocab_size, load_tokenizer(folder / "tokenizer.json"))
             with naming("its tokenizer loses bytes, so its bits per byte would be too low"):
                 tokenizer = with_byte_fallback(stock) if stock.loses else stock
             known = min(stock.vocab_size, text.vocab_size)
@@ -173,7 +174,10 @@ def _config(transformers: Any, folder: Path) -> Any:
             "and hchunk never runs a model's own code."
         )
     try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(content)
+        # Only from a file does transformers read all that it writes, such as its spelling of infinity.
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "config.json").write_text(json.dumps(content))
+            config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
     except Exception as error:  # Each model checks its config in its own way.
         raise HchunkError(f"config.json: {' '.join(str(error).split())[:300]}") from error
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
@@ -181,6 +185,14 @@ def _config(transformers: Any, folder: Path) -> Any:
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
         raise HchunkError("is quantized, so it cannot be scored in float32. Name the model that it was made from.")
     return config
+
+
+def _without_added_tokens_from(size: int, tokenizer: Subwords) -> Subwords:
+    """Tokens can be added to a tokenizer and not to its model. Their text is then spelled with the other tokens."""
+    if tokenizer.special.issuperset(range(size, tokenizer.vocab_size)):
+        return tokenizer
+    content = tokenizer.spec
+    return Subwords(content | {"added_tokens": [token for token in content["added_tokens"] if token["id"] < size]})
 
 
 def _start(folder: Path, config: Any, tokenizer: Subwords, known: int) -> int:

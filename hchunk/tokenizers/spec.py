@@ -89,13 +89,13 @@ def piece_reader(spec: Spec) -> Callable[[str], bytes]:
     """From a token's name to its bytes. Where the start or the end of a word is marked, the mark becomes a space."""
     model, byte_level, marker = spec["model"], is_byte_level(spec), has_marker(spec)
     inner, last = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
-    added = {token["content"] for token in spec["added_tokens"]}
+    is_special = {token["content"]: token["special"] for token in spec["added_tokens"]}
 
     def piece(name: str) -> bytes:
-        if name in added and not (byte_level and len(name) == 1 and name in model["vocab"]):
-            return name.encode()
         if model.get("byte_fallback") and (fallback := _FALLBACK.fullmatch(name)):
             return bytes.fromhex(fallback[1])
+        if name in is_special:
+            return (name.replace(MARKER, " ") if marker and not is_special[name] else name).encode()
         before = b" " if inner and not byte_level and not name.startswith(inner) else b""
         after = b" " if last and name.endswith(last) else b""
         name = name.removeprefix(inner or "").removesuffix(last or "")
@@ -106,6 +106,45 @@ def piece_reader(spec: Spec) -> Callable[[str], bytes]:
         )
 
     return piece
+
+
+def with_exact_added_tokens(spec: Spec) -> Spec:
+    """Make each added token stand for one string of bytes, wherever it is used. Every token keeps its id."""
+    if not spec["added_tokens"]:
+        return spec
+    needed, ambiguous = _basic_names(spec), _made_of_other_bytes(spec)
+    added = [
+        # With lstrip or rstrip, a token takes in any whitespace beside it, which would then cost nothing.
+        token if token["special"] else token | {"lstrip": False, "rstrip": False}
+        for token in spec["added_tokens"]
+        # Without its entry here, the name is an ordinary token of the model's.
+        if token["content"] not in (needed if token["special"] else ambiguous)
+    ]
+    return spec | {"added_tokens": added}
+
+
+def _model_names(spec: Spec) -> set[str]:
+    return set(vocabulary(spec | {"added_tokens": []}))
+
+
+def _basic_names(spec: Spec) -> set[str]:
+    """The model's tokens for single bytes. Some text has no other spelling, so they cannot be kept as special."""
+    if is_byte_level(spec):
+        return _model_names(spec).intersection(ALPHABET)
+    marks = {MARKER} if has_marker(spec) else set()
+    return {name for name in _model_names(spec) if name in marks or _FALLBACK.fullmatch(name)}
+
+
+def _made_of_other_bytes(spec: Spec) -> set[str]:
+    """The added tokens that a byte-level model also makes, from other bytes than their own: "é" is the byte E9 too."""
+    if not is_byte_level(spec):
+        return set()
+    model, names = spec["model"], {token["content"] for token in spec["added_tokens"]} & _model_names(spec)
+    names = {name for name in names if not name.isascii() and set(name).issubset(ALPHABET)}
+    made = {*ALPHABET, *(joined(spec, *pair) for pair in model.get("merges", ()))} if names else set()
+    if "merges" not in model or model["ignore_merges"]:  # Such a model also looks whole words up.
+        made |= {name for name in names if to_piece(name).decode(errors="ignore").encode() == to_piece(name)}
+    return names & made
 
 
 def restricted(spec: Spec, retained: Collection[int]) -> Spec:

@@ -39,7 +39,7 @@ class Subwords(Tokenizer):
     """`loses` is None if every text round-trips, and else says why not."""
 
     def __init__(self, spec: Spec) -> None:
-        self._json = specs.backend_of(spec).to_str()
+        self._json = specs.backend_of(specs.with_exact_added_tokens(spec)).to_str()
         spec = self.spec
         names, piece = specs.vocabulary(spec), specs.piece_reader(spec)
         pieces = [b""] * (max(names.values()) + 1)

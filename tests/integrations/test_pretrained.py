@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 
 import hchunk
 from hchunk import HchunkError
@@ -16,7 +16,7 @@ from hchunk.integrations.pretrained import Pretrained
 from tests.cli.test_cli import cli
 from tests.helpers import AWKWARD, prose, write_jsonl
 from tests.integrations.conftest import STORED
-from tests.tokenizers.cases import saved, sentencepiece, stock_bpe
+from tests.tokenizers.cases import gemma, saved, sentencepiece, stock_bpe
 
 TEXT = prose(5, 60)
 POSITIONS = 80
@@ -152,6 +152,40 @@ def test_a_lossy_tokenizer_is_used_only_where_it_loses_nothing(tiny, folder, tmp
     saved(stock_bpe(normalizer=normalizers.Lowercase()), folder)
     with pytest.raises(HchunkError, match=r"loses bytes.*Lowercase"):
         score(folder, "the", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("gemma3_text", {"head_dim": 8, "num_key_value_heads": 1}),
+        ("mamba2", {"num_heads": 4, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 8}),
+        # transformers takes this for another architecture than its model_type says.
+        ("mistral", {"num_key_value_heads": 1, "head_dim": 8, "sliding_window": 2, "layer_types": ["full_attention"]}),
+    ],
+)
+def test_a_model_scores_as_in_stock_transformers(kind, keys, tmp_path):
+    tokenizer, text = gemma(), "ab    a\n\n\t学  b "
+    tokenizer.add_tokens([AddedToken(name, normalized=False) for name in ("▁▁", "\n\n", "\t", "学")])
+    build(tmp_path / kind, tokenizer, kind, **keys)
+    assert ("Infinity" in (tmp_path / kind / "config.json").read_text()) == (kind == "mamba2")
+    network = require("transformers", "hf").AutoModelForCausalLM.from_pretrained(tmp_path / kind)
+    assert {"▁▁", "\n\n", "\t", "学"} < set((stock := tokenizer.encode(text)).tokens)
+    assert score(tmp_path / kind, text, tmp_path)[0] == pytest.approx(loop(network, stock.ids), rel=1e-5)
+
+
+def test_whitespace_that_an_added_token_would_take_in_is_paid_for(tiny, folder, tmp_path):
+    (tokenizer := stock_bpe()).add_tokens([AddedToken("<x>", lstrip=True, rstrip=True)])
+    saved(tokenizer, folder)
+    ids = [*tokenizer.encode("the  ").ids, tokenizer.token_to_id("<x>"), *tokenizer.encode("\n rat").ids]
+    assert score(folder, "the  <x>\n rat", tmp_path)[0] == pytest.approx(loop(tiny[1], ids), rel=1e-5)
+
+
+def test_an_added_token_that_the_model_lacks_is_spelled_with_other_tokens(tiny, folder, tmp_path):
+    (tokenizer := stock_bpe()).add_tokens([f"<{number}>" for number in range(100)])
+    saved(tokenizer, folder)
+    assert tokenizer.token_to_id("<0>") < tiny[1].config.vocab_size <= tokenizer.token_to_id("<99>")
+    ids = [tokenizer.token_to_id("<0>"), *tiny[2].encode("<99>").ids]
+    assert score(folder, "<0><99>", tmp_path)[0] == pytest.approx(loop(tiny[1], ids), rel=1e-5)
 
 
 def test_no_code_of_the_model_s_is_run_and_no_pickle_is_opened(hub, tiny, folder, tmp_path, monkeypatch):

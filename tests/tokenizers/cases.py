@@ -79,6 +79,17 @@ def sentencepiece(model, *, metaspace):
     return backend
 
 
+def gemma():
+    """SentencePiece with no prefix space, whose merges make a token of two spaces."""
+    names = ["<unk>", "<s>", *(f"<0x{value:02X}>" for value in range(256)), *"▁ab", "▁a", "▁▁"]
+    ids = {name: number for number, name in enumerate(names)}
+    backend = tokenizers.Tokenizer(models.BPE(ids, [("▁", "▁"), ("▁", "a")], unk_token="<unk>", byte_fallback=True))
+    backend.add_special_tokens(["<unk>", "<s>"])
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return backend
+
+
 def stock_bpe(*, all_bytes=True, add_prefix_space=False, normalizer=None):
     backend = tokenizers.Tokenizer(models.BPE())
     backend.normalizer = normalizer
