@@ -31,7 +31,7 @@ log = logging.getLogger("hchunk")
 
 VARIABLE = "HCHUNK_WORKERS"
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", VARIABLE)
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 MAX_BY_DEFAULT = 8
 # Below this many bytes, starting processes takes longer than it saves.
 PARALLEL_BYTES = 48_000_000
@@ -141,9 +141,9 @@ class _Outcome:
 class Worker:
     """A process that runs jobs one at a time. It ends when this process does, however that happens.
 
-    A worker ignores Ctrl-C, which is for its parent to act on. It ignores SIGTERM too, since a run that is told to
-    stop needs data until it has saved a step. A `graceful` worker is instead ended by SIGTERM, so its job can catch
-    that and save first.
+    A worker ignores Ctrl-C and SIGHUP, which are for its parent to act on. It ignores SIGTERM too, since a run that is
+    told to stop needs data until it has saved a step. A `graceful` worker is instead ended by SIGTERM, so its job can
+    catch that and save first.
     """
 
     def __init__(self, *, one_thread: bool = True, graceful: bool = False) -> None:
@@ -154,7 +154,7 @@ class Worker:
         command = [sys.executable, "-P", "-u", "-c", f"from {__name__} import _serve; _serve(*{ends}, {graceful})"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         environment |= dict.fromkeys(THREAD_LIMITS if one_thread else (), "1")
-        # The worker inherits the mask, so that neither signal can end it before it has come to ignore them.
+        # The worker inherits the mask, so that none of them can end it before it has come to ignore them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             with connection, lifeline:
@@ -220,6 +220,7 @@ class _Replies:
 def _serve(connection_end: int, lifeline_end: int, graceful: bool) -> None:
     """The worker's main program."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL if graceful else signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 

@@ -147,7 +147,7 @@ def test_a_worker_has_one_thread_unless_told_otherwise(worker, monkeypatch):
 @pytest.mark.parametrize("graceful", [False, True])
 def test_from_its_first_moment_a_worker_ignores_ctrl_c_and_only_a_graceful_one_heeds_sigterm(graceful):
     with closing(parallel.Worker(graceful=graceful)) as started:
-        for number in (signal.SIGINT,) if graceful else (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGHUP, *([] if graceful else [signal.SIGTERM])):
             started.process.send_signal(number)
         assert started.run(callable, ignore) is True
         started.process.terminate()

@@ -1,5 +1,6 @@
 """Results on standard output; progress and mistakes on standard error."""
 
+import errno
 import json
 import logging
 import os
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -23,6 +25,34 @@ SECONDS_BETWEEN_LINES = 3
 MAX_SILENT_SECONDS = 4
 
 
+class _Expendable:
+    """A stream for progress, whose writes never fail: a run that has lost its terminal must still save its step."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EPIPE):
+                self._discard()
+
+    def flush(self) -> None:
+        """Each write has flushed."""
+
+    def _discard(self) -> None:
+        """The reader is gone for good. Any later write would fail too, and Python's last one sets the exit status."""
+        ours = self.stream.fileno()
+        with open(os.devnull, "w") as nowhere:
+            for descriptor in [ours, *([1] if os.path.sameopenfile(ours, 1) else [])]:
+                os.dup2(nowhere.fileno(), descriptor)
+
+
 class Reporter(logging.Handler):
     """Shows the log. A record with `task` and `done` moves a bar, or with no terminal becomes an occasional line.
 
@@ -31,7 +61,7 @@ class Reporter(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.console = Console(file=cast(TextIO, _Expendable(sys.stderr)), markup=False, highlight=False, emoji=False)
         self.bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(12),
@@ -81,8 +111,6 @@ class Reporter(logging.Handler):
             try:
                 if time.monotonic() - self.last_shown >= MAX_SILENT_SECONDS:
                     self.beat()
-            except OSError:  # Standard error is closed or full. The command finds that out if it has more to say.
-                return
             finally:
                 self.release()
 

@@ -19,6 +19,7 @@ from hchunk.training.checkpoint import DIVERGED, checkpoints, prune
 from hchunk.training.paths import Setup
 
 RESULTS = "results.json"
+REPORT = "report.html"
 UNFINISHED = "unfinished.json"
 SWEEP = "sweep.json"
 MAY_CHANGE: dict[str, Any] = {

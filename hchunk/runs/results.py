@@ -9,11 +9,12 @@ import torch
 from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
-from hchunk.boundaries.segmentation import Segmented, segment
+from hchunk.boundaries.segmentation import segment
 from hchunk.data.corpus import CorpusSizes, held_out_sources
 from hchunk.evaluation.result_files import RunResults, TrainedArm
 from hchunk.evaluation.results import ArmScore
 from hchunk.evaluation.scored_models import score_models
+from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.verdicts import compare
 from hchunk.files import RESULTS_VERSION, write_json, write_text
 from hchunk.model.devices import describe
@@ -21,9 +22,10 @@ from hchunk.model.folder import LanguageModel, load_model
 from hchunk.model.origin import Origin
 from hchunk.report.card import write_cards
 from hchunk.report.pages import report_page
-from hchunk.runs.folder import RESULTS
+from hchunk.runs.folder import REPORT, RESULTS
 from hchunk.runs.planning import Plan
-from hchunk.training.metrics import read_metrics
+from hchunk.training.metrics import FILE as METRICS
+from hchunk.training.metrics import about_gaps, read_metrics
 from hchunk.training.paths import Setup
 from hchunk.version import __version__
 
@@ -39,11 +41,9 @@ def write_results(plan: Plan, out: Path, device: torch.device, setup: Setup) -> 
     folders = {name: out / name for name in plan.arms}
     scored = score_models(folders, corpus.held_out, device)
     verdicts = compare(scored, held_out_sources(data))
-    arms, samples, curve = {}, {}, next(iter(plan.arms.values())).curve
+    arms, curve = {}, next(iter(plan.arms.values())).curve
     for name, folder in folders.items():
-        model = load_model(folder, device)
-        (samples[name],) = segment(model, [excerpt_of(curve)])
-        arms[name] = _trained_arm(verdicts.arms[name], model, scored.origins[name], samples[name], curve)
+        arms[name] = _trained_arm(verdicts.arms[name], load_model(folder, device), scored.origins[name], curve)
     results = RunResults(
         **verdicts.replace(arms=arms, warnings=list(dict.fromkeys(plan.warnings + verdicts.warnings))),
         split="test" if corpus.test else "validation",
@@ -54,17 +54,34 @@ def write_results(plan: Plan, out: Path, device: torch.device, setup: Setup) -> 
         | {name: version(name) for name in LIBRARIES},
         hardware=describe(device) | setup.model_dump(),
     )
-    metrics = {name: read_metrics(folder) for name, folder in folders.items()}
-    write_text(out / "report.html", report_page(out.resolve().name, results, metrics, samples, sum(map(len, curve))))
+    write_report(plan, out, device, results)
     write_cards(out, results)
     write_json(out / RESULTS, results, RESULTS_VERSION)  # Last, since it marks the run as finished.
     return results
 
 
-def _trained_arm(
-    score: ArmScore, model: LanguageModel, origin: Origin, sample: Segmented, windows: list[bytes]
-) -> TrainedArm:
-    chunker = model.arm.chunker
+def write_report(plan: Plan, out: Path, device: torch.device, results: RunResults) -> None:
+    curve, metrics, samples, gaps = next(iter(plan.arms.values())).curve, {}, {}, []
+    for name, arm in results.arms.items():
+        model, rows = load_model(out / name, device), read_metrics(out / name)
+        (samples[name],) = segment(model, [excerpt_of(curve)])
+        if gap := about_gaps(rows, arm.steps):
+            gaps.append(f"{name}/{METRICS}: {gap}")
+        if not (rows and rows[-1]["step"] == arm.steps and "validation_bits_per_byte" in rows[-1]):
+            rows.append(_last_point(arm, tally(model, curve)))
+        metrics[name] = rows
+    shown = results.replace(warnings=results.warnings + gaps)
+    write_text(out / REPORT, report_page(out.resolve().name, shown, metrics, samples, sum(map(len, curve))))
+
+
+def _last_point(arm: TrainedArm, on_curve: Tally) -> dict[str, float]:
+    """Where an arm's curves end, measured again."""
+    spent = {"step": arm.steps, "flops": arm.flops, "seconds": arm.seconds}
+    return spent | {"validation_bits_per_byte": on_curve.bits_per_byte, "bytes_per_unit": on_curve.bytes_per_unit}
+
+
+def _trained_arm(score: ArmScore, model: LanguageModel, origin: Origin, windows: list[bytes]) -> TrainedArm:
+    chunker, (sample,) = model.arm.chunker, segment(model, [excerpt_of(windows)])
     return TrainedArm(
         **score | model.sizes(),
         **origin.model_dump(include={"flops", "steps", "bytes_trained", "epochs", "seconds"}),

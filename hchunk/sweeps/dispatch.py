@@ -45,7 +45,7 @@ class Launcher(NamedTuple):
 
 
 def run_all(schedule: Schedule, launcher: Launcher) -> None:
-    """At Ctrl-C or SIGTERM every run saves its step, and the signal then has its usual effect."""
+    """At Ctrl-C, SIGTERM or SIGHUP every run saves its step, and the signal then has its usual effect."""
     devices, workers = launcher.slots, dict[str, Worker | ClusterWorker]()
     running: dict[Future[str | None], tuple[Job, str]] = {}
     with ThreadPoolExecutor(devices.most) as threads, ExitStack() as cleanup, deferring_signals() as stop:

@@ -1,4 +1,4 @@
-"""Holds back SIGTERM and Ctrl-C until a step has ended and been saved."""
+"""Holds back Ctrl-C, SIGTERM and SIGHUP until a step has ended and been saved."""
 
 import signal
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
+
+from hchunk.parallel import STOP_SIGNALS
 
 
 @dataclass
@@ -23,8 +25,8 @@ def deferring_signals() -> Iterator[Stop]:
             raise KeyboardInterrupt
         stop.signal = number
 
-    # Only the main thread may set handlers, and a signal that the caller ignores stays ignored.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    # Only the main thread may set handlers, and a signal that the caller ignores, as nohup does, stays ignored.
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {
         number: signal.signal(number, defer)
         for number in numbers

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import weakref
+from contextlib import redirect_stderr
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.cli import main
 from hchunk.files import FORMAT_VERSION
 from hchunk.training import checkpoint
 from hchunk.training.metrics import read_metrics
@@ -157,6 +159,38 @@ def test_a_signal_saves_first_and_then_ends_the_run(config, whole, broken, monke
     hchunk.train(config, SHORT, out=broken)
     assert len(taken) == steps(whole, "hnet") - 6
     assert_same_run(broken, whole)
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_run_whose_terminal_closes_saves_its_step_or_under_nohup_goes_on(config, whole, broken, monkeypatch, nohup):
+    remote, terminal = os.openpty()
+    before_step(2, lambda: (os.close(remote), signal.raise_signal(signal.SIGHUP)), monkeypatch)
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
+    with open(terminal, "w") as stream, redirect_stderr(stream), pytest.raises(SystemExit) as ended:
+        main(["train", str(config), *SHORT, "--out", str(broken)])
+    signal.signal(signal.SIGHUP, before)
+    saved = [path.name[-14:] for path in checkpoint.checkpoints(broken / "hnet")]
+    if nohup:
+        assert_same_run(broken, whole)
+    assert (ended.value.code, saved) == ((0, []) if nohup else (129, ["08.safetensors", "06.safetensors"]))
+
+
+def test_side_files_that_are_cut_or_gone_cost_only_their_own_rows(config, whole, broken, caplog, monkeypatch):
+    lines = (broken / "hnet/metrics.csv").read_bytes().splitlines(keepends=True)
+    (broken / "hnet/metrics.csv").write_bytes(b"".join(lines[:4])[:-3] + bytes(99))
+    (broken / "hnet/history.jsonl").write_bytes(b'{"form' + bytes(99))
+    (broken / "bpe/metrics.csv").unlink()
+    pages = []
+    monkeypatch.setattr("hchunk.runs.results.report_page", lambda *given: pages.append(given) or "")
+    hchunk.train(config, SHORT, out=broken)
+    assert f"{broken / 'hnet/metrics.csv'}: the rows of 4 of 6 steps are lost" in caplog.text
+    assert [row["step"] for row in read_metrics(broken / "hnet")] == [1, 2, *range(7, steps(whole, "hnet") + 1)]
+    for name in ("model.safetensors", "history.jsonl"):
+        assert (broken / "hnet" / name).read_bytes() == (whole / "hnet" / name).read_bytes()
+    ((_, shown, metrics, *_),) = pages
+    assert [warning.split(":")[0] for warning in shown.warnings[-2:]] == ["bpe/metrics.csv", "hnet/metrics.csv"]
+    ends = [rows[-1]["validation_bits_per_byte"] for rows in (metrics["bpe"], read_metrics(whole / "bpe"))]
+    assert ends[0] == pytest.approx(ends[1])
 
 
 def flip_a_bit(content):

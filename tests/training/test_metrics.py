@@ -20,6 +20,54 @@ def test_a_file_from_before_the_loss_columns_gains_them_when_it_is_resumed(tmp_p
     assert {len(row) for row in csv.reader((tmp_path / "metrics.csv").read_text().splitlines())} == {9}
 
 
+ROWS = [Row(step, 10**step, 9, 0.25, 1, 7.5, 4.125, 6.5 if step == 2 else None) for step in (1, 2, 3)]
+
+
+@pytest.fixture
+def written(tmp_path):
+    with recording(tmp_path, 0, []) as metrics:
+        for row in ROWS:
+            metrics.record(row, {"ratio": 1.25e-05})
+    return (tmp_path / "metrics.csv").read_text()
+
+
+def resumed(folder, text):
+    """The rows after a fourth step."""
+    (folder / "metrics.csv").write_bytes(text.encode())
+    with recording(folder, 3, []) as metrics:
+        metrics.record(ROWS[0]._replace(step=4), {"ratio": 1.25e-05})
+    return read_metrics(folder)
+
+
+def figures(*rows):
+    return [{k: v for k, v in row._asdict().items() if v is not None} | {"ratio_loss": 1.25e-05} for row in rows]
+
+
+@pytest.mark.parametrize("tail", ["", "\0" * 9, "\0" * 9 + "5,1e-05\n"])
+def test_a_file_that_is_cut_anywhere_keeps_just_its_whole_rows(tmp_path, written, tail, caplog):
+    for cut in range(len(written) + 1):
+        caplog.clear()
+        whole = max(0, written[:cut].count("\n") - 1)
+        assert resumed(tmp_path, written[:cut] + tail) == figures(*ROWS[:whole], ROWS[0]._replace(step=4))
+        assert (f"the rows of {3 - whole} of 3 steps are lost" in caplog.text) == (whole < 3)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda rows: "\ufeff" + "".join(",".join(row) + "\r\n" for row in rows),
+        lambda rows: "\r\n".join(";".join(row).replace(".", ",").replace("e-05", "E-05") for row in rows),
+        lambda rows: "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in [rows[0], *rows[:0:-1], []]),
+        lambda rows: "".join("\t".join([*row, "my note"]) + "\n" for row in rows),
+    ],
+    ids=["a mark and CRLF", "decimal commas", "quoted and sorted", "tabs and a column of notes"],
+)
+def test_a_file_that_a_spreadsheet_saved_loses_nothing(tmp_path, written, saved, caplog):
+    text = saved([line.split(",") for line in written.splitlines()])
+    assert (resumed(tmp_path, text), caplog.text) == (figures(*ROWS, ROWS[0]._replace(step=4)), "")
+    assert (tmp_path / "metrics.csv").read_text().count("my note") == text.count("my note")
+
+
 def test_each_arm_has_a_column_for_each_of_its_losses(run):
     assert list(read_metrics(run / "bpe")[-1]) == list(Row._fields)
     assert list(read_metrics(run / "hnet")[-1]) == [*Row._fields, "ratio_loss", "guidance_loss"]
