@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hchunk.data.pruning import prune_cache as prune_cache
     from hchunk.evaluation.score import Score as Score
     from hchunk.integrations.conversion import convert as convert
+    from hchunk.integrations.edits import accept as accept
     from hchunk.loading import Model as Model
     from hchunk.loading import compare_boundaries as compare_boundaries
     from hchunk.loading import export_boundaries as export_boundaries
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Model": "loading",
     "Score": "evaluation.score",
+    "accept": "integrations.edits",
     "benchmark": "bench.suite",
     "Tokenizer": "vocabulary.tokenizer",
     "check": "runs.check",

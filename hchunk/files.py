@@ -3,14 +3,14 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hchunk.errors import HchunkError
 
 # Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 # Of results and `--json`, which have only ever gained keys.
 RESULTS_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
@@ -19,12 +19,15 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+def replacing(path: Path, *, through_link: bool = True) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block succeeds.
+
+    If `path` is a link, its target is replaced. Turn `through_link` off where that is shared, as in the Hub's cache.
+    """
     if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
         yield path
         return
-    path = path.resolve()
+    path = path.resolve() if through_link else path
     scratch = path.with_name(f".{path.name}.partial")
     try:
         scratch.touch()
@@ -38,8 +41,8 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+def write_text(path: Path, text: str, *, through_link: bool = True) -> None:
+    with replacing(path, through_link=through_link) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -52,11 +55,15 @@ def write_json(path: Path, content: dict[str, Any], version: int = FORMAT_VERSIO
 
 
 def is_ours(path: Path) -> bool:
-    """Whether `write_json` wrote it. Only its start is read, so it may be of any size."""
+    """Whether `write_json` wrote it. It may be of any size, unless another program has saved it again."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(64).split()[:2] == [b"{", b'"format_version":']
+        if file.read(64).split()[:2] == [b"{", b'"format_version":']:
+            return True
+    with suppress(HchunkError):
+        return "format_version" in read_plain_json(path)
+    return False
 
 
 def check_output_folder(out: Path, option: str, *, reusable: bool, holding: str = "") -> None:

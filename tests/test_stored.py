@@ -1,6 +1,7 @@
 """tests/stored holds a tiny run for each released format, with what it gave then. Never regenerate one."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,17 @@ def test_a_converted_model_of_format_6_gives_the_same_numbers():
     model, arm = hchunk.load(folder / "official", device="cpu"), expected["arms"]["official"]
     assert model.score(expected["text"]).bits.sum() == pytest.approx(arm["bits"], rel=1e-5)
     assert model.boundaries(expected["text"]) == arm["starts"]
+
+
+@pytest.mark.parametrize("name", ["ours", "for-transformers"])
+def test_a_model_of_format_7_keeps_its_checksums_and_its_accepted_edit(name, tmp_path):
+    stored = Path(__file__).parent / "stored/format-7-edited"
+    expected, folder = (
+        json.loads((stored / "expected.json").read_text()),
+        shutil.copytree(stored / name, tmp_path / name),
+    )
+    model = hchunk.load(hchunk.convert(folder, out=tmp_path / "copy"), device="cpu")
+    assert model.score(expected["text"]).bits.sum() == pytest.approx(expected["bits"], rel=1e-5)
+    shutil.copy(stored.with_name("format-7") / "hnet/model.safetensors", folder)
+    with pytest.raises(hchunk.HchunkError, match="hchunk accept"):
+        hchunk.convert(folder, out=tmp_path / "other")

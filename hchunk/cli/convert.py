@@ -1,4 +1,4 @@
-"""`hchunk convert`: read an official H-Net checkpoint, or write a folder for transformers."""
+"""The commands that write a model folder: `hchunk convert` and `hchunk accept`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -31,3 +31,12 @@ def convert(
     with terminal.session(plugin):
         hchunk.convert(source, out=out, to=to, config=config)
     terminal.show([f"The model is in {out}."])
+
+
+@app.command()
+def accept(model: Annotated[Path, Argument(help="A model folder.")], plugin: Plugins = None) -> None:
+    """Let a model load after you have edited its weights, its tokenizer or its config."""
+    with terminal.session(plugin):
+        edited = hchunk.accept(model)
+    done = f"Accepted the edit of {' and '.join(edited)} in {model}. `hchunk eval` will say that it was edited."
+    terminal.show([done if edited else f"{model} has no edit to accept."])

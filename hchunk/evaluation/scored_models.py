@@ -101,6 +101,8 @@ def score_models(
 
 
 def _about(model: LanguageModel, origin: Origin | None, tally: Tally) -> Iterator[str]:
+    if model.edited:
+        yield f"this is not the model that was saved, since an edit of {' and '.join(model.edited)} was accepted."
     if origin is None:
         yield f"{UNMATCHED}."
         return

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from hchunk.errors import HchunkError
 from hchunk.files import FORMAT_VERSION
 from hchunk.hf.rows import HchunkCache, packed
-from hchunk.integrations.transformers_folder import MODEL_TYPE, model_config
+from hchunk.integrations.transformers_folder import MODEL_TYPE, check_saved, is_for_transformers, model_config
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.network import Body, Network
 from hchunk.model.sequences import START
@@ -43,7 +43,8 @@ class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
         **keys: Any,
     ) -> None:
         self.arm, self.context, self.vocab_size, self.hchunk_format = arm, context, vocab_size, hchunk_format
-        super().__init__(**keys)
+        # They are those of the folder that it came from, and `save_pretrained` would write them beside other weights.
+        super().__init__(**{key: value for key, value in keys.items() if key not in ("checksums", "accepted")})
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What is saved. It states its format, though that is the default."""
@@ -67,8 +68,10 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, output_loading_info: bool = False, **keys: Any) -> Any:
-        """As in transformers, but a missing weight is an error."""
+        """As in transformers, but a missing weight is an error, and so is a changed file in a local folder."""
         model, report = super().from_pretrained(*arguments, output_loading_info=True, **keys)
+        if is_for_transformers(folder := Path(model.name_or_path, keys.get("subfolder") or "")):
+            check_saved(folder)
         if missing := sorted(report["missing_keys"]):
             raise HchunkError(f"{model.name_or_path}: {len(missing)} of its weights are missing, as {missing[0]} is.")
         return (model, report) if output_loading_info else model

@@ -15,7 +15,8 @@ from hchunk.integrations.hub import Repository, model_folder
 from hchunk.integrations.official_config import CONTEXT, PUBLISHED, OfficialConfig, read_official_config
 from hchunk.integrations.official_weights import our_weights
 from hchunk.integrations.transformers_folder import is_for_transformers, load_from_transformers, save_for_transformers
-from hchunk.model.folder import WEIGHTS, LanguageModel, arms_in, load_model, read_model_config, save_model
+from hchunk.model.checksums import WEIGHTS
+from hchunk.model.folder import LanguageModel, arms_in, load_model, read_model_config, save_model
 from hchunk.model.origin import Origin
 from hchunk.public import public
 
@@ -67,8 +68,9 @@ def _read(source: str, config: Path | None) -> tuple[LanguageModel, Origin | Non
         if config:
             raise HchunkError(f"--config is for an official checkpoint, and {source} has its own.")
         if ours:
-            folder = model_folder(source) if repository else path
-            return load_model(folder, torch.device("cpu")), read_model_config(folder).origin
+            model = load_model(folder := model_folder(source) if repository else path, torch.device("cpu"))
+            # The copy gets new checksums, under which an edited model would pass for the one that was trained.
+            return model, None if model.edited else read_model_config(folder).origin
         return load_from_transformers(repository.fetch([WEIGHTS]) if repository else path), None
     if repository:
         official, name = _official_config(config, path, repository.name.partition("/")[2], source)

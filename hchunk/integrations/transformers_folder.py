@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError
 from hchunk.files import FORMAT_VERSION, read_plain_json, replacing, unversioned, write_text
-from hchunk.model.folder import WEIGHTS, LanguageModel, ModelConfig, with_weights
+from hchunk.model.checksums import FILES, WEIGHTS, check, with_checksums
+from hchunk.model.folder import LanguageModel, ModelConfig, with_weights
 from hchunk.model.parts import with_options
 from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
@@ -35,7 +36,7 @@ def save_for_transformers(folder: Path, model: LanguageModel) -> None:
         "context": context,
         "vocab_size": tokenizer.vocab_size + 1,
     }
-    _write(folder / "config.json", config | special)
+    _write(folder / "config.json", with_checksums(folder, config | special))
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -55,9 +56,15 @@ def model_config(content: dict[str, Any], path: Path) -> ModelConfig:
     return config.model_copy(update={"arm": with_options(config.arm, f"{path}: arm.")})
 
 
+def check_saved(folder: Path) -> None:
+    """Check the files that are there. The model may have been copied without its tokenizer, which is saved apart."""
+    check(folder, read_plain_json(folder / "config.json"), [name for name in FILES if (folder / name).exists()])
+
+
 def load_from_transformers(folder: Path) -> LanguageModel:
     """Read what `save_for_transformers` wrote, or `save_pretrained` after it."""
     config = model_config(read_plain_json(folder / "config.json"), folder / "config.json")
+    check_saved(folder)
     bpe = None
     if config.arm.tokenizer:
         if not (path := folder / "tokenizer.json").is_file():

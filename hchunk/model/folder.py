@@ -1,6 +1,7 @@
 """A model folder: config.json, model.safetensors and tokenizer.json. Loading one never runs code from it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from hchunk.config.arm import MATCH
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.files import read_json, read_plain_json, replacing, unversioned, write_json, write_text
+from hchunk.model.checksums import CONFIG, TOKENIZER, WEIGHTS, check, with_checksums
 from hchunk.model.chunkers import needs_rate
 from hchunk.model.embedding import Embedding
 from hchunk.model.network import Network
@@ -27,7 +29,6 @@ from hchunk.results import Result
 from hchunk.tokenizers import Bytes, Ids, Subwords, Tokenizer, load_tokenizer
 from hchunk.tokenizers.start_token import transformers_settings, with_start_token
 
-WEIGHTS = "model.safetensors"
 # transformers 4.0.0 and later read this file in place of tokenizer.json, if tokenizer_config.json lists it.
 BYTE_TOKENIZER = "tokenizer.4.0.0.json"
 
@@ -36,6 +37,8 @@ class ModelConfig(Section):
     context: Context
     arm: ArmConfig
     origin: Origin | None  # None for a converted model, which hchunk did not train
+    checksums: Mapping[str, str] = {}
+    accepted: Mapping[str, str] = {}
 
 
 class Sizes(Result):
@@ -62,6 +65,7 @@ class LanguageModel:
     # A token model reads through it. A byte model keeps one to compare boundaries with, unless it was converted.
     subwords: Subwords | None
     folder: Path | None = None  # where it was loaded from
+    edited: tuple[str, ...] = ()  # the files there that have an accepted edit
 
     @classmethod
     def build(cls, arm: ArmConfig, bpe: Subwords | None, context: int, device: torch.device | str) -> "LanguageModel":
@@ -137,7 +141,7 @@ def _parameters(module: torch.nn.Module) -> int:
 
 
 def is_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file()
+    return (folder / CONFIG).is_file()
 
 
 def is_convertible(config: dict[str, Any]) -> bool:
@@ -155,26 +159,41 @@ def arms_in(run: Path) -> list[Path]:
 def save_model(folder: Path, model: LanguageModel, origin: Origin | None) -> None:
     with replacing(folder / WEIGHTS) as scratch:
         save_file(model.network.state_dict(), scratch)
-    if model.subwords:
-        write_text(folder / "tokenizer.json", model.subwords.to_json())
-    if not model.arm.tokenizer:  # Else AutoTokenizer would give the ids of that BPE, which the model does not read.
-        settings = transformers_settings(model.network.context) | {"fast_tokenizer_files": [BYTE_TOKENIZER]}
-        write_text(folder / BYTE_TOKENIZER, with_start_token(BYTES))
-        write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=2) + "\n")
+    for name, text in tokenizer_files(model).items():
+        write_text(folder / name, text)
     # Written last, since it marks the folder as complete.
     config = ModelConfig.model_construct(context=model.network.context, arm=model.arm, origin=origin)
-    write_json(folder / "config.json", config.model_dump())
+    write_json(folder / CONFIG, with_checksums(folder, config.model_dump(exclude={"accepted"})))
+
+
+def tokenizer_files(model: LanguageModel) -> dict[str, str]:
+    """The text of each, by its name."""
+    files = {TOKENIZER: model.subwords.to_json()} if model.subwords else {}
+    if not model.arm.tokenizer:  # Else AutoTokenizer would give the ids of that BPE, which the model does not read.
+        settings = transformers_settings(model.network.context) | {"fast_tokenizer_files": [BYTE_TOKENIZER]}
+        files[BYTE_TOKENIZER] = with_start_token(BYTES)
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2) + "\n"
+    return files
+
+
+def check_is_model(folder: Path) -> None:
+    if is_model(folder):
+        return
+    if arms := [str(file.parent) for file in sorted(folder.glob("*/config.json"))]:
+        raise HchunkError(f"{folder}: not a model folder. Name one of its models: {', '.join(arms)}.")
+    if (folder / WEIGHTS).exists():
+        raise HchunkError(f"{folder / CONFIG}: is missing, so the weights beside it cannot be used.")
+    raise HchunkError(f"{folder}: " + ("holds no finished model." if folder.is_dir() else "no such folder."))
 
 
 def read_model_config(folder: Path) -> ModelConfig:
-    if not is_model(folder):
-        if arms := [str(file.parent) for file in sorted(folder.glob("*/config.json"))]:
-            raise HchunkError(f"{folder}: not a model folder. Name one of its models: {', '.join(arms)}.")
-        raise HchunkError(f"{folder}: " + ("holds no finished model." if folder.is_dir() else "no such folder."))
-    content = read_plain_json(path := folder / "config.json")
+    check_is_model(folder)
+    content = read_plain_json(path := folder / CONFIG)
     if is_convertible(content):
         raise HchunkError(f"{folder}: is in another format. Convert it: hchunk convert {folder} --out DIR")
-    return validate(ModelConfig, unversioned(content, path), str(path))
+    config = validate(ModelConfig, unversioned(content, path), str(path))
+    check(folder, content, [CONFIG])
+    return config
 
 
 def read_origin(folder: Path) -> Origin:
@@ -186,7 +205,7 @@ def read_origin(folder: Path) -> Origin:
 def read_buildable_config(folder: Path) -> ModelConfig:
     """The folder's config, checked to be one that can be built here."""
     config = read_model_config(folder)
-    with naming(str(folder / "config.json")):
+    with naming(str(folder / CONFIG)):
         with_options(config.arm)
         if config.arm.layout.open or config.arm.ngram_rows == MATCH or needs_rate(config.arm):
             raise HchunkError("the layout's depth, ngram_rows or the chunker's bytes_per_chunk is not filled in.")
@@ -202,16 +221,22 @@ def read_sizes(folder: Path) -> Sizes:
 def _tokenizer(folder: Path, config: ModelConfig) -> Subwords | None:
     if not (config.origin or config.arm.tokenizer):
         return None
-    if (bpe := load_tokenizer(path := folder / "tokenizer.json")).loses:
+    if (bpe := load_tokenizer(path := folder / TOKENIZER)).loses:
         raise HchunkError(f"{path}: scores through it would be wrong, because {bpe.loses}.")
     return bpe
 
 
+def check_files(folder: Path) -> tuple[str, ...]:
+    """Return the model's files that have an accepted edit. Raise `HchunkError` if one has changed in any other way."""
+    return check(folder, read_plain_json(folder / CONFIG))
+
+
 def load_model(folder: Path, device: torch.device) -> LanguageModel:
     config = read_buildable_config(folder)
+    edited = check_files(folder)
     # Built without memory, so that only the file's own tensors are ever allocated.
     model = LanguageModel.build(config.arm, _tokenizer(folder, config), config.context, "meta")
-    return replace(with_weights(model, folder / WEIGHTS, device), folder=folder)
+    return replace(with_weights(model, folder / WEIGHTS, device), folder=folder, edited=edited)
 
 
 def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix: str = "") -> LanguageModel:

@@ -13,8 +13,9 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.cached_scores import cache_scores, cached_scores
 from hchunk.evaluation.scoring import tally
 from hchunk.files import read_json, write_json, write_text
+from hchunk.model.checksums import CONFIG, TOKENIZER, WEIGHTS, with_checksums
 from hchunk.model.devices import pick_device
-from hchunk.model.folder import is_model, load_model
+from hchunk.model.folder import check_files, is_model, load_model
 from hchunk.parallel import Advance
 from hchunk.runs.folder import claimed
 from hchunk.runs.planning import Plan, make_plan
@@ -68,19 +69,20 @@ def _score(plan: Plan, folder: Path, device: torch.device) -> None:
 
 def _borrow(plan: Plan, name: str, lender: Path, folder: Path) -> None:
     """Copy another point's model. Its weights can be a hard link, since no model's file is ever changed in place."""
-    model, weights = plan.arms[name].model, "model.safetensors"
-    if model.arm.tokenizer and load_tokenizer(lender / "tokenizer.json").pieces != model.bpe.pieces:
+    model = plan.arms[name].model
+    check_files(lender)  # The copy gets checksums of its own.
+    if model.arm.tokenizer and load_tokenizer(lender / TOKENIZER).pieces != model.bpe.pieces:
         raise HchunkError(f"{lender}: its tokenizer's source has changed since. Restore it, or choose another --out.")
-    shutil.copytree(lender, folder, ignore=shutil.ignore_patterns("config.json", weights), dirs_exist_ok=True)
-    (folder / weights).unlink(missing_ok=True)
+    shutil.copytree(lender, folder, ignore=shutil.ignore_patterns(CONFIG, WEIGHTS), dirs_exist_ok=True)
+    (folder / WEIGHTS).unlink(missing_ok=True)
     try:
-        os.link(lender / weights, folder / weights)
+        os.link(lender / WEIGHTS, folder / WEIGHTS)
     except OSError:
-        shutil.copyfile(lender / weights, folder / weights)
+        shutil.copyfile(lender / WEIGHTS, folder / WEIGHTS)
     # A byte model keeps its own run's tokenizer, to compare boundaries with.
-    write_text(folder / "tokenizer.json", model.bpe.to_json())
+    write_text(folder / TOKENIZER, model.bpe.to_json())
     # An arm's own `training` lies on top of its run's, so the lender's could give other settings in this run.
-    write_json(folder / "config.json", read_json(lender / "config.json") | {"arm": model.arm.model_dump()})
+    write_json(folder / CONFIG, with_checksums(folder, read_json(lender / CONFIG) | {"arm": model.arm.model_dump()}))
     prune(folder)
     if score := cached_scores(lender, plan.corpus.validation):
         cache_scores(folder, plan.corpus.validation, score)

@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
-from hchunk.model.folder import is_model
+from hchunk.model.folder import is_model, read_model_config
 from hchunk.runs.folder import identity, is_finished, runs_in, stored_identity
 from hchunk.sweeps.job import Job
 from hchunk.sweeps.points import Point, model_keys
 from hchunk.training.checkpoint import checkpoints
+
+
+def _may_lend(folder: Path) -> bool:
+    return is_model(folder) and not read_model_config(folder).accepted
 
 
 class Schedule:
@@ -16,7 +20,7 @@ class Schedule:
         self._keys = {point: model_keys(identity(point.config, point.corpus_hash)) for point in points}
         self._waiting = [point for point in points if not is_finished(point.folder) or self._missing(point)]
         stored = {run / arm: key for run in runs_in(out) for arm, key in model_keys(stored_identity(run)).items()}
-        self._trained = {key: folder for folder, key in stored.items() if is_model(folder)}
+        self._trained = {key: folder for folder, key in stored.items() if _may_lend(folder)}
         # A model that was begun goes on in the folder that has its checkpoints.
         self._begun = {
             key: point

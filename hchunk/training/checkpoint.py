@@ -83,7 +83,7 @@ class Checkpoints:
                 counts = asdict(progress) | {"shares": trainer.buckets.recent}
                 counts["micro_batch"] = trainer.micro_batch if halved else None
                 header = {"progress": counts, "tokenizer": vocabulary_hash(trainer.model)}
-                header = versioned(header | {"crc32": _checksum(header, tensors)}, FORMAT_VERSION)
+                header = versioned(header | {"crc32": _checksum(header, tensors, FORMAT_VERSION)}, FORMAT_VERSION)
                 try:
                     with replacing(path) as scratch:
                         save_file(tensors, scratch, {"hchunk": json.dumps(header)})
@@ -142,18 +142,21 @@ def vocabulary_hash(model: LanguageModel) -> str:
 
 def _read(path: Path, vocabulary: str) -> tuple[Progress, dict[str, Tensor]]:
     with safe_open(path, "pt") as file:
-        header = unversioned(json.loads(file.metadata()["hchunk"]), path)
+        header = json.loads(file.metadata()["hchunk"])
+    version = int(header["format_version"])  # A file that has lost it is damaged, like any other.
+    header = unversioned(header, path)
     tensors = load_file(path)
     if path.stem != "checkpoint":  # Format 1 had neither check.
-        if header.pop("crc32") != _checksum(header, tensors):
+        if header.pop("crc32") != _checksum(header, tensors, version):
             raise ValueError("its checksum does not match")
         if header["tokenizer"] != vocabulary:
             raise HchunkError(f"{path}: was trained with other tokens than the arm has now. Restore tokenizer.source.")
     return Progress(**header["progress"]), tensors
 
 
-def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> int:
-    checksum = zlib.crc32(json.dumps([header, sorted(tensors)]).encode())
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor], version: int) -> int:
+    kinds = [[name, str(tensors[name].dtype), tensors[name].shape] for name in sorted(tensors)]
+    checksum = zlib.crc32(json.dumps([header, kinds if version >= 7 else sorted(tensors)]).encode())
     for name in sorted(tensors):
         checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
     return checksum

@@ -7,6 +7,8 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from hchunk.model.checksums import with_checksums
+
 
 def forged(run, out, seed, *, shake=0.02, flops=None, **top):
     """`shake` is the noise's size, for all arms or by arm. `top` replaces keys of the run's config."""
@@ -20,10 +22,10 @@ def forged(run, out, seed, *, shake=0.02, flops=None, **top):
         origin, factor = own["origin"], config["flops"] / own["origin"]["budget"]
         origin |= {"seed": seed, "budget": config["flops"], "data": config["data"]}
         origin |= {"flops": round(origin["flops"] * factor), "seconds": origin["seconds"] * factor}
-        (out / arm / "config.json").write_text(json.dumps(own))
         weights, size = load_file(out / arm / "model.safetensors"), shake[arm] if isinstance(shake, dict) else shake
         weights["head.weight"] = weights["head.weight"] + size * torch.randn(
             weights["head.weight"].shape, generator=random
         )
         save_file({name: weight.clone() for name, weight in weights.items()}, out / arm / "model.safetensors")
+        (out / arm / "config.json").write_text(json.dumps(with_checksums(out / arm, own)))
     return out

@@ -13,6 +13,7 @@ from hchunk.evaluation.noise import NOISES
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.scoring import tally
+from hchunk.model.checksums import with_checksums
 from hchunk.model.folder import load_model
 from tests.cli.test_cli import cli
 from tests.evaluation.forged import forged
@@ -149,7 +150,7 @@ def test_a_pool_has_the_head_start_of_its_models(seeds, tmp_path):
         path = shutil.copytree(seeds / name, tmp_path / name) / "hnet/config.json"
         config = json.loads(path.read_text())
         config["arm"]["start_from"] = {"model": "earlier", "flops": 5000}
-        path.write_text(json.dumps(config))
+        path.write_text(json.dumps(with_checksums(path.parent, config)))
     arms = hchunk.evaluate(tmp_path, seeds.parent / "text.jsonl")["arms"]
     head_starts = {name: arm["earlier_flops"] for name, arm in arms.items() if "earlier_flops" in arm}
     assert head_starts == {"s0/hnet": 5000, "s1/hnet": 5000, "hnet": 5000}

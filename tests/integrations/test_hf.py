@@ -3,6 +3,8 @@
 import copy
 import json
 import math
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
 from tests.cli.test_cli import cli
 from tests.helpers import arm_keys, prose, random_model
+from tests.model.test_checksums import shake
 from tests.tokenizers.cases import LOSSLESS, saved, sentencepiece, stock_bpe, trained
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -182,6 +185,20 @@ def test_what_the_model_cannot_do_is_refused(transformers, folder, model):
         transformers.AutoModelForCausalLM.from_pretrained(folder / "cut")
     with pytest.raises(HchunkError, match="hchunk convert"):
         hchunk.load(folder / "theirs")
+
+
+@pytest.mark.parametrize("folder", ["tokens"], indirect=True)
+def test_an_edited_folder_for_transformers_is_refused_until_it_is_accepted(transformers, folder, tmp_path):
+    theirs = shutil.copytree(folder / "theirs", tmp_path / "theirs")
+    shake(theirs)
+    for opening in (transformers.AutoModelForCausalLM.from_pretrained, partial(hchunk.convert, out=tmp_path / "back")):
+        with pytest.raises(HchunkError, match=r"model\.safetensors: not what .* hchunk accept"):
+            opening(theirs)
+    assert hchunk.accept(theirs) == ["model.safetensors"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(theirs)
+    model.network.head.weight.data += 1
+    model.save_pretrained(theirs)
+    assert torch.equal(type(model).from_pretrained(theirs).network.head.weight, model.network.head.weight)
 
 
 @pytest.mark.parametrize("kind", [*LOSSLESS, "sentencepiece", "with a special token"])

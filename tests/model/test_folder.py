@@ -48,12 +48,15 @@ def test_a_truncated_file_is_named(copy, name):
         ("tokenizer.json", lambda c: c.update(normalizer={"type": "Lowercase"}), "changes the text"),
     ],
 )
-def test_an_edited_folder_is_refused(copy, name, change, message):
+def test_an_edit_that_breaks_the_model_cannot_be_accepted(copy, name, change, message):
     content = json.loads((copy / name).read_text())
     change(content)
     (copy / name).write_text(json.dumps(content))
     with pytest.raises(HchunkError, match=message):
-        hchunk.load(copy).score("Upper")
+        hchunk.accept(copy)
+    assert json.loads((copy / "config.json").read_text()).get("accepted", {}) == {}
+    with pytest.raises(HchunkError, match=name):
+        hchunk.load(copy)
 
 
 def test_loading_a_run_names_its_models(run):

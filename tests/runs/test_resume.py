@@ -207,6 +207,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, whole, broken,
     assert_same_run(broken, whole)
 
 
+@pytest.mark.parametrize(("old", "new"), [(b'"F32"', b'"I32"'), (b"format_version", b"format_versiom")])
+def test_damage_to_a_checkpoints_header_is_found(broken, old, new):
+    newest = checkpoint.checkpoints(broken / "hnet")[0]
+    newest.write_bytes(newest.read_bytes().replace(old, new, 1))
+    with pytest.raises((ValueError, KeyError)):  # Those on which the one before is tried.
+        checkpoint._read(newest, "")
+
+
 def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(config, broken):
     newest = checkpoint.checkpoints(broken / "hnet")[0]
     newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\": 9"))

@@ -30,6 +30,7 @@ from hchunk.sweeps.grid import choices
 from tests.cli.test_cli import cli
 from tests.helpers import prose, write_config, write_jsonl
 from tests.integrations.conftest import STORED
+from tests.runs.test_resume import flip_a_bit
 
 SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
 SMALL = [*SHALLOW, "data.max_bytes=10000"]
@@ -184,6 +185,10 @@ def test_a_cached_score_serves_only_the_same_weights_windows_and_release(grown, 
     with monkeypatch.context() as patch:
         patch.setattr("hchunk.evaluation.cached_scores.__version__", "999")
         assert cached_scores(folder, windows()) is None
+    whole = (folder / "validation.safetensors").read_bytes()
+    (folder / "validation.safetensors").write_bytes(flip_a_bit(whole))
+    assert cached_scores(folder, windows()) is None
+    (folder / "validation.safetensors").write_bytes(whole)
     shutil.copy(grown.out / "flops=1e8,bpe.adamw_lr=0.006,seed=0/bpe/model.safetensors", folder)
     assert cached_scores(folder, windows()) is None
 
