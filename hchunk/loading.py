@@ -258,6 +258,7 @@ def export_boundaries(
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
+    separator: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | None = None,
     fasta_upper: bool = False,
@@ -276,13 +277,13 @@ def export_boundaries(
         chunks: Add the text of the chunks.
         shift: Move each start that is not forced this many bytes later, from -4 to 4. A router tends to start a chunk
             at the last byte before a word, so 1 gives whole words and whole characters.
-        field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`, as in the
-            config's `data` section.
+        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
+            as in the config's `data` section.
 
     Raises:
         HchunkError: The text cannot be read, `out` is one of the inputs, or the format cannot hold what was asked for.
     """
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n)
+    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
     wanted = {"probabilities": probabilities, "characters": characters, "chunks": chunks}
     flags = {name for name in wanted if wanted[name]}
     path = None if out is None else Path(out)
@@ -301,6 +302,7 @@ def compare_boundaries(
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
+    separator: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | None = None,
     fasta_upper: bool = False,
@@ -313,8 +315,8 @@ def compare_boundaries(
         data: The text, as for `export_boundaries`. The default is the text of the first gold file in `against`.
         against: Each is "words", "characters", "bpe", a tokenizer, a model, or a file of gold segmentations.
         shift: First move the model's starts, as `export_boundaries` does.
-        field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`, as in the
-            config's `data` section.
+        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
+            as in the config's `data` section.
 
     Returns:
         The dict that `hchunk boundaries --against ... --json` prints.
@@ -322,6 +324,6 @@ def compare_boundaries(
     Raises:
         HchunkError: The text or a reference cannot be read, or a gold segmentation does not fit its text.
     """
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n)
+    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
     sources = as_sources(data, how, "data")
     return compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))

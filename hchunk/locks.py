@@ -31,7 +31,7 @@ class Lock:
         """Take the lock, or return None if a live process still has it after `patience` seconds."""
         if not _has_locks(path.parent):
             lease = _lease(path.with_name(path.name + LEASE), patience)
-            return lease and cls(lease)
+            return cls(lease) if lease else None
         lock = FileLock(path, thread_local=False)
         try:
             lock.acquire(timeout=-1 if patience == math.inf else patience)

@@ -21,6 +21,7 @@ from hchunk.cli.options import (
     MaxBytes,
     Plugins,
     Precision,
+    Separator,
 )
 from hchunk.errors import HchunkError
 
@@ -55,6 +56,7 @@ def boundaries(
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
+    separator: Separator = None,
     exclude: Exclude = None,
     max_bytes: MaxBytes = None,
     fasta_upper: FastaUpper = False,
@@ -75,6 +77,7 @@ def boundaries(
         "field": field,
         "data_format": data_format,
         "encoding": encoding,
+        "separator": separator,
         "exclude": exclude or (),
         "max_bytes": max_bytes,
         "fasta_upper": fasta_upper,

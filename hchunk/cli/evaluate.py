@@ -20,6 +20,7 @@ from hchunk.cli.options import (
     MaxBytes,
     Plugins,
     Precision,
+    Separator,
 )
 
 app = typer.Typer()
@@ -62,6 +63,7 @@ def evaluate(
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
+    separator: Separator = None,
     exclude: Exclude = None,
     max_bytes: MaxBytes = None,
     fasta_upper: FastaUpper = False,
@@ -84,6 +86,7 @@ def evaluate(
             data_format=data_format,
             group=group,
             encoding=encoding,
+            separator=separator,
             exclude=exclude or (),
             max_bytes=max_bytes,
             fasta_upper=fasta_upper,

@@ -24,7 +24,11 @@ Plugins = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 Field = Annotated[str, Option(help="The field or column that holds a record's text.")]
 DataFormat = Annotated[
-    str, Option(help="How to read the files: auto (by suffix), text, jsonl, json, csv, tsv, parquet, arrow or fasta.")
+    str,
+    Option(help="The files' format: auto, text, lines, jsonl, json, csv, tsv, parquet, arrow, wet, fasta or fastq."),
+]
+Separator = Annotated[
+    str | None, Option(metavar="LINE", help="The line between a text file's documents, such as '<|endoftext|>'.")
 ]
 Encoding = Annotated[str | None, Option(help="Convert the files from this encoding, such as utf-16, to UTF-8.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out; repeatable.")]

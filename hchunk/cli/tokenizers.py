@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import DataFormat, Encoding, Field, Json, Plugins
+from hchunk.cli.options import DataFormat, Encoding, Field, Json, Plugins, Separator
 from hchunk.display import warned
 from hchunk.errors import HchunkError
 from hchunk.report.boundary_tables import distillation_table
@@ -48,6 +48,7 @@ def train(
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
+    separator: Separator = None,
     plugin: Plugins = None,
 ) -> None:
     """Train a tokenizer, distil one from a model, or with source=TOKENIZER, edit one."""
@@ -64,6 +65,7 @@ def train(
             data_format=data_format,
             group=group,
             encoding=encoding,
+            separator=separator,
         )
     if trained.report:
         terminal.show(with_notes([distillation_table(trained.report)]))
@@ -106,12 +108,19 @@ def inspect(
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
+    separator: Separator = None,
     plugin: Plugins = None,
 ) -> None:
     """Show a vocabulary's near copies, and with --data, its unused tokens and its frequency curve."""
     with terminal.session(plugin):
         results = hchunk.inspect_tokenizers(
-            tokenizers, data or (), out=out, field=field, data_format=data_format, encoding=encoding
+            tokenizers,
+            data or (),
+            out=out,
+            field=field,
+            data_format=data_format,
+            encoding=encoding,
+            separator=separator,
         )
     for result in results:
         if as_json:
@@ -133,6 +142,7 @@ def compare(
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
+    separator: Separator = None,
     plugin: Plugins = None,
 ) -> None:
     """Show bytes per token, entropy and language premiums. An H-Net's folder stands in with its chunks."""
@@ -148,5 +158,6 @@ def compare(
             data_format=data_format,
             group=group,
             encoding=encoding,
+            separator=separator,
         )
     terminal.show_result(result, as_json=as_json)

@@ -49,6 +49,7 @@ def evaluate(
     data_format: str = "auto",
     group: str | None = None,
     encoding: str | None = None,
+    separator: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | None = None,
     fasta_upper: bool = False,
@@ -81,7 +82,9 @@ def evaluate(
     by = [one_of(BY, "by", name.strip()) for entry in listed(by) for name in entry.split(",")]
     if (words := listed(words)) and "frequency" not in by:
         raise HchunkError("--words needs --by frequency.")
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, group=group)
+    how = reading(
+        field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator, group=group
+    )
     if (data := as_sources(data, how, "data")) and split:
         raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
     torch_device = pick_device(device)
@@ -102,7 +105,7 @@ def evaluate(
     how = how.model_copy(update={"group": group or runs_group})
     if not data and how != reading(field, data_format, group=runs_group):
         raise HchunkError(
-            "--group, --encoding, --exclude, --max-bytes and the FASTA options need --data: "
+            "--group, --encoding, --separator, --exclude, --max-bytes and the FASTA options need --data: "
             "a run's own held-out text is read as its config says."
         )
 

@@ -11,6 +11,13 @@ def _number(value: Any) -> Any:
     return float(value) if isinstance(value, str) and "e" in value.lower() and value[0].isdigit() else value
 
 
+def _not_empty(name: str) -> str:
+    """pydantic's own `min_length` would refuse a path that is not UTF-8."""
+    if not name:
+        raise ValueError("should not be empty")
+    return name
+
+
 def listed(value: Any) -> Any:
     """Let a list of one be written as its item."""
     values = value if isinstance(value, list | tuple) else [value]
@@ -31,7 +38,7 @@ Sizes = Annotated[list[Size], BeforeValidator(listed)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, AfterValidator(_not_empty)]
 Context = Annotated[Whole, Field(ge=8, le=2**20)]
 
 

@@ -12,7 +12,9 @@ PYTHON = "builtin:python"
 BUILT_IN = (STDLIB, PYTHON)
 SPLITS = ("train", "validation", "test")
 
-DataFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "fasta"]
+DataFormat = Literal[
+    "auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "fasta", "fastq"
+]
 
 
 class FastaConfig(Section):
@@ -28,7 +30,11 @@ class Reading(Section):
     field: str = "text"
     """The field or column that holds a record's text. `a.b` goes into a nested record."""
     format: DataFormat = "auto"
-    """One format for every file. `auto` goes by suffix."""
+    """One format for every file. `auto` goes by suffix, and then by content."""
+    separator: Name | None = None
+    """The line between the documents of a text file, such as `<|endoftext|>`."""
+    detect: bool = True
+    """With false, files are read by their suffix alone and folders are read whole, as before model format 7."""
     encoding: Name | None = None
     """Converts files from this encoding to UTF-8, over whose bytes they are then scored."""
     group: Name | None = None
@@ -38,7 +44,7 @@ class Reading(Section):
     max_bytes: Count | None = None
     """The most text to read from each source of each split."""
     fasta: FastaConfig = FastaConfig()
-    """For FASTA files."""
+    """For FASTA and FASTQ files."""
 
     @field_validator("encoding")
     @classmethod
@@ -49,6 +55,13 @@ class Reading(Section):
             raise ValueError(f'"{name}" is not a text encoding, such as utf-16, cp1252 or gb18030') from None
         return name
 
+    @field_validator("separator")
+    @classmethod
+    def _check_separator(cls, line: str | None) -> str | None:
+        if line and ("\n" in line or "\r" in line):
+            raise ValueError("is what a line holds, without its end. For one document a line, set format to lines")
+        return line
+
 
 class Source(Reading):
     """A path with keys of its own, which win over those of `data`."""
@@ -56,11 +69,20 @@ class Source(Reading):
     path: Name
     weight: Annotated[Positive, Field(ge=1e-12, le=1e15)] | None = None
 
+    _splits: tuple[str, ...] = ()
+
     @classmethod
-    def of(cls, entry: "str | Source", reading: Reading) -> "Source":
+    def of(cls, entry: "str | Source", reading: Reading, splits: tuple[str, ...] = ()) -> "Source":
         own = {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True)
         shared = reading.model_dump(include=set(Reading.model_fields))
-        return cls.model_validate(shared | own | {"fasta": shared["fasta"] | own.get("fasta", {})})
+        source = cls.model_validate(shared | own | {"fasta": shared["fasta"] | own.get("fasta", {})})
+        source._splits = splits
+        return source
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """In a run, the split that it is a source of, and then the others that the run is given."""
+        return self._splits
 
 
 def _entry(value: Any) -> str | Source:
@@ -92,9 +114,9 @@ class DataConfig(Reading):
     """A source, or a list of them. A source is a path, or a mapping with a `path`, a `weight`, and its own values for
     the keys above."""
     validation: Entries | None = None
-    """With null, it is split off from `train`."""
+    """If it is not given, a training folder's own is used. Else, and with null, it is split off from `train`."""
     test: Entries | None = None
-    """Scored once, at the end. The verdict uses it where it is given."""
+    """Scored once, at the end. The verdict uses it where it is given, or where a training folder has one."""
     holdout_bytes: Count = 2_000_000
     """Roughly the most text to split off."""
 
@@ -106,7 +128,8 @@ class DataConfig(Reading):
         return entries
 
     def sources(self, split: str) -> list[Source]:
-        return [Source.of(entry, self) for entry in getattr(self, split) or ()]
+        splits = split, *(other for other in SPLITS if other != split and getattr(self, other))
+        return [Source.of(entry, self, splits) for entry in getattr(self, split) or ()]
 
     @property
     def shares(self) -> list[float] | None:
@@ -114,3 +137,8 @@ class DataConfig(Reading):
         weights = [source.weight for source in self.sources("train")]
         total = sum(weight or 1 for weight in weights)
         return [(weight or 1) / total for weight in weights] if len(weights) > 1 and any(weights) else None
+
+
+def as_stored(data: Any) -> Any:
+    """The `data` section of a stored run. One from before there was `detect` finds its text again as it did then."""
+    return {"detect": False} | data if isinstance(data, dict) else data

@@ -37,10 +37,12 @@ def reading(
     max_bytes: int | str | None = None,
     fasta_upper: bool = False,
     fasta_split_at_n: int | None = None,
+    separator: str | None = None,
     *,
     group: str | None = None,
 ) -> Reading:
     """Validate the arguments that stand for keys of the config's `data` section."""
     keys = {"field": field, "format": data_format, "encoding": encoding, "group": group, "max_bytes": max_bytes}
     fasta = {"upper": fasta_upper, "split_at_n": fasta_split_at_n}
-    return validate(Reading, keys | {"exclude": listed(exclude) or None, "fasta": fasta}, "data")
+    more = {"separator": separator, "exclude": listed(exclude) or None, "fasta": fasta}
+    return validate(Reading, keys | more, "data")

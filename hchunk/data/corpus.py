@@ -1,6 +1,8 @@
 """A run's training, validation and test text."""
 
 import hashlib
+import logging
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,14 +10,17 @@ from pathlib import Path
 from hchunk.config.data import DataConfig, Source
 from hchunk.data.cache import Cache
 from hchunk.data.exclusion import glob_warnings
+from hchunk.data.file import is_stdin
 from hchunk.data.holdout import hold_out
 from hchunk.data.overlap import Overlap, about_overlap, copies, overlap
-from hchunk.data.sources import absolute, is_stdin
+from hchunk.data.sources import absolute, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
 from hchunk.data.windows import SAMPLE_BYTES, Windows, stored_windows
 from hchunk.errors import HchunkError
 from hchunk.results import Result
+
+log = logging.getLogger("hchunk")
 
 
 class SplitSize(Result):
@@ -95,12 +100,32 @@ def held_out_sources(data: DataConfig) -> list[str]:
     ]
 
 
-def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None, *, lenient: bool = False) -> Corpus:
-    """Read and split a run's text, less the folder `leave_out`. `lenient` is for a stored run: see `read_parts`."""
+def with_own_splits(data: DataConfig, leave_out: Path | None = None) -> DataConfig:
+    """Fill in a held-out split that the config does not name, not even as null, if every training folder has one.
+
+    Text that is mixed by weight keeps its automatic validation split, which follows the weights.
+    """
+    sources = data.sources("train")
+    wanted = [split for split in ("validation", "test") if split not in data.model_fields_set]
+    if not wanted or data.shares or not all(os.path.isdir(os.path.expanduser(source.path)) for source in sources):
+        return data
+    listings = list_sources(sources, [leave_out] if leave_out else [], lambda listing: 0)
+    found = [split for split in wanted if all(split in listing.splits for listing in listings)]
+    for split in found:
+        log.info("data.%s is the %s split of %s", split, split, ", ".join(source.path for source in sources))
+    entries = [
+        entry if isinstance(entry, str) else Source(**entry.model_dump(exclude_unset=True, exclude={"weight"}))
+        for entry in data.train
+    ]
+    return data.model_copy(update=dict.fromkeys(found, entries))
+
+
+def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -> Corpus:
+    """Read and split a run's text, less the folder `leave_out`."""
     cache, warnings = Cache.shared(), list[str]()
     # The small splits first, so that a mistake in one of them shows at once.
     stores = {
-        split: read_store(_sources(data, split), cache, [leave_out] if leave_out else [], lenient=lenient)
+        split: read_store(_sources(data, split), cache, [leave_out] if leave_out else [])
         for split in ("test", "validation", "train")
         if getattr(data, split)
     }
@@ -140,7 +165,6 @@ def _stored_split(data: DataConfig, split: str, context: int, warnings: list[str
         data.sources("train" if split_off else split),
         cache,
         [leave_out] if leave_out else [],
-        lenient=True,
         if_quick=split == "train",
     )
     warnings += store.source_warnings

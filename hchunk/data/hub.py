@@ -7,10 +7,13 @@ import os
 import re
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, NamedTuple
 
-from hchunk.data.cache import Cache, fingerprint
+from hchunk.data.cache import LAYOUT, Cache, fingerprint
 from hchunk.errors import HchunkError
+from hchunk.hub import patiently
 
 log = logging.getLogger("hchunk")
 
@@ -34,6 +37,15 @@ class HubName:
         return replace(self, name=os.path.abspath(self.name)) if self.is_local else self
 
 
+class DataSet(NamedTuple):
+    """One config of a data set."""
+
+    splits: dict[str, list[str]]  # each file's address, which on the Hub names its commit
+    settings: dict[str, Any]  # what the card says of the config
+    defaults: dict[str, Any]  # of every setting that the loader of such files knows
+    script: str  # the name of its loading script, if it has one
+
+
 def parse(source: str) -> HubName | None:
     if not source.startswith(PREFIX) or os.path.exists(source) or glob.glob(source):
         return None
@@ -43,42 +55,87 @@ def parse(source: str) -> HubName | None:
     return HubName(os.path.expanduser(name), *rest)
 
 
-def resolve(name: HubName) -> list[tuple[str, str]]:
-    """Each file's address, which on the Hub names its commit, and its path in the data set."""
+def relative(address: str, name: HubName) -> str:
+    """A file's path in its data set."""
+    if name.is_local:
+        return os.path.relpath(address, os.path.realpath(name.name))
+    return re.sub(r"^.*?@[^/]+/", "", address)
+
+
+def resolve(name: HubName) -> DataSet:
     if name.is_local:
         if not os.path.isdir(name.name):
             raise HchunkError(f"{name}: no such folder.")
-        return [(path, os.path.relpath(path, os.path.realpath(name.name))) for path in _ask(name.absolute())]
+        return _ask(name.absolute())
     # Machines with GPUs often have no network, so the last answer is kept for them.
-    remembered = Cache.shared().root / f"hub-{fingerprint(str(name))}.json"
+    remembered = Cache.shared().claim(f"hub-{fingerprint([LAYOUT, name.name, name.config])}.json")
     try:
-        addresses = _ask(name)
-        with suppress(OSError):  # Ranks write this at once, and a cache may be read-only.
-            scratch = remembered.with_suffix(f".{uuid.uuid4().hex}.partial")
-            scratch.write_text(json.dumps(addresses))
-            scratch.replace(remembered)
+        found = _ask(name)
     except HchunkError as error:
-        if not remembered.exists():
-            raise
+        try:
+            found = DataSet(*json.loads(remembered.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise error from error.__cause__
         log.warning("%s Using the files that it had last time.", error)
-        addresses = json.loads(remembered.read_bytes())
-    return [(address, re.sub(r"^.*?@[^/]+/", "", address)) for address in addresses]
+    with suppress(OSError):  # Ranks write this at once, and a cache may be read-only.
+        scratch = remembered.with_suffix(f".{uuid.uuid4().hex}.partial")
+        scratch.write_text(json.dumps(found, default=str))
+        scratch.replace(remembered)
+    return found
 
 
-def _ask(name: HubName) -> list[str]:
-    import datasets
-
-    path, _, revision = (name.name, "", "") if name.is_local else name.name.partition("@")
-    scratch = Cache.shared().root / f"hub-{fingerprint('datasets')}"
+def _ask(name: HubName) -> DataSet:
     try:
-        builder = datasets.load_dataset_builder(
-            path, name.config or None, revision=revision or None, cache_dir=str(scratch)
-        )
+        return patiently(partial(_look, name), str(name))
+    except HchunkError:
+        raise
     except Exception as error:  # The library and those below it raise many kinds.
         raise HchunkError(f"{name}: cannot be found or opened ({' '.join(str(error).split())}).") from error
-    splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
-    if (split := name.split or "train") not in splits:
+
+
+def _look(name: HubName) -> DataSet:
+    """`load_dataset_builder` refuses any data set that has a script. The factories below it pass over one."""
+    from datasets.data_files import DataFilesPatternsDict
+
+    factory, base, script = _factory(name)
+    try:
+        known = factory.get_module().builder_configs_parameters
+    except FileNotFoundError as error:
+        if not script:
+            raise
         raise HchunkError(
-            f'{name}: has no split "{split}" (it has: {", ".join(splits) or "none"}). Write hub:NAME:CONFIG:SPLIT.'
-        )
-    return list(map(str, splits[split]))
+            f"{name}: has a loading script, {script}, which hchunk does not run, and no data files that it can read. "
+            "The Hub may have a copy of its data: add @refs/convert/parquet to its name."
+        ) from error
+    configs = {config.name: config for config in known.builder_configs}
+    chosen = name.config or (known.default_config_name if len(configs) > 1 else next(iter(configs)))
+    if chosen not in configs:
+        lacks = f'has no config "{chosen}"' if chosen else "has several configs"
+        raise HchunkError(f"{name}: {lacks}. Write {PREFIX}{name.name}:CONFIG, with one of: {', '.join(configs)}.")
+    config = configs[chosen]
+    files = config.data_files
+    if isinstance(files, DataFilesPatternsDict):
+        files = files.resolve(f"{base}/{config.data_dir}" if config.data_dir else base)
+    return DataSet(
+        {str(split): list(map(str, addresses)) for split, addresses in files.items()},
+        dict(known.metadata_configs.get(chosen, {})),
+        {key.name: getattr(type(config), key.name, None) for key in fields(config)},
+        script,
+    )
+
+
+def _factory(name: HubName) -> tuple[Any, str, str]:
+    """What reads the data set's layout, the address of its folder, and its script's name if it has one."""
+    from datasets.load import HubDatasetModuleFactory, LocalDatasetModuleFactory
+    from huggingface_hub import constants, dataset_info
+
+    if name.is_local:
+        path, files = name.name, os.listdir(name.name)
+        factory, base = LocalDatasetModuleFactory(path), os.path.realpath(path)
+    else:
+        path, _, revision = name.name.partition("@")
+        info = dataset_info(path, revision=revision or None, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        files = [file.rfilename for file in info.siblings or ()]
+        factory, base = HubDatasetModuleFactory(path, commit_hash=info.sha), f"hf://datasets/{path}@{info.sha}"
+    script = f"{os.path.basename(path)}.py"
+    return factory, base, script if script in files else ""

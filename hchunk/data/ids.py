@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hchunk.config.data import Source
-from hchunk.data.documents import Span, files_reached, read_parts
+from hchunk.data.documents import files_reached, read_parts
+from hchunk.data.reading import Span
 from hchunk.data.sources import list_sources
 from hchunk.data.table import Documents
 from hchunk.errors import HchunkError
@@ -36,7 +37,7 @@ def _stretches(
     for listing in list_sources(sources, leave_out, files_reached):
         if any(file.is_stdin or not (file.is_remote or os.path.isfile(file.path)) for file in listing.files):
             raise HchunkError("A pipe can be read only once.")
-        for part in read_parts(map(Span, listing.files), listing.source, listing.stats, wants_ids=True, lenient=True):
+        for part in read_parts(map(Span, listing.files), listing.source, listing.stats, wants_ids=True):
             if not part.continues:
                 name, start = part.id, end
             if documents.text[end : end + len(part.text)] != part.text:

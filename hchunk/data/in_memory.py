@@ -17,7 +17,7 @@ from typing import Any
 
 from hchunk.config.data import Reading, Source
 from hchunk.data.cache import Cache
-from hchunk.data.formats.base import MISSING, label, look_up, to_bytes
+from hchunk.data.formats.base import MISSING, label, look_up, text_of, to_bytes
 from hchunk.data.windows import batched
 from hchunk.errors import ArgumentError, HchunkError
 from hchunk.files import PathLike
@@ -101,7 +101,7 @@ def _rows(items: Iterable[Any], how: Reading, name: str) -> Iterator[tuple[bytes
     size = 0
     for number, item in enumerate(items):
         record = dict(item) if isinstance(item, Mapping) else {how.field: item}
-        if (text := look_up(record, how.field)) is MISSING:
+        if (text := text_of(record, how.field)[0]) is MISSING:
             fields = ", ".join(map(str, record))
             raise HchunkError(f'{name}[{number}]: no field "{how.field}" (it has: {fields}). Set data.field.')
         if isinstance(text, float) and math.isnan(text):  # It is how pandas says None.

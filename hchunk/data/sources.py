@@ -1,7 +1,6 @@
 """Finds the files that a path, a folder, a glob or a Hub name stands for."""
 
 import glob
-import json
 import os
 import re
 import sysconfig
@@ -11,37 +10,18 @@ from itertools import compress
 from pathlib import Path, PurePath
 
 from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
-from hchunk.data import hub
+from hchunk.data import folders, hub
 from hchunk.data.cache import ENTRY, Cache, cache_folder, holds_texts
+from hchunk.data.card import Card
 from hchunk.data.exclusion import exclude_patterns, matching
+from hchunk.data.file import STDIN, File, is_stdin
+from hchunk.data.splits import choose_split, note_mixed, split_of
 from hchunk.data.stats import ReadStats
-from hchunk.errors import HchunkError
-
-STDIN = "-"
+from hchunk.errors import HchunkError, naming
 
 # Installed packages, tests that only some builds ship, and generated tables that nearly repeat each other.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 _ESCAPED = re.compile(r"\[([*?[])\]")
-
-
-@dataclass(frozen=True, slots=True)
-class File:
-    path: str  # or an address on the Hub, or STDIN
-    relative: str  # to its source's folder
-    origin: str = ""  # what tells that folder from those of other sources, where files or folders are groups
-
-    @property
-    def name(self) -> str:
-        """For messages."""
-        return "standard input" if self.is_stdin else self.path
-
-    @property
-    def is_stdin(self) -> bool:
-        return is_stdin(self.path)
-
-    @property
-    def is_remote(self) -> bool:
-        return "://" in self.path  # A Path never keeps two slashes in a row.
 
 
 @dataclass(frozen=True)
@@ -51,11 +31,13 @@ class Listing:
     source: Source
     files: list[File]
     stats: ReadStats
-    globs: list[tuple[str, bool]]  # each glob of `exclude`, and whether it matched
+    splits: list[str]  # those that its folder has, of which `files` are one
 
-
-def is_stdin(source: str) -> bool:
-    return source == STDIN and not os.path.exists(source)
+    @property
+    def globs(self) -> list[tuple[str, bool]]:
+        """Each glob of `exclude` that was tried, and whether it matched a file or, once they are read, a member."""
+        stats, globs = self.stats, self.source.exclude or ()
+        return [(glob, bool(stats[f"matched {glob}"])) for glob in globs if stats[f"tried {glob}"]]
 
 
 def absolute(source: str) -> str:
@@ -130,15 +112,74 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
         if not os.path.isfile(source.path):
             raise HchunkError(f"{source.path}: held texts from Python, and has left the cache. Pass them again.")
         return None, [File(source.path, os.path.basename(source.path))]
-    if name := hub.parse(source.path):
-        root, files = Path(name.name), [File(*entry) for entry in hub.resolve(name)]
-    else:
-        root, paths = _local(source.path, listing.stats)
-        files = [File(str(path), _relative(path, root)) for path in _not_ours(paths, leave_out)]
-    if source.exclude and not os.path.isfile(os.path.expanduser(source.path)):  # A file named outright is wanted.
-        files = _not_excluded(files, root, listing)
-    files = _without_bookkeeping(files) if source.format in ("auto", "arrow") else files
-    return None if name and not name.is_local else root, files
+    path, name = Path(os.path.expanduser(source.path)), hub.parse(source.path)
+    is_folder = source.detect and os.path.isdir(path)
+    card = folders.front_matter(path) if is_folder else b""
+    if name or b"config_name" in card:
+        root, files = Path(name.name) if name else path, _of_data_set(listing, name)
+        folders.note_missing_shards(files, listing.stats)
+        return None if name and not name.is_local else root, _not_excluded(files, root, listing)
+    root, paths = _local(source.path, listing.stats)
+    files = [File(str(path), _relative(path, root)) for path in _not_ours(paths, leave_out)]
+    if os.path.isfile(path):  # A file that is named outright is wanted.
+        return root, files
+    if is_folder:
+        folders.note_missing_shards(files, listing.stats)
+    files = _not_excluded(files, root, listing)
+    return root, files if source.path in BUILT_IN else _data_files(files, listing, is_folder, has_card=bool(card))
+
+
+def _data_files(files: list[File], listing: Listing, is_folder: bool, *, has_card: bool) -> list[File]:
+    """Of a folder, one split. A glob is taken at its word, but neither gives the files that are about the data."""
+    source = listing.source
+    files = _of_one_split(files, listing) if is_folder else files
+    if source.format in ("auto", "arrow"):
+        files = folders.without_bookkeeping(files)
+    is_data_set = has_card or bool(listing.splits)
+    if source.detect and (is_data_set or source.format != "text"):
+        files = folders.without_side_files(files, listing.stats, is_data_set=is_data_set)
+    note_mixed((file.relative for file in files), listing.stats)
+    return files
+
+
+def _of_data_set(listing: Listing, name: hub.HubName | None) -> list[File]:
+    """The files that a card gives for a split. With no `name`, the source is the data set's folder."""
+    source, stats = listing.source, listing.stats
+    place = name or hub.HubName(os.path.abspath(os.path.expanduser(source.path)))
+    found = hub.resolve(place)
+    if (split := name.split or "train" if name else _own_split(list(found.splits), listing)) not in found.splits:
+        lacks = f'has no split "{split}"' if split else "has other splits than train, validation and test"
+        raise HchunkError(
+            f"{source.path}: {lacks} (it has: {', '.join(found.splits) or 'none'}). Write hub:NAME:CONFIG:SPLIT."
+        )
+    with naming(source.path):
+        card = Card.of(found.settings, found.defaults) if source.detect else Card()
+    stats.add("script", found.script, bool(found.script))
+    files = [File(address, hub.relative(address, place), card=card) for address in found.splits[split]]
+    if not name and (outside := [file for file in files if file.is_remote or file.relative.startswith("../")]):
+        raise HchunkError(f"{source.path}: its card names {outside[0].path}, which lies outside the folder.")
+    return files
+
+
+def _own_split(splits: list[str], listing: Listing) -> str:
+    """Which of the splits that its card names a folder stands for. It is "" if their names do not tell."""
+    if len(splits) == 1:
+        return splits[0]
+    named = {split_of(split) or "": split for split in splits if split_of(split)}
+    if not named or len(named) < sum(bool(split_of(split)) for split in splits):
+        return ""
+    listing.splits.extend(named)
+    listing.stats.add_each("other splits", (split for split in splits if not split_of(split)))
+    return named[choose_split(listing.source, named, listing.stats)]
+
+
+def _of_one_split(files: list[File], listing: Listing) -> list[File]:
+    if not (splits := folders.by_split(files)):
+        return files
+    listing.splits.extend(splits)
+    unnamed = (file for file in files if not (split_of(file.relative) or folders.is_about_data(file)))
+    listing.stats.add_each("no split", (file.path for file in unnamed))
+    return splits[choose_split(listing.source, splits, listing.stats)]
 
 
 def _relative(path: Path, root: Path) -> str:
@@ -159,7 +200,8 @@ def _not_excluded(files: list[File], root: Path, listing: Listing) -> list[File]
     excluded: set[File] = set()
     for pattern in listing.source.exclude or ():
         matched = list(compress(files, matching(exclude_patterns(pattern, root), [file.relative for file in files])))
-        listing.globs.append((pattern, bool(matched)))
+        listing.stats.add(f"tried {pattern}")
+        listing.stats.add(f"matched {pattern}", count=len(matched))
         excluded.update(matched)
     listing.stats.add("excluded", next((file.path for file in files if file in excluded), ""), len(excluded))
     remaining = [file for file in files if file not in excluded]
@@ -224,33 +266,3 @@ def _walk(folder: Path, skipped: set[Path], unwanted: set[str] | None = None) ->
             yield from _walk(entry, skipped, unwanted)
         else:
             skipped.add(entry)
-
-
-def _without_bookkeeping(files: list[File]) -> list[File]:
-    """In a folder that `datasets` saved, keep only the data files that its state.json lists."""
-    unwanted: set[str] = set()
-    for path in (Path(file.path) for file in files if file.path.endswith(("state.json", "dataset_dict.json"))):
-        if path.name == "dataset_dict.json" and (splits := _listed_in(path, "splits")):
-            if len(splits) > 1:
-                raise HchunkError(
-                    f"{path.parent}: holds the splits {', '.join(map(str, splits))}, which must not be mixed. "
-                    f"Name one, such as {path.parent / str(splits[0])}."
-                )
-            unwanted.add(str(path))
-        elif path.name == "state.json" and (entries := _listed_in(path, "_data_files")):
-            data = {path.parent / str(entry.get("filename")) for entry in entries if isinstance(entry, dict)}
-            if missing := [file for file in data if not file.exists()]:
-                raise HchunkError(f"{min(missing)}: is missing, though {path} lists it.")
-            others = {path, path.with_name("dataset_info.json"), *path.parent.glob("*.arrow")} - data
-            unwanted.update(map(str, others))
-    return [file for file in files if file.path not in unwanted]
-
-
-def _listed_in(path: Path, key: str) -> list[object]:
-    """The list under a JSON file's key. It is empty if another program wrote the file."""
-    try:
-        with path.open("rb") as stream:
-            entries = json.loads(stream.read(2**24))[key]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return []
-    return entries if isinstance(entries, list) else []

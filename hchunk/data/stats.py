@@ -1,16 +1,32 @@
 """Counts the files and records that reading skips or finds malformed, and words a warning for each kind."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-# A file that seems to be UTF-16, or a Git LFS pointer. Caches hold the kinds by these names.
-SUSPECT = "doubtful"
+MAX_NAMED = 10  # files in one warning
 WORDING = {
     "hidden": "left out {count:,} hidden, linked or special entries, such as {example}.",
     "excluded": "left out {count:,} files that data.exclude matches, such as {example}.",
     "repeated": "left out {count:,} files that had been read already, such as {example}.",
     "taken": "left out {count:,} files that an earlier source read, such as {example}. Its own verdict, if it has "
     "text left for one, is over the rest. For one over all of it, score it by itself.",
+    "split": "read its {example}. To read those, name them.",
+    "no split": "left out {count:,} files that are named for none of its splits: {names}.",
+    "other splits": "left out these splits, which hub:NAME::SPLIT can name: {names}.",
+    "mixed": "has files that are named for different splits, such as {example}, and they were read as one.",
+    "about": "left out {count:,} files that are about its data: {names}.",
+    "script": "has a loading script, {example}, which was not run. Its data files were read as they are.",
+    "missing": "lacks {count:,} shards, going by the names of those that it has, such as {example}.",
+    "empty files": "{count:,} files are empty, or have no text: {names}.",
+    "unended": "{count:,} Arrow files lack the mark at their end, so they may be cut short: {names}.",
+    "binary": "left out {count:,} files that are not text: {names}.",
+    "marked": "read {count:,} files as their byte-order mark says, not in the encoding given, such as {example}.",
+    "conversations": "read {count:,} conversations as what their turns say, with a blank line between and no roles.",
+    "markers": "{count:,} files hold end-of-text markers, such as {example}. Each was read as one document, markers "
+    "and all. To divide them, give the marker as data.separator or --separator.",
+    "unseparated": "no text file has a line that is data.separator, so each is one document, such as {example}.",
+    "no fields": "{count:,} files were read as plain text, in which data.field plays no part, such as {example}. "
+    "If they are tables, set data.format or --data-format.",
     "empty": "skipped {count:,} of {total:,} documents, which had no text.",
     "titles": "skipped {count:,} lines above a table's header, such as in {example}.",
     "headers": "skipped {count:,} rows that repeat their table's header, such as {example}.",
@@ -18,20 +34,21 @@ WORDING = {
     "bare quotes": "{count:,} rows have quotes that were kept as text, since their table is not quoted, such as "
     "{example}.",
     "joined": "{count:,} rows have a quoted cell over several lines that could each be a row, such as {example}.",
+    "not letters": "{count:,} characters of its sequences are no bases or amino acids, such as in {example}.",
     "gaps": "left out {count:,} bases in runs of N.",
     "ungrouped": '{count:,} documents have no group, and count as the group "(none)". The first is {example}.',
-    SUSPECT: "{count:,} files were taken byte for byte, which may be a mistake. {example}",
-    "packed": "{count:,} files were taken byte for byte, though they do not look like text. {example}",
+    "doubtful": "{count:,} files were taken byte for byte, which may be a mistake. {example}",
+    "not text": "{count:,} files were taken byte for byte, though they do not look like text. {example}",
     "cut": "read the first {example} bytes of text, as data.max_bytes asks, and left the rest.",
 }
 
 
 @dataclass
 class ReadStats:
-    """One source's count of each kind in WORDING, and of the documents that were "kept" and "grouped"."""
+    """One source's count of each kind in WORDING, and of what went well, such as the documents that were "kept"."""
 
     counts: dict[str, int] = field(default_factory=dict)
-    examples: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    examples: dict[str, list[str]] = field(default_factory=dict)  # the first of each kind, or the first few files
 
     def __getitem__(self, kind: str) -> int:
         return self.counts.get(kind, 0)
@@ -40,14 +57,27 @@ class ReadStats:
         if count:
             self.counts[kind] = self[kind] + count
             if kind not in self.examples:
-                self.examples[kind] = str(example)
+                self.examples[kind] = [str(example)]
+
+    def add_each(self, kind: str, names: Iterable[str]) -> None:
+        """Count files, of which the warning names up to MAX_NAMED."""
+        if names := list(names):
+            self.counts[kind] = self[kind] + len(names)
+            self.examples[kind] = [*self.examples.get(kind, ()), *names][:MAX_NAMED]
 
     def merge(self, other: "ReadStats") -> None:
         for kind, count in other.counts.items():
-            self.add(kind, other.examples[kind], count)
+            self.counts[kind] = self[kind] + count
+            self.examples[kind] = [*self.examples.get(kind, ()), *other.examples[kind]][:MAX_NAMED]
+
+    def listed(self, kind: str) -> str:
+        names = self.examples[kind]
+        return ", ".join(names) + " and others" * (self[kind] > len(names))
 
     def warnings(self, source: str) -> Iterator[str]:
+        # A source with no group at all is refused, or has no need of groups. One separator shows that it is right.
+        quiet = {"ungrouped": not self["grouped"], "unseparated": self["separated"]}
         for kind, wording in WORDING.items():
-            if self[kind] and (kind != "ungrouped" or self["grouped"]):
-                total = self["kept"] + self["empty"]
-                yield f"{source}: " + wording.format(count=self[kind], example=self.examples[kind], total=total)
+            if self[kind] and not quiet.get(kind):
+                facts = {"count": self[kind], "example": self.examples[kind][0], "names": self.listed(kind)}
+                yield f"{source}: " + wording.format(**facts, total=self["kept"] + self["empty"])

@@ -21,13 +21,15 @@ from hchunk import parallel
 from hchunk.config.data import Source
 from hchunk.data.arrays import SLAB, Rows, slabs, write_columns
 from hchunk.data.cache import Cache, Facts
-from hchunk.data.documents import Span, check, files_reached, read_parts, source_warnings
+from hchunk.data.documents import check, files_reached, read_parts, source_warnings
 from hchunk.data.exclusion import glob_warnings
+from hchunk.data.file import NO_CARD, File
 from hchunk.data.formats import format_of
 from hchunk.data.formats.records import NOT_LINES
-from hchunk.data.sources import File, Listing, list_sources
+from hchunk.data.reading import Span
+from hchunk.data.sources import Listing, list_sources
 from hchunk.data.stats import ReadStats
-from hchunk.data.streams import BLOCK, suffixes
+from hchunk.data.streams import BLOCK, compression_of, suffixes
 from hchunk.data.table import DOCUMENT, GROUP_NAMES, TEXT, Documents, group_key, key_of
 from hchunk.errors import HchunkError
 
@@ -67,25 +69,24 @@ def read_store(
     cache: Cache,
     leave_out: Sequence[Path] = (),
     *,
-    lenient: bool = False,
     needs_group: bool = True,
     if_quick: bool = False,
 ) -> Store:
     """Read the sources into the cache, unless they are there already.
 
-    See `read_parts` for `lenient`. `if_quick` refuses sources that are large and not in the cache.
+    `if_quick` refuses sources that are large and not in the cache.
     """
     listings = list_sources(sources, leave_out, partial(_reach, cache))
     stamps = [_settled(listing.files) for listing in listings]
     inputs = list(map(_inputs, listings, stamps))
     if if_quick and not cache.find("text", inputs) and not all(map(_is_quick, stamps)):
         raise HchunkError("It is large, and not in the cache: run hchunk prepare on the run's config.yaml.")
-    build = partial(_build, listings, stamps, lenient, needs_group)
+    build = partial(_build, listings, stamps, needs_group)
     entry = cache.get("text", inputs, build, ", ".join(source.path for source in sources))
     warnings = []
     for listing, cached in zip(listings, entry.facts["notes"], strict=True):
         listing.stats.merge(ReadStats(**cached))
-        check(listing.source, listing.stats, lenient=lenient, needs_group=needs_group)
+        check(listing.source, listing.stats, needs_group=needs_group)
         warnings += source_warnings(listing.source, listing.stats)
     globs = [tried for listing in listings for tried in listing.globs]
     names = [listing.source.path + " (less earlier sources)" * bool(listing.stats["taken"]) for listing in listings]
@@ -94,8 +95,9 @@ def read_store(
 
 def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:
     return [
-        listing.source.model_dump(exclude={"path", "weight", "exclude"}),
+        listing.source.model_dump(exclude={"path", "weight"}),
         [(file.origin, file.relative) for file in listing.files] if listing.source.group else None,
+        [asdict(file.card) for file in listing.files[:1]],
         [uuid.uuid4().hex if stamp.is_stream else stamp for stamp in stamps],
     ]
 
@@ -130,10 +132,10 @@ def _is_quick(stamps: list[Stamp]) -> bool:
     return sum(stamp.size for stamp in stamps) < QUICK_BYTES and all(stamp.changed for stamp in stamps)
 
 
-def _build(listings: list[Listing], stamps: list[list[Stamp]], lenient: bool, needs_group: bool, folder: Path) -> Facts:
+def _build(listings: list[Listing], stamps: list[list[Stamp]], needs_group: bool, folder: Path) -> Facts:
     jobs = [(number, spans) for number, listing in enumerate(listings) for spans in _jobs(listing, stamps[number])]
     calls = (
-        partial(_write_shard, spans, listings[number].source, lenient, folder / f"shard-{at}")
+        partial(_write_shard, spans, listings[number].source, folder / f"shard-{at}")
         for at, (number, spans) in enumerate(jobs)
     )
     all_stamps = list(chain.from_iterable(stamps))
@@ -152,7 +154,7 @@ def _build(listings: list[Listing], stamps: list[list[Stamp]], lenient: bool, ne
                 so_far.merge(listings[number].stats)
                 so_far.merge(stats[number])
                 # A later record may yet have the group's field.
-                check(listings[number].source, so_far, lenient=lenient, needs_group=needs_group and is_last)
+                check(listings[number].source, so_far, needs_group=needs_group and is_last)
     for file, stamp in zip((file for listing in listings for file in listing.files), all_stamps, strict=True):
         if _stamp(file) != stamp:
             raise HchunkError(f"{file.path}: changed while it was read. Try again when it is complete.")
@@ -179,14 +181,20 @@ def _jobs(listing: Listing, stamps: list[Stamp]) -> Iterator[list[Span]]:
 
 def _spans(file: File, size: int, source: Source) -> Iterator[Span]:
     """Divide a large, plain JSON Lines file between its lines. Any other file is one span."""
-    kind = "text" if source.max_bytes else format_of(file, source.format)
-    if size <= JOB_BYTES or kind not in ("json", "jsonl") or source.encoding or suffixes(file)[1]:
+    kind = "text" if source.max_bytes else format_of(file, source)
+    if (
+        size <= JOB_BYTES
+        or kind not in ("json", "jsonl")
+        or source.encoding
+        or suffixes(file)[1]
+        or file.card != NO_CARD
+    ):
         yield Span(file)
         return
     if not os.access(file.path, os.R_OK):
         raise HchunkError(f"{file.path}: cannot be read (permission denied).")
     with open(file.path, "rb") as stream:
-        if NOT_LINES.match(stream.peek()):
+        if NOT_LINES.match(stream.peek()) or compression_of(stream.peek()):
             yield Span(file)
             return
         start = 0
@@ -198,9 +206,7 @@ def _spans(file: File, size: int, source: Source) -> Iterator[Span]:
             start = stream.tell()
 
 
-def _write_shard(
-    spans: list[Span], source: Source, lenient: bool, folder: Path, advance: parallel.Advance
-) -> ReadStats:
+def _write_shard(spans: list[Span], source: Source, folder: Path, advance: parallel.Advance) -> ReadStats:
     stats, unreported = ReadStats(), 0
 
     def report(count: int) -> None:
@@ -213,7 +219,7 @@ def _write_shard(
         slab: list[tuple[int, int, int, int, int]] = []
         named: set[str | None] = {None}
         digest, start, end, group = hashlib.sha256(), 0, 0, None
-        for part in read_parts(spans, source, stats, report, lenient=lenient):
+        for part in read_parts(spans, source, stats, report):
             if not part.continues:
                 if end:
                     slab.append((start, end - start, key_of(digest), group_key(group), 0))

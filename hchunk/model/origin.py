@@ -1,12 +1,17 @@
 """What a model folder records of the run that made it."""
 
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
 from hchunk.config import DataConfig, Section
+from hchunk.config.data import as_stored
 
 
 class Origin(Section):
     """How a model was trained."""
 
-    data: DataConfig
+    data: Annotated[DataConfig, BeforeValidator(as_stored)]
     train_hash: str
     held_out_hash: str
     budget: float

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.config import Config
-from hchunk.config.loading import read_config, to_yaml, validate
+from hchunk.config.data import as_stored
+from hchunk.config.loading import Template, to_yaml, validate
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import EFFORT
 from hchunk.files import check_output_folder, is_ours, read_json, write_json, write_text
@@ -134,9 +135,12 @@ def stored_identity(out: Path) -> dict[str, Any]:
     """The stored run's `identity`. Keys that an earlier release lacked take their defaults."""
     if is_finished(out):
         corpus = read_json(out / RESULTS).get("corpus")
-        return identity(read_config(out / "config.yaml"), corpus.get("hash", "") if isinstance(corpus, dict) else "")
+        stored = Template.read(out / "config.yaml")
+        config = stored._replace(tree=stored.tree | {"data": as_stored(stored.tree.get("data"))}).config()
+        return identity(config, corpus.get("hash", "") if isinstance(corpus, dict) else "")
     content = read_json(out / UNFINISHED)
     corpus_hash, _ = content.pop("corpus", ""), content.pop("hardware", None)
+    content["data"] = as_stored(content.get("data"))
     return identity(validate(Config, content, str(out / UNFINISHED)), corpus_hash)
 
 

@@ -10,7 +10,7 @@ from hchunk.config import ArmConfig, Config, RunConfig, TokenizerConfig
 from hchunk.config.arm import MATCH
 from hchunk.config.layout import MAX_BLOCKS
 from hchunk.data.cache import fingerprint
-from hchunk.data.corpus import Corpus, read_corpus
+from hchunk.data.corpus import Corpus, read_corpus, with_own_splits
 from hchunk.data.encoding import trained_tokenizer
 from hchunk.data.sources import anchored
 from hchunk.errors import HchunkError, naming
@@ -40,13 +40,14 @@ class Plan:
     warnings: list[str]
 
 
-def make_plan(config: Config, leave_out: Path | None = None, *, lenient: bool = False) -> Plan:
-    """Read the corpus, train the tokenizers, and size the arms. The last two arguments are `read_corpus`'s."""
+def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
+    """Read the corpus, train the tokenizers, and size the arms. The folder `leave_out` is no part of the corpus."""
     # A missing plug-in is reported before the slow part.
     given = {name: with_options(arm, f"arms.{name}.") for name, arm in config.arms.items()}
     log.info("Reading the corpus")
-    corpus = read_corpus(config.data, config.context, leave_out, lenient=lenient)
-    run = config.model_copy(update={"data": anchored(config.data)})
+    data = with_own_splits(config.data, leave_out)
+    corpus = read_corpus(data, config.context, leave_out)
+    run = config.model_copy(update={"data": anchored(data)})
     sizer = _Sizer(run, corpus)
     tokenizers, baseline = _tokenizers(given, corpus)
     rate = round(sum(map(len, corpus.sample)) / sum(map(len, sizer.encode(baseline))), 3)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+from hchunk.config.data import as_stored
 from hchunk.config.loading import ConfigSource, Template
 from hchunk.errors import HchunkError
 from hchunk.files import write_text
@@ -20,7 +21,7 @@ BEFORE_FORMAT_6 = {"paper": "plain"}
 
 
 def template_for(source: ConfigSource, overrides: Sequence[str], out: Path) -> Template:
-    """The config `source`. A preset and the recipes are as they were when the work in `out` began."""
+    """The config `source`. A preset, the recipes and `data.detect` are as they were when the work in `out` began."""
     current = Template.read(source)
     versions = [Template.read(path, current.name) for path in _versions(current, out)] or [current]
     if not (runs := [out] if holds_run(out) else runs_in(out)):
@@ -38,6 +39,8 @@ def template_for(source: ConfigSource, overrides: Sequence[str], out: Path) -> T
     begun = min([*versions, *(version._replace(recipes=BEFORE_FORMAT_6) for version in versions)], key=distance)
     if begun.tree != current.tree:
         log.info("The preset %s has changed since %s began, so it goes on with the earlier one.", current.name, out)
+    if not stored["data"]["detect"]:
+        return begun._replace(tree=begun.tree | {"data": as_stored(begun.tree.get("data", {}))})
     return begun
 
 

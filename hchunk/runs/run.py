@@ -18,7 +18,6 @@ from hchunk.runs.folder import (
     RESULTS,
     check_usable,
     claimed,
-    holds_run,
     identity,
     is_finished,
     record_setup,
@@ -67,7 +66,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
     with _only_leader_speaks(world), ExitStack() as claim:
         with joined(world, cluster):
             with world.together():
-                plan = make_plan(settings, out, lenient=holds_run(out))
+                plan = make_plan(settings, out)
                 check_fits(_untrained(plan, out), world)
             run = identity(plan.config, plan.corpus.hash), [vocabulary_hash(arm.model) for arm in plan.arms.values()]
             world.agree(run, "The processes differ in their config, their corpus or a tokenizer.")

@@ -42,7 +42,7 @@ def scored_data(data: DataConfig, split: str | None) -> DataConfig:
 
 def text_key(origin: Origin) -> tuple[str, str, str]:
     """Models with equal keys have the same text, so it need only be read once for them."""
-    return origin.data.model_dump_json(), origin.train_hash, origin.held_out_hash
+    return repr(origin.data), origin.train_hash, origin.held_out_hash
 
 
 def held_out(

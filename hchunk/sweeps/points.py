@@ -103,7 +103,7 @@ def _resolved(
 ) -> Iterator[tuple[Config, str, list[str]]]:
     known: dict[str, tuple[Config, str, list[str]]] = {}
     for done, (choice, config) in enumerate(zip(choices, configs, strict=True), 1):
-        if (key := config.model_dump_json(exclude={"seed"})) not in known:  # No plan depends on the seed.
+        if (key := repr(config.model_dump(exclude={"seed"}))) not in known:  # No plan depends on the seed.
             with naming_choice(choice):
                 plan = make_plan(config, out)
                 if world:

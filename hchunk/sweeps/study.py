@@ -16,7 +16,6 @@ from hchunk.comparison.evaluate import evaluate
 from hchunk.config import Config
 from hchunk.config.loading import ConfigSource, Template
 from hchunk.data.in_memory import Data
-from hchunk.data.sources import anchored
 from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
 from hchunk.evaluation.result_files import Evaluation
@@ -164,8 +163,9 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         template = Template(template.name, {"context": stored.config["context"]} | template.tree)
     # Mistakes show here, and the corpus is read with every core.
     small = any_config(template)
-    corpus = make_plan(small.model_copy(update={"flops": 1e30}), out).corpus
-    tree = json.loads(json.dumps(template.tree | {"data": anchored(small.data).model_dump(mode="json")}, default=str))
+    plan = make_plan(small.model_copy(update={"flops": 1e30}), out)
+    corpus, data = plan.corpus, plan.config.data
+    tree = json.loads(json.dumps(template.tree | {"data": data.model_dump()}, default=str))
     if stored:
         _check_same(out, stored, tree, corpus.hash)
     budgets = stored.budgets if stored else []
@@ -211,6 +211,7 @@ def _relay_progress(record: logging.LogRecord) -> None:
 
 def _check_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_hash: str) -> None:
     old, new = ({key: value for key, value in keys.items() if key not in MAY_CHANGE} for keys in (stored.config, tree))
+    old["data"] = {"detect": new["data"]["detect"]} | old["data"]  # Earlier releases had no such key.
     if changed := list(differences(old | {"corpus": stored.corpus}, new | {"corpus": corpus_hash})):
         raise HchunkError(
             f"{out}: holds a study that differs in: {', '.join(changed)}. Repeat its command, or choose another --out."

@@ -92,6 +92,7 @@ def compare_tokenizers(
     data_format: str = "auto",
     group: str | None = None,
     encoding: str | None = None,
+    separator: str | None = None,
 ) -> TokenizerComparison:
     """Measure each tokenizer's bytes per token, unigram entropy, cost out of domain and language premiums.
 
@@ -103,7 +104,7 @@ def compare_tokenizers(
         reference: The language whose premium is 1. The default is English, or else the first by name.
         sizes: Also cut each BPE down to these vocabulary sizes.
         out: An HTML file to write, with plots.
-        field, data_format, group, encoding: How to read the text, as in the config's `data` section.
+        field, data_format, group, encoding, separator: How to read the text, as in the config's `data` section.
 
     Returns:
         The dict that `hchunk tokenizer compare --json` prints.
@@ -114,7 +115,7 @@ def compare_tokenizers(
     """
     sources, translations, warnings = listed(tokenizers), listed(parallel), list[str]()
     paths = list(dict.fromkeys(listed(data))) or ([] if translations else [STDLIB])
-    how = partial(reading, field, data_format, encoding)
+    how = partial(reading, field, data_format, encoding, separator=separator)
     page = None if out is None else writable(out, paths + translations + local_files(sources), how())
     segmenters = dict(_open(list(dict.fromkeys(sources)), sorted(set(sizes)), warnings))
     if not segmenters:

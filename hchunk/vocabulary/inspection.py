@@ -34,6 +34,7 @@ def inspect_tokenizers(
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
+    separator: str | None = None,
 ) -> list[Inspection]:
     """Count each vocabulary's near copies, and measure how a text uses its tokens.
 
@@ -41,7 +42,7 @@ def inspect_tokenizers(
         tokenizers: What `load_tokenizer` takes. A token model's folder adds the cosines of its embeddings.
         data: Files, folders or globs of text. They add the unused tokens and the frequency curve.
         out: An HTML file to write, with plots.
-        field, data_format, encoding: How to read `data`, as in the config's `data` section.
+        field, data_format, encoding, separator: How to read `data`, as in the config's `data` section.
 
     Returns:
         A dict for each tokenizer: the lines that `hchunk tokenizer inspect --json` prints.
@@ -49,7 +50,7 @@ def inspect_tokenizers(
     Raises:
         HchunkError: A tokenizer or the text cannot be read, or `out` is one of the inputs.
     """
-    sources, paths, how = listed(tokenizers), listed(data), reading(field, data_format, encoding)
+    sources, paths, how = listed(tokenizers), listed(data), reading(field, data_format, encoding, separator=separator)
     page = None if out is None else writable(out, paths + local_files(sources), how)
     results = [_inspect(source, paths, how) for source in sources]
     if page:

@@ -103,6 +103,7 @@ def train_tokenizer(
     data_format: str = "auto",
     group: str | None = None,
     encoding: str | None = None,
+    separator: str | None = None,
 ) -> Tokenizer:
     """Train a tokenizer, edit an existing one, or distil one from an H-Net's chunks.
 
@@ -112,7 +113,7 @@ def train_tokenizer(
         out: The tokenizer.json to write.
         from_model: An H-Net, as `hchunk.load` takes it. Its commonest innermost chunks become the tokens.
         shift: With `from_model`, move each chunk's start this many bytes later, from -4 to 4.
-        field, data_format, group, encoding: How to read `data`, as in the config's `data` section.
+        field, data_format, group, encoding, separator: How to read `data`, as in the config's `data` section.
 
     Returns:
         The tokenizer. A distilled one has a `report`.
@@ -122,7 +123,7 @@ def train_tokenizer(
     """
     written = starmap(as_override, overrides.items()) if isinstance(overrides, Mapping) else listed(overrides)
     settings = validate(TokenizerConfig, overridden({}, written), "tokenizer")
-    paths = as_sources(data, how := reading(field, data_format, encoding, group=group), "data")
+    paths = as_sources(data, how := reading(field, data_format, encoding, group=group, separator=separator), "data")
     if settings.dropout:
         raise HchunkError("dropout acts while a model trains, and is not saved in a tokenizer. Set it in the arm.")
     if shift and from_model is None:

@@ -91,7 +91,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
         ("eval {run} --data {run}/config.yaml {run}/results.json", "needs its own --data"),
         ("eval {run}/nothing", "no such folder"),
         ("eval {run} --data nothing\x1b[2J", "nothing\\x1b[2J: no such file"),
-        ("eval {run} --data {run}/config.yaml --data-format xml", "'auto', 'text', 'jsonl', "),
+        ("eval {run} --data {run}/config.yaml --data-format xml", "'auto', 'text', 'lines', "),
         ("eval {run} --data {run}/config.yaml --encoding utf-17", "is not a text encoding"),
         ("eval {run} --data {run}/config.yaml --group lang", 'no field "lang" to group by'),
         ("eval {run} --group lang", "need --data"),

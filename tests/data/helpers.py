@@ -1,8 +1,11 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 import os
+import re
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -58,3 +61,21 @@ def windows_of(documents, context):
 
 def corpus_of(train, context=64, **keys):
     return read_corpus(DataConfig(train=train, **keys), context)
+
+
+def read_with_warning(expected, *sources, **keys):
+    """The texts. There must be just one warning, which `expected` matches, or none if it is None."""
+    warnings = []
+    texts = read(*sources, warnings=warnings, **keys)
+    assert [bool(re.search(expected or "^$", warning)) for warning in warnings] == [True] * bool(expected), warnings
+    return texts
+
+
+def tar(members, **keys):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", **keys) as archive:
+        for name, content in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return stream.getvalue()

@@ -204,15 +204,15 @@ def test_a_mistake_in_a_source_is_named(override, message):
 
 
 def test_held_out_documents_that_are_also_trained_on_are_flagged(tmp_path):
-    write_jsonl(tmp_path / "train.jsonl", ["one", "two"])
+    write_jsonl(tmp_path / "a.jsonl", ["one", "two"])
     validation = write_jsonl(tmp_path / "validation.jsonl", ["three"])
-    assert not corpus_of(tmp_path / "train.jsonl", validation=validation).warnings
+    assert not corpus_of(tmp_path / "a.jsonl", validation=validation).warnings
     (warning,) = corpus_of(tmp_path, validation=validation).warnings
     assert warning.startswith("1 of 1 validation documents are also in the training text")
 
 
 def test_a_test_file_inside_the_training_folder_is_flagged_also_when_blocks_are_held_out(tmp_path):
-    for seed, name in enumerate(["train.txt", "test.txt"]):
+    for seed, name in enumerate(["a.txt", "test.txt"]):
         (tmp_path / name).write_text(prose(seed, 3000))
     (warning,) = corpus_of(tmp_path, test=tmp_path / "test.txt").warnings
     assert warning.startswith("1 of 1 test documents")

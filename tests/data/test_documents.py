@@ -119,7 +119,8 @@ def test_the_built_in_corpus_is_the_standard_library():
 @pytest.mark.parametrize("name", AWKWARD)
 def test_any_bytes_are_text(tmp_path, name):
     warnings = []
-    assert (read(write(tmp_path / "a.txt", AWKWARD[name]), warnings=warnings), warnings) == ([AWKWARD[name]], [])
+    assert read(write(tmp_path / "a.txt", AWKWARD[name]), warnings=warnings) == [AWKWARD[name]]
+    assert ["full of control characters" in warning for warning in warnings] == [True] * (name == "nul")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252", "gb18030"])
@@ -210,7 +211,7 @@ def test_a_glob_may_start_with_the_sources_path_in_any_spelling(languages, exclu
 
 
 def test_files_and_folders_of_different_sources_are_different_groups(languages):
-    assert [document.group for document in documents(*languages, group="folder")] == ["de", "de", "en", "en"]
+    assert [document.group for document in documents(*languages, group="folder")] == ["de", "en"]
     assert all(document.group == document.text.decode() for document in documents(*languages, group="file"))
 
 

@@ -69,7 +69,7 @@ def test_remote_files_are_fetched_only_up_to_max_bytes_and_then_work_offline(mon
     texts = [prose(seed, 20) for seed in range(300)]
     with remote.open(addresses[0], "wb") as stream:  # The second does not exist.
         pyarrow.parquet.write_table(pyarrow.table({"text": texts}), stream, row_group_size=50)
-    monkeypatch.setattr(hub, "_ask", lambda name: addresses)
+    monkeypatch.setattr(hub, "_ask", lambda name: hub.DataSet({"train": addresses}, {}, {}, ""))
     online = corpus_of("hub:owner/set", max_bytes=20_000)
     assert online.train.total_bytes + online.validation.total_bytes == 20_000
 
@@ -91,8 +91,9 @@ def test_a_saved_folder_gives_its_rows_and_its_splits_are_never_mixed(tmp_path):
     datasets.DatasetDict({"train": rows, "test": rows}).save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
     datasets.load_from_disk(tmp_path / "train").map(lambda row: {"text": "a leftover in the folder"})
     assert read(tmp_path / "train") == [b"a", b"b\0", b"c"]
+    assert read(tmp_path) == [b"a", b"b\0", b"c"]
     with pytest.raises(HchunkError, match="holds the splits train, test"):
-        read(tmp_path)
+        read(tmp_path, detect=False)
     next(tmp_path.glob("train/data-00001*")).unlink()
     with pytest.raises(HchunkError, match=r"data-00001.*is missing"):
         read(tmp_path / "train")

@@ -4,14 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from hchunk.config.data import Source
 from hchunk.data.cache import holds_texts
+from hchunk.data.file import File
 from hchunk.data.formats.base import Input, Part
 from hchunk.data.formats.columns import read_arrow, read_parquet
-from hchunk.data.formats.fasta import read_fasta
+from hchunk.data.formats.fasta import read_fasta, read_fastq
 from hchunk.data.formats.records import read_json, read_json_lines
 from hchunk.data.formats.tables import read_csv, read_tsv
-from hchunk.data.formats.text import read_text
-from hchunk.data.sources import File
+from hchunk.data.formats.text import read_lines, read_text
+from hchunk.data.formats.wet import read_wet
 from hchunk.data.streams import suffixes
 from hchunk.errors import HchunkError
 
@@ -22,28 +24,38 @@ class Format(NamedTuple):
     binary: bool = False
 
 
-# A suffix that has been read as text stays so, since stored runs find their held-out text again by its hash.
 FORMATS = {
     "text": Format(read_text, ()),
-    "jsonl": Format(read_json_lines, (".jsonl", ".ndjson")),
+    "lines": Format(read_lines, ()),
+    "jsonl": Format(read_json_lines, (".jsonl", ".ndjson", ".jsonlines")),
     "json": Format(read_json, (".json",)),
     "csv": Format(read_csv, (".csv",)),
     "tsv": Format(read_tsv, (".tsv",)),
     "parquet": Format(read_parquet, (".parquet",), binary=True),
     "arrow": Format(read_arrow, (".arrow",), binary=True),
-    "fasta": Format(read_fasta, (".fa", ".fasta", ".fna")),
+    "wet": Format(read_wet, (".wet", ".warc"), binary=True),
+    "fasta": Format(read_fasta, (".fa", ".fasta", ".fna", ".faa", ".fas", ".ffn", ".frn", ".fsa", ".mfa")),
+    "fastq": Format(read_fastq, (".fq", ".fastq")),
 }
+# All others are text where `detect` is off, since runs of earlier releases find their text again by its hash.
+_FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".fa", ".fasta", ".fna")
 # Scoring these as text would give a plausible number for the wrong bytes.
-CONTAINERS = re.compile(r"\.(zip|tar|tgz|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)")
+CONTAINERS = re.compile(r"\.(zip|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)")
 
 
-def format_of(file: File, asked: str) -> str:
-    if asked != "auto" and not holds_texts(file.path):
-        return asked
+def suffix_format(file: File) -> str:
+    suffix, _ = suffixes(file)
+    return next((name for name, known in FORMATS.items() if suffix in known.suffixes), "text")
+
+
+def format_of(file: File, source: Source) -> str:
+    """The format that is asked for, or else the one that the file's name gives."""
+    if source.format != "auto" and not holds_texts(file.path):
+        return source.format
     suffix, _ = suffixes(file)
     if CONTAINERS.fullmatch(suffix):
         raise HchunkError(
             f"{file.path}: hchunk does not read {suffix} files. Unpack or convert it, leave it out with data.exclude, "
             "or take its exact bytes with data.format=text or --data-format text."
         )
-    return next((name for name, known in FORMATS.items() if suffix in known.suffixes), "text")
+    return suffix_format(file) if source.detect or suffix in _FIRST_SUFFIXES else "text"

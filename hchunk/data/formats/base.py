@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from hchunk.config.data import Source
-from hchunk.data.sources import File
+from hchunk.data.file import File
+from hchunk.data.formats.conversations import CONVERSATION_FIELDS, conversation_text
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import Stream
 from hchunk.errors import HchunkError
@@ -53,6 +54,18 @@ def look_up(record: Any, name: str) -> Any:
     return look_up(look_up(record, outer), inner) if dot else MISSING
 
 
+def text_of(record: dict[str, Any], field: str) -> tuple[Any, bool]:
+    """What a record has for its text, and whether it is that of a conversation."""
+    value = look_up(record, field)
+    if isinstance(value, str | bytes | None):
+        return value, False
+    others = CONVERSATION_FIELDS if value is MISSING and field == "text" else ()
+    for turns in (value, *(look_up(record, name) for name in others)):
+        if (text := conversation_text(turns)) is not None:
+            return text, True
+    return value, False
+
+
 @dataclass(frozen=True)
 class Input:
     stream: Stream
@@ -78,7 +91,9 @@ class Input:
 
     def part(self, record: dict[str, Any], unit: str, number: int, *, exact_id: bool = False) -> Part:
         """The document of a record, in any format that has fields."""
-        text = look_up(record, self.source.field)
+        text, is_conversation = text_of(record, self.source.field)
+        if is_conversation:
+            self.stats.add("conversations")
         if text is MISSING:
             raise self.no_field(self.at(unit, number), record)
         if isinstance(text, str):

@@ -1,17 +1,22 @@
 """Parquet and Arrow. Only the columns that are asked for are converted."""
 
+import mmap
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
+from hchunk.data.card import row_filter
 from hchunk.data.formats.base import Input, Part, spelling
+from hchunk.data.formats.conversations import CONVERSATION_FIELDS
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
 
 BATCH_BYTES = 2**23
 MAX_ROWS = 1024
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def read_parquet(given: Input) -> Iterator[Part]:
@@ -20,7 +25,21 @@ def read_parquet(given: Input) -> Iterator[Part]:
     with _opened(given, "Parquet") as stream:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
         names = file.schema_arrow.names
-        yield from _parts(given, names, _parquet_batches(given, file, _wanted(given, names)))
+        read = _filtered_batches if given.file.card.filters else _parquet_batches
+        yield from _parts(given, names, read(given, file, _wanted(given, names)))
+
+
+def _filtered_batches(given: Input, file: Any, columns: list[str]) -> Iterator[Any]:
+    import pyarrow
+
+    keep, needed = row_filter(given.file.card.filters)
+    if missing := needed - set(file.schema_arrow.names):
+        raise HchunkError(f'{given.name}: has no column "{min(missing)}", which the "filters" of its card name.')
+    for batch in _parquet_batches(given, file, sorted({*columns, *needed})):
+        try:
+            yield from pyarrow.table(batch).filter(keep).select(columns).to_batches()
+        except pyarrow.ArrowException as error:
+            raise HchunkError(f'{given.name}: the "filters" of its card do not fit its columns ({error}).') from None
 
 
 def _parquet_batches(given: Input, file: Any, columns: list[str]) -> Iterator[Any]:
@@ -38,9 +57,13 @@ def read_arrow(given: Input) -> Iterator[Part]:
 
     with _opened(given, "Arrow") as stream:
         is_file = stream.read(6) == b"ARROW1"
+        stream.seek(max(0, stream.seek(0, os.SEEK_END) - len(_END_OF_STREAM)))
+        if not is_file and stream.read() != _END_OF_STREAM:
+            given.stats.add_each("unended", [given.name])
         stream.seek(0)
         # Mapped, since one batch may hold the whole table.
-        source = stream if given.file.is_remote and given.seekable else pyarrow.memory_map(stream.name)
+        is_fetched = given.file.is_remote and given.seekable
+        source = stream if is_fetched else pyarrow.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
         reader = pyarrow.ipc.open_file(source) if is_file else pyarrow.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         names = reader.schema.names
@@ -78,9 +101,10 @@ def _wanted(given: Input, names: list[str]) -> list[str]:
     def column(field: str) -> str | None:
         return spelling(field, names) or spelling(field.partition(".")[0], names)
 
-    if column(given.source.field) is None:
+    choices = (given.source.field, *(CONVERSATION_FIELDS if given.source.field == "text" else ()))
+    if (text := next(filter(column, choices), None)) is None:
         raise given.no_field(given.name, names)
-    fields = filter(None, (given.source.field, given.source.group, "id" if given.wants_ids else None))
+    fields = filter(None, (text, given.source.group, "id" if given.wants_ids else None))
     return sorted(set(filter(None, map(column, fields))))
 
 

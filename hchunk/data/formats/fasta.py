@@ -1,7 +1,8 @@
-"""FASTA: a record's letters are a document. Its header and its line ends are not text."""
+"""FASTA and FASTQ: a record's letters are a document. Its header, line ends and qualities are not text."""
 
 import io
 import re
+import string
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -10,12 +11,27 @@ from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
 from hchunk.text import encoded
 
-_HEADER_OR_COMMENT = re.compile(r"\n[ \t]*([>;][^\n]*)")
+# Letters, and the signs for a gap and a stop.
+_SEQUENCE = string.ascii_letters.encode() + b"-.*"
+
+Block = tuple[int, str, bytes]  # A record's number, its name, and some of its letters. Each record has one at least.
 
 
 def read_fasta(given: Input) -> Iterator[Part]:
+    return _sequences(given, _fasta_blocks(given))
+
+
+def read_fastq(given: Input) -> Iterator[Part]:
+    return _sequences(given, _fastq_blocks(given))
+
+
+def _sequences(given: Input, records: Iterator[Block]) -> Iterator[Part]:
+    def checked(block: Block) -> Block:
+        given.stats.add("not letters", f'{given.name}, record "{block[1]}"', len(block[2].translate(None, _SEQUENCE)))
+        return block
+
     options = given.source.fasta
-    for (_, name), run in groupby(_letters(given), key=lambda block: block[:2]):
+    for (_, name), run in groupby(map(checked, records), key=lambda block: block[:2]):
         blocks = (letters.upper() if options.upper else letters for _, _, letters in run)
         group = given.group(MISSING if given.source.group in ("file", "folder") else name)
         if options.split_at_n:
@@ -24,12 +40,14 @@ def read_fasta(given: Input) -> Iterator[Part]:
             yield from (Part(name, block, group, continues=bool(at)) for at, block in enumerate(blocks))
 
 
-def _letters(given: Input) -> Iterator[tuple[int, str, bytes]]:
-    """Yield a record's number, its name, and a block of its letters. Every record has a block, which may be empty."""
+def _fasta_blocks(given: Input) -> Iterator[Block]:
+    marks = ">;#" if given.source.detect else ">;"
+    header_or_comment = re.compile(rf"\n[ \t]*([{marks}][^\n]*)")
     text = io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape")
     number, name = 0, ""
     while block := text.read(BLOCK) + text.readline(BLOCK):
-        for at, piece in enumerate(_HEADER_OR_COMMENT.split(f"\n{block}") if ">" in block or ";" in block else [block]):
+        is_plain = not any(mark in block for mark in marks)
+        for at, piece in enumerate([block] if is_plain else header_or_comment.split(f"\n{block}")):
             if at % 2 == 0:
                 letters = encoded(piece).translate(None, b" \t\n")
                 if number and b">" not in letters:
@@ -40,6 +58,25 @@ def _letters(given: Input) -> Iterator[tuple[int, str, bytes]]:
                     raise HchunkError(f'{given.name}: not FASTA, which starts with a header such as ">name".')
             elif piece.startswith(">"):
                 number, name = number + 1, next(iter(piece[1:].split()), given.file.path)
+
+
+def _fastq_blocks(given: Input) -> Iterator[Block]:
+    """A read may be wrapped over lines. Its qualities may start with @ or +, so they are skipped by their number."""
+    lines = (line.strip() for line in io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape"))
+    for number, header in enumerate(filter(None, lines), 1):
+        if not header.startswith("@"):
+            raise HchunkError(f'{given.at("record", number)}: not FASTQ, in which a read starts with "@name".')
+        letters, qualities = [], 0
+        while not (line := next(lines, "@")).startswith(("+", "@")):
+            letters.append(line)
+        size = sum(map(len, letters))
+        while qualities < size and (more := next(lines, "")):
+            qualities += len(more)
+        if line.startswith("@") or qualities != size:
+            raise HchunkError(
+                f"{given.at('record', number)}: lacks one quality for each base. The file is cut short or damaged."
+            )
+        yield number, next(iter(header[1:].split()), given.file.path), encoded("".join(letters))
 
 
 def _between_gaps(given: Input, blocks: Iterable[bytes], name: str, group: str | None, least: int) -> Iterator[Part]:

@@ -17,6 +17,9 @@ _DECODER = json.JSONDecoder()
 
 
 def read_json_lines(given: Input) -> Iterator[Part]:
+    if given.file.card.field:
+        yield from read_json(given)
+        return
     for number, line in enumerate(given.stream, 1):
         try:
             if not (text := line.decode().removeprefix("\ufeff").rstrip()):
@@ -39,13 +42,22 @@ def read_json_lines(given: Input) -> Iterator[Part]:
 
 def read_json(given: Input) -> Iterator[Part]:
     """Read an array of records, or JSON Lines, which many .json files really hold."""
-    if not NOT_LINES.match(given.stream.peek()):
+    if not (given.file.card.field or NOT_LINES.match(given.stream.peek())):
         yield from read_json_lines(given)
         return
-    for number, value in enumerate(_Values(given), 1):
+    for number, value in enumerate(_under_field(given) if given.file.card.field else _Values(given), 1):
         yield given.part(
             value if isinstance(value, dict) else {given.source.field: value}, "record", number, exact_id=True
         )
+
+
+def _under_field(given: Input) -> Iterator[Any]:
+    """The records under the key that a data set's card names."""
+    key = given.file.card.field
+    for value in _Values(given):
+        if not (isinstance(value, dict) and key in value):
+            raise HchunkError(f'{given.name}: has no key "{key}", which its card gives as its "field".')
+        yield from value[key] if isinstance(value[key], list) else [value[key]]
 
 
 class _Values:

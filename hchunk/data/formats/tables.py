@@ -30,8 +30,10 @@ def read_tsv(given: Input) -> Iterator[Part]:
 
 def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[Part]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    lines = io.TextIOWrapper(given.stream, "utf-8-sig", newline="")
-    if not (found := _header(given, lines, separators)):
+    stream = io.TextIOWrapper(given.stream, "utf-8-sig", newline="")
+    top = list(islice(stream, 2 * MAX_TITLES))
+    lines = chain(top, stream)
+    if not (found := _header(given, lines, given.file.card.sep or separators, top)):
         return
     number, separator, header = found
     quotes_optional = separator == "\t" or (quotes_optional and len(header) == 1)
@@ -65,14 +67,21 @@ def _repeats(row: list[str], header: list[str]) -> bool:
     return row == header and len(header) > 1
 
 
-def _header(given: Input, lines: Iterator[str], separators: str) -> tuple[int, str, list[str]] | None:
-    """Find the header's last line number, separator and names. The separator must make the text's field a column."""
+def _header(given: Input, lines: Iterator[str], separators: str, top: list[str]) -> tuple[int, str, list[str]] | None:
+    """Find the header's last line number, separator and names. The separator must make the text's field a column.
+
+    `top` has the first of the `lines` once more.
+    """
     titles: list[str] = []
     fields: list[str] = []
     for number, own in islice(_candidates(given, lines, separators), MAX_TITLES):
         splits = sorted(
             ((mark, next(csv.reader(own, delimiter=mark))) for mark in separators), key=lambda split: -len(split[1])
         )
+        is_alone = sum(map(bool, splits[0][1])) == 1
+        if is_alone and given.source.detect and _wider_header(given.source.field, top[number:], separators):
+            titles.append(own[0])
+            continue
         for separator, names in splits:
             if spelling(given.source.field, [name.strip('" ') for name in names] + names) is not None and (
                 len(names) > 1 or not titles
@@ -92,6 +101,19 @@ def _header(given: Input, lines: Iterator[str], separators: str) -> tuple[int, s
     if fields or titles:
         raise given.no_field(given.name, fields or [titles[0].strip()])
     return None
+
+
+def _wider_header(field: str, lines: list[str], separators: str) -> bool:
+    """Whether a row of several names has the field, with rows as wide below it. Then one lone name above is a title."""
+    for separator in separators:
+        rows = [row for row in csv.reader(lines, delimiter=separator) if any(row)]
+        at = next((at for at, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))
+        header, *below = rows[at:] or [[]]
+        below = below[:-1] or below  # The last row may go on past these lines.
+        has_field = spelling(field, [name.strip('" ') for name in header]) is not None
+        if has_field and below and 2 * sum(len(row) == len(header) for row in below) > len(below):
+            return True
+    return False
 
 
 def _candidates(given: Input, lines: Iterator[str], separators: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,22 +1,77 @@
-"""A text file is one document, byte for byte."""
+"""A text file is one document, byte for byte, unless a separator or a data set's card divides it."""
 
+import codecs
 import re
 from collections.abc import Iterator
 
 from hchunk.data.formats.base import MISSING, Input, Part
-from hchunk.data.streams import BLOCK, suffixes
+from hchunk.data.streams import BLOCK, Stream
+from hchunk.text import encoded
 
-_PACKED = re.compile(rb"\x1f\x8b\x08|\xfd7zXZ\x00|BZh.1AY|\x28\xb5\x2f\xfd|PAR1\x15|ARROW1\x00")
-_OTHER_FASTA = (".faa", ".fas", ".ffn", ".frn", ".mfa")
+_END = rb"(?:\r\n|\n|\r(?!\n))"
+# What divides a file, for each value of a card's `sample_by`.
+_DIVIDERS = {"line": re.compile(_END), "paragraph": re.compile(_END + rb"{2}")}
+MAX_PADDING = 16  # spaces after a separator on its line
+# A marker at a line's end, or GPT's anywhere but in quotes.
+_MARKER = re.compile(rb"""(<(?:/s|eos|EOS|eod|EOD)>(?=[\r\n])|<\|end_?of_?text\|>(?!["'`]))([\r\n]?)""")
 
 
 def read_text(given: Input) -> Iterator[Part]:
-    block = given.stream.read(BLOCK)
-    if _PACKED.match(block):
-        given.stats.add("packed", f"{given.name} is compressed, Parquet or Arrow: give it its suffix, or unpack it.")
-    elif given.source.format == "auto" and block.startswith(b">") and suffixes(given.file)[0] in _OTHER_FASTA:
-        given.stats.add("packed", f"{given.name} may be FASTA: set data.format=fasta or --data-format fasta.")
-    group = given.group(MISSING) if block else None
-    yield Part(given.file.path, block, group)
+    card = given.file.card
+    if separator := given.source.separator:
+        return _divided(given, _separator(encoded(separator)))
+    if card.sample_by in _DIVIDERS:
+        return _divided(given, _DIVIDERS[card.sample_by], keep=card.keep_linebreaks and card.sample_by == "line")
+    return _whole(given)
+
+
+def read_lines(given: Input) -> Iterator[Part]:
+    return _divided(given, _DIVIDERS["line"])
+
+
+def _whole(given: Input) -> Iterator[Part]:
+    group, continues, markers = given.group(MISSING), False, list[tuple[bytes, bytes]]()
     while block := given.stream.read(BLOCK):
-        yield Part(given.file.path, block, group, continues=True)
+        markers += [] if len(markers) > 1 else _MARKER.findall(block)
+        yield Part(given.file.path, block, group, continues)
+        continues = True
+    if given.source.format == "auto" and (len(markers) > 1 or any(line_end for _, line_end in markers)):
+        given.stats.add("markers", f"{markers[0][0].decode()} in {given.name}")
+
+
+def _separator(mark: bytes) -> re.Pattern[bytes]:
+    """A line that holds nothing else, with its line end. A marker in angle brackets also counts inside a line."""
+    line = rb"(?<![^\r\n])%s[ \t]{0,%d}(?:%s|\Z)" % (re.escape(mark), MAX_PADDING, _END)
+    return re.compile(line + b"|" + re.escape(mark) if mark[:1] + mark[-1:] == b"<>" else line)
+
+
+def _divided(given: Input, divider: re.Pattern[bytes], *, keep: bool = False) -> Iterator[Part]:
+    if given.stream.peek().startswith(codecs.BOM_UTF8):
+        given.stream.read(len(codecs.BOM_UTF8))
+    reach = len(encoded(given.source.separator or "")) + MAX_PADDING + 4
+    group, continues, count = None, False, 0
+    for text, ends in _pieces(given.stream, divider, reach, keep):
+        if text:
+            group = group if continues else given.group(MISSING)
+            yield Part(given.file.path, text, group, continues)
+        continues, count = (continues or bool(text)) and not ends, count + ends
+    if given.source.separator:
+        given.stats.add("separated" if count else "unseparated", given.name)
+
+
+def _pieces(stream: Stream, divider: re.Pattern[bytes], reach: int, keep: bool) -> Iterator[tuple[bytes, bool]]:
+    """Yield some text, and whether a divider ends it. No divider is longer than `reach`, so that much is held back."""
+    text, at, more = b"", 0, True
+    while more:
+        more = bool(block := stream.read(BLOCK))
+        behind = min(at, 1)  # A divider may look at the byte before it.
+        text, at = text[at - behind :] + block, behind
+        settled = len(text) - reach * more
+        for found in divider.finditer(text, at):
+            if found.start() >= settled:
+                break
+            yield text[at : found.end() if keep else found.start()], True
+            at = found.end()
+        if settled > at:
+            yield text[at:settled], False
+            at = settled

@@ -1,0 +1,65 @@
+"""The members of a tar archive, in one pass."""
+
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from hchunk.config.data import Source
+from hchunk.data.exclusion import exclude_patterns, matching
+from hchunk.data.file import File
+from hchunk.data.splits import note_mixed, split_of
+from hchunk.data.stats import ReadStats
+from hchunk.data.streams import BLOCK, Stream, buffered
+from hchunk.errors import HchunkError
+
+
+def members(stream: Stream, archive: File, source: Source, stats: ReadStats) -> Iterator[tuple[File, Stream]]:
+    """As in a folder, hidden entries, links and what `exclude` matches are left out. Nothing is written to disk."""
+    globs = {glob: exclude_patterns(glob, Path(archive.path)) for glob in source.exclude or ()}
+    named: dict[str | None, str] = {}
+    with _explained(archive), tarfile.open(fileobj=stream, mode="r|") as tar:
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # Else it would keep every header.
+            name = str(PurePosixPath(member.name)).lstrip("/")
+            file = replace(archive, path=f"{archive.path}/{name}", relative=f"{archive.relative}/{name}")
+            if member.isdir():
+                continue
+            if not member.isfile() or "/." in f"/{name}".replace("/../", "/"):
+                stats.add("hidden", file.path)
+            elif matched := [glob for glob, patterns in globs.items() if matching(patterns, [name])[0]]:
+                stats.add("excluded", file.path)
+                for glob in matched:
+                    stats.add(f"matched {glob}")
+            elif content := tar.extractfile(member):
+                named.setdefault(split_of(name), name)
+                yield file, buffered(partial(_read, content, archive))
+        _check_end(tar)
+    note_mixed(named.values(), stats)
+
+
+@contextmanager
+def _explained(archive: File) -> Iterator[None]:
+    try:
+        yield
+    except tarfile.TarError as error:
+        raise HchunkError(f"{archive.name}: this tar archive is cut short or damaged ({error}).") from error
+
+
+def _read(content: IO[bytes], archive: File, count: int) -> bytes:
+    with _explained(archive):
+        return content.read(count)
+
+
+def _check_end(tar: tarfile.TarFile) -> None:
+    """tarfile takes a missing or damaged header for the archive's end, which is really two blocks of zeros."""
+    assert tar.fileobj
+    if not (rest := tar.fileobj.read(BLOCK)):
+        raise tarfile.ReadError("it lacks its end")
+    while rest:
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("a header cannot be read, or more follows its end")
+        rest = tar.fileobj.read(BLOCK)

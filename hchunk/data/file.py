@@ -1,0 +1,34 @@
+"""One file of a source."""
+
+import os
+from dataclasses import dataclass
+
+from hchunk.data.card import Card
+
+STDIN = "-"
+NO_CARD = Card()
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str  # or an address on the Hub, or STDIN, or an archive's path and then its member's
+    relative: str  # to its source's folder
+    origin: str = ""  # what tells that folder from those of other sources, where files or folders are groups
+    card: Card = NO_CARD  # of the data set that it belongs to
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return "standard input" if self.is_stdin else self.path
+
+    @property
+    def is_stdin(self) -> bool:
+        return is_stdin(self.path)
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.path  # A Path never keeps two slashes in a row.
+
+
+def is_stdin(source: str) -> bool:
+    return source == STDIN and not os.path.exists(source)

@@ -1,0 +1,122 @@
+"""A folder as people get one: with a card, with splits, and with files that are about its data."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from hchunk.data.file import File
+from hchunk.data.formats import FORMATS, suffix_format
+from hchunk.data.splits import split_of
+from hchunk.data.stats import ReadStats
+from hchunk.data.streams import suffixes
+from hchunk.errors import HchunkError
+
+CARD = "README.md"
+MAX_CARD_BYTES = 2**24
+
+_FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[\r\n](.*?[\r\n])---", re.DOTALL)
+_CARD_KEY = re.compile(rb"^(configs|dataset_info|task_categories|size_categories|pretty_name|license):", re.MULTILINE)
+_ABOUT = re.compile(
+    r"(^|/)((readme|licen[cs]e|copying|citation|notice|changelog|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff|bib))?"
+    r"|dataset_infos?\.json|dataset_dict\.json|[^/]*\.(md5|sha1|sha256))$",
+    re.IGNORECASE,
+)
+_SCRIPT = re.compile(r"\.(py|sh)$")
+# What samtools, Picard, BWA, Bowtie and BLAST put beside a genome.
+_INDEX = re.compile(r"\.(fai|gzi|fxi|dict|sizes|amb|ann|bwt|pac|sa|bt2l?|ebwt|mmi|n[dhijost][bfhnoqrs])$")
+_SHARD = re.compile(r"(.*?)(?<!\d)\d{4,6}-of-(\d{4,6})(?!\d)")
+
+
+def front_matter(folder: Path) -> bytes:
+    """The YAML at the top of the folder's README, if that is a data set's card."""
+    try:
+        with (folder / CARD).open("rb") as stream:
+            found = _FRONT_MATTER.match(stream.read(MAX_CARD_BYTES))
+    except OSError:
+        return b""
+    return found[1] if found and _CARD_KEY.search(found[1]) else b""
+
+
+def by_split(files: list[File]) -> dict[str, list[File]]:
+    """The files of each split. It is empty unless most of the files are named for splits, and not all for one."""
+    splits: dict[str, list[File]] = {}
+    for file in files:
+        if split := split_of(file.relative):
+            splits.setdefault(split, []).append(file)
+    named = [file for own in splits.values() for file in own]
+    return splits if len(splits) > 1 and _are_most(named, files) else {}
+
+
+def is_about_data(file: File) -> bool:
+    return bool(_ABOUT.search(file.relative))
+
+
+def without_side_files(files: list[File], stats: ReadStats, *, is_data_set: bool) -> list[File]:
+    """Leave out a genome's indexes, and a data set's README, licence, checksums and scripts.
+
+    A folder of shards is a data set even with no card and no splits. In one of texts, a README is one more text.
+    """
+    sides = set()
+    if indexes := [file for file in files if _INDEX.search(file.relative)]:
+        sequences = FORMATS["fasta"].suffixes + FORMATS["fastq"].suffixes
+        sides = set(indexes) if any(suffixes(file)[0] in sequences for file in files) else set()
+    about = {file for file in files if is_about_data(file) or _SCRIPT.search(file.relative)}
+    data = [file for file in files if file not in about and file not in sides]
+    if about and (is_data_set or all(map(_is_shard, data))) and _are_most(data, [*data, *about]):
+        sides |= about
+    stats.add_each("about", (file.path for file in files if file in sides))
+    return [file for file in files if file not in sides]
+
+
+def _is_shard(file: File) -> bool:
+    return bool(suffixes(file)[1]) or suffix_format(file) != "text"
+
+
+def _are_most(some: Sequence[File], files: Sequence[File]) -> bool:
+    """By number or by size. Files that are about the data count for neither."""
+    some, files = ([file for file in group if not is_about_data(file)] for group in (some, files))
+    return 2 * len(some) > len(files) or 2 * _size(some) > _size(files)
+
+
+def _size(files: Sequence[File]) -> int:
+    return sum(os.path.getsize(file.path) for file in files)
+
+
+def note_missing_shards(files: Sequence[File], stats: ReadStats) -> None:
+    """A name such as train-00002-of-00009 says how many there should be."""
+    series = Counter(found.groups() for file in files if "-of-" in file.path and (found := _SHARD.match(file.relative)))
+    for (start, total), count in series.items():
+        stats.add("missing", f"{start}*-of-{total}", max(0, int(total) - count))
+
+
+def without_bookkeeping(files: list[File]) -> list[File]:
+    """In a folder that `datasets` saved, keep only the data files that its state.json lists."""
+    unwanted: set[str] = set()
+    for path in (Path(file.path) for file in files if file.path.endswith(("state.json", "dataset_dict.json"))):
+        if path.name == "dataset_dict.json" and (splits := _listed_in(path, "splits")):
+            if len(splits) > 1:
+                raise HchunkError(
+                    f"{path.parent}: holds the splits {', '.join(map(str, splits))}, which must not be mixed. "
+                    f"Name one, such as {path.parent / str(splits[0])}."
+                )
+            unwanted.add(str(path))
+        elif path.name == "state.json" and (entries := _listed_in(path, "_data_files")):
+            data = {path.parent / str(entry.get("filename")) for entry in entries if isinstance(entry, dict)}
+            if missing := [file for file in data if not file.exists()]:
+                raise HchunkError(f"{min(missing)}: is missing, though {path} lists it.")
+            others = {path, path.with_name("dataset_info.json"), *path.parent.glob("*.arrow")} - data
+            unwanted.update(map(str, others))
+    return [file for file in files if file.path not in unwanted]
+
+
+def _listed_in(path: Path, key: str) -> list[object]:
+    """The list under a JSON file's key. It is empty if another program wrote the file."""
+    try:
+        with path.open("rb") as stream:
+            entries = json.loads(stream.read(2**24))[key]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return []
+    return entries if isinstance(entries, list) else []

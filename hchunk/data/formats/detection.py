@@ -1,0 +1,71 @@
+"""Tells what a file holds from its first bytes, where its name does not say."""
+
+import re
+import tarfile
+
+from hchunk.config.data import Source
+from hchunk.data.file import File
+from hchunk.data.streams import suffixes
+
+# A share of control characters that no text has. Random bytes have 10%.
+MAX_CONTROLS = 0.03
+
+_CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
+_SIGNATURES = {
+    "a zip or office file": rb"PK\x03\x04|\xd0\xcf\x11\xe0\xa1\xb1",
+    "an archive": rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07|\x04\x22\x4d\x18|!<arch>\n",
+    "a PDF": rb"%PDF-\d\.\d",
+    "an image": rb"\x89PNG\r\n|\xff\xd8\xff[\xc0-\xef]|GIF8[79]a.{0,8}\0|II\*\0|MM\0\*",
+    "sound, video or an image": rb"RIFF....(WAVE|WEBP|AVI )|OggS\0|fLaC\0|ID3[\2-\4]\0|\0\0\0.ftyp|\x1a\x45\xdf\xa3",
+    "a program": rb"\x7fELF|\xca\xfe\xba\xbe|\xcf\xfa\xed\xfe|\0asm|MZ\x90\0",
+    "a database": rb"SQLite format 3\0",
+    "an array of numbers": rb"\x93NUMPY|\x89HDF\r\n|GGUF.\0|MMIDIDX\0|....\0\0\0\0\{\"",
+    "a pickle": rb"\x80[\4\5]\x95",
+    "a binary genome or alignment": rb"BAM\1|CRAM[\1-\4]|\x43\x27\x41\x1a",
+}
+_BINARY = re.compile(b"|".join(b"(?P<n%d>%s)" % pair for pair in enumerate(_SIGNATURES.values())), re.DOTALL)
+_START = rb"(?:\xef\xbb\xbf)?\s*"
+_COMMENTS = rb"(?:[;#][^\n]*\n\s*+)*+"
+_SEQUENCE = rb"(?:[A-Z*-]{20,}|[ACGTUNacgtun]{8,})\r?(?:\n|\Z)"  # A quoted e-mail starts with ">" too.
+_FORMATS = {
+    "parquet": re.compile(rb"PAR1\x15"),
+    "arrow": re.compile(rb"ARROW1\0|\xff\xff\xff\xff.[\0-\x7f]\0\0\x10\0\0\0", re.DOTALL),
+    "wet": re.compile(_START + rb"WARC/\d\.\d+\r?\n[\w-]+:"),
+    "fastq": re.compile(_START + rb"@[^\r\n]*\r?\n(?:[A-Za-z.]+\r?\n)+\+[^\r\n]*\r?\n[!-~]+(?:\r?\n|\Z)"),
+    "fasta": re.compile(_START + _COMMENTS + rb">[^\n]*\n" + _COMMENTS + _SEQUENCE),
+}
+_RECORDS = re.compile(_START + rb'(?:\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+def is_tar(head: bytes) -> bool:
+    """By the checksum of its first header, since the oldest kind has no signature."""
+    try:
+        return b"\0" in head[:157] and bool(tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "replace"))
+    except tarfile.HeaderError:
+        return False
+
+
+def binary_kind(head: bytes) -> str | None:
+    """In words, what a file is that has the signature of something other than text."""
+    found = _BINARY.match(head)
+    return list(_SIGNATURES)[int(str(found.lastgroup)[1:])] if found else None
+
+
+def is_noise(head: bytes) -> bool:
+    return len(head) - len(head.translate(None, _CONTROLS)) > MAX_CONTROLS * len(head) + 1
+
+
+def resembled_format(head: bytes) -> str | None:
+    if _RECORDS.match(head):
+        return "json"
+    return next((name for name, pattern in _FORMATS.items() if pattern.match(head)), None)
+
+
+def is_meant(kind: str, head: bytes, file: File, source: Source) -> bool:
+    """Whether to read a file in the format that it resembles. A .txt is text, and so is the JSON in a repository."""
+    suffix, compression = suffixes(file)
+    if kind != "json":
+        return suffix != ".txt" or kind in ("parquet", "arrow")
+    if source.field != "text":
+        return True
+    return suffix != ".txt" and bool(compression or re.search(rb'"(text|messages)"\s*:', head))

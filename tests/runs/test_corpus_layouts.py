@@ -1,0 +1,43 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hchunk
+from hchunk.model.folder import read_origin
+from tests.helpers import prose, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def test_a_run_on_a_folder_whose_name_is_not_utf8_is_scored_on_its_test_split(config, tmp_path):
+    corpus = tmp_path / os.fsdecode(b"caf\xe9")
+    corpus.mkdir()
+    texts = {"train": [prose(seed, 60) for seed in range(40)], "test": [prose(seed, 30) for seed in range(90, 95)]}
+    for split, own in texts.items():
+        write_jsonl(corpus / os.fsdecode(b"\xff-%s.jsonl" % split.encode()), own)
+    overrides, out = [f"data.train={corpus}", "flops=4e8", "curve.points=1"], tmp_path / "run"
+    results = hchunk.train(config, overrides, out=out)
+    assert (results.split, results.corpus.test.bytes) == ("test", len("".join(texts["test"])))
+    assert results.corpus.train.bytes + results.corpus.validation.bytes == len("".join(texts["train"]))
+    assert hchunk.train(out / "config.yaml", out=out) == hchunk.train(config, overrides, out=out) == results
+    assert hchunk.evaluate(out).arms["hnet"].bits_per_byte == pytest.approx(results.arms["hnet"].bits_per_byte)
+
+
+def test_an_earlier_releases_run_that_read_every_split_of_a_folder_still_finds_its_text(tmp_path):
+    run = shutil.copytree(STORED / "format-6-unfinished", tmp_path / "run")
+    first, *rest = (run / "corpus.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "corpus.jsonl").mkdir()
+    (tmp_path / "corpus.jsonl/test.jsonl").write_bytes(first)
+    (tmp_path / "corpus.jsonl/train.jsonl").write_bytes(b"".join(rest))
+    for name in ("config.yaml", "unfinished.json"):
+        (run / name).write_text((run / name).read_text().replace("/data/", f"{tmp_path}/"))
+    results = hchunk.train(run / "config.yaml", out=run)
+    expected = json.loads((run / "expected.json").read_text())["hnet"]["bits_per_byte"]
+    assert results.arms["hnet"].bits_per_byte == pytest.approx(expected, rel=1e-3)
+    assert "they were read as one" in results.warnings[0]
+    assert not read_origin(STORED / "format-6/hnet").data.detect
