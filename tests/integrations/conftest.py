@@ -1,6 +1,8 @@
 import hashlib
+import re
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import huggingface_hub
 import pytest
@@ -15,6 +17,7 @@ class Hub:
 
     def __init__(self):
         self.folders, self.requests, self.fetched, self.down = {}, [], [], False
+        self.refuse = lambda request: None  # It may give the headers of a 429.
 
     def add(self, name, folder, revision="main"):
         commit = hashlib.sha1(str(folder).encode()).hexdigest()
@@ -25,7 +28,9 @@ class Hub:
         self.requests.append(request)
         if self.down:
             raise httpx.ConnectError("no route to the Hub")
-        owner, name, *rest = request.url.path.removeprefix("/api/models").strip("/").split("/")
+        if (headers := self.refuse(request)) is not None:
+            return httpx.Response(429, headers=headers)
+        owner, name, *rest = re.sub(r"^(/api)?(/models|/datasets)?", "", request.url.path).strip("/").split("/")
         action, revision, *path = rest or ["revision", "main"]
         if not (found := self.folders.get((f"{owner}/{name}", revision))):
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -33,13 +38,20 @@ class Hub:
         files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         tags = {file: hashlib.sha1(content).hexdigest() for file, content in files.items()}
         if action == "revision":
-            return httpx.Response(200, json={"id": f"{owner}/{name}", "sha": commit})
-        if action == "tree":
-            entries = [{"type": "file", "path": file, "size": len(files[file]), "oid": tags[file]} for file in files]
+            siblings = [{"rfilename": file} for file in files]
+            return httpx.Response(200, json={"id": f"{owner}/{name}", "sha": commit, "siblings": siblings})
+        entries = [{"type": "file", "path": file, "size": len(files[file]), "oid": tags[file]} for file in files]
+        if action == "tree" and not path:
             return httpx.Response(200, json=entries)
-        file = "/".join(path)
+        if action == "paths-info":
+            wanted = parse_qs(request.read().decode())["paths"]
+            return httpx.Response(200, json=[entry for entry in entries if entry["path"] in wanted])
+        if (file := "/".join(path)) not in files:
+            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        start, end = map(int, request.headers.get("range", f"bytes=0-{len(files[file])}")[6:].split("-"))
         self.fetched += [file] * (request.method == "GET")
-        return httpx.Response(200, headers={"X-Repo-Commit": commit, "ETag": tags[file]}, content=files[file])
+        headers = {"X-Repo-Commit": commit, "ETag": tags[file]}
+        return httpx.Response(200, headers=headers, content=files[file][start : end + 1])
 
 
 @pytest.fixture
