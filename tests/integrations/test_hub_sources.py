@@ -72,7 +72,7 @@ def test_the_wait_that_the_hub_asks_for_is_kept(hub, clock, headers):
     hub.add("owner/model", STORED / "hnet")
     asked_at = []
     hub.refuse = lambda request: asked_at.append(clock[0]) or (headers() if clock[0] < 600 else None)
-    assert hchunk.load("owner/model").boundaries("a") == [0]
+    assert list(hchunk.load("owner/model").score("a").ends) == [1]
     assert asked_at[:11] == pytest.approx(range(0, 660, 60), abs=11)
 
 
