@@ -24,6 +24,7 @@ from hchunk.files import PathLike
 from hchunk.generation import batch, prediction
 from hchunk.generation.settings import Settings
 from hchunk.integrations.hub import Repository, open_model
+from hchunk.local_paths import shareable
 from hchunk.model.folder import LanguageModel, Level
 from hchunk.public import public
 from hchunk.report.boundary_tables import comparison_view
@@ -199,7 +200,7 @@ class Model:
     def _repr_html_(self) -> str:
         levels = enumerate(self._inner.levels())
         rows = [[str(at), level.stacks, f"{level.width:,}", f"{level.parameters:,}"] for at, level in levels]
-        return as_html([f"{self._summary()}.", [["level", *Level._fields], *rows]])
+        return as_html([shareable(f"{self._summary()}."), [["level", *Level._fields], *rows]])
 
     def _summary(self) -> str:
         inner, sizes = self._inner, self._inner.sizes()

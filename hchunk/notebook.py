@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from hchunk.display import escaped
+from hchunk.local_paths import shareable
 from hchunk.text import printable
 
 log = logging.getLogger("hchunk")
@@ -64,14 +65,15 @@ class _Bars(logging.Filter):
     def _show(self) -> None:
         from IPython.display import display
 
+        tasks, status = shareable((self.tasks, self.status))
         rows = [
             f'{escaped(task)} <progress value="{done:.3f}"></progress> {done:.0%} {escaped(message)}'
-            for task, (done, message) in self.tasks.items()
+            for task, (done, message) in tasks.items()
         ]
-        lines = [f"{task}: {done:.0%} {message}" for task, (done, message) in self.tasks.items()]
+        lines = [f"{task}: {done:.0%} {message}" for task, (done, message) in tasks.items()]
         bundle = {
-            "text/html": "".join(f"<div>{row}</div>" for row in [*rows, escaped(self.status)]),
-            "text/plain": printable("\n".join([*lines, self.status]).strip()),
+            "text/html": "".join(f"<div>{row}</div>" for row in [*rows, escaped(status)]),
+            "text/plain": printable("\n".join([*lines, status]).strip()),
         }
         if self.output:
             self.output.update(bundle, raw=True)

@@ -11,6 +11,7 @@ import yaml
 from hchunk.display import as_html, as_text, view
 from hchunk.errors import ArgumentError
 from hchunk.files import RESULTS_VERSION
+from hchunk.local_paths import shareable
 
 if TYPE_CHECKING:
     import pandas
@@ -31,6 +32,7 @@ class Result(dict[str, Any], _Fields):
 
     _defaults: ClassVar[dict[str, Any]] = {}
     _main_table: ClassVar[str] = "arms"  # the field that `to_pandas` takes by default
+    _quoted: ClassVar[tuple[str, ...]] = ()  # fields that quote a text, in which nothing is taken for a path
 
     def __init_subclass__(cls) -> None:
         own = {name: vars(cls).get(name, _REQUIRED) for name in cls.__annotations__}
@@ -84,7 +86,7 @@ class Result(dict[str, Any], _Fields):
         return as_text(self._parts()).strip("\n") or super().__repr__()
 
     def _repr_html_(self) -> str | None:
-        return as_html(parts) if (parts := self._parts()) else None
+        return as_html(parts) if (parts := shareable(self)._parts()) else None
 
     def _parts(self) -> list[Any]:
         with suppress(AttributeError, LookupError):  # It is still a dict, and may have lost keys.
@@ -92,10 +94,14 @@ class Result(dict[str, Any], _Fields):
         return []
 
     def __copy__(self) -> Self:
-        return type(self)(self)
+        result = type(self)(self)
+        vars(result).update(vars(self))
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(copy.deepcopy(dict(self), memo))
+        result = copy.copy(self)
+        result.update(copy.deepcopy(dict(self), memo))
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds a plain dict, so it opens with no hchunk, and after these classes have moved."""

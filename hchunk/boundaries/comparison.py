@@ -14,6 +14,7 @@ from hchunk.data.documents import read_sources
 from hchunk.data.sections import sections
 from hchunk.errors import HchunkError
 from hchunk.model.folder import LanguageModel
+from hchunk.readable import Contexts, Quoting
 from hchunk.results import Result, Versioned
 from hchunk.text import token_text
 
@@ -27,7 +28,7 @@ class CommonChunk(Result):
     count: int
 
 
-class ChunkStatistics(Result):
+class ChunkStatistics(Quoting):
     """The chunks of one stage. Lengths are in bytes."""
 
     chunks: int
@@ -38,6 +39,8 @@ class ChunkStatistics(Result):
     inside_characters: float  # the share of the chunks that start inside a character
     lengths: list[list[int]]  # pairs of a length and its count
     commonest: list[CommonChunk]
+
+    _quoted = ("commonest",)
 
 
 class BoundaryComparison(Versioned):
@@ -57,6 +60,7 @@ class _ChunkCounts:
     stage: int
     lengths: Counter[int] = field(default_factory=Counter)
     texts: Counter[bytes] = field(default_factory=Counter)
+    contexts: Contexts = field(default_factory=Contexts)
     inside_characters: int = 0
     max_error: int = 0  # the most by which a count in `texts` can be too low
 
@@ -64,6 +68,7 @@ class _ChunkCounts:
         chunks, starts = segmented.chunks(self.stage), segmented.starts[self.stage]
         self.lengths.update(map(len, chunks))
         self.texts.update(chunks)
+        self.contexts.add(segmented.document.text, starts)
         self.inside_characters += len(starts) - int(np.isin(starts, segmented.characters, assume_unique=True).sum())
         if len(self.texts) > MAX_DISTINCT:  # Forgetting the rarer half bounds the memory.
             commoner = self.texts.most_common(MAX_DISTINCT // 2)
@@ -74,6 +79,7 @@ class _ChunkCounts:
         lengths, counts = np.array(sorted(self.lengths.items())).T
         total = int(counts.sum())
         median, percentile_99 = lengths[counts.cumsum().searchsorted([total / 2, total * 0.99])].tolist()
+        commonest = dict(self.texts.most_common(COMMONEST))
         return ChunkStatistics(
             chunks=total,
             mean=float(lengths @ counts / total),
@@ -82,8 +88,8 @@ class _ChunkCounts:
             longest=int(lengths[-1]),
             inside_characters=self.inside_characters / total,
             lengths=np.stack([lengths, counts], axis=1).tolist(),
-            commonest=[CommonChunk(text=token_text(text), count=n) for text, n in self.texts.most_common(COMMONEST)],
-        )
+            commonest=[CommonChunk(text=token_text(text), count=n) for text, n in commonest.items()],
+        ).quoting(commonest, self.contexts)
 
 
 def compare(

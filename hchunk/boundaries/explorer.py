@@ -1,4 +1,4 @@
-"""The explorer: an HTML page that holds the boundaries as JSON, and the script templates/explorer.js to draw them."""
+"""The explorer: an HTML page that holds the boundaries as JSON, and the scripts in templates/ to draw them."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -9,12 +9,16 @@ import numpy as np
 from hchunk.boundaries.history import read_history
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.evaluation.scoring import score_text
+from hchunk.local_paths import shareable
 from hchunk.model.folder import LanguageModel
 from hchunk.pages import templates
 from hchunk.text import decoded, printable
 
 PAGE_BYTES = 2048
 MAX_POINTS = 100
+OPENING_CHARACTERS = 30  # of each document, in the list of them
+# Each uses only those before it.
+SCRIPTS = ("explorer-text", "explorer-panel", "explorer-shading", "explorer-tip", "explorer-cursor", "explorer")
 
 # A JSON object for the script.
 Data = dict[str, object]
@@ -22,7 +26,16 @@ Data = dict[str, object]
 
 def explorer_page(model: LanguageModel, sections: Iterable[Segmented], precision: str) -> Iterator[str]:
     """Yield the page in parts, so that it need not fit in memory."""
-    script = resources.files("hchunk").joinpath("templates/explorer.js").read_text(encoding="utf-8")
+    folder = resources.files("hchunk").joinpath("templates")
+    script = "\n".join(folder.joinpath(f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
+    documents: list[tuple[str, str]] = []  # each one's id and first words
+
+    def numbered() -> Iterator[tuple[int, int, Data]]:
+        for section in sections:
+            if not (document := section.document).offset:
+                documents.append((str(document.id), " ".join(decoded(document.text).split())[:OPENING_CHARACTERS]))
+            yield len(documents) - 1, len(document.text), _section(model, section, precision)
+
     return templates.get_template("explorer.html").generate(
         title="Boundaries",
         script=script,
@@ -30,8 +43,15 @@ def explorer_page(model: LanguageModel, sections: Iterable[Segmented], precision
         arm=model.arm,
         page_bytes=PAGE_BYTES,
         history=_history(model),
-        sections=((len(section.document.text), _section(model, section, precision)) for section in sections),
+        sections=numbered(),
+        documents=lambda: _listed(documents),  # The template calls it after the last section.
     )
+
+
+def _listed(documents: list[tuple[str, str]]) -> list[Data]:
+    ids = dict.fromkeys(name for name, _ in documents)
+    names = dict(zip(ids, shareable(ids), strict=True))
+    return [{"name": printable(names[name]), "opening": printable(opening)} for name, opening in documents]
 
 
 def _text(model: LanguageModel, segmented: Segmented) -> Data:
@@ -49,8 +69,7 @@ def _chunks(segmented: Segmented) -> Data:
 def _section(model: LanguageModel, segmented: Segmented, precision: str) -> Data:
     document = segmented.document
     bits = score_text(model, document.text, precision).bits.round(2).tolist()
-    place = {"id": printable(str(document.id)), "offset": document.offset}
-    return {**place, **_text(model, segmented), **_chunks(segmented), "bits": bits}
+    return {"offset": document.offset, **_text(model, segmented), **_chunks(segmented), "bits": bits}
 
 
 def _history(model: LanguageModel) -> Data | None:

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
+from hchunk.readable import INSIDE
 from hchunk.text import decoded, encoded, escape, printable
 
 if TYPE_CHECKING:
     from hchunk.boundaries.segmentation import Segmented
 
-# A start of the outermost stage alone, a start of an inner stage too, and a start inside the next character.
-OUTER, INNER, INSIDE = "¦", "‖", "┆"
+# A start of the outermost stage alone, and a start of an inner stage too. INSIDE stands before its character.
+OUTER, INNER = "¦", "‖"
 
 _MARKS = re.compile(f"[{OUTER}{INNER}{INSIDE}]")
 

@@ -14,7 +14,7 @@ from hchunk.evaluation.score import span_frame
 from hchunk.evaluation.scoring import encoded_batches, inference
 from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.text import token_text
+from hchunk.readable import about_signs, in_context
 from hchunk.tokenizers import Ids
 
 if TYPE_CHECKING:
@@ -46,13 +46,14 @@ class Embeddings:
     def _repr_html_(self) -> str:
         rows = [
             [
-                f"[{token_text(self.text[start:end])}]",
+                f"[{in_context(self.text, start, end)}]",
                 f"{start} to {end}",
                 " ".join(map("{:+.3f}".format, vector[:4])) + " ...",
             ]
-            for (start, end), vector in zip(self.spans[:MAX_SHOWN], self.vectors, strict=False)
+            for (start, end), vector in zip(self.spans[:MAX_SHOWN].tolist(), self.vectors, strict=False)
         ]
-        return as_html([[["chunk", "bytes", "vector"], *rows], repr(self)[1:-1] + "."])
+        signs = about_signs(row[0] for row in rows)
+        return as_html([[["chunk", "bytes", "vector"], *rows], repr(self)[1:-1] + ".", signs])
 
 
 def embed(model: LanguageModel, texts: Sequence[bytes], stage: int, precision: str) -> Iterator[Embeddings]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hchunk.display import View, warned
+from hchunk.readable import about_signs
 from hchunk.report.tables import TextTable, with_notes
 from hchunk.text import size
 
@@ -62,12 +63,15 @@ def _chunks(stage: "ChunkStatistics", prefix: str) -> TextTable:
     for name, count in bins.items():
         bar = "█" * round(BAR_WIDTH * count / max(bins.values()))
         rows.append([name, f"{count / total:.1%}", bar.ljust(BAR_WIDTH, "·")])
-    commonest = "  ".join(f"[{chunk.text}] {chunk.count / total:.1%}" for chunk in stage.commonest[:COMMONEST_SHOWN])
+    commonest = [
+        f"[{stage.shown(chunk.text)}] {chunk.count / total:.1%}" for chunk in stage.commonest[:COMMONEST_SHOWN]
+    ]
     note = (
         f"{total:,} chunks of {stage.mean:.2f} bytes on average; the median is {stage.median}, and the longest "
-        f"{stage.longest}. {stage.inside_characters:.1%} start inside a character.\nThe commonest: {commonest}"
+        f"{stage.longest}. {stage.inside_characters:.1%} start inside a character.\n"
+        f"The commonest: {'  '.join(commonest)}\n{about_signs(commonest)}"
     )
-    return TextTable("Chunks", rows, note)
+    return TextTable("Chunks", rows, note.rstrip())
 
 
 def distillation_table(report: "DistillationReport") -> TextTable:

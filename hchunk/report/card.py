@@ -1,6 +1,7 @@
 """A model folder's README.md, in the form that the Hugging Face Hub shows.
 
-A card is meant for publishing, so it holds no text of the corpus, and of a path only the last part.
+A card is meant for publishing, so it holds no text of the corpus, and of a path only the last part, or as many
+as tell it from the card's other paths.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ import yaml
 from hchunk.data import hub
 from hchunk.evaluation.result_files import RunResults
 from hchunk.files import write_text
+from hchunk.local_paths import Parts, shortest_ends
 from hchunk.model.folder import ModelConfig, read_model_config
 from hchunk.report.tables import table, verdicts
 from hchunk.text import printable, size
@@ -57,8 +59,10 @@ def _is_unedited(path: Path) -> bool:
 def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
     assert config.origin, "a run trained it"
     origin, split, arm = config.origin, results.split, results.arms[name]
-    trained = _sources(source.path for source in origin.data.sources("train"))
-    scored = _sources(source.path for source in origin.data.sources(split)) or f"text held out from {trained}"
+    training, held_out = ([_parts(source.path) for source in origin.data.sources(key)] for key in ("train", split))
+    ends = shortest_ends(training + held_out)
+    trained = _sources(ends[parts] for parts in training)
+    scored = _sources(ends[parts] for parts in held_out) or f"text held out from {trained}"
     if config.arm.chunker:
         kind, tags = f"A byte-level H-Net with a {config.arm.chunker.kind} chunker", ["h-net", "byte-level"]
     else:
@@ -98,18 +102,18 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
     return "\n\n".join(parts) + "\n\n"
 
 
-def _sources(paths: Iterable[str]) -> str:
-    names = list(dict.fromkeys(map(_public, paths)))
+def _sources(paths: Iterable[Parts]) -> str:
+    names = list(dict.fromkeys(map("/".join, paths)))
     more = f" and {len(names) - MAX_SOURCES:,} more" if len(names) > MAX_SOURCES else ""
     return printable(", ".join(names[:MAX_SOURCES]) + more)
 
 
-def _public(source: str) -> str:
-    """The part of a source that is safe to publish: a Hub name whole, else its last part, with no query or password."""
+def _parts(source: str) -> Parts:
+    """The parts of a source's path, with no query or password. A name on the Hub is one part."""
     if (name := hub.parse(source)) and not name.is_local:
-        return source
+        return (source,)
     path = re.sub(r"^[\w+.-]+://(?:[^/]*@)?([^?#]*).*", r"\1", source, flags=re.DOTALL)
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1] or "a folder"
+    return tuple(re.findall(r"[^/\\]+", path)) or ("a folder",)
 
 
 def _warnings(warnings: list[str]) -> list[str]:

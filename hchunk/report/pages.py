@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from hchunk.boundaries.marks import split
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.evaluation.result_files import Evaluation, RunResults
+from hchunk.local_paths import shareable
 from hchunk.pages import templates
 from hchunk.report.answer import findings
 from hchunk.report.loss_tables import loss_tables
@@ -22,7 +23,7 @@ def report_page(
     """A run's report.html. `metrics` has the rows of each arm's metrics.csv, whose curves score `curve_bytes`."""
     from hchunk.report.plots import plots  # matplotlib is slow to import, and only a run's end needs it.
 
-    results = worse_first(results)
+    results = worse_first(shareable(results))
     ends = {name: rows[-1]["validation_bits_per_byte"] for name, rows in metrics.items()}
     return templates.get_template("report.html").render(
         title=title,
@@ -41,6 +42,7 @@ def report_page(
 
 def scaling_page(title: str, results: Evaluation, tables: Iterable[TextTable], images: dict[str, bytes]) -> str:
     """A scaling report's index.html. `images` has each plot's SVG under its title."""
+    results, tables = shareable((results, list(tables)))
     pooled = worse_first(by_pool(results))
     return templates.get_template("scaling.html").render(
         title=title,

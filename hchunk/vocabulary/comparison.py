@@ -19,12 +19,14 @@ from hchunk.data.documents import Document, read_documents
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError, naming
 from hchunk.files import PathLike, write_text
+from hchunk.local_paths import shareable
 from hchunk.pages import templates
 from hchunk.public import public
 from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.edits import cut
 from hchunk.tokenizers.sources import local_files, open_tokenizer, reads_bytes
 from hchunk.vocabulary.counting import MAX_PART_BYTES, MIN_USES, parts, unigram_bits
+from hchunk.vocabulary.languages import english
 from hchunk.vocabulary.results import (
     ComparedTokenizer,
     Efficiency,
@@ -32,11 +34,9 @@ from hchunk.vocabulary.results import (
     TextEfficiency,
     TokenizerComparison,
 )
-from hchunk.vocabulary.tables import comparison_tables
+from hchunk.vocabulary.tables import premium_headline, premium_table, rate_tables
 
 log = logging.getLogger("hchunk")
-
-ENGLISH = ("eng", "en", "english")
 
 
 @dataclass
@@ -137,11 +137,22 @@ def compare_tokenizers(
     }
     result = TokenizerComparison(tokenizers=compared, reference=reference, warnings=warnings)
     if page:
-        from hchunk.vocabulary.plots import comparison_plots  # matplotlib is slow to import.
-
-        content = {"warnings": warnings, "plots": comparison_plots(result), "tables": comparison_tables(result)}
-        write_text(page, templates.get_template("comparison.html").render(content, title="Tokenizers"))
+        write_text(page, _page(shareable(result)))
     return result
+
+
+def _page(result: TokenizerComparison) -> str:
+    from hchunk.vocabulary.plots import premium_plot, size_plots  # matplotlib is slow to import.
+
+    return templates.get_template("comparison.html").render(
+        title="Tokenizers",
+        headline=premium_headline(result),
+        warnings=result.warnings,
+        premiums=premium_table(result),
+        premium_plot=premium_plot(result) if result.reference else None,
+        tables=rate_tables(result),
+        plots=size_plots(result),
+    )
 
 
 def _open(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator[tuple[str, _Segmenter]]:
@@ -253,7 +264,7 @@ def _reference_language(languages: dict[str, list[Document]], asked: str | None,
         return None
     if len(languages) < 2:
         raise HchunkError("--parallel: name the same text in two or more languages, with a file or a --group for each.")
-    reference = asked or next((name for name in languages if name.lower() in ENGLISH), next(iter(languages)))
+    reference = asked or english(languages) or next(iter(languages))
     if reference not in languages:
         raise HchunkError(f'--reference: "{reference}" is not one of {", ".join(languages)}.')
     lines = {

@@ -11,18 +11,22 @@ from hchunk.config import Reading
 from hchunk.data.arguments import reading, writable
 from hchunk.data.documents import Document, read_documents
 from hchunk.files import PathLike, write_text
+from hchunk.local_paths import shareable
 from hchunk.pages import templates
 from hchunk.public import public
+from hchunk.readable import Contexts
 from hchunk.text import decoded, encoded, token_text
 from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.edits import residues
 from hchunk.tokenizers.sources import local_files, local_model, open_tokenizer
 from hchunk.vocabulary.counting import MIN_USES, parts, unigram_bits
 from hchunk.vocabulary.results import Inspection, Similarity, Usage
-from hchunk.vocabulary.tables import inspection_lines, inspection_table
+from hchunk.vocabulary.tables import about_examples, example_tokens, inspection_table
 
 EXAMPLES = 16
 CURVE_POINTS = 200
+# The text that shows which characters a token is part of: so much in all, and so much of each document.
+SAMPLE_BYTES, SAMPLE_PART_BYTES = 2**20, 2**16
 
 
 @public
@@ -54,16 +58,33 @@ def inspect_tokenizers(
     page = None if out is None else writable(out, paths + local_files(sources), how)
     results = [_inspect(source, paths, how) for source in sources]
     if page:
-        from hchunk.vocabulary.plots import frequency_plot  # matplotlib is slow to import.
-
-        content = {"results": results, "table": inspection_table, "lines": inspection_lines, "plot": frequency_plot}
-        write_text(page, templates.get_template("inspection.html").render(content, title="Vocabularies"))
+        write_text(page, _page(shareable(results)))
     return results
+
+
+def _page(results: list[Inspection]) -> str:
+    from hchunk.vocabulary.plots import frequency_plot  # matplotlib is slow to import.
+
+    return templates.get_template("inspection.html").render(
+        title="Vocabularies",
+        results=results,
+        table=inspection_table,
+        examples=example_tokens,
+        about_examples=about_examples,
+        plot=frequency_plot,
+    )
 
 
 def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
     tokenizer, warnings = open_tokenizer(source), list[str]()
-    counts, usage = _usage(tokenizer, read_documents(paths, how, warnings)) if paths else (None, None)
+    contexts, quoted = Contexts(tokenizer.pieces), list[bytes]()
+
+    def quote(ids: Iterable[int]) -> list[str]:
+        quoted.extend(pieces := [tokenizer.pieces[token] for token in ids])
+        return list(map(token_text, pieces))
+
+    texts = _noting_contexts(tokenizer, read_documents(paths, how, warnings), contexts)
+    counts, usage = _usage(tokenizer, texts, quote) if paths else (None, None)
     if usage and usage.tokens < MIN_USES * tokenizer.vocab_size:
         warnings.append("The text has under ten tokens for each in the vocabulary, so many go unused by chance.")
     space = _pairs(tokenizer, lambda token: token.removeprefix(b" "), counts)
@@ -78,18 +99,26 @@ def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
         loses=tokenizer.loses,
         space_pairs=len(space),
         space_share=len(space) / tokenizer.vocab_size,
-        space_examples=[_texts(tokenizer, pair) for pair in space[:EXAMPLES]],
+        space_examples=[quote(pair) for pair in space[:EXAMPLES]],
         case_pairs=len(case),
         case_share=len(case) / tokenizer.vocab_size,
-        case_examples=[_texts(tokenizer, pair) for pair in case[:EXAMPLES]],
+        case_examples=[quote(pair) for pair in case[:EXAMPLES]],
         embeddings=similarities,
         usage=usage,
         warnings=warnings,
-    )
+    ).quoting(quoted, contexts)
 
 
-def _texts(tokenizer: Subwords, ids: Iterable[int]) -> list[str]:
-    return [token_text(tokenizer.pieces[token]) for token in ids]
+def _noting_contexts(tokenizer: Subwords, documents: Iterable[Document], contexts: Contexts) -> Iterator[bytes]:
+    """Yield the documents in parts, and add the tokens of a sample of them to `contexts`."""
+    room = SAMPLE_BYTES
+    for _, text in parts(documents):
+        if room > 0 and not text.isascii():
+            (ids,) = tokenizer.encode([sample := text[:SAMPLE_PART_BYTES]])
+            sizes = tokenizer.sizes[ids]
+            contexts.add(tokenizer.join(ids), (sizes.cumsum() - sizes).tolist())
+            room -= len(sample)
+        yield text
 
 
 def _pairs(tokenizer: Subwords, to_plain: Callable[[bytes], bytes], counts: Ids | None) -> Ids:
@@ -128,17 +157,19 @@ def _similarity(embeddings: NDArray[np.float32], pairs: Ids) -> Similarity:
     )
 
 
-def _usage(tokenizer: Subwords, documents: Iterable[Document]) -> tuple[Ids, Usage]:
-    """Return each token's count in the documents, and a summary of the counts."""
+def _usage(
+    tokenizer: Subwords, texts: Iterable[bytes], quote: Callable[[Iterable[int]], list[str]]
+) -> tuple[Ids, Usage]:
+    """Return each token's count in the texts, and a summary of the counts."""
     size = 0
 
-    def texts() -> Iterator[bytes]:
+    def measured() -> Iterator[bytes]:
         nonlocal size
-        for _, text in parts(documents):
+        for text in texts:
             size += len(text)
             yield text
 
-    counts, unknown = tokenizer.counts(texts())
+    counts, unknown = tokenizer.counts(measured())
     ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.special))
     unused, residue_ids = ordinary[counts[ordinary] == 0].tolist(), residues(tokenizer, counts)
     ranked = ordinary[(-counts[ordinary]).argsort(kind="stable")]
@@ -151,10 +182,10 @@ def _usage(tokenizer: Subwords, documents: Iterable[Document]) -> tuple[Ids, Usa
         tokens=tokens,
         unknown_rate=unknown / tokens,
         unused=len(unused),
-        unused_examples=_texts(tokenizer, other_unused[:EXAMPLES]),
+        unused_examples=quote(other_unused[:EXAMPLES]),
         residues=len(residue_ids),
-        residue_examples=_texts(tokenizer, residue_ids[:EXAMPLES]),
-        commonest=_texts(tokenizer, ranked[:EXAMPLES]),
+        residue_examples=quote(residue_ids[:EXAMPLES]),
+        commonest=quote(ranked[:EXAMPLES]),
         top_percent_share=float(falling[: -(-n // 100)].sum() / total),
         gini=float((falling * (n - 1 - 2 * np.arange(n))).sum() / (n * total)),
         entropy_bits=unigram_bits(falling) / total,

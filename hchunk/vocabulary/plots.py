@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.ticker import LogLocator
 
 from hchunk.report.plots import colour, new_plot, plain_label, svg
+from hchunk.vocabulary.languages import language_labels
 from hchunk.vocabulary.results import ComparedTokenizer, Efficiency, TokenizerComparison
 from hchunk.vocabulary.tables import short_names
 
@@ -32,27 +33,27 @@ def frequency_plot(curve: list[list[int]]) -> bytes:
     return svg(figure)
 
 
-def comparison_plots(result: TokenizerComparison) -> dict[str, dict[str, bytes]]:
-    """Return the plots by the title of their section, and then by their caption."""
-    tokenizers = list(result.tokenizers.values())
+def _curves(result: TokenizerComparison) -> Curves:
     by_curve = defaultdict(list)
-    for tokenizer in sorted(tokenizers, key=lambda tokenizer: tokenizer.vocab_size or 0):
+    for tokenizer in sorted(result.tokenizers.values(), key=lambda tokenizer: tokenizer.vocab_size or 0):
         by_curve[tokenizer.curve].append(tokenizer)
-    names = short_names(list(dict.fromkeys(tokenizer.curve for tokenizer in tokenizers)))
-    curves = {plain_label(short): by_curve[name] for name, short in names.items()}
-    sections = {}
-    if texts := list(short_names(list(tokenizers[0].texts)).items()):
+    names = short_names(list(dict.fromkeys(tokenizer.curve for tokenizer in result.tokenizers.values())))
+    return {plain_label(short): by_curve[name] for name, short in names.items()}
+
+
+def size_plots(result: TokenizerComparison) -> dict[str, dict[str, bytes]]:
+    """Return the plots against the vocabulary's size, by the title of their section, and then by their caption."""
+    curves, sections = _curves(result), {}
+    if texts := list(short_names(list(next(iter(result.tokenizers.values())).texts)).items()):
         sections["Against vocabulary size"] = {
             f"{short}: {measure}": _by_size(curves, measure, text)
             for measure in MEASURES
             for text, short in texts[:MAX_PLOTS]
         }
-    if languages := list(tokenizers[0].languages):
-        caption = f"over {result.reference}, at each curve's largest size"
-        sections["Token premium"] = {caption: _premiums(curves, languages)}
-        sections["Bytes per token by language"] = {
-            language: _by_size(curves, "bytes per token", language, is_language=True)
-            for language in languages[:MAX_PLOTS]
+    if languages := list(language_labels(result.highest_premiums).items()):
+        sections["Each language against vocabulary size"] = {
+            label: _by_size(curves, "bytes per token", language, is_language=True)
+            for language, label in languages[:MAX_PLOTS]
         }
     return sections
 
@@ -79,16 +80,15 @@ def _by_size(curves: Curves, measure: str, name: str, *, is_language: bool = Fal
     return svg(figure)
 
 
-def _premiums(curves: Curves, languages: list[str]) -> bytes:
-    largest = {label: tokenizers[-1].languages for label, tokenizers in curves.items()}
-    first = next(iter(largest.values()))
-    order = sorted(languages, key=lambda language: first[language].tokens)
-    figure, axes = new_plot("", "tokens for the same text", (12, 3.6))
-    axes.set_xticks(range(len(order)), map(plain_label, order), rotation=90 * (sum(map(len, order)) > 90))
-    axes.axhline(1, color="grey", linewidth=1)
-    for number, (label, texts) in enumerate(largest.items()):
-        premiums = [texts[language].premium or math.nan for language in order]
-        axes.plot(premiums, label=label, linestyle="", **_style(number))
-    axes.set_ylim(bottom=0)
-    figure.legend(loc="outside right center", frameon=False, fontsize="small")
+def premium_plot(result: TokenizerComparison) -> bytes:
+    """A row for each language, so that the plot is narrow enough for a phone. Each curve is at its largest size."""
+    curves, labels = _curves(result), language_labels(result.highest_premiums)
+    figure, axes = new_plot("token premium", "", (4.6, 0.9 + 0.22 * (len(labels) + len(curves))))
+    axes.set_yticks(range(len(labels)), map(plain_label, labels.values()))
+    axes.axvline(1, color="grey", linewidth=1)
+    for number, (label, tokenizers) in enumerate(curves.items()):
+        premiums = [tokenizers[-1].languages[language].premium or math.nan for language in labels]
+        axes.plot(premiums, range(len(labels)), label=label, linestyle="", **_style(number))
+    axes.set(xlim=(0, None), ylim=(len(labels) - 0.5, -0.5))
+    figure.legend(loc="outside upper right", frameon=False, fontsize="small")
     return svg(figure)

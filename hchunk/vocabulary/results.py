@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hchunk.readable import Quoting
 from hchunk.results import Result, Versioned
 
 # Above this unknown rate, a few tokens stand for any amount of text, so their count means nothing.
@@ -43,6 +44,19 @@ class TokenizerComparison(Versioned):
     reference: str | None
     warnings: list[str]
 
+    @property
+    def highest_premiums(self) -> dict[str, tuple[float, str]]:
+        """Each language's highest premium, and the tokenizer that asks it. The language that pays most is first.
+
+        A language that has no premium gets 0.
+        """
+        found: dict[str, tuple[float, str]] = {}
+        for name, tokenizer in self.tokenizers.items():
+            for language, text in tokenizer.languages.items():
+                if language not in found or (text.premium or 0) > found[language][0]:
+                    found[language] = text.premium or 0, name
+        return dict(sorted(found.items(), key=lambda item: -item[1][0]))
+
 
 class Similarity(Result):
     """Cosines between the embeddings of tokens and of their near copies."""
@@ -80,7 +94,7 @@ class NearCopies:
     similarity: Similarity | None
 
 
-class Inspection(Versioned):
+class Inspection(Quoting, Versioned):
     """One tokenizer. A pair is a plain token and a variant, which has a leading space or capitals."""
 
     name: str
@@ -95,6 +109,8 @@ class Inspection(Versioned):
     embeddings: dict[str, Similarity] | None  # by "space" and "case", for a token model's folder
     usage: Usage | None
     warnings: list[str]
+
+    _quoted = ("space_examples", "case_examples", "usage")
 
     @property
     def near_copies(self) -> list[NearCopies]:

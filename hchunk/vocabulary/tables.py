@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from posixpath import commonpath, dirname
 
 from hchunk.display import View, view, warned
+from hchunk.readable import about_signs
 from hchunk.report.tables import TextTable, with_notes
 from hchunk.text import size
+from hchunk.vocabulary.languages import language_labels
 from hchunk.vocabulary.results import Inspection, LanguageEfficiency, TextEfficiency, TokenizerComparison
 
 
@@ -19,10 +21,6 @@ def short_names(names: list[str]) -> dict[str, str]:
     folder = commonpath([dirname(name.rstrip("/")) for name in paths] or [""]) + "/"
     short = {name: name.removeprefix(folder) for name in names}
     return short if len(set(short.values())) == len(short) else {name: name for name in names}
-
-
-def _bracketed(tokens: list[str]) -> str:
-    return " ".join(f"[{token}]" for token in tokens)
 
 
 def inspection_table(result: Inspection) -> list[list[str]]:
@@ -47,34 +45,59 @@ def inspection_table(result: Inspection) -> list[list[str]]:
     return rows
 
 
-def inspection_lines(result: Inspection) -> Iterator[str]:
-    if result.loses:
-        yield f"It loses bytes: {result.loses}."
-    for copies in result.near_copies:
-        if copies.examples:
-            yield f"Alike but for {copies.difference}: {', '.join(map(_bracketed, copies.examples[:6]))}"
+def example_tokens(result: Inspection) -> dict[str, list[list[str]]]:
+    """Under each label, the tokens in their readable form: in pairs, or one by one."""
+    lists = {f"Alike but for {copies.difference}": copies.examples[:6] for copies in result.near_copies}
     if usage := result.usage:
-        lists = {"Commonest": usage.commonest, "Residues": usage.residue_examples, "Also unused": usage.unused_examples}
-        yield from (f"{label}: {_bracketed(tokens[:10])}" for label, tokens in lists.items() if tokens)
+        singles = {
+            "Commonest": usage.commonest,
+            "Residues": usage.residue_examples,
+            "Also unused": usage.unused_examples,
+        }
+        lists |= {label: [[token] for token in tokens[:10]] for label, tokens in singles.items()}
+    return {label: [list(map(result.shown, group)) for group in groups] for label, groups in lists.items() if groups}
 
 
-def comparison_tables(result: TokenizerComparison) -> Iterator[TextTable]:
-    names, tokenizers = short_names(list(result.tokenizers)).values(), list(result.tokenizers.values())
-    texts, languages = list(short_names(list(tokenizers[0].texts)).values()), list(tokenizers[0].languages)
+def about_examples(result: Inspection) -> str:
+    return about_signs(token for groups in example_tokens(result).values() for group in groups for token in group)
+
+
+def premium_headline(result: TokenizerComparison) -> str:
+    """Who pays most. Empty if no language has a higher premium than the reference."""
+    language, (premium, tokenizer) = next(iter(result.highest_premiums.items()), ("", (0, "")))
+    if premium <= 1 or result.reference is None:
+        return ""
+    labels, name = language_labels(result.highest_premiums), short_names(list(result.tokenizers))[tokenizer]
+    return f"{labels[language]} pays most: with {name}, {premium:.2f} times the tokens of {labels[result.reference]}."
+
+
+def premium_table(result: TokenizerComparison) -> TextTable | None:
+    if result.reference is None:
+        return None
+    reference = language_labels(result.highest_premiums)[result.reference]
+    note = f"The token premium: tokens for the same text, over those in {reference}."
+    note += " Languages are ranked by their highest premium." * (len(result.tokenizers) > 1)
+    return TextTable("Token premium", _by_language(result, lambda text: text.premium, ".2f"), note)
+
+
+def rate_tables(result: TokenizerComparison) -> Iterator[TextTable]:
+    """Every table but that of the premiums."""
+    tokenizers = list(result.tokenizers.values())
+    texts = list(short_names(list(tokenizers[0].texts)).values())
 
     def by_text(value: Callable[[TextEfficiency], float | None], form: str) -> list[list[str]]:
         rows = [["tokenizer", "vocabulary", *texts]]
-        for name, tokenizer in zip(names, tokenizers, strict=True):
+        for name, tokenizer in zip(short_names(list(result.tokenizers)).values(), tokenizers, strict=True):
             cells = [_cell(value(text), form) for text in tokenizer.texts.values()]
             rows.append([name, _cell(tokenizer.vocab_size, ","), *cells])
         return rows
 
-    def by_language(value: Callable[[LanguageEfficiency], float | None], form: str) -> list[list[str]]:
-        rows = [["language", *names]]
-        for language in languages:
-            rows.append([language, *(_cell(value(tokenizer.languages[language]), form) for tokenizer in tokenizers)])
-        return rows
-
+    if result.reference is not None:
+        rows = _by_language(result, lambda text: text.bytes_per_token, ".2f")
+        yield TextTable("Bytes per token by language", rows, "Bytes per token by language.")
+    if any(text.unknown_rate for tokenizer in tokenizers for text in tokenizer.languages.values()):
+        rows = _by_language(result, lambda text: text.unknown_rate, ".1%")
+        yield TextTable("Unknown rate by language", rows, "The unknown rate by language.")
     if texts:
         note = "Bytes per token, or per innermost chunk."
         yield TextTable("Bytes per token", by_text(lambda text: text.bytes_per_token, ".3f"), note)
@@ -86,22 +109,33 @@ def comparison_tables(result: TokenizerComparison) -> Iterator[TextTable]:
     if len(texts) > 1:
         note = f"The cost out of domain: tokens a byte, over those on {texts[0]}."
         yield TextTable("Out of domain", by_text(lambda text: text.domain_cost, ".2f"), note)
-    if languages:
-        note = "Bytes per token by language."
-        yield TextTable("Bytes per token by language", by_language(lambda text: text.bytes_per_token, ".2f"), note)
-        note = f"The token premium: tokens for the same text, over those in {result.reference}."
-        yield TextTable("Token premium", by_language(lambda text: text.premium, ".2f"), note)
-    if any(text.unknown_rate for tokenizer in tokenizers for text in tokenizer.languages.values()):
-        note = "The unknown rate by language."
-        yield TextTable("Unknown rate by language", by_language(lambda text: text.unknown_rate, ".1%"), note)
+
+
+def _by_language(
+    result: TokenizerComparison, value: Callable[[LanguageEfficiency], float | None], form: str
+) -> list[list[str]]:
+    rows = [["language", *short_names(list(result.tokenizers)).values()]]
+    for language, label in language_labels(result.highest_premiums).items():
+        cells = (_cell(value(tokenizer.languages[language]), form) for tokenizer in result.tokenizers.values())
+        rows.append([label, *cells])
+    return rows
 
 
 def inspection_view(result: Inspection) -> View:
-    return [inspection_table(result), *inspection_lines(result), *warned(result.warnings)]
+    yield inspection_table(result)
+    if result.loses:
+        yield f"It loses bytes: {result.loses}."
+    for label, groups in example_tokens(result).items():
+        shown = (" ".join(f"[{token}]" for token in group) for group in groups)
+        yield f"{label}: {(', ' if len(groups[0]) > 1 else ' ').join(shown)}"
+    yield from filter(None, [about_examples(result)])
+    yield from warned(result.warnings)
 
 
 def comparison_view(result: TokenizerComparison) -> View:
-    return [*with_notes(comparison_tables(result)), *warned(result.warnings)]
+    yield from filter(None, [premium_headline(result)])
+    yield from with_notes(filter(None, [premium_table(result), *rate_tables(result)]))
+    yield from warned(result.warnings)
 
 
 view.register(Inspection, inspection_view)

@@ -28,8 +28,12 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--disable-dev-shm-usage",
+    "--disable-smooth-scrolling",
     "--remote-debugging-pipe",
 ]
+KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "Home": 36}
+KEY_CODES |= {"ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
+DESKTOP, PHONE = 1280, 390
 
 
 def find_browser():
@@ -73,23 +77,72 @@ class Browser:
     def resize(self, width, height=900):
         self.width = width
         self.send("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+        self.settle()
+
+    def settle(self):
+        """Wait until the page has had its scroll and resize events."""
         self.run("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
-    def open(self, path, width=1000):
+    def open(self, page, width=DESKTOP):
+        """`page` is a path or an address."""
+        url = page if isinstance(page, str) else page.as_uri()
+        if self.run("location.href") == url:  # That would be a reload, which keeps the view.
+            self.open("about:blank", width)
         if width != self.width:
             self.resize(width)
         self.events.clear()
-        self.send("Page.navigate", url=path.as_uri())
+        self.send("Page.navigate", url=url)
         while not self.seen("Page.loadEventFired"):
             self.receive()
+
+    def back(self):
+        history = self.send("Page.getNavigationHistory")
+        self.events.clear()
+        self.send("Page.navigateToHistoryEntry", entryId=history["entries"][history["currentIndex"] - 1]["id"])
+        while not self.seen("Page.frameStoppedLoading", "Page.navigatedWithinDocument"):
+            self.receive()
+        self.settle()
 
     def run(self, expression):
         answer = self.send("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
+    def query(self, selector, expression):
+        """The value of a JavaScript expression for each element `e` that the selector matches."""
+        return self.run(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {expression})")
+
+    def box(self, selector):
+        return self.query(selector, "e.getBoundingClientRect().toJSON()")[0]
+
     def hover(self, x, y):
         self.send("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
+
+    def click(self, *places):
+        """Press the mouse at the first place, drag it through the others, and let go."""
+        self.hover(*places[0])
+        steps = [("mousePressed", places[0]), *(("mouseMoved", at) for at in places[1:]), ("mouseReleased", places[-1])]
+        for kind, (x, y) in steps:
+            self.send("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+
+    def touch(self, *places):
+        """As `click`, with a finger."""
+        for number, (x, y) in enumerate(places):
+            kind = "touchMove" if number else "touchStart"
+            self.send("Input.dispatchTouchEvent", type=kind, touchPoints=[{"x": x, "y": y}])
+        self.send("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+        self.settle()
+
+    def wheel(self, x, y, down):
+        ended = "new Promise(done => addEventListener('scrollend', () => done(), {once: true}))"
+        self.run(f"void (window.scrolled = {ended})")
+        self.send("Input.dispatchMouseEvent", type="mouseWheel", x=x, y=y, deltaX=0, deltaY=down)
+        self.run("scrolled")
+        self.settle()
+
+    def press(self, key, times=1):
+        for kind in ("rawKeyDown", "keyUp") * times:
+            self.send("Input.dispatchKeyEvent", type=kind, key=key, code=key, windowsVirtualKeyCode=KEY_CODES[key])
 
 
 @contextmanager

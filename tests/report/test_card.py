@@ -67,6 +67,12 @@ def test_no_private_path_is_shown(stored):
     assert "results.json: 1." in card.text
 
 
+def test_sources_of_one_name_are_told_apart(stored):
+    card = card_with(stored, train=["/secret/en/a.txt", "/secret/de/a.txt"], validation=["/secret/held/a.txt"])
+    assert ("on en/a.txt, de/a.txt" in card.text, "secret" in card.content) == (True, False)
+    assert card.data.eval_results[0].dataset_name == "held/a.txt"
+
+
 @pytest.mark.parametrize(
     "edit",
     [lambda old: old + b"Mine.", lambda old: old.replace(b"tags:", b"license: mit\ntags:"), lambda old: b"caf\xe9"],

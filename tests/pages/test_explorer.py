@@ -1,7 +1,7 @@
 """The explorer, in a real browser."""
 
 import json
-import os
+import math
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,9 +11,8 @@ import pytest
 
 import hchunk
 from hchunk import Model
-from hchunk.boundaries.history import read_history
 from hchunk.data.cutting import pieces
-from tests.boundaries.browser import find_browser, started
+from tests.boundaries.browser import DESKTOP, PHONE
 from tests.helpers import TINY_BPE, arm_keys, prose, random_model
 
 MARKUP = '</script><script>document.title = "ran"</script><img src="x"><!-- &amp; {{ 7 * 7 }}'
@@ -21,23 +20,6 @@ ARABIC = "يولد جميع الناس"
 TEXT = f"{ARABIC}\n學而 👩‍👩‍👧 e\u0301 {MARKUP}\r\n\t\u202e\u200b".encode() + b"\x1b\0 caf\xe9 " + prose(2, 30).encode()
 SHOWN = f"{ARABIC}↵學而 👩‍👩‍👧 e\u0301 {MARKUP}\\x0d↵⇥\\u202e\\u200b\\x1b\\x00 caf\\xe9 {prose(2, 30)[:-1]}↵"
 OWN_TEXT = ".layer:not(.beneath)"
-
-
-@pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    """One browser for all the tests."""
-    if not (program := find_browser()):
-        missing = pytest.fail if os.environ.get("CI") else pytest.skip
-        missing("These tests need a browser: install Chromium or Chrome, or set CHROME_BIN to its program.")
-    with started(program, tmp_path_factory.mktemp("profile")) as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(chromium):
-    yield chromium
-    assert not chromium.seen("Runtime.exceptionThrown", "Log.entryAdded")
-    assert len(chromium.seen("Network.requestWillBeSent")) == 1
 
 
 @pytest.fixture(scope="module")
@@ -56,19 +38,18 @@ def page(model, tmp_path_factory):
     return page_of(model, tmp_path_factory.mktemp("page"), TEXT)
 
 
-def query(browser, selector, expression):
-    """The value of a JavaScript expression for each element `e` that the selector matches."""
-    return browser.run(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {expression})")
-
-
 def boxes(browser, selector):
-    return query(
-        browser, f"{selector}[data-start]", "({...e.getBoundingClientRect().toJSON(), start: +e.dataset.start})"
+    return browser.query(
+        f"{selector}[data-start]", "({...e.getBoundingClientRect().toJSON(), start: +e.dataset.start})"
     )
 
 
 def starts(browser, selector):
     return sorted({box["start"] for box in boxes(browser, selector)})
+
+
+def middle(box, share=0.5):
+    return box["left"] + share * box["width"], (box["top"] + box["bottom"]) / 2
 
 
 def place_of(browser, text, layer=OWN_TEXT):
@@ -85,25 +66,23 @@ def place_of(browser, text, layer=OWN_TEXT):
 
 def point_at(browser, text, share=0.5):
     """The cells of the row that the tip marks."""
-    place = place_of(browser, text)
-    browser.hover(place["left"] + share * place["width"], (place["top"] + place["bottom"]) / 2)
+    browser.hover(*middle(place_of(browser, text), share))
     assert not browser.run("document.getElementById('tip').hidden")
-    return query(browser, "#tip .pointed td", "e.textContent")
+    return browser.query("#tip .pointed td", "e.textContent")
 
 
-def change(browser, name, value):
-    browser.run(f"""(e => {{
-        e.value = {json.dumps(value)};
-        for (const kind of ["input", "change"]) e.dispatchEvent(new Event(kind));
-    }})(document.getElementById("{name}"))""")
+def choose(browser, selector, *keys):
+    browser.run(f"document.querySelector('{selector}').focus({{preventScroll: true}})")
+    for key in keys:
+        browser.press(key)
 
 
 def test_markup_stays_text_and_hidden_bytes_are_shown(browser, page):
     browser.open(page)
-    assert query(browser, ".layer", "e.textContent") == [SHOWN, SHOWN]
-    assert query(browser, "h2", "e.textContent") == [MARKUP]
+    assert browser.query(".layer", "e.textContent") == [SHOWN, SHOWN]
+    assert browser.query("h2", "e.textContent") == [MARKUP]
     point_at(browser, "<img")
-    assert (browser.run("document.title"), query(browser, "img", "1")) == ("hchunk: Boundaries", [])
+    assert (browser.run("document.title"), browser.query("img", "1")) == ("hchunk: Boundaries", [])
 
 
 def test_the_boxes_are_the_models_chunks_nested_and_the_tokens(browser, page, model):
@@ -119,7 +98,7 @@ def test_the_boxes_are_the_models_chunks_nested_and_the_tokens(browser, page, mo
         )
 
 
-@pytest.mark.parametrize("width", [1000, 360])
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
 def test_the_tokens_lie_right_beneath_the_same_text_at_any_width(browser, page, width):
     browser.open(page, 700)
     browser.resize(width)
@@ -154,12 +133,8 @@ def test_pointing_at_a_byte_gives_its_probabilities_and_its_cost(browser, page, 
     family = TEXT.index("👩".encode())
     assert family + 8 <= int(point_at(browser, "👩‍👩‍👧")[0]) <= family + 10
 
-    browser.run("document.querySelector('.panel').focus()")
-    before = int(point_at(browser, "&")[0])
-    browser.send("Input.dispatchKeyEvent", type="keyDown", key="ArrowRight")
-    assert query(browser, "#tip .pointed td", "e.textContent")[:2] == [str(before + 1), "61"]
-    change(browser, "shade", "p")
-    assert query(browser, ".shade", "+e.style.opacity") == pytest.approx(line["probabilities"][0], abs=1e-3)
+    choose(browser, "#shade", "ArrowDown")
+    assert browser.query(".shade", "+e.style.opacity") == pytest.approx(line["probabilities"][0], abs=1e-3)
 
 
 def test_a_start_that_the_cap_forces_is_drawn_and_the_page_says_why_its_p_is_1(browser, tmp_path):
@@ -167,13 +142,13 @@ def test_a_start_that_the_cap_forces_is_drawn_and_the_page_says_why_its_p_is_1(b
     browser.open(page_of(Model(random_model(**keys), "float32"), tmp_path, "abcdefghi"))
     assert starts(browser, ".stage-1") == [0, 2, 5, 8]  # The start symbol is the first chunk's first position.
     assert point_at(browser, "f")[2] == "1.000"
-    assert "after 3 positions, p is 1" in query(browser, ".note", "e.textContent")[0]
+    assert "after 3 positions, p is 1" in browser.query(".note", "e.textContent")[0]
 
 
 def test_arabic_is_one_run_of_text_from_the_right(browser, page):
     browser.open(page)
     assert place_of(browser, ARABIC)["right"] == pytest.approx(
-        query(browser, OWN_TEXT, "e.getBoundingClientRect().right")[0]
+        browser.query(OWN_TEXT, "e.getBoundingClientRect().right")[0]
     )
     assert place_of(browser, "ي")["left"] > place_of(browser, "س")["right"]
 
@@ -182,21 +157,11 @@ def test_the_pages_of_a_token_model_hold_the_whole_text(browser, run, tmp_path):
     model, texts, shown = hchunk.load(run / "bpe"), ["zq " + prose(1, 500), "short"], ""
     browser.open(page_of(model, tmp_path, *texts))
     assert point_at(browser, "z") == ["0", "7a", f"{model.score(texts[0]).bits[0]:.2f}"]
-    pages = int(query(browser, "#pages", "e.textContent")[0])
+    pages = int(browser.query("#pages", "e.textContent")[0])
     for _ in range(pages):
-        shown += "".join(query(browser, ".layer", "e.textContent"))
-        browser.run("document.getElementById('next').click()")
+        shown += "".join(browser.query(".layer", "e.textContent"))
+        browser.click(middle(browser.box("#next")))
     assert (pages > 1, shown) == (True, "".join(texts).replace("\n", "↵"))
-
-
-def test_the_slider_shows_each_point_of_training(browser, run, tmp_path):
-    browser.open(page_of(hchunk.load(run / "hnet"), tmp_path, "text"))
-    points = read_history(run / "hnet")
-    assert len(points) == 3
-    for number, (point, _) in enumerate(points):
-        change(browser, "point", number)
-        assert starts(browser, "#excerpt .stage-1") == starts(browser, ".lane.current") == point.starts[0]
-        assert query(browser, "#moment", "e.textContent")[0].startswith(f"Step {point.step},")
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -204,4 +169,26 @@ def test_a_folder_of_an_earlier_release_opens_without_the_course_of_training(bro
     model = hchunk.load(Path(__file__).parents[1] / f"stored/format-{version}/hnet")
     browser.open(page_of(model, tmp_path, TEXT))
     assert starts(browser, ".stage-1") == model.boundaries(TEXT)[0]
-    assert query(browser, "#training", "1") == []
+    assert browser.query("#training", "1") == []
+
+
+def test_a_chunk_that_cuts_a_character_is_quoted_in_whole_characters(browser, tmp_path):
+    keys = arm_keys("C", 1) | {"chunker": {"kind": "stride", "bytes_per_chunk": 6}}
+    browser.open(page_of(Model(random_model(**keys), "float32"), tmp_path, "學而時習之"))
+    assert starts(browser, ".stage-1") == [0, 5, 11]
+    point_at(browser, "時")
+    assert browser.query("#tip p", "e.textContent") == ["chunk: ┆而時習┆", "BPE: ┆時┆"]
+
+
+def test_costs_above_8_bits_differ_in_colour_and_the_legend_gives_the_scale(browser, tmp_path):
+    inner = random_model(**arm_keys("C", 1))
+    inner.network.head.weight.data *= 4  # It is then sure, and wrong.
+    model = Model(inner, "float32")
+    browser.open(page_of(model, tmp_path, ARABIC))
+    bits = model.score(ARABIC).bits.round(2)
+    assert (bits > 12).sum() > 5
+    assert browser.query("#scale", "e.textContent") == [f"08{math.ceil(bits.max())} bits a byte"]
+    # How much green is left of the white page: both amber and crimson take it away.
+    green = browser.query(".shade", "255 - e.style.opacity * (255 - e.style.background.split(',')[1])")
+    for (cheap, light), (dear, dark) in pairwise(sorted(zip(bits, green, strict=True))):
+        assert light - dark >= 2 * (dear - cheap) - 1

@@ -1,0 +1,42 @@
+"""The languages that the names of files and groups stand for."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+
+# An ISO 639 code, with any script or region behind it: zho_Hans, pt-BR, zh-cn.
+_TAG = re.compile(
+    r"(?<![a-z])(?:[a-z]{2}(?:[_-][a-z]{4})?[_-][a-z]{2}|[a-z]{2,3}(?:[_-](?-i:[A-Z][a-z]{3}|[A-Z]{2}))*)(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+def language_names(groups: Collection[str]) -> dict[str, str]:
+    """The English name of the language, for each group that has a code in its name.
+
+    Most words of three letters are some language's code. What several groups share, as "dev" in dev.fr, is not theirs.
+    """
+    import iso639  # It reads its tables on import.
+
+    tags = {group: _TAG.findall(group) for group in groups}
+    uses = Counter(tag for own in tags.values() for tag in set(own))
+    names = {}
+    for group, own in tags.items():
+        for tag in (tag for tag in own if uses[tag] == 1):
+            try:
+                name = iso639.Language.match(re.split("[_-]", tag)[0].lower()).name
+            except iso639.LanguageNotFoundError:
+                continue
+            names[group] = name.partition(" (")[0]  # The standard adds notes: "Modern Greek (1453-)".
+    return names
+
+
+def language_labels(groups: Collection[str]) -> dict[str, str]:
+    """Each group as tables and plots show it: "Chinese (zho_Hans)", or its own name if that has no code."""
+    names = language_names(groups)
+    return {group: f"{names[group]} ({group})" if names.get(group, group) != group else group for group in groups}
+
+
+def english(groups: Collection[str]) -> str | None:
+    names = language_names(groups)
+    return next((group for group in groups if names.get(group, group).lower() == "english"), None)
