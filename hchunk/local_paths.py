@@ -24,7 +24,7 @@ _START = re.compile(
 _STEP, _WINDOWS_STEP = re.compile(r"([^/\n]*)/"), re.compile(r"([^/\\\n]*)[/\\]")
 # Any other text before a slash may be a folder's name, or may be the rest of the sentence.
 _SURELY_A_FOLDER = re.compile(r"""[^\s:]*(?<!["'`(\[{=,])""")
-_LAST_PART = re.compile(r"""[^\s"'`()\[\]{},;:@]*(?<!\.)""")
+_LAST_PART = re.compile(r"""[(\[{@]?[^\s"'`()\[\]{},;:@]*(?<!\.)""")
 # In front of an end that would else pass for another name.
 CUT = "…/"
 
@@ -99,6 +99,8 @@ def _paths(text: str, folders: Collection[str]) -> Iterator[_Path]:
             parts.append(last[0])
         elif parts:  # It ends in a slash, which stays.
             end -= 1
+        else:
+            continue
         yield _Path(start, end, tuple(posixpath.normpath("/".join(parts).lstrip("/")).split("/")))
 
 

@@ -25,6 +25,7 @@ from tests.tokenizers.cases import trained
         (r"C:\Users\ann\a.txt, \\host\ann\b.txt, file:///home/ann/c.txt", "a.txt, b.txt, c.txt"),
         (r"C:\a.txt and D:\a.txt", "C:/a.txt and D:/a.txt"),
         ("/home/ann/a/../a//x and /home/ann/a/x", "x and x"),
+        ("/home/ann/(old) notes.txt, by a slash (/)", "(old) notes.txt, by a slash (/)"),
         ("/a/x and /b/a/x", "a/x and b/a/x"),
         ("https://example.org/a/b, hub:owner/set, a / b, 1/2 and/or </b>", None),
     ],
