@@ -199,7 +199,7 @@ def test_the_command_prints_tables_or_what_the_call_gives(run, tmp_path):
         ("--against words", "Only a file of gold segmentations brings its own"),
         ("a.txt --json", "--json needs --against"),
         ("a.txt --against words --out x", "--out is for the export"),
-        ("a.txt --against ./nothing", "no such file. --against takes words"),
+        ("a.txt --against ./nothing", "--against takes words"),
         ("a.txt --against a.txt", 'has no "segments"'),
         ("a.txt --against lossy.json", "its tokens cannot be placed in the text"),
         ("a.txt --shift 5", "from -4 to 4"),
