@@ -9,12 +9,15 @@ import torch
 
 from hchunk.data.windows import Windows
 from hchunk.evaluation.cached_scores import cached_scores
+from hchunk.evaluation.copies import count_copies
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import HASH_DIGITS, Pool, find_pools, rivals, setting
 from hchunk.evaluation.results import RankedSetting
 from hchunk.evaluation.scoring import Tally, tally
+from hchunk.evaluation.uniform import best_guess, byte_guess
 from hchunk.model.folder import load_model, read_model_config, read_origin
 from hchunk.runs.stored_text import held_out, text_key
+from hchunk.tokenizers import load_tokenizer
 
 log = logging.getLogger("hchunk")
 
@@ -69,6 +72,10 @@ class _Ranker:
         log.info("Scoring %s on the validation split", model)
         return tally(load_model(self.folders[model], self.device), windows)
 
+    def vocabulary(self, model: str) -> int | None:
+        reads_tokens = self.configs[model].arm.tokenizer
+        return load_tokenizer(self.folders[model] / "tokenizer.json").vocab_size if reads_tokens else None
+
     def ranked(self, pools: dict[str, Pool], among: Collection[Pool]) -> Iterator[RankedSetting]:
         """Rank `pools`, which share a text. A row's `setting` tells it from all the pools `among`."""
         windows = {name: self.windows(pool) for name, pool in pools.items()}
@@ -82,8 +89,10 @@ class _Ranker:
         paired = {name: pool for name, pool in pools.items() if windows[name].context == best.context}
         bits = {model: tallies[model].bits for pool in paired.values() for model in pool.members}
         estimates = Estimates(bits, best.sizes, clusters(best), paired)
+        copies, over_bytes = count_copies(best), byte_guess(best, slice(None))
         for place, name in enumerate(order, 1):
             pool = pools[name]
+            rate = float(np.mean([tallies[model].bytes_per_unit for model in pool.members]))
             yield RankedSetting(
                 arm=pool.arm,
                 budget=pool.budget,
@@ -92,9 +101,11 @@ class _Ranker:
                 bits_per_byte=float(np.mean(scores[name])),
                 seed_deviation=float(np.std(scores[name], ddof=1)) if len(pool.seeds) > 1 else None,
                 behind_best=estimates.difference(name, order[0]) if place > 1 and name in paired else None,
-                bytes_per_unit=float(np.mean([tallies[model].bytes_per_unit for model in pool.members])),
+                bytes_per_unit=rate,
                 seconds=float(np.mean([self.origins[model].seconds for model in pool.members])),
                 seeds=pool.seeds,
                 models=pool.members,
                 text=best.hash[:HASH_DIGITS],
+                copies=copies,
+                uniform_bits_per_byte=best_guess(over_bytes, self.vocabulary(pool.first), rate).bits_per_byte,
             )

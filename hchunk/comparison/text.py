@@ -79,13 +79,14 @@ def training_overlaps(models: Models, windows: Windows, warnings: list[str]) -> 
     for train_hash, names in by_text.items():
         warnings += about_starts({name: models.configs[name].arm for name in names}, train_hash)
         try:
-            found = overlap(training_text(models.local[names[0]]), windows, Cache.shared())
+            train = training_text(models.local[names[0]])
+            found = overlap(train, windows, Cache.shared())
         except (HchunkError, OSError) as error:
             log.info("The training text of %s was not searched for the scored text. %s", ", ".join(names), error)
             continue
         overlaps |= dict.fromkeys(names, found)
         whose = f"{', '.join(names)}: " if len(by_text) > 1 else ""
-        warnings += [whose + warning for warning in about_overlap("scored", found)]
+        warnings += [whose + warning for warning in about_overlap("scored", found, train.documents, windows.documents)]
     return overlaps
 
 

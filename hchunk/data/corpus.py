@@ -12,7 +12,7 @@ from hchunk.data.cache import Cache
 from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import is_stdin
 from hchunk.data.holdout import hold_out
-from hchunk.data.overlap import Overlap, about_overlap, copies, overlap
+from hchunk.data.overlap import Overlap, about_overlap, overlap
 from hchunk.data.sources import absolute, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
@@ -144,8 +144,8 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
     overlaps: dict[str, Overlap] = {split: overlap(train, windows, cache) for split, windows in held.items()}
     for split, found in overlaps.items():
         # The keys of a given split are those of whole documents, which the training text has until it is split.
-        copied = copies(stores["train"].documents if split in stores else documents["train"], documents[split])
-        warnings += about_overlap(split, found, copied, len(documents[split]))
+        trained = stores["train"].documents if split in stores else documents["train"]
+        warnings += about_overlap(split, found, trained, documents[split])
     return Corpus(train, held["validation"], held.get("test"), overlaps, warnings, cache)
 
 

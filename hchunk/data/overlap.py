@@ -27,6 +27,7 @@ NEGLIGIBLE = 1e-4  # A smaller share of the held-out text cannot move a score's 
 MAX_CHECKED = 2**23
 STRETCHES = 128
 FILTER_BITS = 26
+SAMPLED_BITS = 3  # Repeats within a text are counted on one passage in 2**3.
 SCANNED_AT_ONCE = 2**18
 JOB_BYTES = 2**28
 _ODD = list(map(np.uint64, (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED4963EE407, 0x9FB21C651E98DF25)))
@@ -45,13 +46,24 @@ def overlap(train: Windows, held_out: Windows, cache: Cache) -> Overlap:
     return Overlap.parse(cache.get("overlap", [train.hash, held_out.hash], count).facts)
 
 
-def copies(train: Documents, held_out: Documents) -> int:
-    """How many held-out documents equal a training document. This includes those too short for a passage."""
-    keys, counts = np.unique(held_out.keys, return_counts=True)
+def trained_on(train: Documents, held_out: Documents) -> NDArray[np.bool_]:
+    """Which held-out documents equal a training document. This includes those too short for a passage."""
+    keys, ranks = np.unique(held_out.keys, return_inverse=True)
     found = np.zeros(len(keys), bool)
     for rows in slabs(len(train)):
         found[_places(keys, train.keys[rows])[1]] = True
-    return int(counts[found].sum())
+    return found[ranks]
+
+
+def repeated_share(windows: Windows, parts: Ints) -> float:
+    """About what share of a text repeats a passage from an earlier part of it. `parts` has each window's part."""
+    hashes, whole, _ = _passages(windows.documents)
+    # Choosing by the hash takes all of a passage's occurrences or none.
+    chosen = np.flatnonzero(whole & (hashes >> np.uint64(64 - SAMPLED_BITS) == 0))
+    lows, size = _checked(windows.total_bytes)
+    part = parts[windows.sizes.cumsum().searchsorted(np.array(lows)[chosen // size] + chosen % size, "right")]
+    _, firsts, passages = np.unique(hashes[chosen], return_index=True, return_inverse=True)
+    return float(np.mean(part != part[firsts][passages]) * whole.mean()) if len(chosen) else 0.0
 
 
 def without_passages(train: Documents, held_out: Documents) -> Rows:
@@ -93,11 +105,16 @@ def _hashes(text: Buffer, start: int, end: int) -> Keys:
     return hashes * _ODD[0]
 
 
+def _checked(total: int) -> tuple[list[int], int]:
+    """Where the stretches to check start in a text of `total` bytes, and their size."""
+    count, size = (1, total) if total <= MAX_CHECKED else (STRETCHES, MAX_CHECKED // STRETCHES)
+    return [number * total // count for number in range(count)], size
+
+
 def _stretches(documents: Documents) -> Iterator[tuple[bytes, Ints]]:
     """Yield the stretches of held-out text to check, each with the offsets where documents end in it."""
-    ends, total = documents.sizes.cumsum(), documents.total_bytes
-    count, size = (1, total) if total <= MAX_CHECKED else (STRETCHES, MAX_CHECKED // STRETCHES)
-    for low in (number * total // count for number in range(count)):
+    ends, (lows, size) = documents.sizes.cumsum(), _checked(documents.total_bytes)
+    for low in lows:
         first, last = ends.searchsorted(low, "right"), ends.searchsorted(low + size) + 1
         edges = np.append(low, ends[first:last].clip(max=low + size))
         shifts = (documents.starts[first:last] + documents.sizes[first:last] - ends[first:last]).tolist()
@@ -162,16 +179,22 @@ def _likely(train: Documents, keys: Keys, start: int, stop: int) -> Iterator[tup
         yield offsets[inside], hashes[likely[inside]]
 
 
-def about_overlap(split: str, found: Overlap, copied: int = 0, documents: int = 0) -> Iterator[str]:
-    share = found.bytes / found.bytes_checked
+def about_overlap(split: str, found: Overlap, train: Documents, held_out: Documents) -> Iterator[str]:
+    """Warn unless the passages in `found` and the documents that equal one of `train` are negligible together."""
+    copied, total = held_out.sizes[trained_on(train, held_out)], held_out.total_bytes
+    # The search for passages passes over short documents, and in a sampled text it can miss long ones.
+    share = max(found.bytes / found.bytes_checked + copied[copied < PASSAGE].sum() / total, copied.sum() / total)
+    if (share := min(share, 1)) < NEGLIGIBLE:
+        return
     passages = f"{found.passages:,} passage{'s' * (found.passages != 1)} of {PASSAGE} bytes or more"
     scope = f"{found.bytes:,} of the {found.bytes_checked:,} bytes checked"
-    if copied:
+    if len(copied):
         yield (
-            f"{copied:,} of {documents:,} {split} documents are also in the training text, so their scores are too "
-            "good. Remove them from data.train." + f" In all, it shares {passages}: {scope}." * bool(share)
+            f"{len(copied):,} of {len(held_out):,} {split} documents are also in the training text, so their scores "
+            f"are too good. Remove them from data.train. In all, {share:.2%} of the {split} text is shared"
+            + (f", with {passages}: {scope}." if found.passages else ".")
         )
-    elif share >= NEGLIGIBLE:
+    else:
         yield (
             f"{share:.2%} of the {split} text is also in the training text, so scores there are too good: "
             f"{passages}, {scope}."

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,16 @@ class Documents:
     @property
     def total_bytes(self) -> int:
         return int(self.sizes.sum())
+
+    @cached_property
+    def originals(self) -> Ints:
+        """For each document, the number of the first one with the same text. `keys` cannot tell, after a split."""
+        originals, first, text = np.arange(len(self)), dict[bytes, int](), memoryview(self.text)
+        _, size_ranks, counts = np.unique(self.sizes, return_inverse=True, return_counts=True)
+        alike = np.flatnonzero(counts[size_ranks] > 1)
+        for number, start, size in zip(map(int, alike), self.starts[alike], self.sizes[alike], strict=True):
+            originals[number] = first.setdefault(hashlib.sha256(text[start : start + size]).digest(), number)
+        return originals
 
     def ranges(self) -> Iterator[tuple[int, int]]:
         for rows in slabs(len(self)):

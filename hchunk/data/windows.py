@@ -78,6 +78,16 @@ class Windows:
     def sources(self) -> Ints:
         return self.documents.sources[self.owners]
 
+    def originals(self, which: Ints | slice) -> Ints:
+        """For each of the windows `which`, its document, or else the first among theirs that has the same text."""
+        owners = self.owners[which]
+        _, firsts, texts = np.unique(self.documents.originals[owners], return_index=True, return_inverse=True)
+        return owners[firsts][texts]
+
+    def in_copies(self, which: Ints | slice) -> Ints:
+        """The places among the windows `which` of those whose document repeats an earlier one of theirs."""
+        return np.flatnonzero(self.originals(which) != self.owners[which])
+
     @property
     def identity(self) -> list[object]:
         """All that `order` and `sample` depend on, for the cache."""

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import scipy  # It imports a submodule at its first use, so only an interval pays for `scipy.special`.
 
+from hchunk.data.arrays import Keys
 from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.holdout import HOLDOUT_BLOCKS
 from hchunk.data.windows import Windows
@@ -19,6 +20,8 @@ RESAMPLES = 4000
 DRAWN_AT_ONCE = 2**20
 # Beyond this many, neighbouring documents are drawn together, which bounds the time.
 MAX_CLUSTERS = 20_000
+# A group that has copied more than this share of its bytes from another is a fork of it.
+FORK_SHARE = 0.25
 _ALL = slice(None)
 
 
@@ -26,16 +29,35 @@ def clusters(windows: Windows, which: Ids | slice = _ALL) -> Ids:
     """For each of the windows `which`, the number of the cluster that it is resampled with.
 
     A cluster is a group. With few groups it is a document, and with few documents a block of one. The windows of a
-    cluster are alike, so resampling them one by one would give too narrow an interval.
+    cluster are alike, so resampling them one by one would give too narrow an interval. A copy of a document is no new
+    evidence, so the clusters are those of the text without its copies, and each copy joins its original there.
     """
-    documents, owners = windows.documents, windows.owners[which]
-    groups = documents.groups[owners]
-    for labels in (groups, owners) if groups.all() else (owners,):
+    documents, owners, originals = windows.documents, windows.owners[which], windows.originals(which)
+    groups, by_group = documents.groups[originals], []
+    if groups.all():
+        by_group = [_with_forks_joined(documents.groups[owners], groups, windows.sizes[which]), groups]
+    for labels in (*by_group, originals):
         distinct, ranks = np.unique(labels, return_inverse=True)
         if len(distinct) >= FEW_DOCUMENTS:
             return ranks * min(len(distinct), MAX_CLUSTERS) // len(distinct)
-    blocks = (windows.offsets[which] - documents.starts[owners]) // -(-windows.sizes[which].sum() // HOLDOUT_BLOCKS)
-    return np.unique(owners * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
+    block_size = -(-windows.sizes[which][owners == originals].sum() // HOLDOUT_BLOCKS)
+    blocks = (windows.offsets[which] - documents.starts[owners]) // block_size
+    return np.unique(originals * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
+
+
+def _with_forks_joined(own: Keys, of_original: Keys, sizes: Ids) -> Keys | Ids:
+    """Label each window by its original's group, with one label for a group and its forks.
+
+    What a fork has not copied is still like its source. To join groups for any copy would let a licence join them all.
+    """
+    if (own == of_original).all():
+        return of_original
+    keys, sources = np.unique(of_original, return_inverse=True)
+    kept = np.isin(own, keys)  # A group that is all copies has dissolved into its sources.
+    takers = keys.searchsorted(own[kept])
+    shares = sizes[kept] / np.bincount(takers, sizes[kept])[takers]
+    taken = scipy.sparse.csr_array((shares, (takers, sources[kept])), shape=(len(keys), len(keys)))
+    return scipy.sparse.csgraph.connected_components(taken > FORK_SHARE, directed=False)[1][sources]
 
 
 class Estimates:

@@ -11,6 +11,11 @@ SAMPLE_AND_SEEDS = "held-out sample and seeds"
 SAMPLE_AND_SCATTER = "held-out sample and scatter about the curves"
 
 
+def beats_uniform(score: float, uniform: float) -> bool:
+    """An untrained model's score is a uniform guess's but for rounding, and does not beat it."""
+    return score < (1 - 1e-5) * uniform
+
+
 class PartLoss(Result):
     """The loss on one part of the text, such as its digits."""
 
@@ -116,6 +121,7 @@ class Verdict(Result):
 
     arms: dict[str, ArmScore]
     comparisons: list[Comparison]
+    copies: int | None = None  # of the documents, those that repeat an earlier one; absent in earlier releases
 
     @property
     def pools(self) -> dict[str, PoolScore]:
@@ -158,6 +164,9 @@ class RankedSetting(Result):
     seeds: list[int]
     models: list[str]
     text: str  # the start of the validation text's hash
+    # Results of earlier releases have neither of these.
+    copies: int | None = None  # among the validation documents
+    uniform_bits_per_byte: float | None = None  # the score of a uniform guess
 
 
 class Point(Result):

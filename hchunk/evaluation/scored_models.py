@@ -28,6 +28,10 @@ class Pretrained(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def known(self) -> int:
+        """The number of tokens in its vocabulary."""
+
     def load(self, device: torch.device) -> Scorer: ...
 
     def warnings(self, tally: Tally) -> Iterator[str]: ...
@@ -44,6 +48,7 @@ class ScoredModels:
     origins: dict[str, Origin]
     sizes: dict[str, Sizes]
     token_models: dict[str, str]  # of those that hchunk trained, each with its tokenizer's kind
+    vocabularies: dict[str, int]  # the number of tokens, for each model that reads them
     pools: dict[str, Pool]
     warnings: list[str]  # about the models, whatever the text
 
@@ -85,19 +90,22 @@ def score_models(
     # These go first, since a text can hold a byte that one of them has no token for.
     pretrained_tallies = {model.name: score(model.name, model.load(device)) for model in pretrained}
     tallies, sizes, token_models, warnings = {}, {}, {}, []
+    vocabularies = {model.name: model.known for model in pretrained}
     for name, folder in folders.items():
         model, reusable = loaded.get(name) or load_model(folder, device), precision == "float32" and request is None
         cached = cached_scores(folder, windows) if reusable and name not in loaded else None
         tallies[name], sizes[name] = cached or score(name, model), model.sizes()
         if tokenizer := model.arm.tokenizer:
-            token_models[name] = tokenizer.source or tokenizer.kind
+            token_models[name], vocabularies[name] = tokenizer.source or tokenizer.kind, model.tokenizer.vocab_size
         cause = "its weights have changed since it was loaded, so " * (name in changed)
         warnings += [f"{name}: {cause}{warning}" for warning in _about(model, origins.get(name), tallies[name])]
     warnings += about_aids({name: configs[pool.first].arm for name, pool in pools.items()})
     for other in pretrained:
         warnings += [f"{other.name}: {warning}" for warning in other.warnings(pretrained_tallies[other.name])]
     tallies |= pretrained_tallies
-    return ScoredModels(windows, tallies, attributions, folders, origins, sizes, token_models, pools, warnings)
+    return ScoredModels(
+        windows, tallies, attributions, folders, origins, sizes, token_models, vocabularies, pools, warnings
+    )
 
 
 def _about(model: LanguageModel, origin: Origin | None, tally: Tally) -> Iterator[str]:

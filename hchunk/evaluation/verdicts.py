@@ -14,11 +14,13 @@ from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.table import group_key
 from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation.attribution import part_estimates
+from hchunk.evaluation.copies import about_copies, about_repeats, count_copies
 from hchunk.evaluation.intervals import clusters
 from hchunk.evaluation.pools import about_pools
 from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Scale, Verdict, Verdicts
 from hchunk.evaluation.scale import notes, scales, xz_bits_per_byte
 from hchunk.evaluation.scored_models import ScoredModels
+from hchunk.evaluation.uniform import about_uniform
 from hchunk.evaluation.warnings import about_encoding, about_origins, about_parameters
 
 Subsets = dict[str, Ints]  # for each source or group, the numbers of its windows
@@ -43,19 +45,23 @@ def compare(scored: ScoredModels, source_names: Sequence[str], *, expect_equal_b
     # Of several budgets, it is the largest that the conclusions rest on.
     budget = max((pool.budget for pool in scored.pools.values()), default=0)
     largest = [name for name, pool in scored.pools.items() if pool.budget == budget]
+    copy_notes, copy_warnings = about_copies(windows)
     return Verdicts(
         **whole,
         sources={name: _verdict(scored, which) for name, which in sources.items()},
         groups={name: _verdict(scored, which) for name, which in groups.items()},
         scale=scale,
         xz_bits_per_byte=xz,
-        notes=_notes(scored, whole, largest, scale, xz),
+        notes=[*copy_notes, *_notes(scored, whole, largest, scale, xz)],
         warnings=[
             *about_encoding("held-out", windows.sample(SAMPLE_BYTES)),
+            *about_uniform(scored, {"sources": sources, "groups": groups}),
             *scored.warnings,
             *about_origins(scored.origins, expect_equal_budgets=expect_equal_budgets),
             *(about_parameters({name: scale[name].parameters for name in largest}) if expect_equal_budgets else ()),
             *about_pools(scored.pools),
+            *copy_warnings,
+            *(about_repeats(windows) if whole.comparisons else ()),
             *(_about_short_text(windows, sources, groups) if whole.comparisons else ()),
         ],
     )
@@ -90,7 +96,7 @@ def _verdict(scored: ScoredModels, which: Ints) -> Verdict:
                 models=pool.members,
             )
     comparisons = [Comparison(a=a, b=b, **estimates.difference(a, b)) for a, b in _pairs(scored)]
-    return Verdict(arms=arms, comparisons=comparisons)
+    return Verdict(arms=arms, comparisons=comparisons, copies=count_copies(scored.windows, which))
 
 
 def _pairs(scored: ScoredModels) -> Iterator[tuple[str, str]]:
@@ -132,12 +138,15 @@ def _mark_pairs_within_runs(verdict: Verdict, scored: ScoredModels) -> None:
 
 def _about_short_text(windows: Windows, sources: Subsets, groups: Subsets) -> Iterator[str]:
     if (count := clusters(windows).max() + 1) < FEW_DOCUMENTS:
-        yield f"The held-out text is too short for a reliable interval: it has {count} of {FEW_DOCUMENTS} windows."
+        yield (
+            "The held-out text is too short for a reliable interval: "
+            f"it has {count} of {FEW_DOCUMENTS} windows, not counting copies."
+        )
     for kind, subsets in (("sources", sources), ("groups", groups)):
-        if short := sum(len(which) < FEW_DOCUMENTS for which in subsets.values()):
+        if short := sum(len(which) - len(windows.in_copies(which)) < FEW_DOCUMENTS for which in subsets.values()):
             yield (
                 f"{short:,} of {len(subsets):,} {kind} have under {FEW_DOCUMENTS} windows, "
-                "too few for a sound interval."
+                "too few for a sound interval. Copies are not counted."
             )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from hchunk.evaluation.results import ArmScore, Comparison, RankedSetting, Scaling, Verdict
+from hchunk.evaluation.results import ArmScore, Comparison, RankedSetting, Scaling, Verdict, beats_uniform
 from hchunk.report.tables import Columns, TextTable, amount, millions
 
 UNITS = {"flops": "FLOPs", "seconds": "seconds"}
@@ -189,4 +189,12 @@ def ranking_table(ranking: list[RankedSetting], *, models: bool = True) -> TextT
         note += "\nA setting that won on the seeds that all have stays first, whatever its further seeds score."
     if several_texts:
         note += "\nSettings that held out different text are ranked apart. To compare them, give data.validation."
+    for copies in dict.fromkeys(row.copies for row in ranking if row.copies):
+        note += f"\nCopies among the validation documents are resampled with their originals: {copies:,}."
+    if failed := [
+        f"{row.arm} at {amount(row.budget)} FLOPs, rank {row.rank}"
+        for row in ranking
+        if row.uniform_bits_per_byte and not beats_uniform(row.bits_per_byte, row.uniform_bits_per_byte)
+    ]:
+        note += f"\nWarning: these settings are no better than a uniform guess: {'; '.join(failed)}."
     return TextTable.of("Ranking", columns, rows, note)

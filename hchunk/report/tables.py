@@ -105,6 +105,7 @@ def by_pool(results: Verdicts) -> Verdicts:
 
     def narrowed(verdict: Verdict) -> Verdict:
         return Verdict(
+            copies=verdict.copies,
             arms={name: arm for name, arm in verdict.arms.items() if name in shown},
             comparisons=[comparison for comparison in verdict.comparisons if {comparison.a, comparison.b} in wanted],
         )
@@ -169,17 +170,21 @@ def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> TextTabl
     sizes = {name: next(iter(part.arms.values())).bytes_scored for name, part in parts.items()}
     shown = set(sorted(sizes, key=sizes.__getitem__, reverse=True)[:MAX_PARTS])
     pair_header = ["pair", "difference", "95% interval", "verdict"] if whole.comparisons else []
-    rows = [[kind, "bytes", *whole.arms, *pair_header]]
+    has_copies = any(part.copies for part in parts.values())
+    rows = [[kind, "bytes", *["copies"] * has_copies, *whole.arms, *pair_header]]
     for name, part in parts.items():
         if name not in shown:
             continue
-        lead = [_short(name), f"{sizes[name]:,}", *(f"{arm.bits_per_byte:.4f}" for arm in part.arms.values())]
+        lead = [_short(name), f"{sizes[name]:,}", *[f"{part.copies or 0:,}"] * has_copies]
+        lead += [f"{arm.bits_per_byte:.4f}" for arm in part.arms.values()]
         for cells in [*map(_pair_cells, part.comparisons)] or [[]]:
             rows.append(lead + cells)
             lead = [""] * len(lead)
     note = f"Bits per byte for each {kind}."
     if whole.comparisons:
         note += " Each interval stands alone: where the arms are equal, one in twenty still shows a difference."
+    if has_copies:
+        note += f" Copies are documents that repeat another of their {kind}, and are resampled with it."
     if len(shown) < len(parts):
         note += f" These are the largest {len(shown)} of {len(parts):,}; the JSON has them all."
     return TextTable(f"By {kind}", rows, note)

@@ -37,7 +37,8 @@ def test_the_interval_covers_the_truth_95_times_in_100_when_a_documents_windows_
 
 
 def groups(*sizes, group=lambda number: None):
-    windows = windows_of([Document("", b"x" * size, group(number)) for number, size in enumerate(sizes)], 10)
+    texts = [b"%0*d" % (size, number) for number, size in enumerate(sizes)]
+    windows = windows_of([Document("", text, group(number)) for number, text in enumerate(texts)], 10)
     return clusters(windows, np.arange(len(windows)))
 
 
