@@ -1,7 +1,7 @@
 """What a verdict can and cannot say about larger models: the models' sizes, how much they read, and xz's score."""
 
 import lzma
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -22,9 +22,17 @@ _xz_scores: dict[str, float] = {}  # by the text's hash, since every run of a sw
 
 def xz_bits_per_byte(windows: Windows) -> float:
     if windows.hash not in _xz_scores:
-        text = b"".join(windows if windows.total_bytes <= XZ_BYTES else windows.sample(XZ_BYTES))
+        text = b"".join(_xz_text(windows))
         _xz_scores[windows.hash] = 8 * len(lzma.compress(text)) / len(text)
     return _xz_scores[windows.hash]
+
+
+def _xz_text(windows: Windows) -> Iterable[bytes]:
+    """Copies of documents are left out, since xz gets them for nothing and a model does not."""
+    if not len(copies := windows.in_copies(slice(None))):
+        return windows if windows.total_bytes <= XZ_BYTES else windows.sample(XZ_BYTES)
+    drawn = np.random.default_rng(0).permutation(np.delete(np.arange(len(windows)), copies))
+    return windows.take(np.sort(drawn[windows.sizes[drawn].cumsum() <= XZ_BYTES]))
 
 
 def scales(scored: ScoredModels, verdict: Verdict) -> dict[str, Scale]:

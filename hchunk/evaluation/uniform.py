@@ -50,7 +50,7 @@ def about_uniform(scored: ScoredModels, subsets: Mapping[str, Mapping[str, Ints]
     for model, figures in whole.items():
         yield (
             f"{model}: is no better than uniform, with {figures}. "
-            "It has learned nothing about this text: it is barely trained, has diverged, or knows other text."
+            "It is barely trained, has diverged, or was trained on another kind of text."
         )
     for kind, parts in subsets.items():
         by_part = {part: _failures(scored, which) for part, which in parts.items()}

@@ -93,6 +93,7 @@ def test_copying_every_document_changes_no_interval_and_is_reported(run, tmp_pat
     assert (once.copies, often.copies, [part.copies for part in often.groups.values()]) == (0, 288, [144, 144])
     assert "288 of the 300 scored documents are copies of another, which leaves 12 distinct" in repr(often)
     assert [row[2] for row in next(breakdowns(often)).rows] == ["copies", "144", "144"]
+    assert often.xz_bits_per_byte == once.xz_bits_per_byte
     assert "opies of" not in repr(once)
 
 
