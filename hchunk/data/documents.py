@@ -65,7 +65,9 @@ def check(source: Source, stats: ReadStats, *, needs_group: bool = True) -> None
     if not stats["kept"] and not stats["repeated"] and not stats["taken"]:
         if stats["binary"]:
             raise HchunkError(f"{source.path}: is not text: {stats.listed('binary')}. Convert it, or {AS_IT_IS}.")
-        raise HchunkError(f"{source.path}: is empty: it holds no text.")
+        files = stats.listed("empty files") if stats["empty files"] else source.path
+        where = "it holds no text" if files == source.path else f"there is no text in {files}"
+        raise HchunkError(f"{source.path}: is empty: {where}.")
     if stats["ungrouped"] and not stats["grouped"] and needs_group:
         raise HchunkError(
             f'{source.path}: no field "{source.group}" to group by {stats.examples["ungrouped"][0]}. '

@@ -216,6 +216,13 @@ def test_an_arrow_stream_that_is_cut_between_batches_gets_a_warning(tmp_path):
     assert read_with_warning("may be cut short: .*a.arrow", path) == [b"a"] * 2
 
 
+def test_an_arrow_file_with_a_damaged_offset_is_an_error(tmp_path):
+    content = WRITERS["stream.arrow"]([{"text": "abc"}] * 3)
+    offsets, damaged = (np.array(ends, "<i4").tobytes() for ends in ([0, 3, 6], [0, 2**30, 6]))
+    with pytest.raises(HchunkError, match=r'the column "text" .* cannot be read'):
+        read(write(tmp_path / "a.arrow", content.replace(offsets, damaged)))
+
+
 CHAT = [{"role": "user", "content": "Hi\n"}, {"role": "tool", "content": None}, {"role": "assistant", "content": "Yo"}]
 PARTS = [{"content": [{"text": "Hi"}, {"type": "image"}, {"text": "\n"}]}, {"content": [{"text": "Yo"}]}]
 

@@ -4,8 +4,9 @@ import mmap
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any
 
 from hchunk.data.card import row_filter
@@ -13,6 +14,7 @@ from hchunk.data.formats.base import Input, Part, spelling
 from hchunk.data.formats.conversations import CONVERSATION_FIELDS
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
+from hchunk.parallel import Advance
 
 BATCH_BYTES = 2**23
 MAX_ROWS = 1024
@@ -25,31 +27,36 @@ def read_parquet(given: Input) -> Iterator[Part]:
     with _opened(given, "Parquet") as stream:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
         names = file.schema_arrow.names
-        read = _filtered_batches if given.file.card.filters else _parquet_batches
-        yield from _parts(given, names, read(given, file, _wanted(given, names)))
+        row_bytes = stream.seek(0, os.SEEK_END) / max(file.metadata.num_rows, 1)
+        read = partial(_parquet_batches, file, lambda rows: given.advance(round(rows * row_bytes)))
+        columns = _wanted(given, names)
+        batches = _filtered(given, names, read, columns) if given.file.card.filters else read(columns)
+        yield from _parts(given, names, batches)
 
 
-def _filtered_batches(given: Input, file: Any, columns: list[str]) -> Iterator[Any]:
+def _parquet_batches(file: Any, advance: Advance, columns: list[str]) -> Iterator[Any]:
+    """This asks for no column's own metadata, since Arrow ends the process if that is damaged."""
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        rows = max(1, min(MAX_ROWS, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
+        for batch in file.iter_batches(rows, [number], columns, use_threads=False):
+            advance(len(batch))
+            yield batch
+
+
+def _filtered(
+    given: Input, names: list[str], read: Callable[[list[str]], Iterator[Any]], columns: list[str]
+) -> Iterator[Any]:
     import pyarrow
 
     keep, needed = row_filter(given.file.card.filters)
-    if missing := needed - set(file.schema_arrow.names):
+    if missing := needed - set(names):
         raise HchunkError(f'{given.name}: has no column "{min(missing)}", which the "filters" of its card name.')
-    for batch in _parquet_batches(given, file, sorted({*columns, *needed})):
+    for batch in read(sorted({*columns, *needed})):
         try:
             yield from pyarrow.table(batch).filter(keep).select(columns).to_batches()
         except pyarrow.ArrowException as error:
             raise HchunkError(f'{given.name}: the "filters" of its card do not fit its columns ({error}).') from None
-
-
-def _parquet_batches(given: Input, file: Any, columns: list[str]) -> Iterator[Any]:
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        rows = max(1, min(MAX_ROWS, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
-        stored = sum(group.column(column).total_compressed_size for column in range(group.num_columns))
-        for batch in file.iter_batches(rows, [number], columns, use_threads=False):
-            given.advance(stored * len(batch) // group.num_rows)
-            yield batch
 
 
 def read_arrow(given: Input) -> Iterator[Part]:
@@ -72,6 +79,7 @@ def read_arrow(given: Input) -> Iterator[Part]:
 
 def _slices(given: Input, batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
     for batch in filter(len, batches):
+        batch.validate()
         row_bytes = max(1, batch.nbytes // len(batch))
         rows = max(1, min(MAX_ROWS, BATCH_BYTES // row_bytes))
         for start in range(0, len(batch), rows):
@@ -120,11 +128,13 @@ def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[P
             # As bytes: that saves decoding and encoding them, and keeps those that are not UTF-8.
             is_text = column.type in (pyarrow.string(), pyarrow.large_string())
             try:
-                columns[name] = (column.cast(pyarrow.large_binary()) if is_text else column).to_pylist()
+                values = column.cast(pyarrow.large_binary()) if is_text else column
+                values.validate(full=True)  # Arrow would follow a damaged offset out of its memory.
+                columns[name] = values.to_pylist()
             except (OverflowError, ValueError) as error:
                 raise HchunkError(
                     f'{given.name}: the column "{name}" holds a {column.type} that cannot be read ({error}).'
                 ) from None
-        for values in zip(*columns.values(), strict=True):
+        for row in zip(*columns.values(), strict=True):
             number += 1
-            yield given.part(others | dict(zip(columns, values, strict=True)), "row", number)
+            yield given.part(others | dict(zip(columns, row, strict=True)), "row", number)
