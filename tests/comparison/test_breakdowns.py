@@ -1,5 +1,4 @@
 import json
-from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -7,7 +6,6 @@ from typer.testing import CliRunner
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import app
-from hchunk.data import documents
 from hchunk.evaluation.results import Verdicts
 from hchunk.report import tables
 from tests.data.helpers import write, write_records
@@ -105,8 +103,7 @@ def test_only_the_largest_groups_are_shown(monkeypatch):
 def test_a_stored_run_that_read_a_utf16_file_as_bytes_still_opens(config, tmp_path):
     wide = write(tmp_path / "wide.txt", prose(0, 100).encode("utf-16"))
     overrides = [f"data.validation={wide}", *SMALL, "arms.hnet=null"]
-    with mock.patch.object(documents, "_wide_encoding", return_value=None):  # As the first release read it.
-        stored = hchunk.train(config, overrides, out=tmp_path / "run")
+    stored = hchunk.train(config, [*overrides, "data.detect=false"], out=tmp_path / "run")  # As the first release did.
     wide.write_bytes(wide.read_bytes())
     again = hchunk.evaluate(tmp_path / "run")
     assert (again["arms"]["bpe"].items() <= stored["arms"]["bpe"].items(), "is UTF-16" in again["warnings"][0]) == (
