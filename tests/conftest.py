@@ -110,7 +110,7 @@ def run(tmp_path_factory):
 def no_plots():
     """For tests of many short runs, in which drawing the report would take most of the time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.runs.results.report_page", lambda *_: "")
+        patch.setattr("hchunk.runs.results.report_page", lambda *_: "</html>")
         yield
 
 

@@ -96,9 +96,7 @@ def evaluate(
         check_report_folder(Path(report))
         selection = select_settings(found.local, torch_device)
         found = replace(found, local=selection.folders)
-    warnings = [
-        f"{run}: the run is unfinished, and only its finished arms are scored." for run in found.unfinished_runs
-    ]
+    warnings = list(found.warnings)
     context = _context(context, found, warnings)
 
     runs_group = next((found.origins[name].data.group for name in found.local), None)

@@ -1,7 +1,7 @@
 """The models that the arguments of `hchunk eval` stand for, and their names."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count
@@ -14,7 +14,8 @@ from hchunk.integrations.pretrained import is_pretrained
 from hchunk.loading import Model
 from hchunk.model.folder import LanguageModel, ModelConfig, arms_in, is_model, read_model_config
 from hchunk.model.origin import Origin
-from hchunk.runs.folder import UNFINISHED, runs_in
+from hchunk.runs.damage import about_missing_arms, about_missing_runs
+from hchunk.runs.folder import holds_run, runs_in
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Models:
     converted: dict[str, Path]  # on this machine, but not trained by hchunk
     pretrained: list[str]
     loaded: dict[str, LanguageModel]  # those of the folders' models that the caller holds
-    unfinished_runs: list[Path]
+    warnings: list[str]  # of the arms and runs that an argument should have stood for too
 
     @property
     def folders(self) -> dict[str, Path]:
@@ -46,7 +47,7 @@ def find_models(arguments: Sequence[str | Model]) -> Models:
     """Each argument is a loaded model, a model, run or sweep folder, a name on the Hub, or "hf:NAME_OR_FOLDER"."""
     if not arguments:
         raise HchunkError("Name at least one run or model folder.")
-    paths, hub, pretrained, loaded = [], dict[str, Path](), [], dict[str, LanguageModel]()
+    warnings, hub, pretrained, loaded = list[str](), dict[str, Path](), [], dict[str, LanguageModel]()
     local: list[tuple[Path, LanguageModel | None]] = []
     for argument in dict.fromkeys(arguments):
         if isinstance(argument, Model):
@@ -59,9 +60,11 @@ def find_models(arguments: Sequence[str | Model]) -> Models:
             pretrained.append(argument)
         elif found := hub_models(argument):
             hub |= {_free(name, loaded): folder for name, folder in found.items()}
+            if argument not in found:
+                warnings += about_missing_arms(next(iter(found.values())).parent, argument)
         else:
-            paths.append(Path(argument))
-            local += [(folder, None) for folder in _model_folders(paths[-1])]
+            warnings += _about_missing(Path(argument))
+            local += [(folder, None) for folder in _model_folders(Path(argument))]
     names = _names([folder for folder, _ in local], [*hub, *pretrained])
     folders, converted = dict[str, Path](), dict[str, Path]()
     # A folder counts once, however often it is named. Each model that was loaded from it counts too.
@@ -69,8 +72,16 @@ def find_models(arguments: Sequence[str | Model]) -> Models:
         name = _free(names[folder.resolve()], folders | converted)
         (folders if read_model_config(folder).origin else converted)[name] = folder
         loaded |= {name: model} if model else {}
-    unfinished = [run for path in paths for run in (path, *runs_in(path)) if (run / UNFINISHED).exists()]
-    return Models(folders, hub, converted, pretrained, loaded, unfinished)
+    return Models(folders, hub, converted, pretrained, loaded, warnings)
+
+
+def _about_missing(path: Path) -> Iterator[str]:
+    if is_model(path):
+        return
+    for run in [path] if (is_run := holds_run(path)) else runs_in(path):
+        yield from about_missing_arms(run, str(run))
+    if not is_run:
+        yield from about_missing_runs(path)
 
 
 def _model_folders(path: Path) -> list[Path]:

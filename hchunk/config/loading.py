@@ -158,7 +158,11 @@ def _as_yaml(value: Any, name: str) -> str:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+    return dump_yaml(config.model_dump())
+
+
+def dump_yaml(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
 
 
 def validate(kind: type[Checked], tree: Any, origin: str) -> Checked:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ from hchunk.tokenizers import Bytes, Ids, Subwords, Tokenizer, load_tokenizer
 from hchunk.tokenizers.start_token import transformers_settings, with_start_token
 
 # transformers 4.0.0 and later read this file in place of tokenizer.json, if tokenizer_config.json lists it.
-BYTE_TOKENIZER = "tokenizer.4.0.0.json"
+BYTE_TOKENIZER, TOKENIZER_CONFIG = "tokenizer.4.0.0.json", "tokenizer_config.json"
 
 
 class ModelConfig(Section):
@@ -152,7 +153,9 @@ def is_convertible(config: dict[str, Any]) -> bool:
 def arms_in(run: Path) -> list[Path]:
     """In the run's own order, since each arm is compared with those before it."""
     found = sorted(file.parent for file in run.glob("*/config.json"))
-    order = list(read_json(run / "results.json").get("arms", ())) if found and (run / "results.json").is_file() else []
+    order = []
+    with suppress(HchunkError):  # The results may be missing or damaged, and the models need none.
+        order = list(read_json(run / "results.json").get("arms", ())) if found else []
     return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name))
 
 
@@ -172,7 +175,7 @@ def tokenizer_files(model: LanguageModel) -> dict[str, str]:
     if not model.arm.tokenizer:  # Else AutoTokenizer would give the ids of that BPE, which the model does not read.
         settings = transformers_settings(model.network.context) | {"fast_tokenizer_files": [BYTE_TOKENIZER]}
         files[BYTE_TOKENIZER] = with_start_token(BYTES)
-        files["tokenizer_config.json"] = json.dumps(settings, indent=2) + "\n"
+        files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2) + "\n"
     return files
 
 

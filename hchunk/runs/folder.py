@@ -1,28 +1,30 @@
-"""Decides whether a run may write to a folder, and keeps other runs out while it does."""
+"""A run's folder: whether a folder is one, and what it records of its run."""
 
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hchunk.config import Config
+from hchunk.config import ArmConfig, Config
 from hchunk.config.data import as_stored
-from hchunk.config.loading import Template, to_yaml, validate
+from hchunk.config.loading import Template, read_yaml, validate
+from hchunk.data.corpus import Corpus
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import EFFORT
-from hchunk.files import check_output_folder, is_ours, read_json, write_json, write_text
+from hchunk.evaluation.result_files import RunResults
+from hchunk.files import check_output_folder, is_ours, read_json, read_plain_json, unversioned, versioned, write_json
 from hchunk.locks import Lock
-from hchunk.model.folder import is_model
+from hchunk.model.folder import is_model, read_model_config
 from hchunk.model.parts import literals
-from hchunk.runs.planning import Plan
-from hchunk.training.checkpoint import DIVERGED, checkpoints, prune
+from hchunk.training.checkpoint import DIVERGED, checkpoints
 from hchunk.training.paths import Setup
 
+RUN_CONFIG = "config.yaml"
 RESULTS = "results.json"
 REPORT = "report.html"
 UNFINISHED = "unfinished.json"
-SWEEP = "sweep.json"
+SWEEP, STUDY = "sweep.json", "study.json"
 MAY_CHANGE: dict[str, Any] = {
     **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers"], True),
     "curve": {"points"},
@@ -32,21 +34,68 @@ MAY_CHANGE: dict[str, Any] = {
 BEFORE_FORMAT_4 = Setup(device_type="cpu", path="reference", precision="float32")
 
 
+class TextHashes(NamedTuple):
+    """A run records the first, and its models the other two."""
+
+    whole: str
+    train: str
+    held_out: str
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "TextHashes":
+        return cls(corpus.hash, corpus.train.hash, corpus.held_out.hash)
+
+
 def check_usable(out: Path) -> None:
     check_output_folder(out, "--out", reusable=holds_run(out), holding="run to resume")
 
 
 def identity(config: Config, corpus_hash: str) -> dict[str, Any]:
     """All that must stay the same for the work in a folder to count."""
-    content = config.model_dump(exclude=MAY_CHANGE)
-    for arm in content["arms"].values():
-        arm["training"] = {key: value for key, value in arm["training"].items() if key not in EFFORT}
-        arm["options"] = literals(arm["options"])  # In a stored config.yaml, they are text.
-    return {"corpus": corpus_hash} | content
+    arms = {name: arm_identity(arm) for name, arm in config.arms.items()}
+    return {"corpus": corpus_hash} | config.model_dump(exclude=MAY_CHANGE) | {"arms": arms}
+
+
+def arm_identity(arm: ArmConfig) -> dict[str, Any]:
+    content = arm.model_dump()
+    training = {key: value for key, value in content["training"].items() if key not in EFFORT}
+    return content | {"training": training, "options": literals(content["options"])}  # config.yaml has them as text.
 
 
 def holds_run(out: Path) -> bool:
-    return (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / "config.yaml").exists())
+    """A run that has lost its results or its config is known by the models that the other names."""
+    return _is_marked(out) or bool(models_of(out))
+
+
+def _is_marked(out: Path) -> bool:
+    return (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / RUN_CONFIG).exists())
+
+
+def stored_results(out: Path) -> RunResults | None:
+    """None if the file is missing, is damaged, or is not a run's."""
+    try:
+        content = read_plain_json(out / RESULTS)
+    except HchunkError:
+        return None
+    if not ("format_version" in content and all(isinstance(content.get(key), dict) for key in ("arms", "corpus"))):
+        return None
+    return RunResults.parse(versioned(unversioned(content, out / RESULTS)))
+
+
+def arm_names(out: Path) -> list[str]:
+    """The arms that a run should have, by the first of its records that can be read."""
+    if not (out / UNFINISHED).exists() and (results := stored_results(out)):
+        return list(results.arms)
+    for name, read in ((UNFINISHED, read_plain_json), (RUN_CONFIG, read_yaml)):
+        with suppress(HchunkError, OSError):
+            if isinstance(tree := read(out / name), dict) and isinstance(tree.get("arms"), dict):
+                return list(map(str, tree["arms"]))
+    return []
+
+
+def models_of(out: Path) -> list[Path]:
+    """The folders of a run's finished arms."""
+    return [out / name for name in arm_names(out) if is_model(out / name)]
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -58,7 +107,9 @@ def runs_in(folder: Path) -> list[Path]:
 def run_of(model: Path) -> Path | None:
     """The folder to leave out of a model's corpus: its run's, or the whole sweep's."""
     run = model.resolve().parent
-    return None if not holds_run(run) else run.parent if is_ours(run.parent / SWEEP) else run
+    if is_ours(run.parent / SWEEP) and holds_run(run):
+        return run.parent
+    return run if _is_marked(run) else None  # Else it may be a user's own folder, with the corpus in it.
 
 
 def is_finished(out: Path) -> bool:
@@ -73,44 +124,18 @@ def locked(out: Path, otherwise: str, patience: float = 0) -> AbstractContextMan
     return lock
 
 
-@contextmanager
-def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
-    """Lock the folder, and mark its run as unfinished. A finished run that has every arm is left as it is."""
-    with locked(out, "another run is training in this folder.", patience):
-        try:
-            _begin(out, plan)
-            yield
-            if all(is_model(out / name) for name in plan.arms):
-                (out / UNFINISHED).unlink(missing_ok=True)
-        finally:
-            (out / ".lock").unlink(missing_ok=True)
-
-
-def _begin(out: Path, plan: Plan) -> None:
-    check_usable(out)
-    wanted = identity(plan.config, plan.corpus.hash)
-    stored = stored_identity(out) if holds_run(out) else wanted | {"arms": {}}
-    if _has_begun(out):
-        _check_same(out, stored, wanted)
-    if is_finished(out) and all(name in stored["arms"] and is_model(out / name) for name in plan.arms):
-        return
-    begun = stored_setup(out)
-    for name in plan.arms:
-        if is_model(out / name) or _changes(stored, wanted, [name]):
-            prune(out / name)
-    write_json(out / UNFINISHED, wanted | {"hardware": begun and begun.model_dump()})
-    write_text(out / "config.yaml", to_yaml(plan.config))
-
-
-def _has_begun(out: Path) -> bool:
-    return is_finished(out) or any(_has_work(arm) for arm in out.iterdir() if arm.is_dir())
+def has_begun(out: Path) -> bool:
+    return is_finished(out) or any(has_work(arm) for arm in out.iterdir() if arm.is_dir())
 
 
 def stored_setup(out: Path) -> Setup | None:
-    """The setup that the folder's run began with. None if it has not begun."""
-    if not (holds_run(out) and _has_begun(out)):
+    """The setup that the folder's run began with. None if it has not begun, or if the record is lost."""
+    if not (holds_run(out) and has_begun(out)):
         return None
-    path = out / (RESULTS if is_finished(out) else UNFINISHED)
+    if not (path := out / UNFINISHED).exists():
+        if not stored_results(out):
+            return None
+        path = out / RESULTS
     hardware = read_json(path).get("hardware")
     if not (isinstance(hardware, dict) and "path" in hardware):
         return BEFORE_FORMAT_4
@@ -121,46 +146,37 @@ def record_setup(out: Path, setup: Setup) -> None:
     write_json(out / UNFINISHED, read_json(out / UNFINISHED) | {"hardware": setup.model_dump()})
 
 
-def _has_work(folder: Path) -> bool:
+def has_work(folder: Path) -> bool:
     """An arm that diverged before its first regular checkpoint makes way for other settings."""
     return is_model(folder) or any(DIVERGED not in path.name for path in checkpoints(folder))
 
 
-def _binds(folder: Path, still_wanted: bool) -> bool:
-    """Whether an arm must stay as it was. One with no work may be dropped, and changed too once it has diverged."""
-    return _has_work(folder) or (still_wanted and not checkpoints(folder))
+def stored_identity(out: Path, corpora: Iterable[TextHashes] = ()) -> dict[str, Any]:
+    """The stored run's `identity`. Keys that an earlier release lacked take their defaults.
 
-
-def stored_identity(out: Path) -> dict[str, Any]:
-    """The stored run's `identity`. Keys that an earlier release lacked take their defaults."""
-    if is_finished(out):
-        corpus = read_json(out / RESULTS).get("corpus")
-        stored = Template.read(out / "config.yaml")
+    If its results are lost, its corpus is the one among `corpora` that its models were trained on.
+    """
+    if not (out / UNFINISHED).exists():
+        if not (out / RUN_CONFIG).exists():
+            raise HchunkError(
+                f"{out / RUN_CONFIG}: is missing, and no other file says how the run's arms were trained. "
+                f"Restore it, or move {out} away to train them again. `hchunk eval` still scores them."
+            )
+        stored = Template.read(out / RUN_CONFIG)
         config = stored._replace(tree=stored.tree | {"data": as_stored(stored.tree.get("data"))}).config()
-        return identity(config, corpus.get("hash", "") if isinstance(corpus, dict) else "")
+        return identity(config, _corpus_hash(out, corpora))
     content = read_json(out / UNFINISHED)
     corpus_hash, _ = content.pop("corpus", ""), content.pop("hardware", None)
     content["data"] = as_stored(content.get("data"))
     return identity(validate(Config, content, str(out / UNFINISHED)), corpus_hash)
 
 
-def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for name in wanted["arms"]:
-        if name not in stored["arms"] and _has_work(out / name):
-            raise HchunkError(f"{out / name}: holds a model that is not of this run. Move it, or rename the arm.")
-    if changed := _changes(
-        stored, wanted, [name for name in stored["arms"] if _binds(out / name, name in wanted["arms"])]
-    ):
-        state = "a finished run, which is never overwritten. It" if is_finished(out) else "an unfinished run that"
-        raise HchunkError(
-            f"{out}: holds {state} differs in: {', '.join(changed)}. "
-            f"To resume it or to add an arm, train {out / 'config.yaml'}. Else choose another --out."
-        )
-
-
-def _changes(stored: dict[str, Any], wanted: dict[str, Any], arms: list[str]) -> list[str]:
-    old, new = (run | {"arms": {name: run["arms"].get(name) for name in arms}} for run in (stored, wanted))
-    return list(differences(old, new))
+def _corpus_hash(out: Path, corpora: Iterable[TextHashes]) -> str:
+    if results := stored_results(out):
+        return results.corpus.hash or ""
+    origins = (read_model_config(folder).origin for folder in models_of(out))
+    texts = {(origin.train_hash, origin.held_out_hash) for origin in origins if origin}
+    return next((corpus.whole for corpus in corpora if (corpus.train, corpus.held_out) in texts), "")
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:

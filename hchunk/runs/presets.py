@@ -6,6 +6,7 @@ Its folder keeps a copy of the preset. Folders from before there were copies fal
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from hchunk.config.data import as_stored
@@ -56,5 +57,7 @@ def _versions(template: Template, out: Path) -> list[Path]:
     if not template.path or Path(template.name).is_file():
         return []
     if (copy := out / f"{template.name}{SUFFIX}").is_file():
-        return [copy]
+        with suppress(HchunkError):  # A damaged copy is as good as none.
+            Template.read(copy)
+            return [copy]
     return [*sorted(template.path.parent.glob(f"earlier/{template.name}.*.yaml"), reverse=True), template.path]

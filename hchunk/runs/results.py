@@ -1,5 +1,6 @@
 """What comes after training: results.json, the report and the model cards."""
 
+import logging
 import platform
 from importlib.metadata import version
 from pathlib import Path
@@ -22,12 +23,15 @@ from hchunk.model.folder import LanguageModel, load_model
 from hchunk.model.origin import Origin
 from hchunk.report.card import write_cards
 from hchunk.report.pages import report_page
-from hchunk.runs.folder import REPORT, RESULTS
+from hchunk.runs.damage import REBUILT, lost_pages
+from hchunk.runs.folder import REPORT, RESULTS, stored_results
 from hchunk.runs.planning import Plan
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.metrics import about_gaps, read_metrics
 from hchunk.training.paths import Setup
 from hchunk.version import __version__
+
+log = logging.getLogger("hchunk")
 
 LIBRARIES = ("torch", "tokenizers", "lightning-fabric", "numpy")
 
@@ -54,13 +58,27 @@ def write_results(plan: Plan, out: Path, device: torch.device, setup: Setup) -> 
         | {name: version(name) for name in LIBRARIES},
         hardware=describe(device) | setup.model_dump(),
     )
-    write_report(plan, out, device, results)
+    _write_report(plan, out, device, results)
     write_cards(out, results)
     write_json(out / RESULTS, results, RESULTS_VERSION)  # Last, since it marks the run as finished.
     return results
 
 
-def write_report(plan: Plan, out: Path, device: torch.device, results: RunResults) -> None:
+def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
+    """The results of a finished run, as they were written. Any page that it has lost is made from them again."""
+    results = stored_results(out)
+    assert results, "a claim marks a run with no results as unfinished"
+    lost = lost_pages(out)
+    if out / REPORT in lost:
+        _write_report(plan, out, device, results)
+    if set(lost) - {out / REPORT}:
+        write_cards(out, results)
+    for path in lost:
+        log.warning(REBUILT, path)
+    return results
+
+
+def _write_report(plan: Plan, out: Path, device: torch.device, results: RunResults) -> None:
     curve, metrics, samples, gaps = next(iter(plan.arms.values())).curve, {}, {}, []
     for name, arm in results.arms.items():
         model, rows = load_model(out / name, device), read_metrics(out / name)

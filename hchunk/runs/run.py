@@ -9,15 +9,15 @@ from hchunk.config.loading import ConfigSource
 from hchunk.data.in_memory import Data
 from hchunk.display import view
 from hchunk.evaluation.result_files import RunResults
-from hchunk.files import PathLike, read_json, versioned
+from hchunk.files import PathLike
 from hchunk.model.folder import is_model
 from hchunk.public import public
 from hchunk.report.views import results_view
 from hchunk.runs.arguments import Overrides, run_arguments
+from hchunk.runs.claim import claimed
+from hchunk.runs.damage import about_records
 from hchunk.runs.folder import (
-    RESULTS,
     check_usable,
-    claimed,
     identity,
     is_finished,
     record_setup,
@@ -25,7 +25,7 @@ from hchunk.runs.folder import (
 )
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.presets import keep_preset, template_for
-from hchunk.runs.results import write_results
+from hchunk.runs.results import finished_results, write_results
 from hchunk.runs.summary import summarize
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import vocabulary_hash
@@ -47,7 +47,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
     Args:
         config: A preset's name, a YAML file, or a dict of what such a file would hold.
         overrides: Strings such as "flops=1e15", or a dict such as {"flops": 1e15, "training": {"batch_size": 4}}.
-        out: The run's folder. Arms that it holds already are kept or resumed.
+        out: The run's folder. Arms that it holds already are kept or resumed, and lost results are rebuilt.
         data: The training text, in place of `data.train`: a list or an iterable of strings, bytes or records, or a
             `datasets.Dataset`. A dict or a `DatasetDict` can give "train", "validation" and "test".
 
@@ -55,7 +55,8 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
         What the folder's results.json holds. Of several processes, all but the first return an empty dict.
 
     Raises:
-        HchunkError: If the config, the corpus or a plug-in has a fault, `out` holds another run, or training diverges.
+        HchunkError: If the config, the corpus or a plug-in has a fault, `out` holds another run or a damaged
+            model, or training diverges.
     """
     (config, overrides), out = run_arguments(config, overrides, data), Path(out)
     template = template_for(config, overrides, out)
@@ -74,7 +75,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
                 if world.leads:
                     claim.enter_context(claimed(out, plan))
                     keep_preset(template, out)
-            for warning in summarize(plan).warnings:
+            for warning in [*summarize(plan).warnings, *(about_records(out) if world.leads else ())]:
                 log.warning("%s", warning)
             waiting, finished = _untrained(plan, out), is_finished(out)
             found = [arm.name for arm in waiting], finished
@@ -87,7 +88,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
             return RunResults.parse({})
         if finished:
             log.info("%s is finished already, so nothing was trained.", out)
-            return RunResults.parse(versioned(read_json(out / RESULTS)))
+            return finished_results(plan, out, world.device)
         return write_results(plan, out, world.device, setup)
 
 

@@ -79,7 +79,10 @@ def _read_held_out(folder: Path, origin: Origin, context: int, split: str | None
         else:  # Only the test split's hash was stored. A split off other training text might have been trained on.
             same = bool(data.validation) or read_training(data, context, run_of(folder)).hash == origin.train_hash
     except HchunkError as error:
-        raise HchunkError(f"{folder}: its held-out text cannot be read again, so give --data. {error}") from error
+        raise HchunkError(
+            f"{folder}: its held-out text cannot be read again, so give --data. {error} "
+            "If the corpus has moved, repeat the command that trained it with the new path, which records that."
+        ) from error
     if not same:
         raise HchunkError(f"{folder}: its held-out text has changed since it was trained. Restore it, or give --data.")
     return windows

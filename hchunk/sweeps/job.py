@@ -17,9 +17,10 @@ from hchunk.model.checksums import CONFIG, TOKENIZER, WEIGHTS, with_checksums
 from hchunk.model.devices import pick_device
 from hchunk.model.folder import check_files, is_model, load_model
 from hchunk.parallel import Advance
-from hchunk.runs.folder import claimed
+from hchunk.runs.claim import claimed
+from hchunk.runs.folder import is_finished
 from hchunk.runs.planning import Plan, make_plan
-from hchunk.runs.results import write_results
+from hchunk.runs.results import finished_results, write_results
 from hchunk.runs.run import settle_setup
 from hchunk.sweeps.points import Point
 from hchunk.tokenizers import load_tokenizer
@@ -34,7 +35,7 @@ SECONDS_FOR_A_LOCK = 120
 @dataclass(frozen=True)
 class Job:
     point: Point
-    arm: str | None  # None where no arm is left to train
+    arm: str | None  # None where no arm is left to train, as when a run has only lost its results
     lenders: dict[str, Path]  # for each arm that another point has trained, its model
 
     def __str__(self) -> str:
@@ -46,9 +47,12 @@ def work(job: Job, device: str, _: Advance) -> None:
     config, out = point.config, point.folder
     point.plugins.install()
     plan = make_plan(config, out.parent)
-    if plan.corpus.hash != point.corpus_hash:
+    if plan.corpus.hash != point.texts.whole:
         raise HchunkError("The corpus has changed since the sweep began.")
     with joined(world, None), claimed(out, plan, SECONDS_FOR_A_LOCK):
+        if is_finished(out):
+            finished_results(plan, out, world.device)
+            return
         setup = settle_setup(plan, out, world, point.begun)
         for name, lender in job.lenders.items():
             _borrow(plan, name, lender, out / name)

@@ -17,7 +17,8 @@ from hchunk.evaluation.pools import written
 from hchunk.model.devices import pick_device
 from hchunk.model.parts import plugins_of
 from hchunk.registry import Bundle
-from hchunk.runs.folder import identity, runs_in, stored_identity, stored_setup
+from hchunk.runs.folder import TextHashes, identity, runs_in, stored_identity, stored_setup
+from hchunk.runs.places import paths, placeless, record_move
 from hchunk.runs.planning import make_plan
 from hchunk.runs.summary import summarize
 from hchunk.sweeps.grid import Choice
@@ -35,7 +36,7 @@ LONGEST_NAME = 100
 class Point:
     choice: Choice
     config: Config  # resolved
-    corpus_hash: str
+    texts: TextHashes
     folder: Path
     begun: Setup | None  # the setup of earlier runs at this budget, which other seeds and settings must share
     plugins: Bundle
@@ -53,27 +54,27 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
             configs.append(_checked(template.config(choice.overrides)))
     if len({checked.device for checked in configs}) > 1:
         raise HchunkError("device: cannot be swept. A sweep takes each free GPU, or the one that device names.")
-    identities = {run: stored_identity(run) for run in runs_in(out)}
-    stored = {run: _canonical(known) for run, known in identities.items()}
+    planned = list(_resolved(choices, configs, out, World(pick_device(configs[0].device)) if here else None))
+    identities = stored_runs(out, [texts for _, texts, _ in planned])
     setups = {
         (known["flops"], known["precision"]): setup for run, known in identities.items() if (setup := stored_setup(run))
     }
-    homes, taken = {key: run for run, key in stored.items()}, {run.name.lower() for run in stored}
-    corpora = {key[1]: run for run, key in stored.items()}
-    points: dict[tuple[str, str], Point] = {}
+    homes = {_text(placeless(known)): run for run, known in identities.items()}
+    by_paths = {_text(known | {"corpus": None}): run for run, known in identities.items()}
+    taken = {run.name.lower() for run in identities}
+    points: dict[str, Point] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
-    planned = _resolved(choices, configs, out, World(pick_device(configs[0].device)) if here else None)
-    for choice, (resolved, corpus_hash, plan_warnings) in zip(choices, planned, strict=True):
-        key = _canonical(identity(resolved, corpus_hash))
+    for choice, (resolved, texts, plan_warnings) in zip(choices, planned, strict=True):
+        key = _text(placeless(wanted := identity(resolved, texts.whole)))
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
             continue
-        if key not in homes and key[1] in corpora:
-            raise HchunkError(f"{corpora[key[1]]}: its corpus has changed. Restore it, or choose another --out.")
+        if key not in homes and (run := by_paths.get(_text(wanted | {"corpus": None}))):
+            raise HchunkError(f"{run}: its corpus has changed. Restore it, or choose another --out.")
         folder = homes.get(key) or _new_folder(out, _name(choice, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
         plugins = Bundle.of(plugins_of(*resolved.arms.values()))
-        points[key] = Point(choice, resolved, corpus_hash, folder, begun, plugins)
+        points[key] = Point(choice, resolved, texts, folder, begun, plugins)
         for warning in plan_warnings:
             warned_at.setdefault(warning, []).append(choice)
     for warning, (first, *others) in warned_at.items():
@@ -82,9 +83,29 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
     return list(points.values()), warnings
 
 
+def stored_runs(out: Path, corpora: list[TextHashes]) -> dict[Path, dict[str, Any]]:
+    """The `identity` of each run in a sweep's folder."""
+    return {run: stored_identity(run, corpora) for run in runs_in(out)}
+
+
+def follow_corpus(points: list[Point], runs: dict[Path, dict[str, Any]]) -> None:
+    """Where a point's corpus has moved, record that in every run that names it, since they are all ranked."""
+
+    def text_of(run: dict[str, Any]) -> str:
+        return _text([run["corpus"], placeless(run)["data"]])
+
+    places = {text_of(run): paths(run) for run in (identity(point.config, point.texts.whole) for point in points)}
+    moves: dict[str, str] = {}
+    for known in runs.values():
+        moves |= dict(zip(paths(known), places.get(text_of(known), ()), strict=False))
+    for run, known in runs.items():
+        if (new := [moves.get(path, path) for path in paths(known)]) != paths(known):
+            record_move(run, new)
+
+
 def model_keys(run: dict[str, Any]) -> dict[str, str]:
     """For each arm of a run's `identity`, all that its model depends on. Points that agree in it share the model."""
-    shared = {key: value for key, value in run.items() if key not in ("arms", "training")}
+    shared = {key: value for key, value in placeless(run).items() if key not in ("arms", "training")}
     return {
         name: _text([name, shared, arm | {"training": run["training"] | arm["training"]}])
         for name, arm in run["arms"].items()
@@ -100,18 +121,18 @@ def _checked(config: Config) -> Config:
 
 def _resolved(
     choices: list[Choice], configs: list[Config], out: Path, world: World | None
-) -> Iterator[tuple[Config, str, list[str]]]:
-    known: dict[str, tuple[Config, str, list[str]]] = {}
+) -> Iterator[tuple[Config, TextHashes, list[str]]]:
+    known: dict[str, tuple[Config, TextHashes, list[str]]] = {}
     for done, (choice, config) in enumerate(zip(choices, configs, strict=True), 1):
         if (key := repr(config.model_dump(exclude={"seed"}))) not in known:  # No plan depends on the seed.
             with naming_choice(choice):
                 plan = make_plan(config, out)
                 if world:
                     check_fits(plan.arms.values(), world)
-            known[key] = plan.config, plan.corpus.hash, summarize(plan).warnings
+            known[key] = plan.config, TextHashes.of(plan.corpus), summarize(plan).warnings
         log.info("%d of %d", done, len(choices), extra={"task": "checking the points", "done": done / len(choices)})
-        resolved, corpus_hash, warnings = known[key]
-        yield validate(Config, resolved.model_dump() | {"seed": config.seed}, str(choice)), corpus_hash, warnings
+        resolved, texts, warnings = known[key]
+        yield validate(Config, resolved.model_dump() | {"seed": config.seed}, str(choice)), texts, warnings
 
 
 @contextmanager
@@ -120,11 +141,6 @@ def naming_choice(choice: Choice) -> Iterator[None]:
         yield
     except HchunkError as error:
         raise HchunkError(f"{error} (At {choice}.)" if choice.varied else str(error)) from error
-
-
-def _canonical(run: dict[str, Any]) -> tuple[str, str]:
-    """The corpus's hash, and all the rest."""
-    return run["corpus"], _text(run | {"corpus": None})
 
 
 def _text(tree: Any) -> str:

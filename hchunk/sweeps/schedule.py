@@ -1,9 +1,11 @@
 """Decides which job of a sweep comes next."""
 
 from pathlib import Path
+from typing import Any
 
 from hchunk.model.folder import is_model, read_model_config
-from hchunk.runs.folder import identity, is_finished, runs_in, stored_identity
+from hchunk.runs.damage import needs_rebuilding
+from hchunk.runs.folder import identity, is_finished
 from hchunk.sweeps.job import Job
 from hchunk.sweeps.points import Point, model_keys
 from hchunk.training.checkpoint import checkpoints
@@ -16,10 +18,15 @@ def _may_lend(folder: Path) -> bool:
 class Schedule:
     """A model that several points share is trained by one of them. A point has one job at a time."""
 
-    def __init__(self, points: list[Point], out: Path) -> None:
-        self._keys = {point: model_keys(identity(point.config, point.corpus_hash)) for point in points}
-        self._waiting = [point for point in points if not is_finished(point.folder) or self._missing(point)]
-        stored = {run / arm: key for run in runs_in(out) for arm, key in model_keys(stored_identity(run)).items()}
+    def __init__(self, points: list[Point], runs: dict[Path, dict[str, Any]]) -> None:
+        """`runs` has the `identity` of each run that the sweep's folder holds."""
+        self._keys = {point: model_keys(identity(point.config, point.texts.whole)) for point in points}
+        self._waiting = [
+            point
+            for point in points
+            if not is_finished(point.folder) or self._missing(point) or needs_rebuilding(point.folder)
+        ]
+        stored = {run / arm: key for run, known in runs.items() for arm, key in model_keys(known).items()}
         self._trained = {key: folder for folder, key in stored.items() if _may_lend(folder)}
         # A model that was begun goes on in the folder that has its checkpoints.
         self._begun = {
@@ -64,6 +71,9 @@ class Schedule:
             self._failed[job.point] = error
         elif is_finished(job.point.folder):
             self._waiting.remove(job.point)
+
+    def is_waiting(self, point: Point) -> bool:
+        return point in self._waiting
 
     def errors(self, point: Point) -> list[str]:
         return [self._failed[key] for key in (point, *self._keys[point].values()) if key in self._failed]

@@ -30,7 +30,8 @@ from hchunk.report.scaling_tables import ladder_table
 from hchunk.report.tables import Columns, TextTable, amount, millions, with_notes
 from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides, run_arguments
-from hchunk.runs.folder import differences, runs_in
+from hchunk.runs.folder import STUDY, differences, runs_in
+from hchunk.runs.places import placeless
 from hchunk.runs.planning import make_plan
 from hchunk.runs.presets import keep_preset, template_for
 from hchunk.sweeps.cluster import Cluster
@@ -45,7 +46,6 @@ from hchunk.text import duration
 
 log = logging.getLogger("hchunk")
 
-STUDY = "study.json"
 MAX_HOURS = 24 * 365
 # These may differ from one command to the next. `flops` only caps the ladder.
 MAY_CHANGE = ("device", "compile", "checkpoint_every", "loggers", "flops")
@@ -121,7 +121,7 @@ def study(
         raise HchunkError(f"--hours: should be over 0, and at most {MAX_HOURS:,} (it is {hours:g}).")
     started, out = time.monotonic(), Path(out)
     config, overrides = run_arguments(config, overrides, data)
-    check_output_folder(out, "--out", reusable=is_ours(out / STUDY), holding="study to resume")
+    check_output_folder(out, "--out", reusable=is_ours(out / STUDY), holding=f"study to resume ({STUDY})")
     template = open_sizes(config, overrides, out)
     device = any_config(template).device
     if not cluster and pick_device(device).type == "cpu":
@@ -210,7 +210,10 @@ def _relay_progress(record: logging.LogRecord) -> None:
 
 
 def _check_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_hash: str) -> None:
-    old, new = ({key: value for key, value in keys.items() if key not in MAY_CHANGE} for keys in (stored.config, tree))
+    old, new = (
+        {key: value for key, value in keys.items() if key not in MAY_CHANGE}
+        for keys in map(placeless, (stored.config, tree))
+    )
     old["data"] = {"detect": new["data"]["detect"]} | old["data"]  # Earlier releases had no such key.
     if changed := list(differences(old | {"corpus": stored.corpus}, new | {"corpus": corpus_hash})):
         raise HchunkError(

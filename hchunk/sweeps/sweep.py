@@ -21,16 +21,18 @@ from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours
 from hchunk.model.folder import arms_in
 from hchunk.public import public
 from hchunk.report.answer import findings
+from hchunk.report.folder import REPORT_JSON
 from hchunk.report.scaling_tables import ranking_table
 from hchunk.report.table_files import write_csv
 from hchunk.report.tables import with_notes
 from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides, run_arguments
-from hchunk.runs.folder import SWEEP, is_finished, locked, runs_in
+from hchunk.runs.damage import about_records, check_models
+from hchunk.runs.folder import SWEEP, locked, runs_in
 from hchunk.runs.presets import keep_preset, template_for
 from hchunk.sweeps.dispatch import Launcher, run_all
 from hchunk.sweeps.grid import choices
-from hchunk.sweeps.points import Point, naming_choice, plan_points
+from hchunk.sweeps.points import Point, follow_corpus, naming_choice, plan_points, stored_runs
 from hchunk.sweeps.schedule import Schedule
 
 log = logging.getLogger("hchunk")
@@ -87,7 +89,7 @@ def sweep(
     """
     config, grid = run_arguments(config, grid, data, swept=True)
     out, grid_choices = Path(out), choices(grid, trials)
-    check_output_folder(out, "--out", reusable=is_ours(out / SWEEP), holding="sweep to resume")
+    check_output_folder(out, "--out", reusable=_holds_sweep(out), holding="sweep to resume")
     template = template_for(config, first := grid_choices[0].overrides, out)
     with naming_choice(grid_choices[0]):
         device = template.config(first).device
@@ -113,24 +115,38 @@ def _sweep_view(summary: SweepResult) -> View:
     yield from warned(summary.warnings)
 
 
+def _holds_sweep(out: Path) -> bool:
+    """One that has lost its sweep.json is known by the names of its runs."""
+    if (out / SWEEP).is_file() and (out / SWEEP).stat().st_size:
+        return is_ours(out / SWEEP)
+    return bool(runs := runs_in(out)) and all(run.name.startswith("flops=") for run in runs)
+
+
 @contextmanager
 def claimed_sweep(out: Path) -> Iterator[None]:
-    """Lock the folder, and mark it as a sweep's."""
+    """Lock the folder, mark it as a sweep's, and check its models before any more are trained."""
     with locked(out, "another sweep is running in this folder."):
-        if not (out / SWEEP).exists():
+        if not is_ours(out / SWEEP):
             write_json(out / SWEEP, {}, RESULTS_VERSION)
+        if (out / "report" / "documents.csv").exists() and not is_ours(mark := out / "report" / REPORT_JSON):
+            write_json(mark, {}, RESULTS_VERSION)  # Else the rest of the report would pass for the user's own files.
+        check_models(*(runs := runs_in(out)))
+        for warning in (warning for run in runs for warning in about_records(run)):
+            log.warning("%s", warning)
         yield
 
 
 def train_points(points: list[Point], out: Path, launcher: Launcher) -> list[PointOutcome]:
-    schedule = Schedule(points, out)
+    runs = stored_runs(out, [point.texts for point in points])
+    follow_corpus(points, runs)
+    schedule = Schedule(points, runs)
     log.info("%d of %d points are finished.", schedule.finished, schedule.total)
     run_all(schedule, launcher)
     return [
         PointOutcome(
             folder=point.folder.name,
             overrides=point.choice.overrides,
-            error=None if is_finished(point.folder) else " ".join(schedule.errors(point)),
+            error=" ".join(schedule.errors(point)) if schedule.is_waiting(point) else None,
         )
         for point in points
     ]

@@ -181,7 +181,7 @@ def test_side_files_that_are_cut_or_gone_cost_only_their_own_rows(config, whole,
     (broken / "hnet/history.jsonl").write_bytes(b'{"form' + bytes(99))
     (broken / "bpe/metrics.csv").unlink()
     pages = []
-    monkeypatch.setattr("hchunk.runs.results.report_page", lambda *given: pages.append(given) or "")
+    monkeypatch.setattr("hchunk.runs.results.report_page", lambda *given: pages.append(given) or "</html>")
     hchunk.train(config, SHORT, out=broken)
     assert f"{broken / 'hnet/metrics.csv'}: the rows of 4 of 6 steps are lost" in caplog.text
     assert [row["step"] for row in read_metrics(broken / "hnet")] == [1, 2, *range(7, steps(whole, "hnet") + 1)]
@@ -359,11 +359,10 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path):
     run = shutil.copytree(Path(__file__).parents[1] / f"stored/format-{version}-unfinished", tmp_path / "run")
-    for name in ("config.yaml", "unfinished.json"):
-        (run / name).write_text((run / name).read_text().replace("/data/", f"{tmp_path}/"))
-    shutil.move(run / "corpus.jsonl", tmp_path)
+    corpus = shutil.move(run / "corpus.jsonl", tmp_path)  # The run last saw it in /data.
     first_rows = read_metrics(run / "hnet")[:10]
-    arms = hchunk.train(run / "config.yaml", out=run)["arms"]
+    arms = hchunk.train(run / "config.yaml", [f"data.train={corpus}"], out=run)["arms"]
+    assert hchunk.evaluate(run / "bpe").arms["bpe"].bits_per_byte == pytest.approx(arms["bpe"].bits_per_byte)
     assert read_metrics(run / "hnet")[:10] == first_rows
     for name, expected in json.loads((run / "expected.json").read_text()).items():
         assert {key: arms[name][key] for key in expected} == pytest.approx(expected, rel=1e-3)

@@ -1,0 +1,60 @@
+"""Lets a corpus move. A run knows its text by its hash, and its paths only say where that was last seen."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hchunk.config.base import listed
+from hchunk.config.data import SPLITS
+from hchunk.config.loading import dump_yaml
+from hchunk.files import read_plain_json, write_text
+from hchunk.model.checksums import CONFIG
+from hchunk.runs.folder import RUN_CONFIG, UNFINISHED, models_of
+
+Tree = dict[str, Any]  # with a `data` section, such as a run's `identity` or a model's origin
+
+
+def paths(tree: Tree) -> list[str]:
+    entries = (entry for split in SPLITS for entry in listed(tree["data"].get(split) or ()))
+    return [entry if isinstance(entry, str) else entry["path"] for entry in entries]
+
+
+def with_paths(tree: Tree, new: Iterable[str]) -> Tree:
+    """The same tree with other `paths`."""
+    data, left = tree["data"], iter(new)
+    splits = {
+        split: [next(left) if isinstance(entry, str) else entry | {"path": next(left)} for entry in listed(data[split])]
+        for split in SPLITS
+        if data.get(split)
+    }
+    return tree | {"data": data | splits}
+
+
+def placeless(tree: Tree) -> Tree:
+    """What is left to compare where the corpus's hash is compared too."""
+    return with_paths(tree, ["PATH"] * len(paths(tree)))
+
+
+def record_move(run: Path, new: list[str]) -> None:
+    """Write the `paths` of a run's corpus into each of its files that is used to find the text again."""
+
+    def has_moved(tree: Tree) -> bool:
+        return len(paths(tree)) == len(new) and paths(tree) != new
+
+    for path in (folder / CONFIG for folder in models_of(run)):
+        if (origin := (content := read_plain_json(path))["origin"]) and has_moved(origin):
+            _write_json(path, content | {"origin": with_paths(origin, new)})
+    # The run's own record comes last, so that a move that was interrupted is found again.
+    if (path := run / UNFINISHED).exists():
+        if has_moved(content := read_plain_json(path)):
+            _write_json(path, with_paths(content, new))
+    elif has_moved(content := yaml.safe_load((path := run / RUN_CONFIG).read_bytes())):
+        write_text(path, dump_yaml(with_paths(content, new)))
+
+
+def _write_json(path: Path, content: Tree) -> None:
+    """The file keeps its format's version."""
+    write_text(path, json.dumps(content, indent=2) + "\n", through_link=False)
