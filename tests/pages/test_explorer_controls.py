@@ -60,7 +60,8 @@ def test_the_slider_follows_clicks_drags_touches_and_keys(browser, page, run, wi
     browser.open(page, width)
     browser.click(middle(browser.box("nav a")))
     browser.settle()
-    left, centre, right = (middle(browser.box("#point"), share) for share in (0.02, 0.5, 0.98))
+    slider = browser.box("#point")  # Its lower edge is where the text could cover it.
+    left, centre, right = ((middle(slider, share)[0], slider["bottom"] - 3) for share in (0.02, 0.5, 0.98))
     for use in (browser.click, browser.touch):
         for places, number in [([left], 0), ([left, centre], 1), ([centre, right], 2)]:
             use(*places)
