@@ -9,7 +9,7 @@ from typing import Any
 from hchunk.config.loading import to_yaml
 from hchunk.errors import HchunkError
 from hchunk.files import write_json, write_text
-from hchunk.model.checksums import CONFIG
+from hchunk.model.checksums import CONFIG, WEIGHTS
 from hchunk.model.folder import is_model, read_model_config
 from hchunk.runs.damage import check_models, restore_tokenizers
 from hchunk.runs.folder import (
@@ -63,21 +63,27 @@ def _begin(out: Path, plan: Plan) -> None:
         record_move(out, paths(wanted))
         if paths(stored) != paths(wanted):
             log.info("The corpus has moved, and its hash is the same. %s now looks for it at its new place.", out)
-    results = stored_results(out)
-    lost = [name for name in (results.arms if results else ()) if not is_model(out / name)]
-    if results and is_finished(out) and not lost and plan.arms.keys() <= results.arms.keys():
+    scored = list(results.arms) if (results := stored_results(out)) else []
+    if is_finished(out) and all(name in scored and is_model(out / name) for name in [*plan.arms, *scored]):
         return
-    if not results and holds_run(out) and not (out / UNFINISHED).exists():
-        log.warning("%s: is missing or damaged, so the arms are scored again.", out / RESULTS)
-    for name in lost:
-        fate = "it is trained again" if name in plan.arms else "the results are written without it"
-        log.warning("%s: its model is missing, so %s.", out / name, fate)
+    for warning in _about_lost_work(out, plan, scored):
+        log.warning("%s", warning)
     begun = stored_setup(out)
     for name in plan.arms:
         if is_model(out / name) or _changes(placeless(stored), placeless(wanted), [name]):
             prune(out / name)
     write_json(out / UNFINISHED, wanted | {"hardware": begun and begun.model_dump()})
     write_text(out / RUN_CONFIG, to_yaml(plan.config))
+
+
+def _about_lost_work(out: Path, plan: Plan, scored: list[str]) -> Iterator[str]:
+    """`scored` has the arms of the stored results."""
+    if not scored and holds_run(out) and not (out / UNFINISHED).exists():
+        yield f"{out / RESULTS}: is missing or damaged, so the arms are scored again."
+    for name in dict.fromkeys([*scored, *plan.arms]):
+        if not has_work(out / name) and (name in scored or (out / name / WEIGHTS).exists()):
+            fate = "it is trained again" if name in plan.arms else "the results are written without it"
+            yield f"{out / name}: has no whole model, so {fate}."
 
 
 def _check_own(folder: Path, plan: Plan) -> None:
@@ -105,11 +111,8 @@ def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> No
     if changed := _changes(
         stored, wanted, [name for name in stored["arms"] if _binds(out / name, name in wanted["arms"])]
     ):
-        state = (
-            "an unfinished run that"
-            if (out / UNFINISHED).exists()
-            else "a finished run, which is never overwritten. It"
-        )
+        goes_on = (out / UNFINISHED).exists()
+        state = "an unfinished run that" if goes_on else "a finished run, which is never overwritten. It"
         raise HchunkError(
             f"{out}: holds {state} differs in: {', '.join(changed)}. "
             f"To resume it or to add an arm, train {out / RUN_CONFIG}. Else choose another --out."

@@ -154,7 +154,10 @@ class Returning(Inline):
 
 @pytest.fixture(scope="module")
 def studied(tmp_path_factory, no_figures):  # noqa: F811
-    """A real study of one tiny budget, which is then repeated. Only the ladder is made up."""
+    """A real study of one tiny budget, repeated once its corpus has moved and a run has lost its results.
+
+    Only the ladder is made up.
+    """
     folder, trained, tested = tmp_path_factory.mktemp("study"), [], []
     splits = {"train": range(150), "validation": range(200, 212), "test": range(300, 311)}
     files = {name: write_jsonl(folder / f"{name}.jsonl", [prose(n, 12) for n in own]) for name, own in splits.items()}
@@ -181,7 +184,11 @@ def studied(tmp_path_factory, no_figures):  # noqa: F811
         untouched = not (trained or (folder / "out").exists())
         first = hchunk.study("auto", keys, hours=1, out=folder / "out")
         found = SimpleNamespace(planned=planned, untouched=untouched, first=first, trained=[*trained], tested=[*tested])
+        for name, file in files.items():
+            keys[keys.index(f"data.{name}={file}")] = f"data.{name}={file.rename(file.with_stem(f'moved-{name}'))}"
+        (lost := trained[0] / "results.json").unlink()
         found.again = cli("study", *keys, "--hours", 1, "--out", folder / "out")
+        assert lost.exists()
         found.retrained, found.out, found.keys = trained[len(found.trained) :], folder / "out", keys
         found.longer = hchunk.study("auto", keys, hours=2, out=folder / "out", plan=True)
     return found
