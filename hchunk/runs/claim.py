@@ -94,8 +94,9 @@ def _check_own(folder: Path, plan: Plan) -> None:
     ours = run.seed, run.flops, texts.train, texts.held_out
     origin = config.origin
     theirs = origin and (origin.seed, origin.budget, origin.train_hash, origin.held_out_hash)
-    same_shape = config.context == run.context and arm_identity(config.arm) == arm_identity(run.arms[folder.name])
-    if not (same_shape and ours == theirs):
+    # A model that an early release's sweep copied from another point has that point's `training`.
+    stored, wanted = (arm_identity(arm) | {"training": None} for arm in (config.arm, run.arms[folder.name]))
+    if (theirs, stored, config.context) != (ours, wanted, run.context):
         raise HchunkError(f"{folder}: holds a model that is not of this run. Move it away to train the arm again.")
 
 
