@@ -1,14 +1,15 @@
 """What all that comes from the Hugging Face Hub has in common: how it is named, and waiting out a rate limit."""
 
+import errno
 import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hchunk.errors import HchunkError
 from hchunk.text import duration
@@ -52,13 +53,18 @@ def cause(error: Exception) -> str:
 
 def patiently(call: Callable[[], Answer], subject: str) -> Answer:
     """Call again, for up to an hour, while the Hub answers 429. Its client gives up after five tries, or after one."""
-    waited = 0.0
+    started, waited = time.monotonic(), 0.0
     while True:
         try:
             return call()
         except Exception as error:
+            if any(getattr(link, "errno", None) == errno.ENOLCK for link in _chain(error)):
+                raise HchunkError(
+                    f"{subject}: the Hub's client cannot lock its own cache. Set HF_HOME to a folder on a local disk."
+                ) from error
             if (headers := _refusal(error)) is None:
                 raise
+            waited = max(waited, time.monotonic() - started)  # The client waits too.
             wait = max(1, _asked_wait(headers) or min(max(waited, GUESSED_SECONDS[0]), GUESSED_SECONDS[1]))
             if waited + wait > MAX_WAIT_SECONDS:
                 raise HchunkError(
@@ -70,13 +76,17 @@ def patiently(call: Callable[[], Answer], subject: str) -> Answer:
         waited += wait
 
 
-def _refusal(error: BaseException | None) -> Mapping[str, str] | None:
-    """The headers of the 429 that led to an error, if one did."""
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error and those that led to it, unless it is one that has been explained already."""
     while error and not isinstance(error, HchunkError):
-        if getattr(response := getattr(error, "response", None), "status_code", None) == TOO_MANY_REQUESTS:
-            return response.headers  # type: ignore[union-attr]
+        yield error
         error = error.__cause__ or error.__context__
-    return None
+
+
+def _refusal(error: Exception) -> Mapping[str, str] | None:
+    """The headers of the 429 that led to an error, if one did."""
+    responses: Iterator[Any] = (getattr(link, "response", None) for link in _chain(error))
+    return next((found.headers for found in responses if getattr(found, "status_code", 0) == TOO_MANY_REQUESTS), None)
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float | None:

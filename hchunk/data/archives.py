@@ -11,6 +11,7 @@ from typing import IO
 from hchunk.config.data import Source
 from hchunk.data.exclusion import exclude_patterns, matching
 from hchunk.data.file import File
+from hchunk.data.folders import is_about_data, is_of_a_genome
 from hchunk.data.splits import note_mixed, split_of
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import BLOCK, Stream, buffered
@@ -18,7 +19,7 @@ from hchunk.errors import HchunkError
 
 
 def members(stream: Stream, archive: File, source: Source, stats: ReadStats) -> Iterator[tuple[File, Stream]]:
-    """As in a folder, hidden entries, links and what `exclude` matches are left out. Nothing is written to disk."""
+    """Leave out hidden entries, links, what `exclude` matches, and files about the data, which go by name alone."""
     globs = {glob: exclude_patterns(glob, Path(archive.path)) for glob in source.exclude or ()}
     named: dict[str | None, str] = {}
     with _explained(archive), tarfile.open(fileobj=stream, mode="r|") as tar:
@@ -34,11 +35,13 @@ def members(stream: Stream, archive: File, source: Source, stats: ReadStats) -> 
                 stats.add("excluded", file.path)
                 for glob in matched:
                     stats.add(f"matched {glob}")
+            elif is_about_data(file) or is_of_a_genome(file):
+                stats.add_each("about", [file.path])
             elif content := tar.extractfile(member):
                 named.setdefault(split_of(name), name)
                 yield file, buffered(partial(_read, content, archive))
         _check_end(tar)
-    note_mixed(named.values(), stats)
+    note_mixed(named.values(), source, stats)
 
 
 @contextmanager

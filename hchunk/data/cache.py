@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from hchunk.data.claims import claim
-from hchunk.data.manifest import MANIFEST, checked_facts, write_manifest
+from hchunk.data.manifest import MANIFEST, checked_facts, checksum, write_manifest
 from hchunk.data.manifest import Facts as Facts
 from hchunk.errors import HchunkError
 from hchunk.locks import Lock
@@ -41,6 +41,18 @@ ENTRY = re.compile(
 def holds_texts(path: str) -> bool:
     """Whether this is one of the Arrow files that keep texts from Python."""
     return bool(ENTRY.fullmatch(name := os.path.basename(path))) and name.startswith("texts-")
+
+
+def seal_texts(path: Path) -> None:
+    """Record the checksum of such a file beside it."""
+    path.with_suffix(".json").write_text(json.dumps(checksum(path)))
+
+
+def check_texts(path: str) -> None:
+    """They cannot be made again, so damage is an error. Those of earlier releases have no checksum."""
+    sealed = Path(path).with_suffix(".json")
+    if sealed.exists() and sealed.read_bytes() not in (b"", json.dumps(checksum(Path(path))).encode()):
+        raise HchunkError(f"{path}: held texts from Python, and is damaged. Pass them again.")
 
 
 def cache_folder() -> Path:

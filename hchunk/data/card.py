@@ -37,6 +37,8 @@ class Card:
         given = {key: value for key, value in given.items() if key in defaults}  # `datasets` ignores the rest.
         if "delimiter" in given:
             given["sep"] = given.pop("delimiter")
+        if given.get("sep") == "\\t":  # pandas takes it for a regular expression.
+            given["sep"] = "\t"
         if "keep_linebreaks" in given:
             given.setdefault("sample_by", "line")
         followed = {key: given.pop(key) for key in cls.__dataclass_fields__ if key in given}

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import is_stdin
 from hchunk.data.holdout import hold_out
 from hchunk.data.overlap import Overlap, about_overlap, overlap
-from hchunk.data.sources import absolute, list_sources
+from hchunk.data.sources import Listing, absolute, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
 from hchunk.data.windows import SAMPLE_BYTES, Windows, stored_windows
@@ -109,15 +110,26 @@ def with_own_splits(data: DataConfig, leave_out: Path | None = None) -> DataConf
     wanted = [split for split in ("validation", "test") if split not in data.model_fields_set]
     if not wanted or data.shares or not all(os.path.isdir(os.path.expanduser(source.path)) for source in sources):
         return data
-    listings = list_sources(sources, [leave_out] if leave_out else [], lambda listing: 0)
-    found = [split for split in wanted if all(split in listing.splits for listing in listings)]
-    for split in found:
-        log.info("data.%s is the %s split of %s", split, split, ", ".join(source.path for source in sources))
+
+    def listed(given: DataConfig, split: str) -> list[Listing]:
+        return list_sources(given.sources(split), [leave_out] if leave_out else [], lambda listing: 0)
+
+    def files(given: DataConfig, split: str) -> set[str]:
+        return {os.path.realpath(file.path) for listing in listed(given, split) for file in listing.files}
+
     entries = [
         entry if isinstance(entry, str) else Source(**entry.model_dump(exclude_unset=True, exclude={"weight"}))
         for entry in data.train
     ]
-    return data.model_copy(update=dict.fromkeys(found, entries))
+    listings = listed(data, "train")
+    for split in (split for split in wanted if all(split in listing.splits for listing in listings)):
+        filled = data.model_copy(update={split: entries})
+        with suppress(HchunkError):  # `exclude` may leave none of its files.
+            # A config may validate on the test files. Then they cannot be its test split as well.
+            if not files(filled, "validation") & files(filled, "test"):
+                log.info("data.%s is the %s split of %s", split, split, ", ".join(source.path for source in sources))
+                data = filled
+    return data
 
 
 def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -> Corpus:
@@ -146,7 +158,7 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
         # The keys of a given split are those of whole documents, which the training text has until it is split.
         trained = stores["train"].documents if split in stores else documents["train"]
         warnings += about_overlap(split, found, trained, documents[split])
-    return Corpus(train, held["validation"], held.get("test"), overlaps, warnings, cache)
+    return Corpus(train, held["validation"], held.get("test"), overlaps, list(dict.fromkeys(warnings)), cache)
 
 
 def read_held_out(data: DataConfig, context: int, warnings: list[str], leave_out: Path | None = None) -> Windows:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hchunk.data.file import File
-from hchunk.data.formats import FORMATS, suffix_format
+from hchunk.data.formats import suffix_format
 from hchunk.data.splits import split_of
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import suffixes
@@ -16,17 +16,23 @@ from hchunk.errors import HchunkError
 
 CARD = "README.md"
 MAX_CARD_BYTES = 2**24
+MAX_CARD_DISTANCE = 3  # in folders, above a source
 
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[\r\n](.*?[\r\n])---", re.DOTALL)
-_CARD_KEY = re.compile(rb"^(configs|dataset_info|task_categories|size_categories|pretty_name|license):", re.MULTILINE)
+_CARD_KEY = re.compile(rb"^(configs|dataset_info|task_categories|size_categories|pretty_name|license|language):", re.M)
+_READER_SETTING = re.compile(rb"^[ -]+(filters|sample_by|keep_linebreaks|field|encoding|sep|delimiter):", re.M)
 _ABOUT = re.compile(
     r"(^|/)((readme|licen[cs]e|copying|citation|notice|changelog|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff|bib))?"
-    r"|dataset_infos?\.json|dataset_dict\.json|[^/]*\.(md5|sha1|sha256))$",
+    r"|(dataset_infos?|dataset_dict|metadata)\.json|[^/]*\.(md5|sha1|sha256))$",
     re.IGNORECASE,
 )
 _SCRIPT = re.compile(r"\.(py|sh)$")
-# What samtools, Picard, BWA, Bowtie and BLAST put beside a genome.
-_INDEX = re.compile(r"\.(fai|gzi|fxi|dict|sizes|amb|ann|bwt|pac|sa|bt2l?|ebwt|mmi|n[dhijost][bfhnoqrs])$")
+# What comes with a genome: the indexes of samtools, Picard, BWA, Bowtie and BLAST, and its annotation.
+_OF_A_GENOME = re.compile(
+    r"(\.(fai|gzi|fxi|dict|sizes|genome|amb|ann|bwt|pac|sa|bt2l?|ebwt|mmi|n[dhijost][bfhnoqrs]|bed|g[ft]f3?|gbff|vcf|agp)"
+    r"|_assembly_(report|stats)\.txt)(\.gz)?$"
+)
+_ARCHIVES = (".tar", ".tgz")
 _SHARD = re.compile(r"(.*?)(?<!\d)\d{4,6}-of-(\d{4,6})(?!\d)")
 
 
@@ -40,39 +46,61 @@ def front_matter(folder: Path) -> bytes:
     return found[1] if found and _CARD_KEY.search(found[1]) else b""
 
 
-def by_split(files: list[File]) -> dict[str, list[File]]:
-    """The files of each split. It is empty unless most of the files are named for splits, and not all for one."""
+def note_unread_card(root: Path, files: Sequence[File], stats: ReadStats) -> None:
+    """Warn of a card with reader settings that lies above or among files that are read without it."""
+    above = [folder := Path(os.path.abspath(root)), *folder.parents[:MAX_CARD_DISTANCE]]
+    among = (Path(file.path).parent for file in files if file.path.endswith(CARD))
+    for folder in (*above, *among):
+        if _READER_SETTING.search(front_matter(folder)):
+            stats.add("unread card", folder / CARD)
+            return
+
+
+def by_split(files: list[File], *, may_be_code: bool) -> dict[str, list[File]]:
+    """The files of each split, or nothing if the folder has no splits.
+
+    It has if it has a training split and another, and they are most of it, or if held-out splits are all of it.
+    """
     splits: dict[str, list[File]] = {}
+    files = [file for file in files if split_of(file.relative) or not is_about_data(file)]
     for file in files:
         if split := split_of(file.relative):
             splits.setdefault(split, []).append(file)
     named = [file for own in splits.values() for file in own]
-    return splits if len(splits) > 1 and _are_most(named, files) else {}
+    if len(splits) < 2 or len(named) == len(files):
+        return splits if len(splits) > 1 else {}
+    are_most = 2 * len(named) > len(files) if may_be_code else _are_most(named, files)
+    return splits if "train" in splits and are_most else {}
 
 
 def is_about_data(file: File) -> bool:
+    """Whether it is a README, a licence, a list of checksums or the like."""
     return bool(_ABOUT.search(file.relative))
 
 
-def without_side_files(files: list[File], stats: ReadStats, *, is_data_set: bool) -> list[File]:
-    """Leave out a genome's indexes, and a data set's README, licence, checksums and scripts.
+def is_of_a_genome(file: File) -> bool:
+    return bool(_OF_A_GENOME.search(file.relative))
 
-    A folder of shards is a data set even with no card and no splits. In one of texts, a README is one more text.
+
+def without_side_files(files: list[File], stats: ReadStats, *, is_data_set: bool) -> list[File]:
+    """Leave out what comes with a genome, and a data set's README, licence, checksums and scripts.
+
+    A folder that is mostly shards is a data set even with no card and no splits. In one of texts, a README is a text.
     """
-    sides = set()
-    if indexes := [file for file in files if _INDEX.search(file.relative)]:
-        sequences = FORMATS["fasta"].suffixes + FORMATS["fastq"].suffixes
-        sides = set(indexes) if any(suffixes(file)[0] in sequences for file in files) else set()
+    sides = set(filter(is_of_a_genome, files))
+    if sides and not any(suffix_format(file) in ("fasta", "fastq") or file.path.endswith(".fai") for file in files):
+        sides = set()
     about = {file for file in files if is_about_data(file) or _SCRIPT.search(file.relative)}
     data = [file for file in files if file not in about and file not in sides]
-    if about and (is_data_set or all(map(_is_shard, data))) and _are_most(data, [*data, *about]):
+    if about and _are_most(data if is_data_set else list(filter(_is_shard, data)), [*data, *about]):
         sides |= about
     stats.add_each("about", (file.path for file in files if file in sides))
     return [file for file in files if file not in sides]
 
 
 def _is_shard(file: File) -> bool:
-    return bool(suffixes(file)[1]) or suffix_format(file) != "text"
+    suffix, compression = suffixes(file)
+    return bool(compression) or suffix in _ARCHIVES or suffix_format(file) != "text"
 
 
 def _are_most(some: Sequence[File], files: Sequence[File]) -> bool:

@@ -37,6 +37,10 @@ class HubName:
         return replace(self, name=os.path.abspath(self.name)) if self.is_local else self
 
 
+class NotOpened(HchunkError):
+    """`datasets` could not tell which files a data set has."""
+
+
 class DataSet(NamedTuple):
     """One config of a data set."""
 
@@ -90,7 +94,7 @@ def _ask(name: HubName) -> DataSet:
     except HchunkError:
         raise
     except Exception as error:  # The library and those below it raise many kinds.
-        raise HchunkError(f"{name}: cannot be found or opened ({' '.join(str(error).split())}).") from error
+        raise NotOpened(f"{name}: cannot be found or opened ({' '.join(str(error).split())}).") from error
 
 
 def _look(name: HubName) -> DataSet:
@@ -99,15 +103,20 @@ def _look(name: HubName) -> DataSet:
 
     factory, base, script = _factory(name)
     try:
-        known = factory.get_module().builder_configs_parameters
+        module = factory.get_module()
     except FileNotFoundError as error:
         if not script:
             raise
-        raise HchunkError(
-            f"{name}: has a loading script, {script}, which hchunk does not run, and no data files that it can read. "
-            "The Hub may have a copy of its data: add @refs/convert/parquet to its name."
+        way = "Name its files" if name.is_local else "The Hub may have a copy: add @refs/convert/parquet to its name"
+        raise NotOpened(
+            f"{name}: has a loading script, {script}, which hchunk does not run, and no data files that `datasets` "
+            f"knows. {way}."
         ) from error
+    known = module.builder_configs_parameters
     configs = {config.name: config for config in known.builder_configs}
+    # A script's own configs are only listed in the card. Each is taken to be the files that are named for it.
+    scripted = list(module.dataset_infos or ()) if script and not known.metadata_configs else []
+    configs = dict.fromkeys(scripted, known.builder_configs[0]) or configs
     chosen = name.config or (known.default_config_name if len(configs) > 1 else next(iter(configs)))
     if chosen not in configs:
         lacks = f'has no config "{chosen}"' if chosen else "has several configs"
@@ -116,6 +125,11 @@ def _look(name: HubName) -> DataSet:
     files = config.data_files
     if isinstance(files, DataFilesPatternsDict):
         files = files.resolve(f"{base}/{config.data_dir}" if config.data_dir else base)
+    if len(scripted) > 1:
+        word = re.compile(rf"(?<![^\W_]){re.escape(chosen)}(?![^\W_])")
+        files = {split: [file for file in own if word.search(relative(file, name))] for split, own in files.items()}
+        if not any(files.values()):
+            raise HchunkError(f'{name}: only its script, {script}, knows the files of "{chosen}". Name them yourself.')
     return DataSet(
         {str(split): list(map(str, addresses)) for split, addresses in files.items()},
         dict(known.metadata_configs.get(chosen, {})),

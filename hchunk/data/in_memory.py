@@ -16,7 +16,7 @@ from itertools import chain, islice
 from typing import Any
 
 from hchunk.config.data import Reading, Source
-from hchunk.data.cache import Cache
+from hchunk.data.cache import Cache, seal_texts
 from hchunk.data.formats.base import MISSING, label, look_up, text_of, to_bytes
 from hchunk.data.windows import batched
 from hchunk.errors import ArgumentError, HchunkError
@@ -93,6 +93,7 @@ def _stored(items: Iterable[Any], how: Reading, name: str) -> str:
         path = cache.claim(f"texts-{digest.hexdigest()[:32]}.arrow")
         if not (path.exists() and filecmp.cmp(path, file, shallow=False)):
             os.replace(file, path)
+        seal_texts(path)
     return str(path)
 
 
@@ -101,7 +102,7 @@ def _rows(items: Iterable[Any], how: Reading, name: str) -> Iterator[tuple[bytes
     size = 0
     for number, item in enumerate(items):
         record = dict(item) if isinstance(item, Mapping) else {how.field: item}
-        if (text := text_of(record, how.field)[0]) is MISSING:
+        if (text := text_of(record, how)[0]) is MISSING:
             fields = ", ".join(map(str, record))
             raise HchunkError(f'{name}[{number}]: no field "{how.field}" (it has: {fields}). Set data.field.')
         if isinstance(text, float) and math.isnan(text):  # It is how pandas says None.

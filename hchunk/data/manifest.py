@@ -20,7 +20,7 @@ Facts = dict[str, Any]
 
 
 def write_manifest(folder: Path, facts: Facts, label: str) -> None:
-    files = {str(file.relative_to(folder)): _checksum(file) for file in folder.rglob("*") if file.is_file()}
+    files = {str(file.relative_to(folder)): checksum(file) for file in folder.rglob("*") if file.is_file()}
     content = {"files": files, "facts": facts, "label": label}
     (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _of_json(json.loads(json.dumps(content)))}))
     for name in (*files, MANIFEST):  # Else a machine that loses power could keep the name and not the bytes.
@@ -37,7 +37,7 @@ def checked_facts(folder: Path) -> Facts | None:
             return None
         checked = (folder / CHECKED).stat().st_mtime if (folder / CHECKED).exists() else 0
         due = {name: total for name, total in content["files"].items() if _is_due(folder / name, checked)}
-        if any(_checksum(folder / name) != total for name, total in due.items()):
+        if any(checksum(folder / name) != total for name, total in due.items()):
             (folder / CHECKED).unlink(missing_ok=True)
             return None
     except (OSError, ValueError, KeyError, TypeError):
@@ -61,7 +61,7 @@ def _is_due(file: Path, checked: float) -> bool:
     return found.st_size <= ALWAYS_CHECKED_BYTES or not max(found.st_ctime, time.time() - SECONDS_TRUSTED) < checked
 
 
-def _checksum(file: Path) -> str:
+def checksum(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
 

@@ -1,5 +1,6 @@
 """Reads one file: unpacks it, converts its encoding, finds its format, and gives it to that format's reader."""
 
+import codecs
 import csv
 import re
 import sys
@@ -10,6 +11,7 @@ from functools import cache, partial
 
 from hchunk.config.data import Source
 from hchunk.data import archives, streams
+from hchunk.data.cache import check_texts, holds_texts
 from hchunk.data.file import File
 from hchunk.data.formats import FORMATS, detection, format_of
 from hchunk.data.formats.base import Input, Part
@@ -35,6 +37,8 @@ class Span:
 def read_span(span: Span, source: Source, stats: ReadStats, advance: Advance, wants_ids: bool) -> Iterator[Part]:
     file = span.file
     try:
+        if holds_texts(file.path):
+            check_texts(file.path)
         with streams.open_raw(file) as raw:
             if span.start:
                 raw.seek(span.start)
@@ -87,7 +91,17 @@ def _parts(given: Input, depth: int, stack: ExitStack) -> Iterator[Part]:
         return iter(())
     if not (FORMATS[kind].binary or (source.detect and detection.resembled_format(head) in ("parquet", "arrow"))):
         given = _in_utf8(given, kind)
-    return FORMATS[_by_content(given) if kind == "text" else kind].read(given)
+    found = _by_content(given) if kind == "text" else kind
+    if source.format == "auto" and not (found == "text" and given.file.card.sample_by != "document"):
+        given.stats.add_each("plain" if found == "text" else "of records", [given.name])
+    return FORMATS[kind].read(given) if found == kind else _guessed(given, found)
+
+
+def _guessed(given: Input, kind: str) -> Iterator[Part]:
+    try:
+        yield from FORMATS[kind].read(given)
+    except HchunkError as error:
+        raise HchunkError(f"{error} It starts as {kind.upper()} does. If it is plain text, {AS_IT_IS}.") from error
 
 
 def _deeper(given: Input, depth: int) -> int:
@@ -136,6 +150,8 @@ def _by_content(given: Input) -> str:
         stats.add("not text", f"{given.name} is {binary}.")
     elif detection.is_noise(head) and not streams.wide_encoding(head[:4096]):
         stats.add("not text", f"{given.name} is full of control characters: leave it out with data.exclude.")
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not streams.wide_encoding(head[:4096]):
+        stats.add("not text", f"{given.name} may be UTF-16: set data.encoding or --encoding to utf-16.")
     elif source.format == "auto" and source.field != "text" and streams.suffixes(given.file)[0] not in (".txt", ".md"):
         stats.add("no fields", given.name)
     return "text"

@@ -116,11 +116,17 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     is_folder = source.detect and os.path.isdir(path)
     card = folders.front_matter(path) if is_folder else b""
     if name or b"config_name" in card:
-        root, files = Path(name.name) if name else path, _of_data_set(listing, name)
-        folders.note_missing_shards(files, listing.stats)
-        return None if name and not name.is_local else root, _not_excluded(files, root, listing)
+        try:
+            root, files = Path(name.name) if name else path, _of_data_set(listing, name)
+            return None if name and not name.is_local else root, _not_excluded(files, root, listing)
+        except hub.NotOpened as error:  # As where only a part of a data set was downloaded.
+            if name:
+                raise
+            listing.stats.add("broken card", error)
     root, paths = _local(source.path, listing.stats)
     files = [File(str(path), _relative(path, root)) for path in _not_ours(paths, leave_out)]
+    if source.detect and source.path not in BUILT_IN:
+        folders.note_unread_card(root, files, listing.stats)
     if os.path.isfile(path):  # A file that is named outright is wanted.
         return root, files
     if is_folder:
@@ -138,7 +144,7 @@ def _data_files(files: list[File], listing: Listing, is_folder: bool, *, has_car
     is_data_set = has_card or bool(listing.splits)
     if source.detect and (is_data_set or source.format != "text"):
         files = folders.without_side_files(files, listing.stats, is_data_set=is_data_set)
-    note_mixed((file.relative for file in files), listing.stats)
+    note_mixed((file.relative for file in files), source, listing.stats)
     return files
 
 
@@ -158,7 +164,10 @@ def _of_data_set(listing: Listing, name: hub.HubName | None) -> list[File]:
     files = [File(address, hub.relative(address, place), card=card) for address in found.splits[split]]
     if not name and (outside := [file for file in files if file.is_remote or file.relative.startswith("../")]):
         raise HchunkError(f"{source.path}: its card names {outside[0].path}, which lies outside the folder.")
-    return files
+    folders.note_missing_shards(files, stats)
+    about = set(filter(folders.is_about_data, files)) if source.detect else set()
+    stats.add_each("about", (file.path for file in files if file in about))
+    return [file for file in files if file not in about]
 
 
 def _own_split(splits: list[str], listing: Listing) -> str:
@@ -170,16 +179,17 @@ def _own_split(splits: list[str], listing: Listing) -> str:
         return ""
     listing.splits.extend(named)
     listing.stats.add_each("other splits", (split for split in splits if not split_of(split)))
-    return named[choose_split(listing.source, named, listing.stats)]
+    others_by = f"write {hub.PREFIX}{listing.source.path}::SPLIT"
+    return named[choose_split(listing.source, named, listing.stats, others_by)]
 
 
 def _of_one_split(files: list[File], listing: Listing) -> list[File]:
-    if not (splits := folders.by_split(files)):
+    if not (splits := folders.by_split(files, may_be_code=listing.source.format == "text")):
         return files
     listing.splits.extend(splits)
     unnamed = (file for file in files if not (split_of(file.relative) or folders.is_about_data(file)))
     listing.stats.add_each("no split", (file.path for file in unnamed))
-    return splits[choose_split(listing.source, splits, listing.stats)]
+    return splits[choose_split(listing.source, splits, listing.stats, "name them")]
 
 
 def _relative(path: Path, root: Path) -> str:

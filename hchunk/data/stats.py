@@ -10,11 +10,16 @@ WORDING = {
     "repeated": "left out {count:,} files that had been read already, such as {example}.",
     "taken": "left out {count:,} files that an earlier source read, such as {example}. Its own verdict, if it has "
     "text left for one, is over the rest. For one over all of it, score it by itself.",
-    "split": "read its {example}. To read those, name them.",
+    "split": "read its {example}.",
     "no split": "left out {count:,} files that are named for none of its splits: {names}.",
     "other splits": "left out these splits, which hub:NAME::SPLIT can name: {names}.",
     "mixed": "has files that are named for different splits, such as {example}, and they were read as one.",
     "about": "left out {count:,} files that are about its data: {names}.",
+    "unread card": "was not read as its card says, so the settings in {example} played no part. For them, name the "
+    "card's folder, or write hub:FOLDER::SPLIT.",
+    "broken card": "was read by its files' names, since its card does not fit them. {example}",
+    "plain": "beside its records, read {count:,} files as one plain text each: {names}. If they are not part of the "
+    "corpus, leave them out with data.exclude.",
     "script": "has a loading script, {example}, which was not run. Its data files were read as they are.",
     "missing": "lacks {count:,} shards, going by the names of those that it has, such as {example}.",
     "empty files": "{count:,} files are empty, or have no text: {names}.",
@@ -75,8 +80,11 @@ class ReadStats:
         return ", ".join(names) + " and others" * (self[kind] > len(names))
 
     def warnings(self, source: str) -> Iterator[str]:
-        # A source with no group at all is refused, or has no need of groups. One separator shows that it is right.
-        quiet = {"ungrouped": not self["grouped"], "unseparated": self["separated"]}
+        quiet = {
+            "ungrouped": not self["grouped"],  # Such a source is refused, or has no need of groups.
+            "unseparated": self["separated"],
+            "plain": not self["of records"],
+        }
         for kind, wording in WORDING.items():
             if self[kind] and not quiet.get(kind):
                 facts = {"count": self[kind], "example": self.examples[kind][0], "names": self.listed(kind)}

@@ -35,7 +35,6 @@ _SIGNATURES = {
     ".bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     ".zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
 }
-_SHORT_SUFFIXES = {".tgz": ".gz", ".txz": ".xz", ".tbz2": ".bz2", ".tzst": ".zst"}
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -82,7 +81,6 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".bz2": partial(_end_to_end, bz2.BZ2Decompressor),
     ".zst": partial(_end_to_end, _zstd),
     ".zstd": partial(_end_to_end, _zstd),
-    ".bgz": gzip.open,
 }
 
 
@@ -91,7 +89,7 @@ def suffixes(file: File) -> tuple[str, str]:
     path = PurePath(file.path)
     if (outer := path.suffix.lower()) in DECOMPRESSORS:
         return PurePath(path.stem).suffix.lower(), outer
-    return (".tar", _SHORT_SUFFIXES[outer]) if outer in _SHORT_SUFFIXES else (outer, "")
+    return outer, ""
 
 
 def compression_of(head: bytes) -> str:

@@ -8,15 +8,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
 import hchunk
 from hchunk import HchunkError, parallel
-from hchunk.config import TokenizerConfig
+from hchunk.config import Reading, TokenizerConfig
 from hchunk.data import encoding, manifest, store
 from hchunk.data.cache import Cache
 from hchunk.data.encoding import CachedIds, as_bytes, trained_tokenizer
+from hchunk.data.in_memory import as_sources
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import TINY_BPE, prose, write_jsonl
 from tests.test_locks import without_locks
@@ -85,8 +87,8 @@ def test_a_flipped_bit_in_any_file_is_noticed_and_mended(cache, tmp_path, caplog
 
 def test_a_large_file_is_read_again_only_if_it_was_written_to_or_after_a_week(cache, monkeypatch):
     monkeypatch.setattr(manifest, "ALWAYS_CHECKED_BYTES", 2)
-    folder, read, checksum = cache.get("text", 1, fill).folder, [], manifest._checksum
-    monkeypatch.setattr(manifest, "_checksum", lambda file: read.append(file) or checksum(file))
+    folder, read, checksum = cache.get("text", 1, fill).folder, [], manifest.checksum
+    monkeypatch.setattr(manifest, "checksum", lambda file: read.append(file) or checksum(file))
     time.sleep(0.02)
     (folder / manifest.CHECKED).touch()
     assert (bool(cache.find("text", 1)), len(read)) == (True, 0)
@@ -198,3 +200,13 @@ def test_cached_ids_are_those_of_the_windows_also_past_what_was_expected(cache, 
         assert [window.ids.tobytes() for window in islice(as_bytes(windows, 3, skip), 1500)] == texts
     monkeypatch.setattr(TINY_BPE, "encode", None)
     assert len(list(islice(CachedIds(windows, TINY_BPE, 3, expected, cache).stream(0), 500))) == 500
+
+
+def test_damaged_texts_from_python_are_refused_until_they_are_passed_again(cache):
+    texts = [prose(seed, 40) for seed in range(50)]
+    (path,) = as_sources(texts, Reading(), "data")
+    expected = corpus_of(path).hash
+    Path(path).write_bytes(Path(path).read_bytes().replace(b".\n", b"!\n", 1))
+    with pytest.raises(HchunkError, match="Pass them again"):
+        corpus_of(path)
+    assert corpus_of(as_sources(texts, Reading(), "data")).hash == expected

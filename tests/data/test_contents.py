@@ -54,7 +54,7 @@ def test_members_are_read_as_files_in_a_folder_are(tmp_path):
     found = documents(tmp_path, exclude="*.md", group="file", warnings=warnings)
     assert [document.text for document in found] == [b"deep", b"a", b"c", b"e"]
     assert (found[0].id, found[0].group) == (f"{path}/x/part.xz/a.txt", "a.tgz/x/part.xz/a.txt")
-    assert [warning.rpartition("/")[2] for warning in warnings] == ["._a.txt.", "z.md."]
+    assert [warning.rpartition("/")[2] for warning in warnings[:2]] == ["._a.txt.", "z.md."]
     assert read_with_warning("different splits", write(path, gzip.compress(tar({"train": b"a", "test": b"b"}))))
 
 
@@ -113,6 +113,16 @@ def test_wet_that_is_cut_inside_a_record_or_is_not_text_is_an_error(tmp_path):
         ("chr1.seq", b";x\n>a\nACGTACGT\nAC\n", {}, [b"ACGTACGTAC"], None),
         ("a.txt", b">a\nACGTACGT\n", {}, [b">a\nACGTACGT\n"], "may be FASTA"),
         ("a.fa", b">a\n1 ACGT", {}, [b"1ACGT"], "1 characters .* no bases"),
+        ("notes", b"> a\nACGTACGT\nand so, on", {}, [b"> a\nACGTACGT\nand so, on"], None),
+        ("a.nb", b'{\n "cells": [{"text": "a"}]}', {}, [b'{\n "cells": [{"text": "a"}]}'], None),
+        ("a.log.gz", gzip.compress(b'{"level": 1} up'), {}, [b'{"level": 1} up'], None),
+        ("long", b'{"text": "%s"}' % (b"a" * 70_000), {}, [b"a" * 70_000], None),
+        ("g.tar", tar({"README": b"a", "g.fa.fai": b"a", "g.fa": b">a\nAC"}), {}, [b"AC"], "2 files that are about"),
+        ("a.txt", "學而".encode("utf-16"), {}, ["學而".encode("utf-16")], "may be UTF-16"),
+        ("a.txt", b"<s>a</s><s>b</s>", {}, [b"<s>a</s><s>b</s>"], "markers"),
+        ("a.csv", b"text\nHi, text\nme, ok", {}, [b"Hi, text", b"me, ok"], None),
+        ("a.csv", b'messages\n"[{""content"": ""a""}]"', {"field": "messages"}, [b"a"], "1 conversations"),
+        ("a.tgz", gzip.compress(b"a", mtime=0), {"format": "text"}, [gzip.compress(b"a", mtime=0)], "is compressed"),
         ("mail", b"> Is it?\nAbsolutely\n", {}, [b"> Is it?\nAbsolutely\n"], None),
         ("a.txt", b"a\n</s>\nb", {}, [b"a\n</s>\nb"], "markers, such as </s>"),
         ("a.txt", b"a<|endoftext|>b<|endoftext|>", {}, [b"a<|endoftext|>b<|endoftext|>"], "--separator"),

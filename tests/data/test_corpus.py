@@ -207,14 +207,14 @@ def test_held_out_documents_that_are_also_trained_on_are_flagged(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", ["one", "two"])
     validation = write_jsonl(tmp_path / "validation.jsonl", ["three"])
     assert not corpus_of(tmp_path / "a.jsonl", validation=validation).warnings
-    (warning,) = corpus_of(tmp_path, validation=validation).warnings
+    _, warning = corpus_of(tmp_path, validation=validation).warnings
     assert warning.startswith("1 of 1 validation documents are also in the training text")
 
 
 def test_a_test_file_inside_the_training_folder_is_flagged_also_when_blocks_are_held_out(tmp_path):
     for seed, name in enumerate(["a.txt", "test.txt"]):
         (tmp_path / name).write_text(prose(seed, 3000))
-    (warning,) = corpus_of(tmp_path, test=tmp_path / "test.txt").warnings
+    _, warning = corpus_of(tmp_path, test=tmp_path / "test.txt").warnings
     assert warning.startswith("1 of 1 test documents")
 
 

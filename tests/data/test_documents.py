@@ -120,7 +120,7 @@ def test_the_built_in_corpus_is_the_standard_library():
 def test_any_bytes_are_text(tmp_path, name):
     warnings = []
     assert read(write(tmp_path / "a.txt", AWKWARD[name]), warnings=warnings) == [AWKWARD[name]]
-    assert ["full of control characters" in warning for warning in warnings] == [True] * (name == "nul")
+    assert ["do not look like text" in warning for warning in warnings] == [True] * (name in ("nul", "fe-ff"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252", "gb18030"])

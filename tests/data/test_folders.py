@@ -35,11 +35,14 @@ def with_card(root, *configs):
         ("Train/a Train/test_b dev/c", "Train/a Train/test_b", "its train split"),
         ("de/train_0 en/train_0 en/testset", "de/train_0 en/train_0", "its train split"),
         ("val.txt test.txt", "test.txt", "its test split"),
-        ("train.py test.py test/a.c README.md", "README.md test/a.c test.py train.py", None),
+        ("train.py test.py x/test/a.c README.md", "README.md test.py train.py x/test/a.c", None),
         ("constraint latest README.md", "README.md constraint latest", None),
         ("test-0 test-1", "test-0 test-1", None),
         ("a-long-book another-book one-more test train", "a-long-book another-book one-more test train", "as one"),
         ("a-00000-of-00003 a-00002-of-00003", "a-00000-of-00003 a-00002-of-00003", r"lacks 1 shards.* a-\*-of-00003"),
+        ("MyTrain.txt MyValid.txt newstest2014.en", "MyTrain.txt", "its validation and test"),
+        ("train/a.py test/b.py", "train/a.py", "its train split"),
+        ("a.php docs/dev.md test/a.txt test/b.txt", "a.php docs/dev.md test/a.txt test/b.txt", None),
         ("words.dict a.txt", "a.txt words.dict", None),
     ],
 )
@@ -56,10 +59,39 @@ def test_a_glob_or_no_detection_gives_every_split_with_a_warning(tmp_path):
     assert warnings[1].endswith(f"named for none of its splits: {tmp_path}/x.")
 
 
+def test_titles_and_a_repositorys_own_data_are_no_splits(tmp_path):
+    books = ["A", "The Great Train Robbery.txt", "The Turing Test.txt"]
+    assert len(read_with_warning(None, folder_of(tmp_path / "books", books))) == 3
+    repository = folder_of(tmp_path / "code", ["a.py", "b.py", "c.py", "much-data/train.txt", "much-data/test.txt"])
+    assert len(read_with_warning("read as one", repository, format="text")) == 5
+
+
+def test_a_run_is_told_of_a_held_out_file_among_others_and_never_validates_on_its_test_split(tmp_path):
+    for seed, name in enumerate(["one/shard", "one/test", "two/train", "two/test"]):
+        write(tmp_path / name, prose(seed).encode())
+    assert "shard and test, and they" in read_corpus(DataConfig(train=tmp_path / "one"), 64).warnings[0]
+    assert with_own_splits(DataConfig(train=tmp_path / "two")).test
+    assert not with_own_splits(DataConfig(train=tmp_path / "two", validation=tmp_path / "two/test")).test
+
+
+def test_plain_text_among_records_is_named(tmp_path):
+    write_records(folder_of(tmp_path, ["urls.txt"]) / "a.jsonl", [{"text": "a"}])
+    assert read_with_warning(r"one plain text each: .*urls\.txt", tmp_path) == [b"a", b"urls.txt"]
+
+
+def test_a_card_that_plays_no_part_is_named(tmp_path):
+    root = with_card(folder_of(tmp_path / "set", ["data/a.txt"]), {"data_files": "data/a.txt", "sample_by": "line"})
+    assert read_with_warning(r"settings in .*set/README\.md played no part", root / "data/a.txt") == [b"data/a.txt"]
+    with_card(root, {"data_files": "not-downloaded/*"})
+    warnings = []
+    assert read(root, warnings=warnings) == [b"data/a.txt"]
+    assert any("its card does not fit" in warning for warning in warnings)
+
+
 def test_files_about_the_data_are_no_documents(tmp_path):
     write(tmp_path / "genome/g.fna", b">a\nACGT")
-    folder_of(tmp_path / "genome", ["g.fna.fai", "g.dict", "g.1.bt2", "md5sums.txt", "README"])
-    assert read_with_warning("left out 5 files that are about its data", tmp_path / "genome") == [b"ACGT"]
+    folder_of(tmp_path / "genome", ["g.fna.fai", "g.dict", "g.1.bt2", "g.gff.gz", "md5sums.txt", "README"])
+    assert read_with_warning("left out 6 files that are about its data", tmp_path / "genome") == [b"ACGT"]
     assert read_with_warning(r"g\.fna\.fai", tmp_path / "genome/g.fna*") == [b"ACGT"]
     write_records(folder_of(tmp_path / "shards", ["README.md", "load.py"]) / "a.jsonl", [{"text": "a"}])
     assert read_with_warning(r"README\.md, .*load\.py", tmp_path / "shards") == [b"a"]
@@ -149,3 +181,9 @@ def test_a_script_is_never_run_and_the_data_beside_it_is_read(tmp_path):
         write_records(tmp_path / f"set/data/{split}.jsonl", [{"text": split}])
     assert read_with_warning("set.py, which was not run", f"hub:{tmp_path}/set::test") == [b"test"]
     assert not (tmp_path / "ran").exists()
+    write(tmp_path / "set/README.md", b"---\ndataset_info:\n- config_name: de\n- config_name: en\n---\n")
+    for name in ("de", "en"):
+        write_records(tmp_path / f"set/data/{name}_train.jsonl", [{"text": name}])
+    assert read(f"hub:{tmp_path}/set:en") == [b"en"]
+    with pytest.raises(HchunkError, match=r"several configs.*de, en"):
+        read(f"hub:{tmp_path}/set")

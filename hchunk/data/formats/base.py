@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from hchunk.config.data import Source
+from hchunk.config.data import Reading, Source
 from hchunk.data.file import File
 from hchunk.data.formats.conversations import CONVERSATION_FIELDS, conversation_text
 from hchunk.data.stats import ReadStats
@@ -54,12 +54,12 @@ def look_up(record: Any, name: str) -> Any:
     return look_up(look_up(record, outer), inner) if dot else MISSING
 
 
-def text_of(record: dict[str, Any], field: str) -> tuple[Any, bool]:
+def text_of(record: dict[str, Any], how: Reading) -> tuple[Any, bool]:
     """What a record has for its text, and whether it is that of a conversation."""
-    value = look_up(record, field)
-    if isinstance(value, str | bytes | None):
+    value = look_up(record, how.field)
+    if isinstance(value, str | bytes | None) and not (how.field in CONVERSATION_FIELDS and how.detect):
         return value, False
-    others = CONVERSATION_FIELDS if value is MISSING and field == "text" else ()
+    others = CONVERSATION_FIELDS if value is MISSING and how.field == "text" else ()
     for turns in (value, *(look_up(record, name) for name in others)):
         if (text := conversation_text(turns)) is not None:
             return text, True
@@ -91,7 +91,7 @@ class Input:
 
     def part(self, record: dict[str, Any], unit: str, number: int, *, exact_id: bool = False) -> Part:
         """The document of a record, in any format that has fields."""
-        text, is_conversation = text_of(record, self.source.field)
+        text, is_conversation = text_of(record, self.source)
         if is_conversation:
             self.stats.add("conversations")
         if text is MISSING:

@@ -1,5 +1,7 @@
 """A conversation, as chat data sets hold one: a list of turns, each with a role and its content."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 # Where a record that has no "text" may have its conversation.
@@ -11,8 +13,11 @@ _CONTENT = ("content", "value", "text")
 def conversation_text(turns: Any) -> str | None:
     """What the turns say, without their roles, since those are written differently by every chat template.
 
-    It is None if this is no conversation.
+    It is None if this is no conversation. A table's cell may hold one as JSON.
     """
+    if isinstance(turns, str | bytes):
+        with suppress(ValueError, RecursionError):
+            turns = json.loads(turns)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return None
     if turns and not any(key in turn for turn in turns for key in _CONTENT):

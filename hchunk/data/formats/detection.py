@@ -1,11 +1,14 @@
 """Tells what a file holds from its first bytes, where its name does not say."""
 
+import json
 import re
 import tarfile
 
 from hchunk.config.data import Source
 from hchunk.data.file import File
-from hchunk.data.streams import suffixes
+from hchunk.data.formats.conversations import CONVERSATION_FIELDS
+from hchunk.data.streams import HEAD, suffixes
+from hchunk.text import decoded
 
 # A share of control characters that no text has. Random bytes have 10%.
 MAX_CONTROLS = 0.03
@@ -26,15 +29,18 @@ _SIGNATURES = {
 _BINARY = re.compile(b"|".join(b"(?P<n%d>%s)" % pair for pair in enumerate(_SIGNATURES.values())), re.DOTALL)
 _START = rb"(?:\xef\xbb\xbf)?\s*"
 _COMMENTS = rb"(?:[;#][^\n]*\n\s*+)*+"
-_SEQUENCE = rb"(?:[A-Z*-]{20,}|[ACGTUNacgtun]{8,})\r?(?:\n|\Z)"  # A quoted e-mail starts with ">" too.
+_SEQUENCE = rb"(?:[A-Z]{20,}|[ACGTUNacgtun]{8,})\r?(?:\n|\Z)"
+_MORE_FASTA = rb"(?:[>;#][^\n]*+|[A-Za-z*.-]++|\s)*+\Z"  # A quoted e-mail starts with ">" too.
 _FORMATS = {
     "parquet": re.compile(rb"PAR1\x15"),
     "arrow": re.compile(rb"ARROW1\0|\xff\xff\xff\xff.[\0-\x7f]\0\0\x10\0\0\0", re.DOTALL),
     "wet": re.compile(_START + rb"WARC/\d\.\d+\r?\n[\w-]+:"),
-    "fastq": re.compile(_START + rb"@[^\r\n]*\r?\n(?:[A-Za-z.]+\r?\n)+\+[^\r\n]*\r?\n[!-~]+(?:\r?\n|\Z)"),
-    "fasta": re.compile(_START + _COMMENTS + rb">[^\n]*\n" + _COMMENTS + _SEQUENCE),
+    "fastq": re.compile(_START + rb"@[^\r\n]*\r?\n(?:[ACGTUNacgtun.]+\r?\n)+\+[^\r\n]*\r?\n[!-~]+(?:\r?\n|\Z)"),
+    "fasta": re.compile(_START + _COMMENTS + rb">[^\n]*\n" + _COMMENTS + _SEQUENCE + _MORE_FASTA),
 }
-_RECORDS = re.compile(_START + rb'(?:\[\s*)?\{\s*"[^"\n]*"\s*:')
+_RECORDS = re.compile(_START + rb'(?P<array>\[\s*)?(?P<record>\{\s*"[^"\n]*"\s*:)')
+_KEY = re.compile(rb'"([^"\\]*)"\s*:')
+_PROSE = (".txt", ".md", ".rst")
 
 
 def is_tar(head: bytes) -> bool:
@@ -56,7 +62,7 @@ def is_noise(head: bytes) -> bool:
 
 
 def resembled_format(head: bytes) -> str | None:
-    if _RECORDS.match(head):
+    if _first_fields(head):
         return "json"
     return next((name for name, pattern in _FORMATS.items() if pattern.match(head)), None)
 
@@ -64,8 +70,23 @@ def resembled_format(head: bytes) -> str | None:
 def is_meant(kind: str, head: bytes, file: File, source: Source) -> bool:
     """Whether to read a file in the format that it resembles. A .txt is text, and so is the JSON in a repository."""
     suffix, compression = suffixes(file)
-    if kind != "json":
-        return suffix != ".txt" or kind in ("parquet", "arrow")
-    if source.field != "text":
+    if kind in ("parquet", "arrow") or (kind == "json" and source.field != "text"):
         return True
-    return suffix != ".txt" and bool(compression or re.search(rb'"(text|messages)"\s*:', head))
+    if suffix in _PROSE or kind != "json":
+        return suffix not in _PROSE
+    is_dump = bool(compression) and not suffix[1:].isalpha()
+    return is_dump or not _first_fields(head).isdisjoint(("text", *CONVERSATION_FIELDS))
+
+
+def _first_fields(head: bytes) -> set[str]:
+    """The fields of the first record, if this is JSON Lines or an array of records."""
+    if not (found := _RECORDS.match(head)):
+        return set()
+    rest = head[found.start("record") :]
+    try:
+        if found["array"]:
+            return set(json.JSONDecoder().raw_decode(decoded(rest))[0])
+        return set(json.loads(decoded(rest.partition(b"\n")[0])))
+    except (ValueError, RecursionError):
+        is_cut = len(head) >= HEAD and (found["array"] or b"\n" not in rest)
+        return set(map(decoded, _KEY.findall(rest))) if is_cut else set()

@@ -110,7 +110,7 @@ def _wider_header(field: str, lines: list[str], separators: str) -> bool:
         at = next((at for at, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))
         header, *below = rows[at:] or [[]]
         below = below[:-1] or below  # The last row may go on past these lines.
-        has_field = spelling(field, [name.strip('" ') for name in header]) is not None
+        has_field = spelling(field, [name for name in header if name[:1] != " "]) is not None  # Else it is prose.
         if has_field and below and 2 * sum(len(row) == len(header) for row in below) > len(below):
             return True
     return False

@@ -12,8 +12,11 @@ _END = rb"(?:\r\n|\n|\r(?!\n))"
 # What divides a file, for each value of a card's `sample_by`.
 _DIVIDERS = {"line": re.compile(_END), "paragraph": re.compile(_END + rb"{2}")}
 MAX_PADDING = 16  # spaces after a separator on its line
-# A marker at a line's end, or GPT's anywhere but in quotes.
-_MARKER = re.compile(rb"""(<(?:/s|eos|EOS|eod|EOD)>(?=[\r\n])|<\|end_?of_?text\|>(?!["'`]))([\r\n]?)""")
+# A marker at a line's end or before the next start, or GPT's anywhere but between quotes, where a program has it.
+_MARKER = re.compile(
+    rb"""(<(?:/s|eos|EOS|eod|EOD)>(?= ?[\r\n]|<s>|\Z)|<(?<!["'`]<)\|end_?of_?text\|>|<\|end_?of_?text\|>(?!["'`]))"""
+    rb"( ?[\r\n])?"
+)
 
 
 def read_text(given: Input) -> Iterator[Part]:
@@ -35,7 +38,7 @@ def _whole(given: Input) -> Iterator[Part]:
         markers += [] if len(markers) > 1 else _MARKER.findall(block)
         yield Part(given.file.path, block, group, continues)
         continues = True
-    if given.source.format == "auto" and (len(markers) > 1 or any(line_end for _, line_end in markers)):
+    if len(markers) > 1 or any(ending for _, ending in markers):
         given.stats.add("markers", f"{markers[0][0].decode()} in {given.name}")
 
 
