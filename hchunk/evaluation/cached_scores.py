@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from hchunk.data.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Tally
-from hchunk.files import read_plain_json, replacing
+from hchunk.files import read_plain_json, replacing, utf8_path
 from hchunk.model.checksums import CONFIG, checksums
 from hchunk.version import __version__
 
@@ -29,7 +29,7 @@ def cache_scores(folder: Path, windows: Windows, tally: Tally) -> None:
 def cached_scores(folder: Path, windows: Windows) -> Tally | None:
     """The stored tally. It is None if the file is damaged, or is of other weights, windows or another release."""
     try:
-        with safe_open(folder / FILE_NAME, "numpy") as file:
+        with utf8_path(folder / FILE_NAME) as path, safe_open(path, "numpy") as file:
             bits, units, positions = columns = list(map(file.get_tensor, ("bits", "units", "positions")))
             if file.metadata() != _fingerprint(folder, windows, columns):
                 return None

@@ -1,6 +1,5 @@
 """Finds the models that differ only in their seed, and names each such pool."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -14,6 +13,7 @@ from hchunk.config import Config
 from hchunk.config.loading import MAX_BYTES, read_config
 from hchunk.errors import HchunkError
 from hchunk.files import read_bounded
+from hchunk.model.checksums import TOKENIZER, json_checksum
 from hchunk.model.folder import ModelConfig, read_model_config
 from hchunk.model.origin import Origin
 
@@ -130,7 +130,7 @@ def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | N
         "precision": "bfloat16" if any("bfloat16" in setup for setup in origin.setups) else "float32",
     }
     if arm.tokenizer and arm.tokenizer.source:  # What a source holds can change.
-        settings["vocabulary"] = hashlib.sha256((folder / "tokenizer.json").read_bytes()).hexdigest()[:HASH_DIGITS]
+        settings["vocabulary"] = json_checksum((folder / TOKENIZER).read_bytes())[:HASH_DIGITS]
     if run:
         settings["training"] = run.training_of(arm).model_dump(exclude=EFFORT)
     return _flattened(settings)

@@ -24,7 +24,7 @@ from torch import Tensor
 from hchunk.errors import HchunkError, naming
 from hchunk.evaluation.scoring import Tally, inference
 from hchunk.evaluation.warnings import UNMATCHED
-from hchunk.files import MAX_JSON_BYTES, read_bounded
+from hchunk.files import MAX_JSON_BYTES, read_bounded, utf8_path
 from hchunk.integrations.extras import require
 from hchunk.integrations.hub import Repository
 from hchunk.model.devices import explaining_failures
@@ -226,7 +226,8 @@ def _network(config: Any, weights: list[Path]) -> Any:
     tensors: dict[str, Tensor] = {}
     for path in weights:
         try:
-            tensors |= load_file(path)
+            with utf8_path(path) as file:
+                tensors |= load_file(file)
         except (OSError, SafetensorError) as error:
             raise HchunkError(f"{path.name} cannot be read ({error}).") from error
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

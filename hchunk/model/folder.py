@@ -18,7 +18,7 @@ from hchunk.config import ArmConfig, Context, Section
 from hchunk.config.arm import MATCH
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
-from hchunk.files import read_json, read_plain_json, replacing, unversioned, write_json, write_text
+from hchunk.files import read_json, read_plain_json, replacing, unversioned, utf8_path, write_json, write_text
 from hchunk.model.checksums import CONFIG, TOKENIZER, WEIGHTS, check, with_checksums
 from hchunk.model.chunkers import needs_rate
 from hchunk.model.embedding import Embedding
@@ -246,7 +246,8 @@ def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix:
     """Give a model on the meta device the weights in a file, whose names may begin with `prefix`."""
     try:
         types = {name: tensor.dtype for name, tensor in model.network.state_dict().items()}
-        weights = {name.removeprefix(prefix): tensor for name, tensor in load_file(path).items()}
+        with utf8_path(path) as file:
+            weights = {name.removeprefix(prefix): tensor for name, tensor in load_file(file).items()}
         for name in weights.keys() & types.keys():  # A user may have stored them in half precision.
             weights[name] = weights[name].to(types[name]) if weights[name].is_floating_point() else weights[name]
         model.network.load_state_dict(weights, assign=True)

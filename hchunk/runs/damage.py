@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from hchunk.boundaries.history import FILE as HISTORY
 from hchunk.errors import HchunkError
-from hchunk.files import read_plain_json, write_text
+from hchunk.files import read_plain_json, utf8_path, write_text
 from hchunk.model.checksums import CONFIG, FILES, TOKENIZER, WEIGHTS, check, checksum, json_checksum
 from hchunk.model.folder import (
     BYTE_TOKENIZER,
@@ -57,7 +57,8 @@ def _check_model(folder: Path) -> None:
         return
     checksum(folder, TOKENIZER, {})  # An older model's files can only be checked for being readable.
     try:
-        safe_open(weights, "numpy")
+        with utf8_path(weights) as path:
+            safe_open(path, "numpy")
     except (OSError, SafetensorError) as error:
         raise HchunkError(f"{weights}: cannot be read ({error}).") from error
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hchunk.errors import HchunkError
-from hchunk.files import FORMAT_VERSION, replacing, unversioned, versioned
+from hchunk.files import FORMAT_VERSION, replacing, unversioned, utf8_path, versioned
 from hchunk.model.folder import LanguageModel
 from hchunk.training.placement import placed_like, whole
 from hchunk.training.trainer import Trainer, first_micro_batch
@@ -141,11 +141,10 @@ def vocabulary_hash(model: LanguageModel) -> str:
 
 
 def _read(path: Path, vocabulary: str) -> tuple[Progress, dict[str, Tensor]]:
-    with safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["hchunk"])
+    with utf8_path(path) as name, safe_open(name, "pt") as file:
+        header, tensors = json.loads(file.metadata()["hchunk"]), load_file(name)
     version = int(header["format_version"])  # A file that has lost it is damaged, like any other.
     header = unversioned(header, path)
-    tensors = load_file(path)
     if path.stem != "checkpoint":  # Format 1 had neither check.
         if header.pop("crc32") != _checksum(header, tensors, version):
             raise ValueError("its checksum does not match")

@@ -20,7 +20,7 @@ def test_a_run_on_a_folder_whose_name_is_not_utf8_is_scored_on_its_test_split(co
     texts = {"train": [prose(seed, 60) for seed in range(40)], "test": [prose(seed, 30) for seed in range(90, 95)]}
     for split, own in texts.items():
         write_jsonl(corpus / os.fsdecode(b"\xff-%s.jsonl" % split.encode()), own)
-    overrides, out = [f"data.train={corpus}", "flops=4e8", "curve.points=1"], tmp_path / "run"
+    overrides, out = [f"data.train={corpus}", "flops=4e8", "curve.points=1"], tmp_path / os.fsdecode(b"\xfc")
     results = hchunk.train(config, overrides, out=out)
     assert (results.split, results.corpus.test.bytes) == ("test", len("".join(texts["test"])))
     assert results.corpus.train.bytes + results.corpus.validation.bytes == len("".join(texts["train"]))
