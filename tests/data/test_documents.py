@@ -74,7 +74,7 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.txt", "some text".encode("utf-16"), "a.txt: is UTF-16. Set data.encoding=utf-16 "),
         ("a.txt", "no byte-order mark".encode("utf-16-be"), "data.encoding=utf-16-be"),
         ("a.txt", "wider".encode("utf-32"), "data.encoding=utf-32"),
-        ("a.csv.gz", gzip.compress("text\na".encode("utf-16")), "a.csv.gz: is UTF-16"),
+        ("a.csv.gz", gzip.compress("text\na".encode("utf-16"), mtime=0), "a.csv.gz: is UTF-16"),
         *((name, POINTER, f"{name}: is a Git LFS pointer") for name in ("a.txt", "a.parquet", "a.jsonl.zst")),
     ],
 )
