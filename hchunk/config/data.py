@@ -32,7 +32,7 @@ class Reading(Section):
     format: DataFormat = "auto"
     """One format for every file. `auto` goes by suffix, and then by content."""
     separator: Name | None = None
-    """The line between the documents of a text file, such as `<|endoftext|>`."""
+    """The line between the documents of a text file, such as an end-of-text marker."""
     detect: bool = True
     """With false, files are read by their suffix alone and folders are read whole, as before model format 7."""
     encoding: Name | None = None

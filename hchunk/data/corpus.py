@@ -13,8 +13,9 @@ from hchunk.data.cache import Cache
 from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import is_stdin
 from hchunk.data.holdout import hold_out
+from hchunk.data.listing import Listing
 from hchunk.data.overlap import Overlap, about_overlap, overlap
-from hchunk.data.sources import Listing, absolute, list_sources
+from hchunk.data.sources import absolute, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
 from hchunk.data.windows import SAMPLE_BYTES, Windows, stored_windows

@@ -9,8 +9,9 @@ from hchunk.config.data import BUILT_IN, Reading, Source
 from hchunk.data.exclusion import glob_warnings
 from hchunk.data.formats.base import Part
 from hchunk.data.formats.base import to_bytes as to_bytes
+from hchunk.data.listing import Listing
 from hchunk.data.reading import AS_IT_IS, Span, read_span
-from hchunk.data.sources import Listing, list_sources
+from hchunk.data.sources import list_sources
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
 from hchunk.parallel import Advance

@@ -75,9 +75,8 @@ def _parts(given: Input, depth: int, stack: ExitStack) -> Iterator[Part]:
     _, compression = streams.suffixes(given.file)
     looks_inside = source.detect and source.format != "text"
     if _LFS_POINTER.match(given.stream.peek()[:1024]):
-        _suspect(
-            given, 'is a Git LFS pointer, not the file itself. Run "git lfs pull"', kind == "text" and not compression
-        )
+        could_be_text = kind == "text" and not compression
+        _suspect(given, 'is a Git LFS pointer, not the file itself. Run "git lfs pull"', could_be_text)
         return FORMATS[kind].read(given)
     while compression := (looks_inside and streams.compression_of(given.stream.peek())) or compression:
         unpacked = streams.decompressed(given.stream, compression, given.name, stack)
@@ -145,7 +144,7 @@ def _by_content(given: Input) -> str:
     if streams.compression_of(head) or detection.is_tar(head):
         stats.add("not text", f"{given.name} is compressed, or an archive.")
     elif kind and (source.format == "auto" or kind != "json"):
-        given.stats.add("not text", f"{given.name} may be {kind.upper()}: set data.format or --data-format to {kind}.")
+        stats.add("not text", f"{given.name} may be {kind.upper()}: set data.format or --data-format to {kind}.")
     elif binary := detection.binary_kind(head):
         stats.add("not text", f"{given.name} is {binary}.")
     elif detection.is_noise(head) and not streams.wide_encoding(head[:4096]):

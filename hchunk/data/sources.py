@@ -5,39 +5,23 @@ import os
 import re
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path, PurePath
 
 from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
 from hchunk.data import folders, hub
 from hchunk.data.cache import ENTRY, Cache, cache_folder, holds_texts
-from hchunk.data.card import Card
+from hchunk.data.data_sets import files_by_card, files_by_name
 from hchunk.data.exclusion import exclude_patterns, matching
 from hchunk.data.file import STDIN, File, is_stdin
-from hchunk.data.splits import choose_split, note_mixed, split_of
+from hchunk.data.listing import Listing
 from hchunk.data.stats import ReadStats
-from hchunk.errors import HchunkError, naming
+from hchunk.errors import HchunkError
 
 # Installed packages, tests that only some builds ship, and generated tables that nearly repeat each other.
 _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 _ESCAPED = re.compile(r"\[([*?[])\]")
-
-
-@dataclass(frozen=True)
-class Listing:
-    """A source, and the files that it stands for."""
-
-    source: Source
-    files: list[File]
-    stats: ReadStats
-    splits: list[str]  # those that its folder has, of which `files` are one
-
-    @property
-    def globs(self) -> list[tuple[str, bool]]:
-        """Each glob of `exclude` that was tried, and whether it matched a file or, once they are read, a member."""
-        stats, globs = self.stats, self.source.exclude or ()
-        return [(glob, bool(stats[f"matched {glob}"])) for glob in globs if stats[f"tried {glob}"]]
 
 
 def absolute(source: str) -> str:
@@ -117,7 +101,7 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     card = folders.front_matter(path) if is_folder else b""
     if name or b"config_name" in card:
         try:
-            root, files = Path(name.name) if name else path, _of_data_set(listing, name)
+            root, files = Path(name.name) if name else path, files_by_card(listing, name)
             return None if name and not name.is_local else root, _not_excluded(files, root, listing)
         except hub.NotOpened as error:  # As where only a part of a data set was downloaded.
             if name:
@@ -132,64 +116,7 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     if is_folder:
         folders.note_missing_shards(files, listing.stats)
     files = _not_excluded(files, root, listing)
-    return root, files if source.path in BUILT_IN else _data_files(files, listing, is_folder, has_card=bool(card))
-
-
-def _data_files(files: list[File], listing: Listing, is_folder: bool, *, has_card: bool) -> list[File]:
-    """Of a folder, one split. A glob is taken at its word, but neither gives the files that are about the data."""
-    source = listing.source
-    files = _of_one_split(files, listing) if is_folder else files
-    if source.format in ("auto", "arrow"):
-        files = folders.without_bookkeeping(files)
-    is_data_set = has_card or bool(listing.splits)
-    if source.detect and (is_data_set or source.format != "text"):
-        files = folders.without_side_files(files, listing.stats, is_data_set=is_data_set)
-    note_mixed((file.relative for file in files), source, listing.stats)
-    return files
-
-
-def _of_data_set(listing: Listing, name: hub.HubName | None) -> list[File]:
-    """The files that a card gives for a split. With no `name`, the source is the data set's folder."""
-    source, stats = listing.source, listing.stats
-    place = name or hub.HubName(os.path.abspath(os.path.expanduser(source.path)))
-    found = hub.resolve(place)
-    if (split := name.split or "train" if name else _own_split(list(found.splits), listing)) not in found.splits:
-        lacks = f'has no split "{split}"' if split else "has other splits than train, validation and test"
-        raise HchunkError(
-            f"{source.path}: {lacks} (it has: {', '.join(found.splits) or 'none'}). Write hub:NAME:CONFIG:SPLIT."
-        )
-    with naming(source.path):
-        card = Card.of(found.settings, found.defaults) if source.detect else Card()
-    stats.add("script", found.script, bool(found.script))
-    files = [File(address, hub.relative(address, place), card=card) for address in found.splits[split]]
-    if not name and (outside := [file for file in files if file.is_remote or file.relative.startswith("../")]):
-        raise HchunkError(f"{source.path}: its card names {outside[0].path}, which lies outside the folder.")
-    folders.note_missing_shards(files, stats)
-    about = set(filter(folders.is_about_data, files)) if source.detect else set()
-    stats.add_each("about", (file.path for file in files if file in about))
-    return [file for file in files if file not in about]
-
-
-def _own_split(splits: list[str], listing: Listing) -> str:
-    """Which of the splits that its card names a folder stands for. It is "" if their names do not tell."""
-    if len(splits) == 1:
-        return splits[0]
-    named = {split_of(split) or "": split for split in splits if split_of(split)}
-    if not named or len(named) < sum(bool(split_of(split)) for split in splits):
-        return ""
-    listing.splits.extend(named)
-    listing.stats.add_each("other splits", (split for split in splits if not split_of(split)))
-    others_by = f"write {hub.PREFIX}{listing.source.path}::SPLIT"
-    return named[choose_split(listing.source, named, listing.stats, others_by)]
-
-
-def _of_one_split(files: list[File], listing: Listing) -> list[File]:
-    if not (splits := folders.by_split(files, may_be_code=listing.source.format == "text")):
-        return files
-    listing.splits.extend(splits)
-    unnamed = (file for file in files if not (split_of(file.relative) or folders.is_about_data(file)))
-    listing.stats.add_each("no split", (file.path for file in unnamed))
-    return splits[choose_split(listing.source, splits, listing.stats, "name them")]
+    return root, files if source.path in BUILT_IN else files_by_name(files, listing, is_folder, has_card=bool(card))
 
 
 def _relative(path: Path, root: Path) -> str:

@@ -26,8 +26,9 @@ from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import NO_CARD, File
 from hchunk.data.formats import format_of
 from hchunk.data.formats.records import NOT_LINES
+from hchunk.data.listing import Listing
 from hchunk.data.reading import Span
-from hchunk.data.sources import Listing, list_sources
+from hchunk.data.sources import list_sources
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import BLOCK, compression_of, suffixes
 from hchunk.data.table import DOCUMENT, GROUP_NAMES, TEXT, Documents, group_key, key_of
