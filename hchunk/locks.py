@@ -73,8 +73,8 @@ def _lease(path: Path, patience: float) -> SoftFileLease | None:
             lease.acquire(timeout=POLL_SECONDS)
             return lease
         now, before, last = time.monotonic(), last, _renewed_at(path)
-        if last != before:
-            if now - started >= patience:
+        if last != before or last is None:
+            if last and now - started >= patience:
                 return None
             renewed = now
         elif now - renewed > 2 * LEASE_SECONDS:  # filelock leaves one that was killed before it had been written.

@@ -58,10 +58,14 @@ def test_results_come_in_order_and_only_a_few_jobs_run_ahead(monkeypatch):
         os.kill(pids[0], 0)
 
 
+def leave(advance):
+    sys.exit(1)
+
+
 def test_a_worker_that_dies_is_an_error(monkeypatch):
     monkeypatch.setenv("HCHUNK_WORKERS", "2")
     with pytest.raises(HchunkError, match="ended with status"):
-        list(parallel.run([partial(sys.exit)], parallel.Meter("", 1), parallel=True))
+        list(parallel.run([leave], parallel.Meter("", 1), parallel=True))
 
 
 def crash_beside_a_child(advance):
