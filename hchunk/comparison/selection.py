@@ -42,6 +42,8 @@ class Selection:
                 yield f"At {budget:.3g} FLOPs, the arms had unequal numbers of trials: {counts}."
         if any(scored.hash.startswith(row.text) for row in self.ranking):
             yield "Settings were chosen on the text that is scored here, which flatters them. Publish the test split's."
+        if edited := [model for row in self.ranking for model in row.edited or ()]:
+            yield f"Settings were chosen among models that were edited after training: {', '.join(edited)}."
         for (arm, budget), rows in groupby(self.ranking, lambda row: (row.arm, row.budget)):
             best, *others = (len(row.seeds) for row in rows)
             if best < max(others):

@@ -3,12 +3,12 @@
 import hashlib
 import logging
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hchunk.config.data import DataConfig, Source
+from hchunk.config.data import SPLITS, DataConfig, Source
 from hchunk.data.cache import Cache
 from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import is_stdin
@@ -19,7 +19,7 @@ from hchunk.data.sources import absolute, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
 from hchunk.data.windows import SAMPLE_BYTES, Windows, stored_windows
-from hchunk.errors import HchunkError
+from hchunk.errors import HchunkError, naming
 from hchunk.results import Result
 
 log = logging.getLogger("hchunk")
@@ -137,11 +137,11 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
     """Read and split a run's text, less the folder `leave_out`."""
     cache, warnings = Cache.shared(), list[str]()
     # The small splits first, so that a mistake in one of them shows at once.
-    stores = {
-        split: read_store(_sources(data, split), cache, [leave_out] if leave_out else [])
-        for split in ("test", "validation", "train")
-        if getattr(data, split)
-    }
+    stores = {}
+    for split in (split for split in reversed(SPLITS) if getattr(data, split)):
+        sources = _sources(data, split)
+        with naming(f"data.{split}") if split != "train" else nullcontext():
+            stores[split] = read_store(sources, cache, [leave_out] if leave_out else [])
     warnings += [warning for store in reversed(stores.values()) for warning in store.source_warnings]
     warnings += glob_warnings(tried for store in stores.values() for tried in store.globs)
     documents = {split: store.documents for split, store in stores.items()}
@@ -174,12 +174,10 @@ def read_training(data: DataConfig, context: int, leave_out: Path | None = None)
 
 def _stored_split(data: DataConfig, split: str, context: int, warnings: list[str], leave_out: Path | None) -> Windows:
     cache, split_off = Cache.shared(), split != "test" and not data.validation
-    store = read_store(
-        data.sources("train" if split_off else split),
-        cache,
-        [leave_out] if leave_out else [],
-        if_quick=split == "train",
-    )
+    name = "train" if split_off else split
+    # The run itself has said which of a folder's splits it left out.
+    sources = [Source.of(source, data, (name, *SPLITS)) for source in data.sources(name)]
+    store = read_store(sources, cache, [leave_out] if leave_out else [], if_quick=split == "train")
     warnings += store.source_warnings
     documents = store.documents
     if split_off:

@@ -50,6 +50,7 @@ def choose_split(source: Source, splits: Collection[str], stats: ReadStats, othe
         raise HchunkError(
             f"{source.path}: has no {wanted[0]} split (it has: {', '.join(splits)}). Name the files that you mean."
         )
-    if others := [split for split in SPLITS if split in splits and split not in (chosen, *source.splits)]:
+    others = [split for split in SPLITS if split in splits and split not in (chosen, *source.splits)]
+    if others and (chosen == "train" or "train" not in splits):  # Else the run's training source tells.
         stats.add("split", f"{chosen} split, and left out its {' and '.join(others)} files. To read those, {others_by}")
     return chosen

@@ -167,6 +167,7 @@ class RankedSetting(Result):
     # Results of earlier releases have neither of these.
     copies: int | None = None  # among the validation documents
     uniform_bits_per_byte: float | None = None  # the score of a uniform guess
+    edited: list[str] | None = None  # those of the models that have an accepted edit, if any has
 
 
 class Point(Result):

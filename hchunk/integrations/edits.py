@@ -23,14 +23,15 @@ def accept(model: PathLike) -> list[str]:
         model: A model folder, or one that was converted for transformers.
 
     Returns:
-        The names of the edited files. There are none for a model from before format 7, which has no checksums.
+        The names of the edited files.
 
     Raises:
-        HchunkError: The model does not load as it is now. Nothing is accepted then.
+        HchunkError: The model has no checksums, or does not load as it is now. Nothing is accepted then.
     """
     check_is_model(folder := Path(model).expanduser())
     config = read_plain_json(path := folder / CONFIG)
-    saved = recorded(folder, config)
+    if not (saved := recorded(folder, config)):
+        raise HchunkError(f"{path}: has no checksums, as before format 7, so the model loads with or without an edit.")
     edits = {name: found for name in saved if (found := checksum(folder, name, config)) != saved[name]}
     _record(path, config, edits)
     try:

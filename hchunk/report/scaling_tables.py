@@ -189,6 +189,8 @@ def ranking_table(ranking: list[RankedSetting], *, models: bool = True) -> TextT
         note += "\nA setting that won on the seeds that all have stays first, whatever its further seeds score."
     if several_texts:
         note += "\nSettings that held out different text are ranked apart. To compare them, give data.validation."
+    if edited := [model for row in ranking for model in row.edited or ()]:
+        note += f"\nThese were edited after training, and are ranked as they are now: {', '.join(edited)}."
     for copies in dict.fromkeys(row.copies for row in ranking if row.copies):
         note += f"\nCopies among the validation documents are resampled with their originals: {copies:,}."
     if failed := [

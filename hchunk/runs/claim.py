@@ -11,7 +11,7 @@ from hchunk.errors import HchunkError
 from hchunk.files import write_json, write_text
 from hchunk.model.checksums import CONFIG, WEIGHTS
 from hchunk.model.folder import is_model, read_model_config
-from hchunk.runs.damage import check_models, restore_tokenizers
+from hchunk.runs.damage import check_models, replaced_arms, restore_tokenizers
 from hchunk.runs.folder import (
     RESULTS,
     RUN_CONFIG,
@@ -63,7 +63,8 @@ def _begin(out: Path, plan: Plan) -> None:
         record_move(out, paths(wanted))
         if paths(stored) != paths(wanted):
             log.info("The corpus has moved, and its hash is the same. %s now looks for it at its new place.", out)
-    scored = list(results.arms) if (results := stored_results(out)) else []
+    results = None if replaced_arms(out) else stored_results(out)
+    scored = list(results.arms) if results else []
     if is_finished(out) and all(name in scored and is_model(out / name) for name in [*plan.arms, *scored]):
         return
     for warning in _about_lost_work(out, plan, scored):
@@ -79,7 +80,7 @@ def _begin(out: Path, plan: Plan) -> None:
 def _about_lost_work(out: Path, plan: Plan, scored: list[str]) -> Iterator[str]:
     """`scored` has the arms of the stored results."""
     if not scored and holds_run(out) and not (out / UNFINISHED).exists():
-        yield f"{out / RESULTS}: is missing or damaged, so the arms are scored again."
+        yield f"{out / RESULTS}: is missing, damaged or of other models, so the arms are scored again."
     for name in dict.fromkeys([*scored, *plan.arms]):
         if not has_work(out / name) and (name in scored or (out / name / WEIGHTS).exists()):
             fate = "it is trained again" if name in plan.arms else "the results are written without it"

@@ -1,6 +1,7 @@
 """What a run's folder has lost: what can be made again, what cannot, and what a comparison would be left without."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,17 @@ from hchunk.model.folder import (
     read_model_config,
     tokenizer_files,
 )
-from hchunk.runs.folder import REPORT, STUDY, SWEEP, UNFINISHED, arm_names, holds_run, models_of, stored_results
+from hchunk.runs.folder import (
+    REPORT,
+    RESULTS,
+    STUDY,
+    SWEEP,
+    UNFINISHED,
+    arm_names,
+    holds_run,
+    models_of,
+    stored_results,
+)
 from hchunk.runs.planning import Plan
 from hchunk.training.checkpoint import checkpoints
 from hchunk.training.metrics import FILE as METRICS
@@ -101,10 +112,24 @@ def lost_pages(run: Path) -> list[Path]:
     return [*([] if is_whole else [report]), *(card for card in cards if not card.exists())]
 
 
+def replaced_arms(run: Path) -> list[str]:
+    """The arms of a finished run whose models are not those that its results describe, by what training them took."""
+    if (run / UNFINISHED).exists() or not (results := stored_results(run)):
+        return []
+
+    def is_described(folder: Path) -> bool:
+        config, arm = read_model_config(folder), results.arms[folder.name]
+        spent = config.origin.model_dump() if config.origin else {}
+        keys = ("flops", "steps", "bytes_trained", "seconds")
+        return CONFIG in config.accepted or all(math.isclose(spent.get(key, -1), arm.get(key, -2)) for key in keys)
+
+    return [folder.name for folder in models_of(run) if not is_described(folder)]
+
+
 def needs_rebuilding(run: Path) -> bool:
     """Whether a finished run has lost a file that can be made again."""
     tokenizers = (path for folder in models_of(run) for path in _lost_tokenizers(folder))
-    return not stored_results(run) or bool(lost_pages(run)) or any(tokenizers)
+    return not stored_results(run) or bool(lost_pages(run)) or any(tokenizers) or bool(replaced_arms(run))
 
 
 def about_records(run: Path) -> Iterator[str]:
@@ -122,7 +147,7 @@ def about_records(run: Path) -> Iterator[str]:
 
 
 def about_missing_arms(run: Path, name: str) -> Iterator[str]:
-    """Warn that a run, which the user calls `name`, is scored without some arms. Raise if one has lost its config."""
+    """Warn that a run, which the user calls `name`, lacks some of its own models. Raise if one has lost its config."""
     missing = [arm for arm in arm_names(run) if not is_model(run / arm)]
     if lost := next((run / arm / CONFIG for arm in missing if _has_lost_config(run / arm)), None):
         raise HchunkError(f"{lost}: is missing. Restore it, or name the other arms' folders to score them alone.")
@@ -131,6 +156,8 @@ def about_missing_arms(run: Path, name: str) -> Iterator[str]:
         yield f"{name}: the run is unfinished, and only its finished arms are scored.{without}"
     elif missing:
         yield f"{name}: the verdict leaves out arms of the run whose models are missing: {', '.join(missing)}."
+    if replaced := replaced_arms(run):
+        yield f"{name}: these are not the models that its {RESULTS} describes: {', '.join(replaced)}."
 
 
 def about_missing_runs(folder: Path) -> Iterator[str]:

@@ -77,7 +77,8 @@ def stored_results(out: Path) -> RunResults | None:
         content = read_plain_json(out / RESULTS)
     except HchunkError:
         return None
-    if not ("format_version" in content and all(isinstance(content.get(key), dict) for key in ("arms", "corpus"))):
+    kinds = {"format_version": int, "arms": dict, "corpus": dict, "comparisons": list, "warnings": list, "split": str}
+    if not all(isinstance(content.get(key), kind) for key, kind in kinds.items()):
         return None
     return RunResults.parse(versioned(unversioned(content, out / RESULTS)))
 

@@ -132,7 +132,8 @@ def test_a_copy_of_an_edited_model_does_not_pass_for_the_trained_one(model, tmp_
 
 def test_an_older_folder_has_nothing_to_accept_and_gains_checksums_by_conversion(tmp_path):
     older = shutil.copytree(STORED / "format-6/bpe", tmp_path / "older")
-    assert hchunk.accept(older) == []
+    with pytest.raises(HchunkError, match="has no checksums"):
+        hchunk.accept(older)
     assert (older / "config.json").read_bytes() == (STORED / "format-6/bpe/config.json").read_bytes()
     shake(copy := hchunk.convert(older, out=tmp_path / "copy"))
     with pytest.raises(HchunkError, match="hchunk accept"):

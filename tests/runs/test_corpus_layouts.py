@@ -25,6 +25,7 @@ def test_a_run_on_a_folder_whose_name_is_not_utf8_is_scored_on_its_test_split(co
     assert (results.split, results.corpus.test.bytes) == ("test", len("".join(texts["test"])))
     assert results.corpus.train.bytes + results.corpus.validation.bytes == len("".join(texts["train"]))
     assert hchunk.train(out / "config.yaml", out=out) == hchunk.train(config, overrides, out=out) == results
+    assert not any("left out" in warning for warning in hchunk.evaluate(out, split="validation").warnings)
     assert hchunk.evaluate(out).arms["hnet"].bits_per_byte == pytest.approx(results.arms["hnet"].bits_per_byte)
 
 

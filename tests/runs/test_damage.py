@@ -4,9 +4,14 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.comparison.ranking import rank
+from hchunk.config.loading import read_config
+from hchunk.model.transfer import resolve_start
+from hchunk.report.scaling_tables import ranking_table
 from hchunk.sweeps import dispatch, job
 from tests.helpers import prose, write_jsonl
 from tests.integrations.conftest import hub  # noqa: F401
@@ -178,3 +183,24 @@ def test_a_sweep_follows_its_corpus_rebuilds_its_runs_and_misses_a_lost_one(tmp_
         hchunk.sweep(CONFIG, again, out=out)
     remove(runs[2])
     assert hchunk.evaluate(out).warnings[0].endswith(f"are left out: {runs[2].name}.")
+
+
+def test_models_and_results_that_do_not_belong_together_are_noticed(corpus, out):
+    expected = json.loads((out / "results.json").read_text())
+    other = expected | {"arms": {name: arm | {"steps": 1} for name, arm in expected["arms"].items()}}
+    for results in (other, {key: value for key, value in expected.items() if key != "comparisons"}):
+        (out / "results.json").write_text(json.dumps(results))
+        assert hchunk.train(CONFIG, keys(corpus), out=out).arms == expected["arms"]
+    for old, new in (("bpe", "x"), ("hnet", "bpe"), ("x", "hnet")):
+        (out / old).rename(out / new)
+    assert "not the models that its results.json describes: bpe, hnet" in hchunk.evaluate(out).warnings[0]
+
+
+def test_a_ranking_and_a_fine_tune_know_of_an_accepted_edit(corpus, out):
+    shake(out / "bpe")
+    hchunk.accept(out / "bpe")
+    ranking = rank({"bpe": out / "bpe", "hnet": out / "hnet"}, torch.device("cpu"))
+    assert [row.edited for row in ranking] == [["bpe"], None]
+    assert "edited after training" in ranking_table(ranking).note
+    configs = [read_config("finetune", [f"start_from={out / name}", *keys(corpus)]) for name in CONFIG["arms"]]
+    assert [resolve_start(config.arms["tuned"]).start_from.flops is None for config in configs] == [True, False]
