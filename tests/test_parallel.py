@@ -183,14 +183,14 @@ def test_workers_end_quietly_when_their_parent_is_killed():
 
 
 def save_when_stopped(lock, advance):
-    def save(*_):
+    # As in training, the handler itself logs nothing: it may have interrupted a message, whose lock is still held.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        run_apart(hang, advance)
+    finally:
         log.info("Nobody hears this.")
         with FileLock(lock, timeout=30):
             print("saved")
-        sys.exit()
-
-    signal.signal(signal.SIGTERM, save)
-    run_apart(hang, advance)
 
 
 def hang(advance):
