@@ -52,8 +52,8 @@ def utf8_path(path: Path) -> Iterator[str]:
         yield f"/dev/fd/{file.fileno()}"
 
 
-def write_text(path: Path, text: str, *, through_link: bool = True) -> None:
-    with replacing(path, through_link=through_link) as scratch:
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -63,6 +63,12 @@ def versioned(content: dict[str, Any], version: int = RESULTS_VERSION) -> dict[s
 
 def write_json(path: Path, content: dict[str, Any], version: int = FORMAT_VERSION) -> None:
     write_text(path, json.dumps(versioned(content, version), indent=2, allow_nan=False) + "\n")
+
+
+def rewrite_json(path: Path, content: dict[str, Any]) -> None:
+    """Write back what `read_plain_json` gave, with changes. It keeps its version, and a link's target is left alone."""
+    with replacing(path, through_link=False) as scratch:
+        scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def is_ours(path: Path) -> bool:

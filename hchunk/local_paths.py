@@ -29,13 +29,13 @@ _LAST_PART = re.compile(r"""[(\[{@]?[^\s"'`()\[\]{},;:@]*(?<!\.)""")
 CUT = "…/"
 
 
-def shortest_ends(paths: Iterable[Parts]) -> dict[Parts, Parts]:
-    """For each path, the fewest last parts that tell it from the others."""
+def shortest_ends(paths: Iterable[Parts], taken: Collection[Parts] = ()) -> dict[Parts, Parts]:
+    """For each path, the fewest last parts that tell it from the others, and from the ends that are `taken`."""
     lengths = dict.fromkeys(paths, 1)
     while True:
         ends = {path: path[-length:] for path, length in lengths.items()}
-        uses = Counter(ends.values())
-        if len(uses) == len(ends):
+        uses = Counter([*ends.values(), *taken])
+        if len(uses) == len(ends) + len(taken):
             return ends
         lengths = {path: length + (uses[ends[path]] > 1) for path, length in lengths.items()}
 

@@ -1,6 +1,5 @@
 """The models that the arguments of `hchunk eval` stand for, and their names."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from hchunk.evaluation.pools import find_pools
 from hchunk.integrations.hub import hub_models
 from hchunk.integrations.pretrained import is_pretrained
 from hchunk.loading import Model
+from hchunk.local_paths import shortest_ends
 from hchunk.model.folder import LanguageModel, ModelConfig, arms_in, is_model, read_model_config
 from hchunk.model.origin import Origin
 from hchunk.runs.damage import about_missing_arms, about_missing_runs
@@ -104,10 +104,5 @@ def _free(name: str, taken: Collection[str]) -> str:
 
 def _names(folders: list[Path], taken: Collection[str]) -> dict[Path, str]:
     """Name each folder by the shortest end of its path that tells it from the others, and from the names `taken`."""
-    parts = dict.fromkeys((folder.resolve() for folder in folders), 1)
-    while True:
-        names = {path: Path(*path.parts[-length:]).as_posix() for path, length in parts.items()}
-        uses = Counter([*names.values(), *taken])
-        if len(uses) == len(names) + len(taken):
-            return names
-        parts = {path: length + (uses[names[path]] > 1) for path, length in parts.items()}
+    ends = shortest_ends((folder.resolve().parts for folder in folders), [tuple(name.split("/")) for name in taken])
+    return {Path(*parts): Path(*end).as_posix() for parts, end in ends.items()}

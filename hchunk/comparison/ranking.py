@@ -16,7 +16,7 @@ from hchunk.evaluation.results import RankedSetting
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.uniform import best_guess, byte_guess
 from hchunk.model.checksums import TOKENIZER
-from hchunk.model.folder import check_files, load_model, read_model_config, read_origin
+from hchunk.model.folder import is_edited, load_model, read_model_config, read_origin
 from hchunk.runs.stored_text import held_out, text_key
 from hchunk.tokenizers import load_tokenizer
 
@@ -77,9 +77,6 @@ class _Ranker:
         reads_tokens = self.configs[model].arm.tokenizer
         return load_tokenizer(self.folders[model] / TOKENIZER).vocab_size if reads_tokens else None
 
-    def is_edited(self, model: str) -> bool:
-        return bool(self.configs[model].accepted and check_files(self.folders[model]))
-
     def ranked(self, pools: dict[str, Pool], among: Collection[Pool]) -> Iterator[RankedSetting]:
         """Rank `pools`, which share a text. A row's `setting` tells it from all the pools `among`."""
         windows = {name: self.windows(pool) for name, pool in pools.items()}
@@ -112,5 +109,5 @@ class _Ranker:
                 text=best.hash[:HASH_DIGITS],
                 copies=copies,
                 uniform_bits_per_byte=best_guess(over_bytes, self.vocabulary(pool.first), rate).bits_per_byte,
-                edited=list(filter(self.is_edited, pool.members)) or None,
+                edited=[model for model in pool.members if is_edited(self.folders[model], self.configs[model])] or None,
             )

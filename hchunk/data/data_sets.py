@@ -41,9 +41,7 @@ def files_by_card(listing: Listing, name: hub.HubName | None) -> list[File]:
     if not name and (outside := [file for file in files if file.is_remote or file.relative.startswith("../")]):
         raise HchunkError(f"{source.path}: its card names {outside[0].path}, which lies outside the folder.")
     folders.note_missing_shards(files, stats)
-    about = set(filter(folders.is_about_data, files)) if source.detect else set()
-    stats.add_each("about", (file.path for file in files if file in about))
-    return [file for file in files if file not in about]
+    return folders.without(set(filter(folders.is_about_data, files)), files, stats) if source.detect else files
 
 
 def _own_split(splits: list[str], listing: Listing) -> str:

@@ -7,10 +7,11 @@ from operator import length_hint
 
 from hchunk.config.data import BUILT_IN, Reading, Source
 from hchunk.data.exclusion import glob_warnings
+from hchunk.data.formats import AS_IT_IS
 from hchunk.data.formats.base import Part
 from hchunk.data.formats.base import to_bytes as to_bytes
 from hchunk.data.listing import Listing
-from hchunk.data.reading import AS_IT_IS, Span, read_span
+from hchunk.data.reading import Span, read_span
 from hchunk.data.sources import list_sources
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError

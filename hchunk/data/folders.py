@@ -62,14 +62,18 @@ def by_split(files: list[File], *, may_be_code: bool) -> dict[str, list[File]]:
     It has if it has a training split and another, and they are most of it, or if held-out splits are all of it.
     """
     splits: dict[str, list[File]] = {}
-    files = [file for file in files if split_of(file.relative) or not is_about_data(file)]
+    unnamed = []
     for file in files:
         if split := split_of(file.relative):
             splits.setdefault(split, []).append(file)
+        elif not is_about_data(file):
+            unnamed.append(file)
+    if len(splits) < 2:
+        return {}
+    if not unnamed:
+        return splits
     named = [file for own in splits.values() for file in own]
-    if len(splits) < 2 or len(named) == len(files):
-        return splits if len(splits) > 1 else {}
-    are_most = 2 * len(named) > len(files) if may_be_code else _are_most(named, files)
+    are_most = len(named) > len(unnamed) if may_be_code else _are_most(named, named + unnamed)
     return splits if "train" in splits and are_most else {}
 
 
@@ -94,6 +98,11 @@ def without_side_files(files: list[File], stats: ReadStats, *, is_data_set: bool
     data = [file for file in files if file not in about and file not in sides]
     if about and _are_most(data if is_data_set else list(filter(_is_shard, data)), [*data, *about]):
         sides |= about
+    return without(sides, files, stats)
+
+
+def without(sides: set[File], files: list[File], stats: ReadStats) -> list[File]:
+    """Leave out files that are about the data, and name them in a warning."""
     stats.add_each("about", (file.path for file in files if file in sides))
     return [file for file in files if file not in sides]
 

@@ -105,7 +105,8 @@ def _statuses(paths: list[Path]) -> Iterator[tuple[int, float]]:
     for path in paths:
         with suppress(FileNotFoundError):  # A builder's scratch comes and goes.
             for inside in (path, *path.rglob("*")):
-                yield inside.lstat().st_size * inside.is_file(), inside.lstat().st_mtime
+                status = inside.lstat()
+                yield status.st_size * inside.is_file(), status.st_mtime
 
 
 def _remove(root: Path, name: str, paths: list[Path]) -> bool:

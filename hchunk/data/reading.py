@@ -13,14 +13,13 @@ from hchunk.config.data import Source
 from hchunk.data import archives, streams
 from hchunk.data.cache import check_texts, holds_texts
 from hchunk.data.file import File
-from hchunk.data.formats import FORMATS, detection, format_of
+from hchunk.data.formats import AS_IT_IS, FORMATS, detection, format_of
 from hchunk.data.formats.base import Input, Part
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
 from hchunk.parallel import Advance
 
 MAX_NESTING = 6  # of compressions and archives
-AS_IT_IS = "take its exact bytes with data.format=text or --data-format text"
 
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(.*\n)*?oid sha256:")
 
@@ -88,7 +87,7 @@ def _parts(given: Input, depth: int, stack: ExitStack) -> Iterator[Part]:
     if kind == "text" and looks_inside and (binary := detection.binary_kind(head)):
         given.stats.add_each("binary", [f"{given.name} ({binary})"])
         return iter(())
-    if not (FORMATS[kind].binary or (source.detect and detection.resembled_format(head) in ("parquet", "arrow"))):
+    if not (FORMATS[kind].binary or (source.detect and detection.is_columnar(head))):
         given = _in_utf8(given, kind)
     found = _by_content(given) if kind == "text" else kind
     if source.format == "auto" and not (found == "text" and given.file.card.sample_by != "document"):

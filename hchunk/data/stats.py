@@ -67,13 +67,15 @@ class ReadStats:
     def add_each(self, kind: str, names: Iterable[str]) -> None:
         """Count files, of which the warning names up to MAX_NAMED."""
         if names := list(names):
-            self.counts[kind] = self[kind] + len(names)
-            self.examples[kind] = [*self.examples.get(kind, ()), *names][:MAX_NAMED]
+            self._extend(kind, len(names), names)
 
     def merge(self, other: "ReadStats") -> None:
         for kind, count in other.counts.items():
-            self.counts[kind] = self[kind] + count
-            self.examples[kind] = [*self.examples.get(kind, ()), *other.examples[kind]][:MAX_NAMED]
+            self._extend(kind, count, other.examples[kind])
+
+    def _extend(self, kind: str, count: int, examples: list[str]) -> None:
+        self.counts[kind] = self[kind] + count
+        self.examples[kind] = [*self.examples.get(kind, ()), *examples][:MAX_NAMED]
 
     def listed(self, kind: str) -> str:
         names = self.examples[kind]

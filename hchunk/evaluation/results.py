@@ -164,7 +164,7 @@ class RankedSetting(Result):
     seeds: list[int]
     models: list[str]
     text: str  # the start of the validation text's hash
-    # Results of earlier releases have neither of these.
+    # Results of earlier releases have none of these.
     copies: int | None = None  # among the validation documents
     uniform_bits_per_byte: float | None = None  # the score of a uniform guess
     edited: list[str] | None = None  # those of the models that have an accepted edit, if any has

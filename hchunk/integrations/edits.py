@@ -1,12 +1,11 @@
 """`hchunk.accept`: lets a model load after an edit that was meant, in our folders and in those for transformers."""
 
-import json
 from pathlib import Path
 
 import torch
 
 from hchunk.errors import HchunkError
-from hchunk.files import PathLike, read_plain_json, write_text
+from hchunk.files import PathLike, read_plain_json, rewrite_json
 from hchunk.integrations.transformers_folder import is_for_transformers, load_from_transformers
 from hchunk.model.checksums import CONFIG, checksum, recorded
 from hchunk.model.folder import check_is_model, load_model
@@ -47,4 +46,4 @@ def accept(model: PathLike) -> list[str]:
 
 def _record(path: Path, config: dict[str, object], edits: dict[str, str]) -> None:
     if config.get("accepted", {}) != edits:
-        write_text(path, json.dumps(config | {"accepted": edits}, indent=2) + "\n", through_link=False)
+        rewrite_json(path, config | {"accepted": edits})

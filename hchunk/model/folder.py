@@ -234,6 +234,11 @@ def check_files(folder: Path) -> tuple[str, ...]:
     return check(folder, read_plain_json(folder / CONFIG))
 
 
+def is_edited(folder: Path, config: ModelConfig) -> bool:
+    """Whether an accepted edit is still in place. The weights are read only if one was ever accepted."""
+    return bool(config.accepted and check_files(folder))
+
+
 def load_model(folder: Path, device: torch.device) -> LanguageModel:
     config = read_buildable_config(folder)
     edited = check_files(folder)

@@ -14,7 +14,7 @@ from hchunk.errors import HchunkError
 from hchunk.model.blocks.base import Shape
 from hchunk.model.chunkers.control import Controller
 from hchunk.model.embedding import Embedding
-from hchunk.model.folder import LanguageModel, check_files, load_model, read_buildable_config
+from hchunk.model.folder import LanguageModel, is_edited, load_model, read_buildable_config
 from hchunk.model.parts import plugins_of
 from hchunk.model.stage import build_stage
 from hchunk.tokenizers import Ids, Tokenizer
@@ -50,7 +50,7 @@ def resolve_start(arm: ArmConfig) -> ArmConfig:
     if unfit := [key for key in old | new if old.get(key) != new.get(key)]:
         raise HchunkError(f"the weight {unfit[0]} of {folder} does not fit the arm. Give it the same options.")
     before = earlier.arm.start_from.flops if earlier.arm.start_from else 0
-    origin = None if earlier.accepted and check_files(folder) else earlier.origin  # An edit has an unknown cost.
+    origin = None if is_edited(folder, earlier) else earlier.origin  # An edit has an unknown cost.
     flops = origin.flops + before if origin and before is not None else None
     start = arm.start_from.model_copy(update={"model": str(folder), "flops": flops})
     return arm.model_copy(update={"start_from": start})

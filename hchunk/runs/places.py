@@ -1,6 +1,5 @@
 """Lets a corpus move. A run knows its text by its hash, and its paths only say where that was last seen."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import yaml
 from hchunk.config.base import listed
 from hchunk.config.data import SPLITS
 from hchunk.config.loading import dump_yaml
-from hchunk.files import read_plain_json, write_text
+from hchunk.files import read_plain_json, rewrite_json, write_text
 from hchunk.model.checksums import CONFIG
 from hchunk.runs.folder import RUN_CONFIG, UNFINISHED, models_of
 
@@ -46,15 +45,10 @@ def record_move(run: Path, new: list[str]) -> None:
 
     for path in (folder / CONFIG for folder in models_of(run)):
         if (origin := (content := read_plain_json(path))["origin"]) and has_moved(origin):
-            _write_json(path, content | {"origin": with_paths(origin, new)})
+            rewrite_json(path, content | {"origin": with_paths(origin, new)})
     # The run's own record comes last, so that a move that was interrupted is found again.
     if (path := run / UNFINISHED).exists():
         if has_moved(content := read_plain_json(path)):
-            _write_json(path, with_paths(content, new))
+            rewrite_json(path, with_paths(content, new))
     elif has_moved(content := yaml.safe_load((path := run / RUN_CONFIG).read_bytes())):
         write_text(path, dump_yaml(with_paths(content, new)))
-
-
-def _write_json(path: Path, content: Tree) -> None:
-    """The file keeps its format's version."""
-    write_text(path, json.dumps(content, indent=2) + "\n", through_link=False)

@@ -10,7 +10,7 @@ import torch
 from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
-from hchunk.boundaries.segmentation import segment
+from hchunk.boundaries.segmentation import Segmented, segment
 from hchunk.data.corpus import CorpusSizes, held_out_sources
 from hchunk.evaluation.result_files import RunResults, TrainedArm
 from hchunk.evaluation.results import ArmScore
@@ -45,9 +45,11 @@ def write_results(plan: Plan, out: Path, device: torch.device, setup: Setup) -> 
     folders = {name: out / name for name in plan.arms}
     scored = score_models(folders, corpus.held_out, device)
     verdicts = compare(scored, held_out_sources(data))
-    arms, curve = {}, next(iter(plan.arms.values())).curve
+    arms, samples, curve = {}, {}, _curve(plan)
     for name, folder in folders.items():
-        arms[name] = _trained_arm(verdicts.arms[name], load_model(folder, device), scored.origins[name], curve)
+        model = load_model(folder, device)
+        samples[name] = _sample(model, curve)
+        arms[name] = _trained_arm(verdicts.arms[name], model, scored.origins[name], samples[name], curve)
     results = RunResults(
         **verdicts.replace(arms=arms, warnings=list(dict.fromkeys(plan.warnings + verdicts.warnings))),
         split="test" if corpus.test else "validation",
@@ -58,7 +60,7 @@ def write_results(plan: Plan, out: Path, device: torch.device, setup: Setup) -> 
         | {name: version(name) for name in LIBRARIES},
         hardware=describe(device) | setup.model_dump(),
     )
-    _write_report(plan, out, device, results)
+    _write_report(out, results, samples, curve, device)
     write_cards(out, results)
     write_json(out / RESULTS, results, RESULTS_VERSION)  # Last, since it marks the run as finished.
     return results
@@ -70,7 +72,9 @@ def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
     assert results, "a claim marks a run with no results as unfinished"
     lost = lost_pages(out)
     if out / REPORT in lost:
-        _write_report(plan, out, device, results)
+        curve = _curve(plan)
+        samples = {name: _sample(load_model(out / name, device), curve) for name in results.arms}
+        _write_report(out, results, samples, curve, device)
     if set(lost) - {out / REPORT}:
         write_cards(out, results)
     for path in lost:
@@ -78,15 +82,26 @@ def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
     return results
 
 
-def _write_report(plan: Plan, out: Path, device: torch.device, results: RunResults) -> None:
-    curve, metrics, samples, gaps = next(iter(plan.arms.values())).curve, {}, {}, []
+def _curve(plan: Plan) -> list[bytes]:
+    """The validation windows that every arm's curve is measured on."""
+    return next(iter(plan.arms.values())).curve
+
+
+def _sample(model: LanguageModel, curve: list[bytes]) -> Segmented:
+    (sample,) = segment(model, [excerpt_of(curve)])
+    return sample
+
+
+def _write_report(
+    out: Path, results: RunResults, samples: dict[str, Segmented], curve: list[bytes], device: torch.device
+) -> None:
+    metrics, gaps = {}, []
     for name, arm in results.arms.items():
-        model, rows = load_model(out / name, device), read_metrics(out / name)
-        (samples[name],) = segment(model, [excerpt_of(curve)])
+        rows = read_metrics(out / name)
         if gap := about_gaps(rows, arm.steps):
             gaps.append(f"{name}/{METRICS}: {gap}")
         if not (rows and rows[-1]["step"] == arm.steps and "validation_bits_per_byte" in rows[-1]):
-            rows.append(_last_point(arm, tally(model, curve)))
+            rows.append(_last_point(arm, tally(load_model(out / name, device), curve)))
         metrics[name] = rows
     shown = results.replace(warnings=results.warnings + gaps)
     write_text(out / REPORT, report_page(out.resolve().name, shown, metrics, samples, sum(map(len, curve))))
@@ -98,8 +113,10 @@ def _last_point(arm: TrainedArm, on_curve: Tally) -> dict[str, float]:
     return spent | {"validation_bits_per_byte": on_curve.bits_per_byte, "bytes_per_unit": on_curve.bytes_per_unit}
 
 
-def _trained_arm(score: ArmScore, model: LanguageModel, origin: Origin, windows: list[bytes]) -> TrainedArm:
-    chunker, (sample,) = model.arm.chunker, segment(model, [excerpt_of(windows)])
+def _trained_arm(
+    score: ArmScore, model: LanguageModel, origin: Origin, sample: Segmented, windows: list[bytes]
+) -> TrainedArm:
+    chunker = model.arm.chunker
     return TrainedArm(
         **score | model.sizes(),
         **origin.model_dump(include={"flops", "steps", "bytes_trained", "epochs", "seconds"}),

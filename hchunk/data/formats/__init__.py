@@ -41,6 +41,7 @@ FORMATS = {
 _FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".fa", ".fasta", ".fna")
 # Scoring these as text would give a plausible number for the wrong bytes.
 CONTAINERS = re.compile(r"\.(zip|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)")
+AS_IT_IS = "take its exact bytes with data.format=text or --data-format text"
 
 
 def suffix_format(file: File) -> str:
@@ -56,6 +57,6 @@ def format_of(file: File, source: Source) -> str:
     if CONTAINERS.fullmatch(suffix):
         raise HchunkError(
             f"{file.path}: hchunk does not read {suffix} files. Unpack or convert it, leave it out with data.exclude, "
-            "or take its exact bytes with data.format=text or --data-format text."
+            f"or {AS_IT_IS}."
         )
     return suffix_format(file) if source.detect or suffix in _FIRST_SUFFIXES else "text"

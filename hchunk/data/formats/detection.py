@@ -40,6 +40,7 @@ _FORMATS = {
 }
 _RECORDS = re.compile(_START + rb'(?P<array>\[\s*)?(?P<record>\{\s*"[^"\n]*"\s*:)')
 _KEY = re.compile(rb'"([^"\\]*)"\s*:')
+_COLUMNAR = ("parquet", "arrow")
 _PROSE = (".txt", ".md", ".rst")
 
 
@@ -61,6 +62,10 @@ def is_noise(head: bytes) -> bool:
     return len(head) - len(head.translate(None, _CONTROLS)) > MAX_CONTROLS * len(head) + 1
 
 
+def is_columnar(head: bytes) -> bool:
+    return any(_FORMATS[kind].match(head) for kind in _COLUMNAR)
+
+
 def resembled_format(head: bytes) -> str | None:
     if _first_fields(head):
         return "json"
@@ -70,7 +75,7 @@ def resembled_format(head: bytes) -> str | None:
 def is_meant(kind: str, head: bytes, file: File, source: Source) -> bool:
     """Whether to read a file in the format that it resembles. A .txt is text, and so is the JSON in a repository."""
     suffix, compression = suffixes(file)
-    if kind in ("parquet", "arrow") or (kind == "json" and source.field != "text"):
+    if kind in _COLUMNAR or (kind == "json" and source.field != "text"):
         return True
     if suffix in _PROSE or kind != "json":
         return suffix not in _PROSE

@@ -27,7 +27,9 @@ def read_fastq(given: Input) -> Iterator[Part]:
 
 def _sequences(given: Input, records: Iterator[Block]) -> Iterator[Part]:
     def checked(block: Block) -> Block:
-        given.stats.add("not letters", f'{given.name}, record "{block[1]}"', len(block[2].translate(None, _SEQUENCE)))
+        _, name, letters = block
+        if others := letters.translate(None, _SEQUENCE):
+            given.stats.add("not letters", f'{given.name}, record "{name}"', len(others))
         return block
 
     options = given.source.fasta
