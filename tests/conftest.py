@@ -76,7 +76,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU of compute capability 8.0 or later")
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def quick_collections():
     """Training collects garbage after each arm, and walking all that is imported would take a fifth of the time."""
     gc.collect()

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -55,14 +56,17 @@ def test_debugging_shows_our_traceback_before_the_message(monkeypatch):
     assert done.stderr.splitlines()[-1].startswith("Error: quikstart: no such")
 
 
-def test_the_scripts_print_results_to_stdout_and_progress_to_stderr(config, tmp_path):
-    done = python("train.py", config, "flops=1e9", "--out", tmp_path / "run")
+def test_the_scripts_print_results_to_stdout_and_progress_to_stderr(config, tmp_path, monkeypatch, capsys):
+    done = python("train.py", config, "flops=3e8", "--out", tmp_path / "run")
     assert all(
         text in done.stdout for text in ("bits per byte", "95% interval", "Warning: bpe: only", "¦", "report.html")
     )
     assert "training hnet" in done.stderr
     assert "training hnet" not in done.stdout
-    scored = json.loads(python("eval.py", tmp_path / "run", "--json", "--device", "cpu").stdout)
+    monkeypatch.setattr(sys, "argv", ["eval.py", str(tmp_path / "run"), "--json", "--device", "cpu"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(ROOT / "eval.py"), run_name="__main__")
+    scored = json.loads(capsys.readouterr().out)
     assert scored["comparisons"] == json.loads((tmp_path / "run/results.json").read_text())["comparisons"]
 
 

@@ -39,7 +39,7 @@ def test_the_default_target_is_the_bpes_bytes_per_token(run, config):
 def test_every_preset_can_be_planned_and_its_arms_match(preset, config):
     tokens = ["bpe", "unigram"] if preset == "quickstart" else ["bpe"]
     text = [f"data.train={config.parent / 'corpus.jsonl'}"] if preset.startswith("large") else []
-    arms = plan(preset, [*text, *(f"arms.{name}.tokenizer.max_bytes=1e6" for name in tokens)])["arms"]
+    arms = plan(preset, [*text, *(f"arms.{name}.tokenizer.max_bytes=4e5" for name in tokens)])["arms"]
     assert list(arms) == ["bpe", "hnet", *tokens[1:]]
     assert all(arm["steps"] > 100 for arm in arms.values())
 
@@ -55,7 +55,7 @@ def test_a_presets_arms_have_the_same_parameters(preset):
 
 
 def test_the_quickstart_gives_no_warning_on_its_own_corpus():
-    assert plan("quickstart", [f"arms.{name}.tokenizer.max_bytes=1e6" for name in ("bpe", "unigram")]).warnings == []
+    assert plan("quickstart", [f"arms.{name}.tokenizer.max_bytes=4e5" for name in ("bpe", "unigram")]).warnings == []
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(confi
 
 @pytest.mark.parametrize("flops", [1e10, 3e14, 1e16])
 def test_tables_of_any_size_are_selected_on_the_same_text(flops):
-    keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=1e6", "arms.unigram=null"]
+    keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=4e5", "arms.unigram=null"]
     tokens, hnet = make_plan(read_config("quickstart", keys)).arms.values()
     assert tokens.selection_bytes == hnet.selection_bytes > 0
 

@@ -47,7 +47,8 @@ def test_both_arms_learn_and_neither_beats_the_sources_entropy(run):
         assert entropy < arm["bits_per_byte"] < 1.6 * entropy
 
 
-@pytest.mark.parametrize("target", [pytest.param(2, marks=pytest.mark.slow), 5])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [2, 5])
 def test_a_firm_ratio_loss_holds_the_rate_that_is_asked_for(config, tmp_path, target):
     chunker = f"arms.hnet.chunker={{bytes_per_chunk: {target}, ratio_weight: 4}}"
     overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", chunker, "flops=1.5e10"]

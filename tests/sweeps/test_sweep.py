@@ -210,6 +210,7 @@ def test_someone_elses_sweep_json_makes_no_sweep(config, tmp_path):
     assert theirs.read_text() == '{"method": "grid"}'
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config, tmp_path, no_figures):
     grid, out = ["flops=3e9", "curve.points=1", "data.max_bytes=10000", "arms.hnet=null"], tmp_path / "out"
     reading, writing = os.pipe()
