@@ -71,16 +71,17 @@ class Linear(nn.Linear):
     optimizer_group: OptimizerGroup = "hidden"
 
     def __init__(self, inputs: int, outputs: int, *, zero: bool = False, bias: bool = False) -> None:
-        self.bound = 0 if zero else (3 / inputs) ** 0.5
         super().__init__(inputs, outputs, bias=bias)
+        if not self.weight.is_meta:
+            bound = 0 if zero else (3 / inputs) ** 0.5
+            nn.init.uniform_(self.weight, -bound, bound)
+            if bias:
+                nn.init.zeros_(self.bias)
 
     def reset_parameters(self) -> None:
-        if self.weight.is_meta:  # Planning and loading build such models, and torch is slow to fill them with nothing.
-            return
-        super().reset_parameters()  # Its draws are overwritten, but they decide which weights a seed gives.
-        nn.init.uniform_(self.weight, -self.bound, self.bound)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        """Planning and loading build models on the meta device, and torch is slow to fill those with nothing."""
+        if not self.weight.is_meta:
+            super().reset_parameters()
 
     def flops(self, lengths: Ids) -> int:
         return 2 * self.weight.numel() * int(lengths.sum())
