@@ -190,12 +190,13 @@ class Trainer:
         self.passes.largest = ()
 
     def _micro_batches(self, windows: Sequence[Encoded]) -> list[list[Ids]]:
-        """Of all processes. Each has as many, of about equal bytes, and some may be empty."""
+        """Of all processes. Each has as many, of about equal bytes. One is empty only to make up that number."""
         sizes = np.array([window.size for window in windows])
         count = self.world.size * math.ceil(sizes.sum() / (self.world.size * self.micro_batch_bytes))
         owners = ((sizes.cumsum() - sizes / 2) * count / sizes.sum()).astype(int)
-        edges = owners.searchsorted(range(count + 1)).tolist()
-        return [[window.ids for window in windows[start:end]] for start, end in pairwise(edges)]
+        edges = np.unique(owners.searchsorted(range(count + 1))).tolist()
+        batches = [[window.ids for window in windows[start:end]] for start, end in pairwise(edges)]
+        return batches + [[]] * (-len(batches) % self.world.size)
 
     @property
     def micro_batch_bytes(self) -> int:

@@ -1,9 +1,13 @@
 """The comparison with the reference: rounding passes it, and a fault does not."""
 
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 
 from hchunk.config.loading import read_config
+from hchunk.data.encoding import Encoded
 from hchunk.kernels.backend import references_asked
 from hchunk.model import stage
 from hchunk.model.blocks import attention, convolution
@@ -34,6 +38,17 @@ def finding(plan, path="kernels", precision="float32"):
 def spoil(monkeypatch, module, name, fault):
     right = getattr(module, name)
     monkeypatch.setattr(module, name, lambda *a, **k: right(*a, **k) if references_asked() else fault(right(*a, **k)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_right_path_passes_whatever_the_lengths_of_the_windows(plan, seed):
+    """A short window beside full ones can leave one of the reference's micro-batches with nothing."""
+    setup, rng = Setup(device_type="cpu", path="kernels", precision="float32"), random.Random(seed)
+    probe = Probe.of(plan.arms["hnet"], World(torch.device("cpu")), setup)
+    sizes = [rng.choice([1, rng.randint(2, 20), 64, 64]) for _ in probe.windows]
+    windows = [Encoded(len(ids := window.ids[:size]), ids) for window, size in zip(probe.windows, sizes, strict=True)]
+    found = replace(probe, windows=windows).compare(lambda share: None)
+    assert (found.fault, found.errors["boundaries"] < 1e-5) == (None, True)
 
 
 def test_bfloat16_stays_well_inside_its_tolerances_though_it_tips_boundaries(plan):
