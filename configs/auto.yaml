@@ -4,6 +4,7 @@ data:
   train: builtin:python
 flops: 1e12
 recipe: lean-lookup
+rival: true
 curve: {max_bytes: 65536}
 training: {embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:

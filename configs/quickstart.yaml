@@ -5,6 +5,7 @@ data:
 flops: 8e11
 context: 512
 recipe: lean-lookup
+rival: true
 curve: {max_bytes: 65536}
 training: {batch_size: 8, adamw_lr: 0.015, embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:

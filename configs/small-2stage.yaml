@@ -5,6 +5,7 @@ data:
 flops: 1e16
 context: 4096
 recipe: lookup
+rival: true
 arms:
   bpe:
     tokenizer: {kind: bpe, vocab_size: 8192}

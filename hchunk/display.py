@@ -12,7 +12,7 @@ Rows = list[list[str]]  # The first is the header. A table with no rows is left 
 View = Iterable[str | Rows]  # lines and tables
 
 WARNING = "Warning: "
-TEXT_COLUMNS = ("setting", "stacks")
+TEXT_COLUMNS = ("setting", "stacks", "arm", "reads", "verdict")
 MAX_SHOWN_BYTES = 4000  # of a marked text
 
 # A notebook's theme may be dark, so colours are translucent, and text keeps its own.

@@ -11,7 +11,7 @@ from typing import Any
 from hchunk.errors import HchunkError
 
 # Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 # Of results and `--json`, which have only ever gained keys.
 RESULTS_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20

@@ -262,7 +262,7 @@ def export_boundaries(
     separator: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | None = None,
-    fasta_upper: bool = False,
+    fasta_upper: bool = True,
     fasta_split_at_n: int | None = None,
 ) -> None:
     """Write where a model starts its chunks or tokens in each document.
@@ -306,7 +306,7 @@ def compare_boundaries(
     separator: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | None = None,
-    fasta_upper: bool = False,
+    fasta_upper: bool = True,
     fasta_split_at_n: int | None = None,
 ) -> BoundaryComparison:
     """Score a model's boundaries against others, and count its chunks.

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -63,9 +64,14 @@ class Recorder:
 
     @classmethod
     def resuming(cls, folder: Path, excerpt: Document, saved_steps: int) -> "Recorder":
-        """Open the history, and drop its points after `saved_steps`, since training repeats those steps."""
-        path, header = folder / FILE, json.dumps(Header(text=decoded(excerpt.text)))
-        lines = path.read_bytes().splitlines() if path.exists() else []
+        """Open the history, and drop its points after `saved_steps`, since training repeats those steps.
+
+        A history that has begun keeps its own excerpt.
+        """
+        lines = path.read_bytes().splitlines() if (path := folder / FILE).exists() else []
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            excerpt = Document("", encoded(str(json.loads(lines[0])["text"]))) if saved_steps else excerpt
+        header = json.dumps(Header(text=decoded(excerpt.text)))
         points = _complete_points(lines[1:]) if lines[:1] == [header.encode()] else ()
         saved = [point.model_dump_json() for point in points if point.step <= saved_steps]
         write_text(path, "\n".join([header, *saved, ""]))

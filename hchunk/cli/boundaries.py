@@ -59,7 +59,7 @@ def boundaries(
     separator: Separator = None,
     exclude: Exclude = None,
     max_bytes: MaxBytes = None,
-    fasta_upper: FastaUpper = False,
+    fasta_upper: FastaUpper = True,
     fasta_split_at_n: FastaSplit = None,
     device: Device = "auto",
     precision: Precision = "float32",

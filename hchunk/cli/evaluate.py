@@ -9,13 +9,13 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import (
-    DataFormat,
+    DATA_FORMAT,
+    FASTA_UPPER,
+    FIELD,
     Device,
     Encoding,
     Exclude,
     FastaSplit,
-    FastaUpper,
-    Field,
     Json,
     MaxBytes,
     Plugins,
@@ -60,19 +60,22 @@ def evaluate(
         list[str] | None, Option(help="The text to count frequent words in; repeatable. Else the training text.")
     ] = None,
     as_json: Json = False,
-    field: Field = "text",
-    data_format: DataFormat = "auto",
+    field: Annotated[str | None, FIELD] = None,
+    data_format: Annotated[str | None, DATA_FORMAT] = None,
     encoding: Encoding = None,
     separator: Separator = None,
     exclude: Exclude = None,
     max_bytes: MaxBytes = None,
-    fasta_upper: FastaUpper = False,
+    fasta_upper: Annotated[bool | None, FASTA_UPPER] = None,
     fasta_split_at_n: FastaSplit = None,
     device: Device = "auto",
     precision: Precision = "float32",
     plugin: Plugins = None,
 ) -> None:
-    """Score trained models on the same text, in bits per byte. Arms that differ only in seed are pooled."""
+    """Score trained models on the same text, in bits per byte. Arms that differ only in seed are pooled.
+
+    --data is read with the runs' own field, format, encoding, separator, group and FASTA settings, unless given.
+    """
     with terminal.session(plugin):
         results = hchunk.evaluate(
             models,
@@ -95,5 +98,6 @@ def evaluate(
             precision=precision,
         )
     terminal.show_result(results, as_json=as_json)
-    if report and results.scaling and not as_json:
-        terminal.show([f"\nReport: {report / 'index.html'}"])
+    if not as_json:
+        page = f"Report: {report / 'index.html'}. " if report and results.scaling else ""
+        terminal.show([f"{page}Add --json for every figure and every pair of arms."])

@@ -22,18 +22,20 @@ Plugins = Annotated[
     Option(metavar="FILE", help="A Python file that registers chunkers, blocks or losses; repeatable."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
-Field = Annotated[str, Option(help="The field or column that holds a record's text.")]
-DataFormat = Annotated[
-    str,
-    Option(help="The files' format: auto, text, lines, jsonl, json, csv, tsv, parquet, arrow, wet, fasta or fastq."),
-]
+FIELD = Option(help="The field or column that holds a record's text.")
+DATA_FORMAT = Option(
+    help="The files' format: auto, text, lines, jsonl, json, csv, tsv, parquet, arrow, wet, fasta or fastq."
+)
+FASTA_UPPER = Option("--fasta-upper/--no-fasta-upper", help="Put FASTA sequences in upper case, or keep their case.")
+Field = Annotated[str, FIELD]
+DataFormat = Annotated[str, DATA_FORMAT]
 Separator = Annotated[
     str | None, Option(metavar="LINE", help="The line between a text file's documents, such as '<|endoftext|>'.")
 ]
 Encoding = Annotated[str | None, Option(help="Convert the files from this encoding, such as utf-16, to UTF-8.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out; repeatable.")]
 MaxBytes = Annotated[int | None, Option(help="Read at most this much text from each source.")]
-FastaUpper = Annotated[bool, Option("--fasta-upper", help="Put FASTA sequences in upper case.")]
+FastaUpper = Annotated[bool, FASTA_UPPER]
 FastaSplit = Annotated[
     int | None, Option(metavar="COUNT", help="Split FASTA sequences at runs of this many Ns or more.")
 ]

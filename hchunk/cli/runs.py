@@ -1,6 +1,5 @@
 """The commands that plan, prepare and train a run."""
 
-import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,6 @@ from typer import Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import Config, Json, Overrides, Plugins
-from hchunk.text import printable
 
 app = typer.Typer()
 
@@ -28,9 +26,7 @@ def train(
     if not results:  # Of several processes, only the first has them.
         return
     terminal.show_result(results)
-    for name, arm in results.arms.items():
-        print(f"\nHeld-out text, as {name} cuts it:\n{textwrap.indent(arm.sample, '    ')}")
-    print(f"\nReport: {printable(str(out / 'report.html'))}")
+    terminal.show([f"Curves, boundaries and details: {out / 'report.html'}"])
 
 
 @app.command()

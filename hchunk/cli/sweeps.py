@@ -49,9 +49,8 @@ def sweep(
     if summary.report and not as_json:
         terminal.show(
             [
-                f"\nReport, on the validation split: {out / 'report' / 'index.html'}",
-                "A sweep never scores a test split.",
-                f"To score just the best settings on it: hchunk eval {shlex.quote(str(out))} --report DIR",
+                f"Report: {out / 'report' / 'index.html'}. Every setting: {out / 'ranking.csv'}",
+                f"To score the best settings on a test split: hchunk eval {shlex.quote(str(out))} --report DIR",
             ]
         )
     if any(point.error is not None for point in summary.points):
@@ -88,6 +87,6 @@ def study(
         )
     terminal.show_result(result, as_json=as_json)
     if result.report and result.report.scaling and not as_json:
-        terminal.show([f"\nReport: {out / 'report' / 'index.html'}", f"Every trial: {out / 'ranking.csv'}"])
+        terminal.show([f"Report: {out / 'report' / 'index.html'}. Every trial: {out / 'ranking.csv'}"])
     if any(point.error is not None for point in result.points or ()):
         raise SystemExit(1)

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from hchunk.arguments import PRECISIONS, OneOrMore, listed, one_of
 from hchunk.comparison.models import Models, find_models
+from hchunk.comparison.reading import EvalReading
 from hchunk.comparison.scaling_report import scaling_report
 from hchunk.comparison.selection import select_settings
-from hchunk.comparison.text import count_frequent_words, given_text, held_out_text, training_overlaps
+from hchunk.comparison.text import count_frequent_words, given_text, held_out_text
 from hchunk.config import Context, Section
 from hchunk.config.loading import validate
-from hchunk.data.arguments import reading
 from hchunk.data.cache import Cache
 from hchunk.data.in_memory import Data, as_sources
 from hchunk.display import view
 from hchunk.errors import HchunkError
 from hchunk.evaluation.attribution import BY, AttributionRequest
+from hchunk.evaluation.pools import STUDY
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.scored_models import score_models
 from hchunk.evaluation.verdicts import compare
@@ -45,14 +46,14 @@ def evaluate(
     report: PathLike | None = None,
     by: str | Iterable[str] = (),
     words: OneOrMore = (),
-    field: str = "text",
-    data_format: str = "auto",
+    field: str | None = None,
+    data_format: str | None = None,
     group: str | None = None,
     encoding: str | None = None,
     separator: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | None = None,
-    fasta_upper: bool = False,
+    fasta_upper: bool | None = None,
     fasta_split_at_n: int | None = None,
     device: str = "auto",
     precision: str = "float32",
@@ -67,68 +68,71 @@ def evaluate(
 
     With no `data`, the text is the runs' `split`: "validation", or "test", which is the default where they have one.
     `data` is paths or texts, as for `export_boundaries`. The arguments from `field` to `fasta_split_at_n` are the
-    config's `data` keys, for the text in `data`.
+    config's `data` keys, for the text in `data`. All but `exclude` and `max_bytes` default to the runs' own. Passages
+    that a model trained on are left out of the text.
 
     `report` is a folder for the scaling report. Where several settings of an arm share a budget, only the best on
-    the validation split is then scored.
+    the validation split is then scored. A study's folder is scored so too, unless `split` is "validation".
 
     `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
     frequent words are those of the text in `words`, or else of the first model's training text.
 
-    Returns the scores in `arms`, each pair's difference in `comparisons`, and `warnings`. The result is a dict whose
-    keys are also attributes. Raises `HchunkError` for a model or a text that cannot be read.
+    Returns the `winner` or None, the causes that have `withheld` the verdict, the scores in `arms`, each pair's
+    difference in `comparisons`, and `warnings`. The result is a dict whose keys are also attributes. Raises
+    `HchunkError` for a model or a text that cannot be read.
     """
     one_of(PRECISIONS, "precision", precision)
     by = [one_of(BY, "by", name.strip()) for entry in listed(by) for name in entry.split(",")]
     if (words := listed(words)) and "frequency" not in by:
         raise HchunkError("--words needs --by frequency.")
-    how = reading(
-        field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator, group=group
-    )
-    if (data := as_sources(data, how, "data")) and split:
-        raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
     torch_device = pick_device(device)
-
     given = [models] if isinstance(models, str | os.PathLike | Model) else models
-    found, selection = find_models([one if isinstance(one, Model) else os.fspath(one) for one in given]), None
-    _check_local(found, needs_held_out=not data, needs_report=report is not None)
+    arguments = [one if isinstance(one, Model) else os.fspath(one) for one in given]
+    found, selection = find_models(arguments), None
+    keys: dict[str, object] = {"field": field, "format": data_format, "group": group, "encoding": encoding}
+    keys |= {"separator": separator, "exclude": listed(exclude) or None, "max_bytes": max_bytes}
+    how = EvalReading.of(keys | {"upper": fasta_upper, "split_at_n": fasta_split_at_n}, found.origins.values())
+    if not (paths := as_sources(data, how.reading, "data")):
+        how.refuse_without_data()
+    elif split:
+        raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
+    _check_local(found, needs_held_out=not paths, needs_report=report is not None)
     if report is not None:
         check_report_folder(Path(report))
+    is_study = all(isinstance(one, str) and Path(one, STUDY).is_file() for one in arguments)
+    if report is not None or (is_study and split != "validation"):
         selection = select_settings(found.local, torch_device)
         found = replace(found, local=selection.folders)
     warnings = list(found.warnings)
     context = _context(context, found, warnings)
 
-    runs_group = next((found.origins[name].data.group for name in found.local), None)
-    how = how.model_copy(update={"group": group or runs_group})
-    if not data and how != reading(field, data_format, group=runs_group):
-        raise HchunkError(
-            "--group, --encoding, --separator, --exclude, --max-bytes and the FASTA options need --data: "
-            "a run's own held-out text is read as its config says."
-        )
-
     with Cache.temporary() as cache:
-        if data:
-            text = given_text(data, how, found, context, cache, warnings, needs_group=bool(group))
+        if paths:
+            text = given_text(paths, how, found, context, cache, warnings)
         else:
             text = held_out_text(found, split, context, warnings)
         pretrained = [Pretrained.open(name) for name in found.pretrained]
-        overlaps = training_overlaps(found, text.windows, warnings)
-        frequent = count_frequent_words(words, how, found, text.windows, warnings) if "frequency" in by else set()
+        frequent = set[str]()
+        if "frequency" in by:
+            frequent = count_frequent_words(words, how.reading, found, text.windows, warnings)
         if "tokenization" in by and not (pretrained or any(config.arm.tokenizer for config in found.configs.values())):
             warnings.append("None of these models reads tokens, so --by tokenization shows nothing.")
 
         request = AttributionRequest(by, frequent) if by else None
         scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request, found.loaded)
-        by_budget = selection is not None and selection.has_common_budget
-        verdicts = compare(scored, text.source_names, expect_equal_budgets=not by_budget)
+        conditions = text.conditions
+        if selection:
+            causes = [*conditions.causes, *selection.causes(text.windows)]
+            conditions = conditions._replace(causes=causes, trials=selection.trials)
+        verdicts = compare(scored, text.source_names, conditions)
         results = Evaluation(
             **verdicts.replace(warnings=warnings + verdicts.warnings),
-            overlap={name: overlaps.get(scored.models_of(name)[0]) for name in verdicts.arms},
+            split=None if paths else conditions.split,
+            overlap={name: text.overlaps.get(scored.models_of(name)[0]) for name in verdicts.arms},
         )
-        if report is None or selection is None:
+        if selection is None:
             return results
-        return scaling_report(Path(report), results, scored, selection, text)
+        return scaling_report(None if report is None else Path(report), results, scored, selection, text)
 
 
 def _check_local(models: Models, *, needs_held_out: bool, needs_report: bool) -> None:

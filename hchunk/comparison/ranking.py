@@ -17,7 +17,7 @@ from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.uniform import best_guess, byte_guess
 from hchunk.model.checksums import TOKENIZER
 from hchunk.model.folder import is_edited, load_model, read_model_config, read_origin
-from hchunk.runs.stored_text import held_out, text_key
+from hchunk.runs.stored_text import held_out, search_training, text_key
 from hchunk.tokenizers import load_tokenizer
 
 log = logging.getLogger("hchunk")
@@ -63,8 +63,9 @@ class _Ranker:
         config, origin = self.configs[pool.first], self.origins[pool.first]
         key = text_key(origin), config.context
         if key not in self._windows:
-            origins = {self.folders[pool.first]: origin}
-            self._windows[key], _ = held_out(origins, config.context, "validation", [])
+            folder = self.folders[pool.first]
+            whole, _ = held_out({folder: origin}, config.context, "validation", [])
+            self._windows[key] = search_training({pool.first: folder}, whole).text.windows
         return self._windows[key]
 
     def tally(self, model: str, windows: Windows) -> Tally:
@@ -94,6 +95,7 @@ class _Ranker:
         for place, name in enumerate(order, 1):
             pool = pools[name]
             rate = float(np.mean([tallies[model].bytes_per_unit for model in pool.members]))
+            guess = best_guess(over_bytes, self.vocabulary(pool.first), tallies[pool.first].units, best.total_bytes)
             yield RankedSetting(
                 arm=pool.arm,
                 budget=pool.budget,
@@ -108,6 +110,6 @@ class _Ranker:
                 models=pool.members,
                 text=best.hash[:HASH_DIGITS],
                 copies=copies,
-                uniform_bits_per_byte=best_guess(over_bytes, self.vocabulary(pool.first), rate).bits_per_byte,
+                uniform_bits_per_byte=guess.bits_per_byte,
                 edited=[model for model in pool.members if is_edited(self.folders[model], self.configs[model])] or None,
             )

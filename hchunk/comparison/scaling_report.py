@@ -1,7 +1,8 @@
 """`hchunk eval --report`: fits a curve to each arm's best settings, and compares the curves."""
 
+import math
 from collections.abc import Iterable, Iterator
-from itertools import chain, combinations
+from itertools import chain, combinations, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,6 @@ from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import CurvePair, Pair, Point, Scaling
 from hchunk.evaluation.scaling import Series, catch_up, crossover, lead_changes, shared_budgets, to_match, trend
 from hchunk.evaluation.scored_models import ScoredModels
-from hchunk.evaluation.warnings import about_parameters
 from hchunk.report.answer import answer
 from hchunk.report.folder import write_report
 from hchunk.report.tables import amount
@@ -28,23 +28,37 @@ BUDGETS_FOR_A_CROSSOVER = 3
 
 
 def scaling_report(
-    out: Path, results: Evaluation, scored: ScoredModels, selection: Selection, text: ScoredText
+    out: Path | None, results: Evaluation, scored: ScoredModels, selection: Selection, text: ScoredText
 ) -> Evaluation:
-    """Write the report into the folder `out`, and return `results` with `scaling` and the report's warnings."""
+    """Return `results` with `scaling` and its warnings, and write the report if there is a folder `out` for it."""
     estimates = scored.estimates(np.arange(len(text.windows)))
     points = _points(scored, selection, estimates)
+    warnings = [*results.warnings, *selection.warnings()]
     series = {measure: _series(points, measure, estimates) for measure in MEASURES}
+    if series["seconds"] and not _are_timed_alike(points, scored):
+        series["seconds"] = []
+        warnings.append(
+            "The seconds do not rise with the budget, or come from unlike set-ups, so no curve is fitted to them."
+        )
+    pairs = [_pair(a, b, measure, points, results) for measure, own in series.items() for b, a in combinations(own, 2)]
     scaling = Scaling(
         text=text.name,
         points=points,
         curves={measure: {arm.arm: arm.curve.summary() for arm in arms} for measure, arms in series.items()},
-        pairs=[_pair(a, b, measure, points) for measure, arms in series.items() for b, a in combinations(arms, 2)],
+        pairs=pairs,
     )
-    warnings = [*results.warnings, *selection.warnings(text.windows), *_about_sizes(points)]
-    documents = _document_rows(scored, text, warnings)
-    results = results.replace(scaling=scaling, answer=answer(results, scaling), warnings=warnings)
-    write_report(out, results, scaling, series, documents)
+    winner = scored.pools[results.winner].arm if results.winner in scored.pools else results.winner
+    results = results.replace(winner=winner, scaling=scaling, warnings=warnings)
+    results.answer = " ".join(answer(results, scaling))
+    if out:
+        write_report(out, results, scaling, series, _document_rows(scored, text, warnings))
     return results
+
+
+def _are_timed_alike(points: dict[str, list[Point]], scored: ScoredModels) -> bool:
+    """Where more FLOPs took no more seconds, the seconds measure the machine's other work, or the cost of starting."""
+    rises = all(MIN_SPAN * less.seconds <= more.seconds for own in points.values() for less, more in pairwise(own))
+    return rises and len({setup for origin in scored.origins.values() for setup in origin.setups}) < 2
 
 
 def _points(scored: ScoredModels, selection: Selection, estimates: Estimates) -> dict[str, list[Point]]:
@@ -58,10 +72,10 @@ def _points(scored: ScoredModels, selection: Selection, estimates: Estimates) ->
             seconds=float(np.mean([origin.seconds for origin in origins])),
             bits_per_byte=estimates.value(name),
             seeds=pool.seeds,
-            trials=selection.trials[pool.arm, pool.budget],
+            trials=selection.trials[pool.arm, pool.budget].settings,
             parameters=scored.sizes[pool.first].parameters,
             tokenizer=scored.token_models.get(pool.first),
-            best_size=(pool.arm, pool.budget) in selection.best_sizes,
+            best_size=selection.trials[pool.arm, pool.budget].most_parameters == math.inf,
             setting=selection.settings[pool.first],
         )
         points[pool.arm].append(point)
@@ -78,9 +92,14 @@ def _series(points: dict[str, list[Point]], measure: str, estimates: Estimates) 
     return series
 
 
-def _pair(a: Series, b: Series, measure: str, points: dict[str, list[Point]]) -> CurvePair:
+def _pair(a: Series, b: Series, measure: str, points: dict[str, list[Point]], results: Evaluation) -> CurvePair:
     crossing, catching_up = crossover(a, b), [catch_up(a, b, budget) for budget in shared_budgets(a, b)]
-    missing = _missing({arm: points[arm] for arm in (b.arm, a.arm)})
+    missing, drift = _missing({arm: points[arm] for arm in (b.arm, a.arm)}), trend(a, b) if measure == "flops" else None
+    for budget in shared_budgets(a, b):
+        pair = results.between(*(arm.names[arm.budgets.index(budget)] for arm in (a, b)))
+        if pair and pair.withheld:
+            missing = f"there is no verdict at {amount(budget)} FLOPs"
+            drift = drift.replace(favours=None, missing=missing) if drift and budget >= drift.since else drift
     if not missing and crossing.at and not crossing.extrapolated and not lead_changes(a, b):
         missing = "the fitted curves cross, but the measured lead does not clearly change sides"
     if missing:
@@ -93,7 +112,7 @@ def _pair(a: Series, b: Series, measure: str, points: dict[str, list[Point]]) ->
         crossover=crossing,
         catch_up=catching_up,
         to_match=to_match(a, b),
-        trend=trend(a, b) if measure == "flops" else None,
+        trend=drift,
     )
 
 
@@ -108,27 +127,19 @@ def _missing(points: dict[str, list[Point]]) -> str:
     return ", and ".join(lacks)
 
 
-def _about_sizes(points: dict[str, list[Point]]) -> Iterator[str]:
-    """Arms may differ in their parameters only if each is at its own best size."""
-    for budget in sorted({point.budget for own in points.values() for point in own}):
-        alike = {arm: point for arm, own in points.items() for point in own if point.budget == budget}
-        if not all(point.best_size for point in alike.values()):
-            gaps = about_parameters({arm: point.parameters for arm, point in alike.items()})
-            yield from (f"At {budget:.3g} FLOPs, {warning}" for warning in gaps)
-
-
 def _document_rows(scored: ScoredModels, text: ScoredText, warnings: list[str]) -> Iterator[Iterable[object]]:
-    """A header, and for each document its record's id, its offset there, its size, and each model's and pool's bits."""
+    """A header, and for each document its record's id, its offset there, its scored bytes, and each model's bits."""
     documents, owners = text.windows.documents, text.windows.owners
     try:
         ids = find_ids(documents, text.sources, text.leave_out)
     except HchunkError as error:
         ids = [(number, 0) for number in range(len(documents))]
         warnings.append(f"documents.csv numbers the documents, since the text was not read again for ids. {error}")
-    bits = {name: np.bincount(owners, tally.bits).astype(float) for name, tally in scored.tallies.items()}
+    bits = {name: np.bincount(owners, tally.bits, len(documents)) for name, tally in scored.tallies.items()}
     for name, pool in scored.pools.items():
         if len(pool.models) > 1:
             bits[name] = np.mean([bits[model] for model in pool.members], axis=0)
     header = ["id", "offset", "bytes", *(f"bits of {name}" for name in bits)]
-    rows = zip(ids, documents.sizes.tolist(), *(column.tolist() for column in bits.values()), strict=True)
+    sizes = np.bincount(owners, text.windows.sizes, len(documents)).astype(int)
+    rows = zip(ids, sizes.tolist(), *(column.tolist() for column in bits.values()), strict=True)
     return chain([header], ([*place, *figures] for place, *figures in rows))

@@ -1,5 +1,6 @@
 """Chooses each arm's best setting for each budget, so that the others never meet the text of the verdict."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ import torch
 from hchunk.comparison.ranking import rank
 from hchunk.data.windows import Windows
 from hchunk.errors import HchunkError
-from hchunk.evaluation.pools import find_pools, setting
+from hchunk.evaluation.fairness import Trials
+from hchunk.evaluation.pools import Pool, find_pools, rivals, setting
 from hchunk.evaluation.results import RankedSetting
-from hchunk.model.folder import read_sizes
+from hchunk.evaluation.rival import kind_of
+from hchunk.model.folder import read_model_config, read_sizes
 
 # A model counts as another size if its parameters outside embeddings and tables differ by this factor.
 SIZE_FACTOR = 1.1
@@ -23,25 +26,24 @@ SIZE_FACTOR = 1.1
 class Selection:
     folders: dict[str, Path]  # the models of the best settings
     settings: dict[str, str]  # for each model, what sets it apart within its arm
-    trials: dict[tuple[str, float], int]  # for each arm and budget, the number of settings
+    trials: dict[tuple[str, float], Trials]  # by arm and budget
     ranking: list[RankedSetting]  # of the arms and budgets that had several
-    best_sizes: set[tuple[str, float]]  # the arms and budgets whose winner beat a smaller and a larger model
 
-    @property
-    def has_common_budget(self) -> bool:
-        """Whether some budget has a model of every arm."""
-        arms_at_budget = Counter(budget for _, budget in self.trials)
-        return len({arm for arm, _ in self.trials}) in arms_at_budget.values()
+    def causes(self, scored: Windows) -> Iterator[str]:
+        """Why the `scored` text gives no verdict on these settings."""
+        if any(scored.hash.startswith(row.text) for row in self.ranking):
+            yield (
+                "Settings were chosen on the text that is scored here, which flatters them. "
+                "Score data.test, with hchunk eval FOLDER --report DIR."
+            )
 
-    def warnings(self, scored: Windows) -> Iterator[str]:
-        """Warn of whatever makes the choice unfair to an arm, or too kind on the `scored` text."""
+    def warnings(self) -> Iterator[str]:
+        """Warn of whatever makes the choice less fair to an arm."""
         for budget in sorted({budget for _, budget in self.trials}):
-            trials = {arm: count for (arm, its_budget), count in self.trials.items() if its_budget == budget}
+            trials = {arm: own.settings for (arm, its_budget), own in self.trials.items() if its_budget == budget}
             if len(set(trials.values())) > 1:
                 counts = ", ".join(f"{arm} {count}" for arm, count in trials.items())
                 yield f"At {budget:.3g} FLOPs, the arms had unequal numbers of trials: {counts}."
-        if any(scored.hash.startswith(row.text) for row in self.ranking):
-            yield "Settings were chosen on the text that is scored here, which flatters them. Publish the test split's."
         if edited := [model for row in self.ranking for model in row.edited or ()]:
             yield f"Settings were chosen among models that were edited after training: {', '.join(edited)}."
         for (arm, budget), rows in groupby(self.ranking, lambda row: (row.arm, row.budget)):
@@ -55,9 +57,9 @@ class Selection:
 
 def select_settings(folders: dict[str, Path], device: torch.device) -> Selection:
     """Choose on the validation split. Raises `HchunkError` if the settings of some arm cannot be ranked."""
-    pools = find_pools(folders).values()
-    trials = Counter((pool.arm, pool.budget) for pool in pools)
-    contested = [pool for pool in pools if trials[pool.arm, pool.budget] > 1]
+    contests = {key: list(own.values()) for key, own in rivals(find_pools(folders)).items()}
+    pools = [pool for own in contests.values() for pool in own]
+    contested = [pool for own in contests.values() if len(own) > 1 for pool in own]
     if outside := next((pool.first for pool in contested if pool.outside_run), None):
         raise HchunkError(
             f"{folders[outside]}: lies outside its run, so --report cannot tell another setting from another seed. "
@@ -73,7 +75,16 @@ def select_settings(folders: dict[str, Path], device: torch.device) -> Selection
     settings = {model: setting(pool, pools, ignoring="flops") for pool in pools for model in pool.members}
     best = settings.keys() - {model for row in ranking if row.rank > 1 for model in row.models}
     chosen = {name: folder for name, folder in folders.items() if name in best}
-    return Selection(chosen, settings, trials, ranking, set(_best_sizes(ranking, folders)))
+    best_sizes = set(_best_sizes(ranking, folders))
+    trials = {key: _trials(own, folders, is_best_size=key in best_sizes) for key, own in contests.items()}
+    return Selection(chosen, settings, trials, ranking)
+
+
+def _trials(pools: list[Pool], folders: dict[str, Path], *, is_best_size: bool) -> Trials:
+    models = [folders[pool.first] for pool in pools]
+    kinds = (kind_of(tokenizer) for model in models if (tokenizer := read_model_config(model).arm.tokenizer))
+    most = math.inf if is_best_size else max(read_sizes(model).parameters for model in models)
+    return Trials(len(pools), most, frozenset(kinds))
 
 
 def _best_sizes(ranking: list[RankedSetting], folders: dict[str, Path]) -> Iterator[tuple[str, float]]:

@@ -1,36 +1,40 @@
 """The text that `hchunk eval` scores, and what the models' training text tells about it."""
 
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hchunk.comparison.models import Models
+from hchunk.comparison.reading import EvalReading
 from hchunk.config import Reading
-from hchunk.config.data import Source
-from hchunk.data.cache import Cache
+from hchunk.config.data import SCORED, Source
+from hchunk.data.cache import Cache, holds_texts
+from hchunk.data.corpus import source_names
 from hchunk.data.documents import read_documents
-from hchunk.data.overlap import Overlap, about_overlap, overlap
+from hchunk.data.overlap import Overlap
 from hchunk.data.sources import absolute
 from hchunk.data.store import read_store
 from hchunk.data.windows import Windows, stored_windows
 from hchunk.errors import HchunkError
+from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
 from hchunk.evaluation.pools import about_choosing, find_pools
-from hchunk.runs.folder import run_of
-from hchunk.runs.stored_text import held_out, scored_data, training_text
+from hchunk.runs.folder import run_of, stored_results
+from hchunk.runs.stored_text import held_out, search_training, training_text
 from hchunk.runs.warnings import about_starts
-
-log = logging.getLogger("hchunk")
 
 # How much of the training text is enough to rank its words.
 WORD_SAMPLE_BYTES = 20_000_000
+# A share of trained-on text that could decide a verdict, if it cannot be left out.
+TELLING_SHARE = 0.001
 
 
 class ScoredText(NamedTuple):
     name: str
-    windows: Windows
+    windows: Windows  # less what was trained on
+    overlaps: dict[str, Overlap]  # with the training text of each model, if that could be read
+    conditions: Conditions
     source_names: list[str]
     # A report reads these again for the documents' ids.
     sources: list[Source]
@@ -38,56 +42,54 @@ class ScoredText(NamedTuple):
 
 
 def given_text(
-    paths: list[str],
-    how: Reading,
-    models: Models,
-    context: int,
-    cache: Cache,
-    warnings: list[str],
-    *,
-    needs_group: bool,
+    paths: list[str], how: EvalReading, models: Models, context: int, cache: Cache, warnings: list[str]
 ) -> ScoredText:
     """The text of `--data`. The files of the scored runs are left out of it, unless a path points into the run."""
     runs = {run_of(folder) or folder.resolve() for folder in models.folders.values()}
     leave_out = [run for run in runs if not any(Path(absolute(path)).resolve().is_relative_to(run) for path in paths)]
-    sources = [Source.of(path, how) for path in paths]
-    store = read_store(sources, cache, leave_out, needs_group=needs_group)
+    sources = [how.source(path) for path in paths]
+    store = read_store(sources, cache, leave_out, needs_group="group" in how.given)
+    whole = stored_windows(store.documents, context, cache)
+    how.check(store, whole)
     warnings += store.warnings
-    windows = stored_windows(store.documents, context, cache)
-    return ScoredText(", ".join(paths), windows, store.names, sources, leave_out)
+    unseen = _less_training(models, whole, SCORED, warnings, cache)
+    name = ", ".join("the given texts" if holds_texts(path) else path for path in paths)
+    return ScoredText(name, *unseen, store.names, sources, leave_out)
 
 
 def held_out_text(models: Models, split: str | None, context: int, warnings: list[str]) -> ScoredText:
     """The text that the models' runs held out."""
     origins = {folder: models.origins[name] for name, folder in models.local.items()}
-    windows, source_names = held_out(origins, context, split, warnings)
+    whole, split = held_out(origins, context, split, warnings)
+    unseen = _less_training(models, whole, split, warnings)
     folder, origin = next(iter(origins.items()))
-    data, run = scored_data(origin.data, split), run_of(folder)
-    if data.test:
-        warnings += about_choosing(find_pools(models.folders))
-    name = "the test split" if data.test else "the validation split"
-    sources = data.sources("test") or data.sources("validation") or data.sources("train")
-    return ScoredText(name, windows, source_names, sources, [run] if run else [])
+    names, sources, run = source_names(origin.data, split), origin.data.sources_of(split), run_of(folder)
+    return ScoredText(f"the {split} split", *unseen, names, sources, [run] if run else [])
 
 
-def training_overlaps(models: Models, windows: Windows, warnings: list[str]) -> dict[str, Overlap]:
-    """What `windows` share with the training text, for each local model whose training text can be read."""
-    by_text: dict[str, list[str]] = {}
+def _less_training(
+    models: Models, windows: Windows, split: str, warnings: list[str], own_cache: Cache | None = None
+) -> tuple[Windows, dict[str, Overlap], Conditions]:
+    """The `windows`, `overlaps` and `conditions` of a `ScoredText`."""
+    found, training, overlaps, lost = search_training(models.local, windows, own_cache)
     for name in models.local:
-        by_text.setdefault(models.origins[name].train_hash, []).append(name)
-    overlaps: dict[str, Overlap] = {}
-    for train_hash, names in by_text.items():
-        warnings += about_starts({name: models.configs[name].arm for name in names}, train_hash)
-        try:
-            train = training_text(models.local[names[0]])
-            found = overlap(train, windows, Cache.shared())
-        except (HchunkError, OSError) as error:
-            log.info("The training text of %s was not searched for the scored text. %s", ", ".join(names), error)
-            continue
-        overlaps |= dict.fromkeys(names, found)
-        whose = f"{', '.join(names)}: " if len(by_text) > 1 else ""
-        warnings += [whose + warning for warning in about_overlap("scored", found, train.documents, windows.documents)]
-    return overlaps
+        warnings += about_starts({name: models.configs[name].arm}, models.origins[name].train_hash)
+    warnings += found.warnings(split)
+    for reason in dict.fromkeys(lost.values()):
+        names = ", ".join(name for name in lost if lost[name] == reason)
+        warnings.append(f"The training text of {names} was not searched for the scored text. {reason}")
+    causes = [*found.causes(split), *_known_leak(map(models.local.__getitem__, lost), split)]
+    causes += about_choosing(find_pools(models.folders)) if split == "test" else ()
+    return found.windows, overlaps, Conditions(split, causes, training)
+
+
+def _known_leak(folders: Iterable[Path], split: str) -> Iterator[str]:
+    """With no training text, the shared passages cannot be found, but a run's results say whether there are any."""
+    for results in filter(None, (stored_results(folder.parent) for folder in folders)):
+        if (found := (results.overlap or {}).get(split)) and found.bytes >= TELLING_SHARE * found.bytes_checked:
+            share = found.bytes / found.bytes_checked
+            yield f"{share:.1%} of the {split} text was trained on. To leave that out, restore the text of data.train."
+            return
 
 
 def count_frequent_words(

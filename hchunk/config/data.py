@@ -1,16 +1,18 @@
 """The `data` section."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationError, field_validator
 
 from hchunk.config.base import Count, Name, Positive, Section, listed
 
-STDLIB = "builtin:stdlib"
-# The same files, but passages of the held-out text are cut out of the training text. Stored runs need both names.
-PYTHON = "builtin:python"
+STDLIB, PYTHON = "builtin:stdlib", "builtin:python"  # Both are the running Python's standard library.
 BUILT_IN = (STDLIB, PYTHON)
 SPLITS = ("train", "validation", "test")
+HELD_OUT = SPLITS[1:]
+# The role of a source that `eval` is given. It stands for a folder's test split, if there is one.
+SCORED = "scored"
 
 DataFormat = Literal[
     "auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "fasta", "fastq"
@@ -18,8 +20,8 @@ DataFormat = Literal[
 
 
 class FastaConfig(Section):
-    upper: bool = False
-    """Puts sequences in upper case."""
+    upper: bool = True
+    """Puts sequences in upper case. In a genome, lower case marks repeats, and is no part of the sequence."""
     split_at_n: Annotated[Count, Field(le=1_000_000)] | None = None
     """Splits a sequence at each run of this many `N` or `n`, or more, and leaves the run out."""
 
@@ -45,6 +47,8 @@ class Reading(Section):
     """The most text to read from each source of each split."""
     fasta: FastaConfig = FastaConfig()
     """For FASTA and FASTQ files."""
+    rules: Annotated[Count, Field(le=2)] = 2
+    """The version of the rules that divide files into splits. A stored run keeps its own, to find its text again."""
 
     @field_validator("encoding")
     @classmethod
@@ -70,19 +74,27 @@ class Source(Reading):
     weight: Annotated[Positive, Field(ge=1e-12, le=1e15)] | None = None
 
     _splits: tuple[str, ...] = ()
+    _held_out: tuple["Source", ...] = ()
 
     @classmethod
-    def of(cls, entry: "str | Source", reading: Reading, splits: tuple[str, ...] = ()) -> "Source":
+    def of(
+        cls, entry: "str | Source", reading: Reading, splits: tuple[str, ...] = (), held_out: Iterable["Source"] = ()
+    ) -> "Source":
         own = {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True)
         shared = reading.model_dump(include=set(Reading.model_fields))
         source = cls.model_validate(shared | own | {"fasta": shared["fasta"] | own.get("fasta", {})})
-        source._splits = splits
+        source._splits, source._held_out = splits, tuple(held_out)
         return source
 
     @property
     def splits(self) -> tuple[str, ...]:
         """In a run, the split that it is a source of, and then the others that the run is given."""
         return self._splits
+
+    @property
+    def held_out(self) -> tuple["Source", ...]:
+        """For a training source, the sources of the run's other splits."""
+        return self._held_out
 
 
 def _entry(value: Any) -> str | Source:
@@ -119,6 +131,11 @@ class DataConfig(Reading):
     """Scored once, at the end. The verdict uses it where it is given, or where a training folder has one."""
     holdout_bytes: Count = 2_000_000
     """Roughly the most text to split off."""
+    holdout_test: bool = False
+    """With no `test`, splits one off from `train`, as for validation. A study turns this on."""
+    holdout_groups: bool | None = None
+    """true splits off whole groups, and false a part of every group. null takes whole groups if there are many, and
+    they are not languages."""
 
     @field_validator("validation", "test")
     @classmethod
@@ -129,7 +146,16 @@ class DataConfig(Reading):
 
     def sources(self, split: str) -> list[Source]:
         splits = split, *(other for other in SPLITS if other != split and getattr(self, other))
-        return [Source.of(entry, self, splits) for entry in getattr(self, split) or ()]
+        held_out = [source for other in HELD_OUT for source in self.sources(other)] if split == "train" else []
+        return [Source.of(entry, self, splits, held_out) for entry in getattr(self, split) or ()]
+
+    @property
+    def verdict_split(self) -> str:
+        return "test" if self.test or self.holdout_test else "validation"
+
+    def sources_of(self, split: str) -> list[Source]:
+        """The sources that a split is read from: its own, or those of the training text that it is split off from."""
+        return self.sources(split) or self.sources("train")
 
     @property
     def shares(self) -> list[float] | None:
@@ -137,8 +163,3 @@ class DataConfig(Reading):
         weights = [source.weight for source in self.sources("train")]
         total = sum(weight or 1 for weight in weights)
         return [(weight or 1) / total for weight in weights] if len(weights) > 1 and any(weights) else None
-
-
-def as_stored(data: Any) -> Any:
-    """The `data` section of a stored run. One from before there was `detect` finds its text again as it did then."""
-    return {"detect": False} | data if isinstance(data, dict) else data

@@ -82,3 +82,8 @@ class Layout:
 def blocks(stack: str) -> str:
     """One letter a block: `C1W2` gives `CWW`."""
     return "".join(letter * int(count) for letter, count in _GROUP.findall(stack))
+
+
+def stages_in(layout: Any) -> int:
+    """The number of stages of a layout as a config gives it, before it has been checked."""
+    return 1 + stages_in(layout[1]) if isinstance(layout, list) and len(layout) == 3 else 0

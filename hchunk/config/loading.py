@@ -17,6 +17,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hchunk.config import Config
+from hchunk.config.inheritance import with_inherited
+from hchunk.config.migrations import as_begun
 from hchunk.config.recipes import renamed
 from hchunk.config.sizes import Dial
 from hchunk.config.starts import with_starts
@@ -83,6 +85,7 @@ class Template(NamedTuple):
     tree: dict[str, Any]
     path: Path | None = None  # the file that it was read from
     recipes: dict[str, str] = {}  # for a run that an earlier release began: today's name for what a recipe was then
+    begun: dict[str, Any] | None = None  # the stored config, if a run from before format 8 is to go on
 
     @classmethod
     def read(cls, source: ConfigSource, name: str = "") -> "Template":
@@ -96,8 +99,15 @@ class Template(NamedTuple):
             raise HchunkError(f"{name}: a config is a YAML mapping with the keys data, flops and arms.")
         return cls(name, tree, path)
 
+    def changed(self, overrides: Iterable[str]) -> "Template":
+        """With the overrides written in."""
+        tree, begun_arms = renamed(overridden(self.tree, overrides), self.recipes), []
+        if self.begun:
+            tree = as_begun(tree, self.begun["data"], begun_arms := list(self.begun["arms"]))
+        return Template(self.name, with_inherited(renamed(self.tree, self.recipes), tree, begun_arms))
+
     def config(self, overrides: Iterable[str] = ()) -> Config:
-        changed = Template(self.name, renamed(overridden(self.tree, overrides), self.recipes))
+        changed = self.changed(overrides)
         tree = {key: value for key, value in changed.tree.items() if key not in ("size", "sizes")}
         if "sizes" in changed.tree:
             tree = changed.dial().fill(tree)

@@ -43,6 +43,9 @@ class RunConfig(Section):
     """Where metrics go, beside metrics.csv."""
     curve: CurveConfig = CurveConfig()
     """The curves of the report."""
+    rival: bool = False
+    """Unless an H-Net is clearly behind, also trains the strongest stock tokenizer for the corpus: Unigram, or k-mers
+    on a small alphabet."""
     training: TrainingConfig = TrainingConfig()
     """The optimisation of every arm."""
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, field_validator
 
 from hchunk.config.base import Context, Count, Positive, Section, Size, Whole
-from hchunk.config.layout import MAX_BLOCKS
+from hchunk.config.layout import MAX_BLOCKS, stages_in
 from hchunk.config.recipes import recipe_of, with_recipe
-from hchunk.config.tokenizer import KEYS, Vocabulary
+from hchunk.config.tokenizer import Vocabulary, keys_of
 from hchunk.errors import HchunkError
 
 MAIN = "C1T*"  # the main network of an arm that gives no layout
@@ -89,7 +89,7 @@ def _arm(arm: dict[str, Any], row: Row, *, first: bool) -> dict[str, Any]:
     tokenizer = arm.get("tokenizer")
     outer = f"C{row.byte_depth}"
     layout = _at_depth(arm.get("layout", [MAIN] if tokenizer is not None else [outer, [MAIN], outer]), row.depth)
-    width = _widths(row, _stages(layout))
+    width = _widths(row, stages_in(layout))
     if not first:
         rows: int | str = "match"
     elif tokenizer is not None:
@@ -101,7 +101,8 @@ def _arm(arm: dict[str, Any], row: Row, *, first: bool) -> dict[str, Any]:
     orders = {"ngrams": row.orders} if hashes_bytes else {}
     filled = {"width": width, "ngram_rows": rows} | orders | arm | {"layout": layout}
     if isinstance(tokenizer, dict):
-        known = KEYS["source"] if tokenizer.get("source") else KEYS.get(str(tokenizer.get("kind", "bpe")), set())
+        # An outside tokenizer is cut to the budget's vocabulary, unless the config says how to cut it, or not to.
+        known = keys_of(tokenizer) - ({"vocab_size"} if tokenizer.get("source") and "cut_to" in tokenizer else set())
         sizes = {"vocab_size": row.vocab_size, "max_bytes": _sample_bytes(row.vocab_size)}
         filled["tokenizer"] = {key: value for key, value in sizes.items() if key in known} | tokenizer
     return filled
@@ -116,10 +117,6 @@ def _at_depth(layout: Any, depth: int) -> Any:
     if isinstance(layout, list):
         return [_at_depth(part, depth) for part in layout]
     return layout.replace("*", str(depth)) if isinstance(layout, str) else layout
-
-
-def _stages(layout: Any) -> int:
-    return 1 + _stages(layout[1]) if isinstance(layout, list) and len(layout) == 3 else 0
 
 
 def _widths(row: Row, stages: int) -> list[int]:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hchunk.config.inheritance import merged
 from hchunk.errors import HchunkError
 from hchunk.files import read_json, read_plain_json
 
@@ -28,11 +29,11 @@ def with_starts(run: dict[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(folder := start.get("model") if isinstance(start, dict) else start, str):
             stored, inherited = _stored(Path(os.path.expanduser(folder)))
-            arms[name] = _merged(inherited, arm)
+            arms[name] = merged(inherited, arm, ("chunker", "training"))
             if not number:
                 run = {"context": stored.get("context")} | run
             if _comes_from_elsewhere(stored):
-                arms[name] = _merged({"training": _gentle(run.get("training"), arm.get("training"))}, arms[name])
+                arms[name] = merged({"training": _gentle(run.get("training"), arm.get("training"))}, arms[name])
         elif "start_from" in run:
             raise HchunkError("start_from: name the model to start from, such as start_from=runs/first/hnet.")
     return run | {"arms": arms}
@@ -68,9 +69,3 @@ def _gentle(*sections: Any) -> dict[str, Any]:
     given = {key for section in sections if isinstance(section, dict) for key in section}
     given |= {"optimizer"} if "muon_lr" in given else set()
     return {key: value for key, value in FOR_CONVERTED.items() if key not in given}
-
-
-def _merged(inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """`chunker` and `training` change key by key. Any other key of the arm's own replaces what it inherits."""
-    both = (key for key in ("chunker", "training") if all(isinstance(arm.get(key), dict) for arm in (inherited, own)))
-    return inherited | own | {key: inherited[key] | own[key] for key in both}

@@ -22,8 +22,13 @@ KEYS = {
     "word": _TRAINED | _WORDS | {"byte_fallback"},
     "char": _TRAINED | {"byte_fallback"},
     "kmer": _TRAINED | {"byte_fallback", "k"},
-    "source": _SAMPLE | _MERGES | {"source", "byte_fallback"},
+    "source": _SAMPLE | _MERGES | {"source", "byte_fallback", "vocab_size"},
 }
+
+
+def keys_of(tokenizer: dict[str, Any]) -> set[str]:
+    """The keys that apply to a `tokenizer` section, before it has been checked."""
+    return set(KEYS.get("source" if tokenizer.get("source") else str(tokenizer.get("kind", "bpe")), ()))
 
 
 class TokenizerConfig(Section):
@@ -32,7 +37,8 @@ class TokenizerConfig(Section):
     source: Name | None = None
     """A tokenizer.json, a model folder or a Hub name, to take in place of training one."""
     vocab_size: Vocabulary = 8192
-    """It includes the 256 bytes. There are no special tokens."""
+    """It includes the 256 bytes. There are no special tokens. If you give it with a `source`, a larger tokenizer is
+    cut down to it."""
     # Beyond 2**31 bytes, the trainer's pair counts can overflow.
     max_bytes: Annotated[Count, Field(le=2_000_000_000)] = 50_000_000
     """The size of the sample that it trains on."""
@@ -53,7 +59,7 @@ class TokenizerConfig(Section):
     byte_fallback: bool | None = None
     """Spells unknown text in bytes. null is true for `word`, `char` and `kmer`, and false for a `source`."""
     cut_to: Vocabulary | None = None
-    """Keeps a BPE's earliest merges, up to this many tokens."""
+    """Keeps a BPE's earliest merges, up to this many tokens. Under `auto`, null keeps a `source` whole."""
     trim: Annotated[Whole, Field(ge=0)] = 0
     """Drops tokens that the sample uses fewer times than this."""
     trim_residues: bool = False
@@ -64,9 +70,8 @@ class TokenizerConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         keys = KEYS["source" if self.source else self.kind]
-        given = [*self._changed(), *self.model_fields_set & {"vocab_size"}]
-        if unused := [key for key in given if key not in keys]:
-            what = "a tokenizer from a source (cut_to makes one smaller)" if self.source else f"the kind {self.kind}"
+        if unused := [key for key in self._changed() if key not in keys]:
+            what = "a tokenizer from a source" if self.source else f"the kind {self.kind}"
             raise ValueError(f"{unused[0]} does not apply to {what}. Its keys are: {', '.join(sorted(keys))}")
         if self.pretokenizer == "none" and self.kind != "bpe":
             raise ValueError(f"the kind {self.kind} starts from words, so it needs a pretokenizer")
@@ -84,6 +89,11 @@ class TokenizerConfig(Section):
         return self.transition or max(256, int(0.9 * self.vocab_size))
 
     @property
+    def source_limit(self) -> int | None:
+        """The most tokens that a tokenizer from a source keeps."""
+        return self.vocab_size if self.source and "vocab_size" in self.model_fields_set and not self.cut_to else None
+
+    @property
     def expected_size(self) -> int:
         """The size that training should reach, or 0 where the text or a source decides."""
         if self.source or self.trim or self.trim_residues or self.kind in ("char", "kmer"):
@@ -96,5 +106,6 @@ class TokenizerConfig(Section):
     @model_serializer(mode="wrap")
     def _keys_in_use(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Most keys belong to another kind, or switch an edit on, and would only mislead in a saved config."""
-        shown = {*self._changed(), "max_bytes", *(() if self.source else ("kind", "vocab_size"))}
+        size = ["kind", "vocab_size"] if not self.source else ["vocab_size"] if self.source_limit else ["cut_to"]
+        shown = {*self._changed(), "max_bytes", *size}
         return {key: value for key, value in dump(self).items() if key in shown}

@@ -35,7 +35,7 @@ def reading(
     encoding: str | None = None,
     exclude: OneOrMore = (),
     max_bytes: int | str | None = None,
-    fasta_upper: bool = False,
+    fasta_upper: bool = True,
     fasta_split_at_n: int | None = None,
     separator: str | None = None,
     *,

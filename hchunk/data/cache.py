@@ -30,8 +30,9 @@ VARIABLE = "HCHUNK_CACHE"
 LAYOUT = 3  # Raise it when the same inputs come to give another entry.
 
 Kind = Literal[
-    "texts", "text", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check", "timing"
-]
+    "texts", "text", "members", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check",
+    "timing",
+]  # fmt: skip
 # The names of what hchunk puts in the cache's folder, which may also hold the user's own files.
 ENTRY = re.compile(
     rf"({'|'.join(get_args(Kind))}|claims)-[0-9a-f]{{32}}(\.lock(\.lease)?|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?"
@@ -123,6 +124,10 @@ class Cache:
                     f"Make room, or set {VARIABLE if self.root == cache_folder() else 'TMPDIR'} to another folder."
                 ) from error
         return entry
+
+    def name_of(self, folder: Path) -> str:
+        """A folder inside an entry, as an input of another."""
+        return str(folder.relative_to(self.root))
 
     def forget(self, kind: Kind, inputs: object) -> None:
         shutil.rmtree(self._folder(kind, inputs), ignore_errors=True)

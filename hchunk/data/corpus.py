@@ -3,19 +3,21 @@
 import hashlib
 import logging
 import os
+from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hchunk.config.data import SPLITS, DataConfig, Source
+from hchunk.config.data import HELD_OUT, SPLITS, DataConfig, Source
 from hchunk.data.cache import Cache
 from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import is_stdin
 from hchunk.data.holdout import hold_out
 from hchunk.data.listing import Listing
-from hchunk.data.overlap import Overlap, about_overlap, overlap
-from hchunk.data.sources import absolute, list_sources
+from hchunk.data.migrations import RULES
+from hchunk.data.overlap import Overlap, Unseen, unseen
+from hchunk.data.sources import absolute, identity_of, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
 from hchunk.data.windows import SAMPLE_BYTES, Windows, stored_windows
@@ -52,17 +54,27 @@ class MixedSource(Result):
 
 @dataclass(frozen=True)
 class Corpus:
+    """The splits are whole, as a run knows them by their hashes. Only what is `unseen` of them is scored."""
+
     train: Windows
     validation: Windows
     test: Windows | None
-    overlaps: dict[str, Overlap]  # of each held-out split with the training text
+    unseen: dict[str, Unseen]  # by held-out split
     warnings: list[str]
     cache: Cache
+
+    @property
+    def verdict_split(self) -> str:
+        return "test" if self.test else "validation"
 
     @property
     def held_out(self) -> Windows:
         """The split that the verdict is about."""
         return self.test or self.validation
+
+    @property
+    def overlaps(self) -> dict[str, Overlap]:
+        return {split: found.shared for split, found in self.unseen.items()}
 
     @cached_property
     def sample(self) -> list[bytes]:
@@ -95,28 +107,26 @@ class Corpus:
         ]
 
 
-def held_out_sources(data: DataConfig) -> list[str]:
-    """The names of the sources that `Corpus.held_out.sources` numbers."""
-    return [
-        absolute(source.path) for source in data.sources("test") or data.sources("validation") or data.sources("train")
-    ]
+def source_names(data: DataConfig, split: str) -> list[str]:
+    """The names of the sources that a split's windows number."""
+    return [absolute(source.path) for source in data.sources_of(split)]
 
 
 def with_own_splits(data: DataConfig, leave_out: Path | None = None) -> DataConfig:
-    """Fill in a held-out split that the config does not name, not even as null, if every training folder has one.
+    """Fill in a held-out split that the config does not name, not even as null, if every training source has one.
 
     Text that is mixed by weight keeps its automatic validation split, which follows the weights.
     """
     sources = data.sources("train")
     wanted = [split for split in ("validation", "test") if split not in data.model_fields_set]
-    if not wanted or data.shares or not all(os.path.isdir(os.path.expanduser(source.path)) for source in sources):
+    if not wanted or data.shares or not all(os.path.exists(os.path.expanduser(source.path)) for source in sources):
         return data
 
     def listed(given: DataConfig, split: str) -> list[Listing]:
         return list_sources(given.sources(split), [leave_out] if leave_out else [], lambda listing: 0)
 
-    def files(given: DataConfig, split: str) -> set[str]:
-        return {os.path.realpath(file.path) for listing in listed(given, split) for file in listing.files}
+    def files(given: DataConfig, split: str) -> set[Hashable]:
+        return {identity_of(file, listing.source) for listing in listed(given, split) for file in listing.files}
 
     entries = [
         entry if isinstance(entry, str) else Source(**entry.model_dump(exclude_unset=True, exclude={"weight"}))
@@ -145,43 +155,36 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
     warnings += [warning for store in reversed(stores.values()) for warning in store.source_warnings]
     warnings += glob_warnings(tried for store in stores.values() for tried in store.globs)
     documents = {split: store.documents for split, store in stores.items()}
-    if not data.validation:
-        documents["train"], documents["validation"] = hold_out(stores["train"], data, cache, warnings)
+    documents |= _split_off(documents["train"], data, cache, warnings)
     _check_mixture(data, documents["train"])
     train = stored_windows(documents["train"], context, cache, data.shares)
-    held = {
-        split: stored_windows(documents[split], context, cache)
-        for split in ("validation", "test")
-        if split in documents
-    }
-    overlaps: dict[str, Overlap] = {split: overlap(train, windows, cache) for split, windows in held.items()}
-    for split, found in overlaps.items():
-        # The keys of a given split are those of whole documents, which the training text has until it is split.
-        trained = stores["train"].documents if split in stores else documents["train"]
-        warnings += about_overlap(split, found, trained, documents[split])
-    return Corpus(train, held["validation"], held.get("test"), overlaps, list(dict.fromkeys(warnings)), cache)
+    held = {split: stored_windows(documents[split], context, cache) for split in HELD_OUT if split in documents}
+    found = {split: unseen(windows, [train], cache) for split, windows in held.items()}
+    warnings += found[data.verdict_split].warnings(data.verdict_split)
+    return Corpus(train, held["validation"], held.get("test"), found, list(dict.fromkeys(warnings)), cache)
 
 
-def read_held_out(data: DataConfig, context: int, warnings: list[str], leave_out: Path | None = None) -> Windows:
-    """`Corpus.held_out` of a stored run, without reading the training text where that can be avoided."""
-    return _stored_split(data, "test" if data.test else "validation", context, warnings, leave_out)
+def _split_off(train: Documents, data: DataConfig, cache: Cache, warnings: list[str]) -> dict[str, Documents]:
+    """The held-out splits that have no sources of their own, and the training text that is left."""
+    parts = {}
+    if not data.validation:
+        train, parts["validation"] = hold_out(train, "validation", data, cache, warnings)
+        train = RULES[data.rules].trained(train, parts["validation"], data, cache)
+    if data.holdout_test and not data.test:
+        train, parts["test"] = hold_out(train, "test", data, cache, warnings)
+    return parts | {"train": train}
 
 
-def read_training(data: DataConfig, context: int, leave_out: Path | None = None) -> Windows:
-    """`Corpus.train` of a stored run, with no weights. It is refused if it would take long to read."""
-    return _stored_split(data, "train", context, [], leave_out)
-
-
-def _stored_split(data: DataConfig, split: str, context: int, warnings: list[str], leave_out: Path | None) -> Windows:
-    cache, split_off = Cache.shared(), split != "test" and not data.validation
-    name = "train" if split_off else split
+def read_split(
+    data: DataConfig, split: str, context: int, warnings: list[str], leave_out: Path | None = None
+) -> Windows:
+    """One whole split of a stored run, with no weights. The training text is refused if it would take long to read."""
+    cache, name = Cache.shared(), split if getattr(data, split) else "train"
     # The run itself has said which of a folder's splits it left out.
-    sources = [Source.of(source, data, (name, *SPLITS)) for source in data.sources(name)]
+    sources = [Source.of(source, data, (name, *SPLITS), source.held_out) for source in data.sources(name)]
     store = read_store(sources, cache, [leave_out] if leave_out else [], if_quick=split == "train")
     warnings += store.source_warnings
-    documents = store.documents
-    if split_off:
-        documents = hold_out(store, data, cache, warnings)[split == "validation"]
+    documents = _split_off(store.documents, data, cache, warnings)[split] if name == "train" else store.documents
     return stored_windows(documents, context, cache)
 
 

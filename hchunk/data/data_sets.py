@@ -1,26 +1,85 @@
 """Which of a data set's files a source stands for: those of one split, by its card or else by their names."""
 
 import os
+import posixpath
+from collections.abc import Callable
+from dataclasses import replace
 
+from hchunk.config.data import SCORED, Source
 from hchunk.data import folders, hub
+from hchunk.data.archives import member_sizes
 from hchunk.data.card import Card
 from hchunk.data.file import File
 from hchunk.data.listing import Listing
-from hchunk.data.splits import choose_split, note_mixed, split_of
+from hchunk.data.splits import are_titles, check_one_split, choose_split, split_of
+from hchunk.data.streams import suffixes
 from hchunk.errors import HchunkError, naming
 
+Splits = dict[str, list[File]]
+# From a source's files, and whether they are a whole folder's, to those of the split that the source stands for.
+Choose = Callable[[list[File], Listing, bool], list[File]]
 
-def files_by_name(files: list[File], listing: Listing, is_folder: bool, *, has_card: bool) -> list[File]:
-    """Of a folder, one split. A glob is taken at its word, but neither gives the files that are about the data."""
+
+def without_metadata(files: list[File], listing: Listing, *, has_card: bool) -> list[File]:
+    """Neither a folder nor a glob gives the files that are about the data."""
     source = listing.source
-    files = _of_one_split(files, listing) if is_folder else files
     if source.format in ("auto", "arrow"):
         files = folders.without_bookkeeping(files)
     is_data_set = has_card or bool(listing.splits)
     if source.detect and (is_data_set or source.format != "text"):
         files = folders.without_side_files(files, listing.stats, is_data_set=is_data_set)
-    note_mixed((file.relative for file in files), source, listing.stats)
     return files
+
+
+def files_by_name(files: list[File], listing: Listing, is_folder: bool) -> list[File]:
+    """The files of one split of a folder, or the members of one split of archives. A glob's files are all wanted."""
+    source = listing.source
+    splits = _by_name(files, source) if is_folder else {}
+    if splits := splits or _by_member(files, source):
+        files = of_one_split(splits, listing)
+    if splits or (is_folder and all(split_of(file.relative) or folders.is_about_data(file) for file in files)):
+        check_one_split((name for file in files for name in file.members or [file.relative] * is_folder), source)
+    return files
+
+
+def of_one_split(splits: Splits, listing: Listing) -> list[File]:
+    listing.splits.extend(splits)
+    return splits[choose_split(listing.source, splits, listing.stats, "name them")]
+
+
+def _by_name(files: list[File], source: Source) -> Splits:
+    """Text that is named for no split is training text."""
+    splits = folders.by_split(files, may_be_code=source.format == "text")
+    named = {file for own in splits.values() for file in own}
+    if not (splits and (others := {file for file in files if file not in named and folders.is_text(file)})):
+        return splits
+    if are_titles(file.relative for file in named):
+        return {}
+    training = others.union(splits["train"])
+    return splits | {"train": [file for file in files if file in training]}
+
+
+def _by_member(files: list[File], source: Source) -> Splits:
+    """Listing an archive unpacks it, so where the first has no splits, the others are taken to have none."""
+    if not source.detect or source.format == "text":
+        return {}
+    archives = (file for file in files if len(files) == 1 or suffixes(file)[0] in folders.ARCHIVES)
+    divided: dict[File, Splits] = {}
+    for archive in (file for file in archives if os.path.isfile(file.path) and not file.path.startswith("/dev/")):
+        sizes = member_sizes(archive, source)
+        top = posixpath.commonpath([posixpath.dirname(name) for name in sizes] or [""])
+        members = [File(name, name[len(top) :].lstrip("/"), size=size) for name, size in sizes.items()]
+        if own := _by_name(members, source):
+            divided[archive] = own
+        elif not divided:
+            check_one_split(sizes if all(map(split_of, sizes)) else (), source)
+            return {}
+    splits: Splits = {}
+    for file in files if divided else ():
+        for split, members in divided.get(file, {"train": []}).items():
+            names = frozenset(member.path for member in members) or None
+            splits.setdefault(split, []).append(replace(file, members=names))
+    return splits
 
 
 def files_by_card(listing: Listing, name: hub.HubName | None) -> list[File]:
@@ -28,7 +87,10 @@ def files_by_card(listing: Listing, name: hub.HubName | None) -> list[File]:
     source, stats = listing.source, listing.stats
     place = name or hub.HubName(os.path.abspath(os.path.expanduser(source.path)))
     found = hub.resolve(place)
-    split = (name.split or "train") if name else _own_split(list(found.splits), listing)
+    if name and (name.split or source.splits != (SCORED,)):
+        split = name.split or "train"
+    else:
+        split = _own_split(list(found.splits), listing)
     if split not in found.splits:
         lacks = f'has no split "{split}"' if split else "has other splits than train, validation and test"
         raise HchunkError(
@@ -53,14 +115,6 @@ def _own_split(splits: list[str], listing: Listing) -> str:
         return ""
     listing.splits.extend(named)
     listing.stats.add_each("other splits", (split for split in splits if not split_of(split)))
-    others_by = f"write {hub.PREFIX}{listing.source.path}::SPLIT"
+    path = listing.source.path
+    others_by = "write hub:NAME:CONFIG:SPLIT" if hub.parse(path) else f"write {hub.PREFIX}{path}::SPLIT"
     return named[choose_split(listing.source, named, listing.stats, others_by)]
-
-
-def _of_one_split(files: list[File], listing: Listing) -> list[File]:
-    if not (splits := folders.by_split(files, may_be_code=listing.source.format == "text")):
-        return files
-    listing.splits.extend(splits)
-    unnamed = (file for file in files if not (split_of(file.relative) or folders.is_about_data(file)))
-    listing.stats.add_each("no split", (file.path for file in unnamed))
-    return splits[choose_split(listing.source, splits, listing.stats, "name them")]

@@ -15,6 +15,8 @@ class File:
     relative: str  # to its source's folder
     origin: str = ""  # what tells that folder from those of other sources, where files or folders are groups
     card: Card = NO_CARD  # of the data set that it belongs to
+    members: frozenset[str] | None = None  # of an archive that has splits, those to read
+    size: int | None = None  # of an archive's member
 
     @property
     def name(self) -> str:

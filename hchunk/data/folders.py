@@ -32,7 +32,7 @@ _OF_A_GENOME = re.compile(
     r"(\.(fai|gzi|fxi|dict|sizes|genome|amb|ann|bwt|pac|sa|bt2l?|ebwt|mmi|n[dhijost][bfhnoqrs]|bed|g[ft]f3?|gbff|vcf|agp)"
     r"|_assembly_(report|stats)\.txt)(\.gz)?$"
 )
-_ARCHIVES = (".tar", ".tgz")
+ARCHIVES = (".tar", ".tgz")
 _SHARD = re.compile(r"(.*?)(?<!\d)\d{4,6}-of-(\d{4,6})(?!\d)")
 
 
@@ -82,6 +82,11 @@ def is_about_data(file: File) -> bool:
     return bool(_ABOUT.search(file.relative))
 
 
+def is_text(file: File) -> bool:
+    """Whether a file that lies beside a data set's splits is more of its text, and not about it, nor a script."""
+    return not (is_about_data(file) or _SCRIPT.search(file.relative))
+
+
 def is_of_a_genome(file: File) -> bool:
     return bool(_OF_A_GENOME.search(file.relative))
 
@@ -109,7 +114,7 @@ def without(sides: set[File], files: list[File], stats: ReadStats) -> list[File]
 
 def _is_shard(file: File) -> bool:
     suffix, compression = suffixes(file)
-    return bool(compression) or suffix in _ARCHIVES or suffix_format(file) != "text"
+    return bool(compression) or suffix in ARCHIVES or suffix_format(file) != "text"
 
 
 def _are_most(some: Sequence[File], files: Sequence[File]) -> bool:
@@ -119,7 +124,7 @@ def _are_most(some: Sequence[File], files: Sequence[File]) -> bool:
 
 
 def _size(files: Sequence[File]) -> int:
-    return sum(os.path.getsize(file.path) for file in files)
+    return sum(os.path.getsize(file.path) if file.size is None else file.size for file in files)
 
 
 def note_missing_shards(files: Sequence[File], stats: ReadStats) -> None:

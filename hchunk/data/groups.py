@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from hchunk.data.arrays import Ints, Keys, slabs
+from hchunk.data.languages import language_names
 from hchunk.data.table import Documents
 from hchunk.errors import HchunkError
 
@@ -15,6 +16,9 @@ SLACK = 3
 # There is a warning if groups that are too large to be drawn hold more than this share of the text.
 MAX_SKIPPED_SHARE = 0.25
 MAX_NAMED = 5
+# Many words of three letters are some language's code, but not this share of a corpus's groups.
+MOSTLY_LANGUAGES = 0.8
+MAX_LANGUAGES = 2000
 
 
 def totals(keys: Iterable[Keys], sizes: Iterable[Ints]) -> tuple[Keys, Ints]:
@@ -52,16 +56,23 @@ class Groups:
             chosen += [int(others[sizes[others].argmin()])] if len(others) > 1 else []
         return np.union1d(held, keys[chosen])
 
-    def warnings(self, held: Keys) -> Iterator[str]:
+    def are_alike(self, field: str) -> bool:
+        """Whether some whole groups can stand for the rest, as some books can for others, and no language can."""
+        if len(self.keys) < 2 or "lang" in field.lower() or any(self.warnings(self.draw(self.keys[:0]))):
+            return False
+        names = self.documents.group_names(self.keys.tolist()).values() if len(self.keys) <= MAX_LANGUAGES else ()
+        return len(language_names(names)) <= MOSTLY_LANGUAGES * len(self.keys)
+
+    def warnings(self, held: Keys, split: str = "validation") -> Iterator[str]:
         taken, total, most = np.isin(self.keys, held), self.sizes.sum(), SLACK * self.target
         chosen, large = np.flatnonzero(taken), np.flatnonzero(~taken & (self.sizes > most))
         size, lopsided = self.sizes[chosen].sum(), self.sizes[large].sum() > MAX_SKIPPED_SHARE * total
         if len(chosen) < FEW_DOCUMENTS or size > most or lopsided:
             yield (
-                f"{self.name}: validation is {len(chosen):,} of {len(self.keys):,} groups ({self._largest(chosen)}), "
+                f"{self.name}: {split} is {len(chosen):,} of {len(self.keys):,} groups ({self._largest(chosen)}), "
                 f"{size / total:.1%} of the text, and the models train on none of them. "
                 + (f"It has none of the largest ({self._largest(large)}). " if lopsided else "")
-                + "To score every group, give data.validation."
+                + "To score every group, set data.holdout_groups=false."
             )
 
     def _largest(self, which: Ints) -> str:

@@ -4,7 +4,8 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path, PurePath
@@ -12,10 +13,12 @@ from pathlib import Path, PurePath
 from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
 from hchunk.data import folders, hub
 from hchunk.data.cache import ENTRY, Cache, cache_folder, holds_texts
-from hchunk.data.data_sets import files_by_card, files_by_name
+from hchunk.data.data_sets import files_by_card, without_metadata
 from hchunk.data.exclusion import exclude_patterns, matching
 from hchunk.data.file import STDIN, File, is_stdin
 from hchunk.data.listing import Listing
+from hchunk.data.migrations import RULES
+from hchunk.data.splits import note_mixed
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
 
@@ -55,7 +58,7 @@ def list_sources(
     """
     listings = [Listing(source, [], ReadStats(), []) for source in sources]
     roots, found = zip(*(_files(listing, leave_out) for listing in listings), strict=True) if listings else ((), ())
-    owners: dict[tuple[str, str], tuple[int, int]] = {}  # The source, and the file's place in it.
+    owners: dict[Hashable, tuple[int, int]] = {}  # The source, and the file's place in it.
     reached: dict[int, int] = {}
 
     def gets_to(owner: int, place: int) -> bool:
@@ -65,7 +68,7 @@ def list_sources(
 
     for number, (listing, files, origin) in enumerate(zip(listings, found, _origins(sources, roots), strict=True)):
         for file in files:
-            identity = (file.path if file.is_remote else os.path.realpath(file.path), listing.source.field)
+            identity = identity_of(file, listing.source)
             if identity in owners and owners[identity][0] == number:
                 listing.stats.add("repeated", file.path)
             elif identity in owners and gets_to(*owners[identity]):
@@ -74,6 +77,27 @@ def list_sources(
                 owners[identity] = number, len(listing.files)
                 listing.files.append(replace(file, origin=origin) if origin else file)
     return listings
+
+
+def identity_of(file: File, source: Source) -> Hashable:
+    """It is equal for two files that give the same text because they are one file."""
+    return file.path if file.is_remote else os.path.realpath(file.path), source.field, file.members
+
+
+def _not_held_out(files: list[File], listing: Listing, leave_out: Sequence[Path]) -> list[File]:
+    """Of a training source's files, those that no source of a held-out split names."""
+    source, held = listing.source, set()
+    for other in (other for other in source.held_out if other.splits[0] in RULES[source.rules].kept_out):
+        with suppress(HchunkError):  # Files that are gone are not among these either.
+            own = _files(Listing(other, [], ReadStats(), []), leave_out)[1]
+            held |= {(identity_of(file, other), file.card.filters) for file in own}
+    if not held:
+        return files
+    is_held = [(identity_of(file, source), file.card.filters) in held for file in files]
+    if files and all(is_held):
+        raise HchunkError(f"{source.path}: data.validation or data.test names all of its files. Train on other text.")
+    listing.stats.add_each("held out", (file.path for file in compress(files, is_held)))
+    return [file for file, skipped in zip(files, is_held, strict=True) if not skipped]
 
 
 def _origins(sources: Sequence[Source], roots: Sequence[Path | None]) -> list[str]:
@@ -102,7 +126,8 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     if name or b"config_name" in card:
         try:
             root, files = Path(name.name) if name else path, files_by_card(listing, name)
-            return None if name and not name.is_local else root, _not_excluded(files, root, listing)
+            files = _not_held_out(_not_excluded(files, root, listing), listing, leave_out)
+            return None if name and not name.is_local else root, files
         except hub.NotOpened as error:  # As where only a part of a data set was downloaded.
             if name:
                 raise
@@ -111,12 +136,18 @@ def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, li
     files = [File(str(path), _relative(path, root)) for path in _not_ours(paths, leave_out)]
     if source.detect and source.path not in BUILT_IN:
         folders.note_unread_card(root, files, listing.stats)
+    choose = RULES[source.rules].choose
     if os.path.isfile(path):  # A file that is named outright is wanted.
-        return root, files
+        return root, _not_held_out(choose(files, listing, False), listing, leave_out)
     if is_folder:
         folders.note_missing_shards(files, listing.stats)
     files = _not_excluded(files, root, listing)
-    return root, files if source.path in BUILT_IN else files_by_name(files, listing, is_folder, has_card=bool(card))
+    if source.path in BUILT_IN:
+        return root, _not_held_out(files, listing, leave_out)
+    files = without_metadata(choose(files, listing, is_folder), listing, has_card=bool(card))
+    files = _not_held_out(files, listing, leave_out)
+    note_mixed((file.relative for file in files), source, listing.stats)
+    return root, files
 
 
 def _relative(path: Path, root: Path) -> str:

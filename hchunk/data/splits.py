@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from hchunk.config.data import SPLITS, Source
+from hchunk.config.data import SCORED, SPLITS, Source
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
 
@@ -17,18 +17,51 @@ _ANY = "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items())
 _NAMED = re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:(?:{_ANY})(?:set|data)?)(?![a-z])")
 _PROGRAM = re.compile(r"\.(pyc?|ipynb|sh|[jt]sx?|cc?|cpp|cs|h|go|rs|java|kt|rb|php|pl|lua|swift|ya?ml|toml)$")
 MAX_WORDS = 2  # between spaces. "The Great Train Robbery" is a title.
+# A word behind a split's name, as in train_sft, names a split of its own, unless it only numbers the files.
+_VARIANT = re.compile(r"_(?!(?:parts?|shards?|chunks?|batch|split|set|data)(?![a-z]))[a-z]{3,}", re.IGNORECASE)
 
 
 def split_of(path: str) -> str | None:
-    """By the outermost part of a relative path that names just one split.
+    found = _naming(path)
+    return found.lastgroup if found else None
+
+
+def _naming(path: str) -> re.Match[str] | None:
+    """The split's name, in the outermost part of a relative path that names just one split.
 
     Of a program, only the top folder counts: train/a.py is of a split, but neither train.py nor src/test/a.py is.
     """
     parts = path.split("/") if _NAMED.search(path) else []
     for part in parts[:-1][:1] if _PROGRAM.search(path) else parts:
-        if len(named := {found.lastgroup for found in _NAMED.finditer(part)}) == 1 and len(part.split()) <= MAX_WORDS:
-            return named.pop()
+        if len({found.lastgroup for found in _NAMED.finditer(part)}) == 1 and len(part.split()) <= MAX_WORDS:
+            return _NAMED.search(part)
     return None
+
+
+def are_titles(paths: Iterable[str]) -> bool:
+    """Whether each split's name stands among words that no other's does, as in night_train.txt and the_test.txt."""
+    words: dict[str | None, set[str]] = {}
+    for found in filter(None, map(_naming, paths)):
+        if not found.string.endswith((".txt", ".md")):
+            return False
+        own = re.findall(r"[^\W\d_]+", _NAMED.sub(" ", found.string).rpartition(".")[0])
+        words.setdefault(found.lastgroup, set()).add(" ".join(own).lower())
+    together = [title for titles in words.values() for title in titles]
+    return all(together) and len(set(together)) == len(together)
+
+
+def check_one_split(paths: Iterable[str], source: Source) -> None:
+    """Refuse files of splits such as train_sft and train_gen, unless each is to get a verdict of its own."""
+    names: dict[str | None, dict[str, str]] = {}
+    for found in filter(None, map(_naming, paths)):
+        variant = own[0] if (own := _VARIANT.match(found.string, found.end())) else ""
+        names.setdefault(found.lastgroup, {}).setdefault(variant.lower(), found[0] + variant)
+    several = next((sorted(variants.values()) for variants in names.values() if len(variants) > 1), None)
+    if several and source.group not in ("file", "folder"):
+        raise HchunkError(
+            f"{source.path}: holds the splits {', '.join(several)}, which are not merged unasked. Leave out those that "
+            f"you do not mean, as with data.exclude='*{several[-1]}*', or name the files with a glob."
+        )
 
 
 def note_mixed(paths: Iterable[str], source: Source, stats: ReadStats) -> None:
@@ -41,16 +74,17 @@ def note_mixed(paths: Iterable[str], source: Source, stats: ReadStats) -> None:
 
 
 def choose_split(source: Source, splits: Collection[str], stats: ReadStats, others_by: str) -> str:
-    """Which of a folder's splits the source stands for. Outside a run, it is the training split if there is one.
+    """Which of a folder's splits the source stands for. `others_by` tells the user how to read another.
 
-    `others_by` tells the user how to read another.
+    Outside a run, text to score is held-out text if there is any, and other text is the training split.
     """
-    wanted = source.splits[:1] or ("train", "test", "validation")
+    is_scored = source.splits == (SCORED,)
+    wanted = SPLITS[::-1] if is_scored else source.splits[:1] or ("train", "test", "validation")
     if not (chosen := next((split for split in wanted if split in splits), None)):
         raise HchunkError(
             f"{source.path}: has no {wanted[0]} split (it has: {', '.join(splits)}). Name the files that you mean."
         )
     others = [split for split in SPLITS if split in splits and split not in (chosen, *source.splits)]
-    if others and (chosen == "train" or "train" not in splits):  # Else the run's training source tells.
+    if others and (is_scored or chosen == "train" or "train" not in splits):  # Else the training source tells.
         stats.add("split", f"{chosen} split, and left out its {' and '.join(others)} files. To read those, {others_by}")
     return chosen

@@ -45,10 +45,10 @@ QUICK_BYTES = 200_000_000
 @dataclass(frozen=True)
 class Store:
     documents: Documents
-    identity: str
     source_warnings: list[str]
     globs: list[tuple[str, bool]]  # see `Listing`
     names: list[str]  # of its sources, for their verdicts
+    has_sequences: bool  # whether any file was read as FASTA or FASTQ
 
     @property
     def warnings(self) -> list[str]:
@@ -91,7 +91,8 @@ def read_store(
         warnings += source_warnings(listing.source, listing.stats)
     globs = [tried for listing in listings for tried in listing.globs]
     names = [listing.source.path + " (less earlier sources)" * bool(listing.stats["taken"]) for listing in listings]
-    return Store(Documents.open(entry.folder, entry.folder), entry.folder.name, warnings, globs, names)
+    has_sequences = any(listing.stats["sequence files"] for listing in listings)
+    return Store(Documents.open(entry.folder, entry.folder), warnings, globs, names, has_sequences)
 
 
 def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:
@@ -99,6 +100,7 @@ def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:
         listing.source.model_dump(exclude={"path", "weight"}),
         [(file.origin, file.relative) for file in listing.files] if listing.source.group else None,
         [asdict(file.card) for file in listing.files[:1]],
+        [sorted(file.members) for file in listing.files if file.members],
         [uuid.uuid4().hex if stamp.is_stream else stamp for stamp in stamps],
     ]
 

@@ -15,7 +15,7 @@ from hchunk.data.cache import Cache, Facts
 from hchunk.data.cutting import cut, divide, pieces
 from hchunk.data.table import Documents
 
-__all__ = ["SAMPLE_BYTES", "Windows", "batched", "cut", "pieces", "stored_windows"]
+__all__ = ["SAMPLE_BYTES", "WINDOW", "Windows", "batched", "cut", "pieces", "stored_windows"]
 
 # Enough text to estimate a rate from.
 SAMPLE_BYTES = 1_000_000
@@ -49,7 +49,7 @@ class Windows:
         self.owners: Ints = columns["owners"]
         self.offsets: Ints = columns["offsets"]
         self.sizes: Ints = columns["sizes"]
-        self.total_bytes = self.documents.total_bytes
+        self.total_bytes = int(self.sizes.sum())
         self.hash = (folder / "hash").read_text()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -142,7 +142,7 @@ def stored_windows(documents: Documents, context: int, cache: Cache, shares: Seq
         list(parallel.run(jobs, meter, parallel=documents.total_bytes > 8 * parallel.PARALLEL_BYTES))
         return {}
 
-    entry = cache.get("windows", [str(documents.folder.relative_to(cache.root)), context], build)
+    entry = cache.get("windows", [cache.name_of(documents.folder), context], build)
     return Windows(documents, context, shares, entry.folder)
 
 

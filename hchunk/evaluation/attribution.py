@@ -18,7 +18,7 @@ from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.noise import NOISES
 from hchunk.evaluation.pools import Pool
 from hchunk.evaluation.results import Breakdown, NoisyScore, PartLoss, RetokenizedScore
-from hchunk.evaluation.scoring import Floats, Score, Scorer, Tally, encoded_batches, score_batch, tally
+from hchunk.evaluation.scoring import Floats, Score, Scorer, Tally, as_arm, encoded_batches, score_batch, tally
 from hchunk.text import decoded, encoded
 from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.dropout import split_in_two
@@ -183,7 +183,7 @@ def _score_retokenized(model: Scorer, windows: Windows, precision: str) -> dict[
     scores, size = {}, windows.total_bytes
     for name, change in changes.items():
         batches = ([change(ids) for ids in batch] for batch in encoded_batches(model, windows))
-        losses = (score_batch(model, batch, precision)[0] for batch in batches)
+        losses = (score_batch(as_arm(model), batch, precision)[0] for batch in batches)
         bits, tokens = np.sum([(loss.sum(), len(loss)) for loss in losses], axis=0).tolist()
         scores[name] = RetokenizedScore(bits_per_byte=bits / size, bytes_per_unit=size / tokens)
     return scores

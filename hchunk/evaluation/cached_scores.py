@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from hchunk.data.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Tally
-from hchunk.files import read_plain_json, replacing, utf8_path
+from hchunk.files import FORMAT_VERSION, read_plain_json, replacing, utf8_path
 from hchunk.model.checksums import CONFIG, checksums
 from hchunk.version import __version__
 
@@ -41,4 +41,5 @@ def cached_scores(folder: Path, windows: Windows) -> Tally | None:
 def _fingerprint(folder: Path, windows: Windows, columns: Iterable[NDArray[np.generic]]) -> dict[str, str]:
     scores = hashlib.sha256(b"".join(column.dtype.str.encode() + column.tobytes() for column in columns)).hexdigest()
     model = checksums(folder, read_plain_json(folder / CONFIG))
-    return {"text": windows.hash, "context": str(windows.context), "hchunk": __version__, "scores": scores} | model
+    release = f"{__version__}, format {FORMAT_VERSION}"
+    return {"text": windows.hash, "context": str(windows.context), "hchunk": release, "scores": scores} | model

@@ -1,7 +1,7 @@
 """Bits per byte of models and of their pools over seeds, and the 95% interval of any weighted sum of those."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,7 @@ from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.holdout import HOLDOUT_BLOCKS
 from hchunk.data.windows import Windows
 from hchunk.evaluation.pools import Pool
-from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_SEEDS, Difference
+from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS, Difference
 from hchunk.evaluation.scoring import Floats
 from hchunk.tokenizers import Ids
 
@@ -22,7 +22,14 @@ DRAWN_AT_ONCE = 2**20
 MAX_CLUSTERS = 20_000
 # A group that has copied more than this share of its bytes from another is a fork of it.
 FORK_SHARE = 0.25
+# See `seed_spread`. docs/fairness.md has the measurements.
+LEAST_SPREAD, SETTLED_STEPS, MOST_SPREAD = 0.004, 1000, 0.02
 _ALL = slice(None)
+
+
+def seed_spread(steps: float) -> float:
+    """The standard deviation over seeds to allow for in a model that has only one, as a share of its score."""
+    return min(MOST_SPREAD, LEAST_SPREAD * math.sqrt(max(1, SETTLED_STEPS / steps)))
 
 
 def clusters(windows: Windows, which: Ids | slice = _ALL) -> Ids:
@@ -40,8 +47,9 @@ def clusters(windows: Windows, which: Ids | slice = _ALL) -> Ids:
         distinct, ranks = np.unique(labels, return_inverse=True)
         if len(distinct) >= FEW_DOCUMENTS:
             return ranks * min(len(distinct), MAX_CLUSTERS) // len(distinct)
-    block_size = -(-windows.sizes[which][owners == originals].sum() // HOLDOUT_BLOCKS)
-    blocks = (windows.offsets[which] - documents.starts[owners]) // block_size
+    sizes = windows.sizes[which]
+    before = sizes.cumsum() - sizes
+    blocks = (before - before[owners.searchsorted(owners)]) // -(-sizes[owners == originals].sum() // HOLDOUT_BLOCKS)
     return np.unique(originals * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
 
 
@@ -69,6 +77,8 @@ class Estimates:
         self._cluster_bytes = np.bincount(cluster, sizes).astype(float)
         self._values = {model: float(losses.sum() / sizes.sum()) for model, losses in bits.items()}
         self._models = {model: {0: model} for model in bits} | {name: pool.models for name, pool in pools.items()}
+        # A model that hchunk did not train is what it is, and has no other seeds.
+        self._spreads = {model: seed_spread(pool.steps) for pool in pools.values() for model in pool.all_models}
 
     def value(self, name: str) -> float:
         return float(np.mean(self.by_seed(name)))
@@ -77,17 +87,22 @@ class Estimates:
         return np.array([self._values[model] for _, model in sorted(self._models[name].items())])
 
     def difference(self, a: str, b: str) -> Difference:
-        """The score of `a` less that of `b`. Its interval includes the seeds' variation if both have several."""
+        """The score of `a` less that of `b`."""
         return self.interval(self.value(a) - self.value(b), {a: 1.0, b: -1.0})
 
     def interval(self, difference: float, weights: Mapping[str, float]) -> Difference:
         """Give an interval to a `difference` that moves with each score by that score's weight."""
         sample, seeds = self.over_sample(weights), self.over_seeds(weights)
         # Each part has its own t, as in Banerjee's interval. Satterthwaite's one t is too small for two or three seeds.
-        half = None if sample is None else math.hypot(sample, seeds or 0)
+        half = None if sample is None else math.hypot(sample, seeds)
         low, high = (None, None) if half is None else (difference - half, difference + half)
-        covers = SAMPLE if seeds is None else SAMPLE_AND_SEEDS
-        return Difference(difference=difference, low=low, high=high, covers=covers)
+        return Difference(difference=difference, low=low, high=high, covers=self.covers(weights))
+
+    def covers(self, names: Collection[str]) -> str:
+        if all(len(self._models[name]) > 1 for name in names):
+            return SAMPLE_AND_SEEDS
+        trained = (model in self._spreads for name in names for model in self._models[name].values())
+        return SAMPLE_AND_ALLOWANCE if any(trained) else SAMPLE
 
     def over_sample(self, weights: Mapping[str, float]) -> float | None:
         """Half the weighted sum's 95% interval over samples of held-out text. With one cluster it is None."""
@@ -95,15 +110,17 @@ class Estimates:
             return None
         return self._widening * float(np.std(sum(weight * self._draws[name] for name, weight in weights.items())))
 
-    def over_seeds(self, weights: Mapping[str, float]) -> float | None:
-        """Half the weighted sum's 95% interval over seeds. It is None unless every name has several seeds."""
-        if any(len(self._models[name]) < 2 for name in weights):
-            return None
-        terms = [weight * self.by_seed(name) for name, weight in weights.items()]
+    def over_seeds(self, weights: Mapping[str, float]) -> float:
+        """Half the weighted sum's 95% interval over seeds. A name that has one seed gets the allowance for it."""
+        single = {name: min(self._models[name].values()) for name in weights if len(self._models[name]) == 1}
+        spreads = (weights[name] * self.value(name) * self._spreads.get(model, 0) for name, model in single.items())
+        several = [name for name in weights if name not in single]
+        terms = [weights[name] * self.by_seed(name) for name in several]
         # A seed gives every arm the same order of text, so where all have the same seeds, they are paired.
-        if len({frozenset(self._models[name]) for name in weights}) == 1:
+        if len({frozenset(self._models[name]) for name in several}) == 1:
             terms = [np.sum(terms, axis=0)]
-        return math.hypot(*(student_t(0.975, len(term) - 1) * _standard_error(term) for term in terms))
+        measured = (student_t(0.975, len(term) - 1) * _standard_error(term) for term in terms)
+        return math.hypot(1.96 * math.hypot(*spreads), *measured)
 
     def seed_error(self, weights: Mapping[str, float]) -> float:
         """The weighted sum's standard error over seeds, taking the pools as independent."""

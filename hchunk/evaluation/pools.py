@@ -1,10 +1,11 @@
 """Finds the models that differ only in their seed, and names each such pool."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,27 @@ from hchunk.model.origin import Origin
 # Keys of `training` that change the result only by rounding.
 EFFORT = {"micro_batch", "activation_checkpointing"}
 HASH_DIGITS = 8  # How much of a hash is shown.
+STUDY = "study.json"
+# The settings that are sizes and rates, or are no choice of method. Of an arm's settings
+# that differ only in these, the best stands for all. Any other difference makes another arm.
+TUNED = re.compile(
+    r"(flops|context|text|shares|precision|vocabulary|width|heads|mlp_\w+|ngram_(rows|slices)|attention_window"
+    r"|state_size|expansion|level_multipliers|start_from\.flops|training\.(?!optimizer)\w+"
+    r"|tokenizer\.(vocab_size|max_bytes|cut_to|transition|k)"
+    r"|chunker\.(bytes_per_chunk|max_length|entropy_model\.\w+))$"
+)
 
 
 @dataclass(frozen=True)
 class Pool:
     """The models of one arm that were trained alike but for their seed. There may be just one."""
 
-    arm: str
+    arm: str  # its folder's name, and its method if the models under that name have several
     settings: dict[str, Any]  # by dotted key, all but the seed that decides the weights
     models: dict[int, str] = field(default_factory=dict)  # by seed
     copies: dict[str, str] = field(default_factory=dict)  # for a model that repeats a seed, the model that had it first
     outside_run: bool = False  # Only a run's config.yaml holds `training`, so a model without it is never pooled.
+    steps: float = math.inf
 
     @property
     def budget(self) -> float:
@@ -44,6 +55,10 @@ class Pool:
     def members(self) -> list[str]:
         """The models, in the order of their seeds."""
         return [self.models[seed] for seed in self.seeds]
+
+    @property
+    def all_models(self) -> list[str]:
+        return [*self.members, *self.copies]
 
     @property
     def first(self) -> str:
@@ -65,13 +80,30 @@ def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
         settings = _settings(folder, config, origin, run)
         pool = next((pool for pool in pools if run and (pool.arm, pool.settings) == (arm, settings)), None)
         if pool is None:
-            pools.append(pool := Pool(arm, settings, outside_run=run is None))
+            pools.append(pool := Pool(arm, settings, outside_run=run is None, steps=origin.steps))
         if (first := pool.models.setdefault(origin.seed, name)) != name:
             pool.copies[name] = first
+    # A study chooses an arm's tokenizer as it chooses its size.
+    tuned = [(folders[pool.first].resolve().parent.parent / STUDY).exists() for pool in pools]
+    swept = [pool for pool, in_study in zip(pools, tuned, strict=True) if not (in_study or pool.outside_run)]
+    pools = [replace(pool, arm=_with_method(pool, swept)) if pool in swept else pool for pool in pools]
     in_runs = [pool for pool in pools if not pool.outside_run]
     return {
         f"{pool.arm} {setting(pool, in_runs)}".strip() if len(pool.models) > 1 else pool.first: pool for pool in pools
     }
+
+
+def _with_method(pool: Pool, among: Collection[Pool]) -> str:
+    """The pool's arm, with each choice of method in which the pools of that name differ."""
+    own, others = _method(pool), [_method(other) for other in among if other.arm == pool.arm]
+    varied = [key for key in own if any(other.get(key) != own[key] for other in others)]
+    return " ".join([pool.arm, *(f"{key}={written(own[key])}" for key in varied)])
+
+
+def _method(pool: Pool) -> dict[str, Any]:
+    """A layout's counts and the orders of n-grams are sizes too, but its letters and having a table are not."""
+    method = {key: value for key, value in pool.settings.items() if not TUNED.match(key)}
+    return method | {"layout": re.sub(r"\d+", "", written(method["layout"])), "ngrams": bool(method["ngrams"])}
 
 
 def setting(pool: Pool, among: Collection[Pool], ignoring: str = "") -> str:
@@ -111,11 +143,11 @@ def about_pools(pools: dict[str, Pool]) -> Iterator[str]:
 
 
 def about_choosing(pools: dict[str, Pool]) -> Iterator[str]:
-    """Warn against choosing among settings on the test split."""
+    """Why the test split gives no verdict on several settings of one arm."""
     if arms := dict.fromkeys(arm for (arm, _), settings in rivals(pools).items() if len(settings) > 1):
         yield (
             f"This is the test split, and several settings of {', '.join(arms)} have one budget. "
-            "Choose among them with --split validation: the best of many test scores is too good."
+            "The best of many test scores is too good: add --report DIR, which chooses on the validation split."
         )
 
 

@@ -10,9 +10,10 @@ from hchunk.results import Result
 class Evaluation(Verdicts):
     """What `hchunk eval --json` prints, and what a report's report.json holds."""
 
+    split: str | None = None  # if the text is the runs' own
     overlap: dict[str, Overlap | None]  # with each model's training text; None where that cannot be read
     scaling: Scaling | None = None
-    answer: str | None = None  # what `scaling` comes to, in one sentence
+    answer: str | None = None  # what `scaling` comes to, in a few sentences
 
 
 class Spending(Result):

@@ -7,6 +7,7 @@ from hchunk.results import Result, Versioned
 
 # The values of `covers`, which says what sources of variation an interval accounts for.
 SAMPLE = "held-out sample"
+SAMPLE_AND_ALLOWANCE = "held-out sample and an allowance for seeds"
 SAMPLE_AND_SEEDS = "held-out sample and seeds"
 SAMPLE_AND_SCATTER = "held-out sample and scatter about the curves"
 
@@ -58,8 +59,13 @@ class ArmScore(Result):
     bits_per_byte: float
     bytes_scored: int
     bytes_per_unit: float
+    units: str | None = None  # such as "BPE tokens", "learned chunks" or "bytes"; absent in earlier releases
     earlier_flops: int | None = None  # of the model that this one started from
     by: Breakdown | None = None
+
+    @property
+    def reads_tokens(self) -> bool:
+        return bool(self.units and self.units.endswith("tokens"))
 
     @classmethod
     def parse(cls, content: Mapping[str, Any]) -> "ArmScore":
@@ -102,13 +108,18 @@ class Comparison(Difference, Pair):
 
     by: dict[str, dict[str, Difference]] | None = None  # for each field of a `Breakdown`, and each of its parts
     same_run: bool | None = None  # True for two models of one run, if that run has a model in a pool over seeds
+    withheld: bool | None = None  # True if the two cannot be compared fairly
 
     @property
-    def winner(self) -> str | None:
+    def leader(self) -> str | None:
         """None unless the interval excludes zero."""
         if self.low is None or self.high is None or self.low <= 0 <= self.high:
             return None
         return self.b if self.difference > 0 else self.a
+
+    @property
+    def winner(self) -> str | None:
+        return None if self.withheld else self.leader
 
     def swapped(self) -> Self:
         """The score of `b` less that of `a`."""
@@ -119,6 +130,8 @@ class Comparison(Difference, Pair):
 class Verdict(Result):
     """The scores on one text, and each pair's comparison. In both, pools come after the models."""
 
+    winner: str | None  # the arm that is clearly ahead of all others, unless the verdict is withheld
+    withheld: list[str]  # why the arms cannot be compared
     arms: dict[str, ArmScore]
     comparisons: list[Comparison]
     copies: int | None = None  # of the documents, those that repeat an earlier one; absent in earlier releases
@@ -126,6 +139,16 @@ class Verdict(Result):
     @property
     def pools(self) -> dict[str, PoolScore]:
         return {name: arm for name, arm in self.arms.items() if isinstance(arm, PoolScore)}
+
+    def between(self, a: str, b: str) -> Comparison | None:
+        """The score of `a` less that of `b`, if the two were compared."""
+        pair = next((pair for pair in self.comparisons if {pair.a, pair.b} == {a, b}), None)
+        return pair.swapped() if pair and pair.a != a else pair
+
+    def is_ahead(self, a: str, b: str) -> bool:
+        """Whether the interval puts `a` ahead of `b`, be the comparison fair or not."""
+        pair = self.between(a, b)
+        return pair is not None and pair.leader == a
 
 
 class Scale(Result):
@@ -221,14 +244,16 @@ class CatchUp(Result):
 
 
 class Trend(Result):
-    """How `a`'s distance from `b`, as a share of the score, changed over their last three budgets."""
+    """How `a`'s gap to `b`, as a share of the better score, changed over their last budgets."""
 
     since: float  # the first of those
+    gaps: list[float]  # there and at the last
     change: float
     low: float | None
     high: float | None
-    favours: str | None  # None unless the 95% interval excludes zero
+    favours: str | None  # None unless the 95% interval excludes zero, and nothing is `missing`
     covers: str
+    missing: str | None = None  # why these budgets show no trend
 
 
 class CurvePair(Pair):

@@ -56,25 +56,20 @@ def scales(scored: ScoredModels, verdict: Verdict) -> dict[str, Scale]:
 
 def notes(scores: dict[str, float], scale: dict[str, Scale], xz: float) -> Iterator[str]:
     """Say how far the arms' `scores` carry over to large models. Unlike a warning, a note is no fault of the run."""
-    sized = {name: scale[name] for name in scores if name in scale}
-    if sized and (most := max(arm.parameters for arm in sized.values())) < SMALL_PARAMETERS:
-        yield (
-            f"With at most {most / 1e6:.2f}M parameters, these models are too small to predict the order of large "
-            "ones. The trend over several budgets says more than one budget does."
-        )
-    read = {name: arm.tokens_per_parameter for name, arm in sized.items()}
-    if hungry := [f"{name} {tokens:.2g}" for name, tokens in read.items() if tokens < FEW_TOKENS_PER_PARAMETER]:
+    read = {name: arm.tokens_per_parameter for name, arm in scale.items()}
+    shares = {name: arm.embedding_parameters / arm.parameters for name, arm in scale.items()}
+    if scale and (most := max(arm.parameters for arm in scale.values())) < SMALL_PARAMETERS:
+        yield f"With at most {most / 1e6:.2f}M parameters, these models are too small to predict large ones."
+    elif hungry := [f"{name} {tokens:.2g}" for name, tokens in read.items() if tokens < FEW_TOKENS_PER_PARAMETER]:
         yield (
             f"Some models read under {FEW_TOKENS_PER_PARAMETER} tokens a parameter ({', '.join(hungry)}). "
             "That is too little to predict models that are trained for long, and an H-Net tends to gain late."
         )
-    shares = {name: arm.embedding_parameters / arm.parameters for name, arm in sized.items()}
     if tables := [f"{name} {share:.0%}" for name, share in shares.items() if share > MOSTLY_TABLES]:
         yield (
             f"Most of some models' parameters are embeddings and n-gram tables ({', '.join(tables)}), "
             "so their scores say little about chunking."
         )
     if weak := [name for name, score in scores.items() if score >= xz]:
-        yield f"xz, with no training, takes {xz:.3f} bits a byte on this text. That beats {', '.join(weak)}."
-    else:
-        yield f"For scale, xz takes {xz:.3f} bits a byte on this text."
+        beaten = "every model" if len(weak) == len(scores) > 1 else ", ".join(weak)
+        yield f"xz, with no training, takes {xz:.3f} bits per byte on this text. That beats {beaten}."

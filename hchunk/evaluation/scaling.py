@@ -14,7 +14,6 @@ import scipy  # It imports a submodule at its first use, so only a report pays f
 from hchunk.evaluation.curves import Curve
 from hchunk.evaluation.intervals import Estimates, student_t
 from hchunk.evaluation.results import (
-    SAMPLE,
     SAMPLE_AND_SCATTER,
     SAMPLE_AND_SEEDS,
     CatchUp,
@@ -29,6 +28,8 @@ HORIZON = 1000
 STEPS_A_DECADE = 8
 # A gap that closed at the smallest budgets, and has stood still since, is not closing.
 TREND_BUDGETS = 3
+# Below this, an H-Net's gap closes only because its router is still learning. In our runs it then levels off.
+LEAST_FOR_A_TREND = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,12 +160,27 @@ def trend(a: Series, b: Series) -> Trend | None:
     """Compare the measured gaps at the ends of the last few budgets that both arms have. No curve plays a part."""
     if len(shared := shared_budgets(a, b)[-TREND_BUDGETS:]) < 2:
         return None
-    terms = [(a, shared[-1], 1), (b, shared[-1], -1), (a, shared[0], -1), (b, shared[0], 1)]
-    signs, estimates = {arm.names[arm.budgets.index(budget)]: sign for arm, budget, sign in terms}, a.estimates
-    change = sum(sign * math.log(estimates.value(name)) for name, sign in signs.items())
-    found = estimates.interval(change, {name: sign / estimates.value(name) for name, sign in signs.items()})
-    favours = Comparison(a=a.arm, b=b.arm, **found).winner
-    return Trend(since=shared[0], change=change, low=found.low, high=found.high, favours=favours, covers=found.covers)
+    large, missing = [budget for budget in shared if budget >= LEAST_FOR_A_TREND], None
+    if len(large) < 2:
+        missing = "these budgets are too small: gaps that close below 1e12 FLOPs level off later"
+    ends, estimates = ((shared if missing else large)[0], shared[-1]), a.estimates
+    gaps, weights = [], dict[str, float]()
+    for sign, budget in zip((-1, 1), ends, strict=True):
+        ours, theirs = (arm.names[arm.budgets.index(budget)] for arm in (a, b))
+        best = min(estimates.value(ours), estimates.value(theirs))
+        gaps.append((estimates.value(ours) - estimates.value(theirs)) / best)
+        weights |= {ours: sign / estimates.value(ours), theirs: -sign / estimates.value(theirs)}
+    found = estimates.interval(gaps[1] - gaps[0], weights)
+    return Trend(
+        since=ends[0],
+        gaps=gaps,
+        change=found.difference,
+        low=found.low,
+        high=found.high,
+        favours=None if missing else Comparison(a=a.arm, b=b.arm, **found).leader,
+        covers=found.covers,
+        missing=missing,
+    )
 
 
 def _lag(behind: Series, ahead: Series, budget: float, at: float) -> Gap:
@@ -188,14 +204,14 @@ def _gap(value: float, fitted: dict[Series, Floats], measured: dict[str, float])
             residuals[budget] += log_weights[number] * series.curve.scatter[number]
     estimates, scatter = next(iter(fitted)).estimates, math.hypot(*residuals.values())
     sample, seeds = estimates.over_sample(weights), estimates.over_seeds(weights)
-    if seeds is not None:
+    if (covers := estimates.covers(weights)) == SAMPLE_AND_SEEDS:
         # Points that miss their curves by more than their seeds explain show that the curve's form is off.
         # And the curves of a few seeds meet somewhere by chance, where their spread alone would pinch the band shut.
-        runs, covers = max(seeds, 1.96 * scatter, 1.96 * estimates.seed_error(weights)), SAMPLE_AND_SEEDS
-    elif freedom := min(series.curve.freedom for series in fitted):
-        runs, covers = student_t(0.975, freedom) * scatter, SAMPLE_AND_SCATTER
+        runs = max(seeds, 1.96 * scatter, 1.96 * estimates.seed_error(weights))
     else:
-        runs, covers = 0, SAMPLE
+        freedom = min(series.curve.freedom for series in fitted)
+        runs = max(seeds, student_t(0.975, freedom) * scatter if freedom else 0)
+        covers = SAMPLE_AND_SCATTER if freedom else covers
     return Gap(value, math.inf if sample is None else math.hypot(sample, runs), covers)
 
 

@@ -8,18 +8,23 @@ from typing import Protocol
 
 import torch
 
+from hchunk.config import ArmConfig
 from hchunk.data.arrays import Ints
 from hchunk.data.windows import Windows
 from hchunk.evaluation.attribution import Attribution, AttributionRequest, attribute
 from hchunk.evaluation.cached_scores import cached_scores
+from hchunk.evaluation.fairness import Entrant
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.scoring import Scorer, Tally, tally
-from hchunk.evaluation.warnings import UNMATCHED, about_aids, about_budget, about_router, about_training
+from hchunk.evaluation.warnings import about_model, about_router, collapse
 from hchunk.model.folder import LanguageModel, Sizes, has_stored_weights, load_model, read_model_config
 from hchunk.model.origin import Origin
 
 log = logging.getLogger("hchunk")
+
+UNMATCHED = "its FLOPs and its training text are not matched with any other model's. It may know the scored text."
+TOKENIZERS = {"bpe": "BPE", "unigram": "Unigram", "superbpe": "SuperBPE", "wordpiece": "WordPiece", "char": "character"}
 
 
 class Pretrained(Protocol):
@@ -50,7 +55,16 @@ class ScoredModels:
     token_models: dict[str, str]  # of those that hchunk trained, each with its tokenizer's kind
     vocabularies: dict[str, int]  # the number of tokens, for each model that reads them
     pools: dict[str, Pool]
+    units: dict[str, str]  # as in `ArmScore`
+    entrants: dict[str, Entrant]  # of those that have an origin
+    faults: dict[str, str]  # for a model that no verdict can rest on, the cause
     warnings: list[str]  # about the models, whatever the text
+
+    @property
+    def entries(self) -> list[str]:
+        """What a verdict ranks: the pools, and the models that lie in none."""
+        pooled = {model for pool in self.pools.values() for model in pool.all_models}
+        return [*self.pools, *(model for model in self.tallies if model not in pooled)]
 
     def estimates(self, which: Ints) -> Estimates:
         """The scores on the windows whose numbers are in `which`."""
@@ -70,10 +84,12 @@ def score_models(
     pretrained: Sequence[Pretrained] = (),
     request: AttributionRequest | None = None,
     loaded: Mapping[str, LanguageModel] = {},
+    known: Mapping[str, Tally] = {},
 ) -> ScoredModels:
     """Score the models in `folders`, and the `pretrained` ones. With a `request`, also attribute their losses.
 
     A model that is `loaded` is scored as it is now. If that is not as its folder has it, it counts as converted.
+    `known` has the tallies of models that have been scored on these windows already.
     """
     configs = {name: read_model_config(folder) for name, folder in folders.items()}
     changed = {name for name, model in loaded.items() if not has_stored_weights(model, folders[name])}
@@ -89,34 +105,47 @@ def score_models(
 
     # These go first, since a text can hold a byte that one of them has no token for.
     pretrained_tallies = {model.name: score(model.name, model.load(device)) for model in pretrained}
-    tallies, sizes, token_models, warnings = {}, {}, {}, []
+    tallies, sizes, token_models, entrants, warnings = {}, {}, {}, {}, []
     vocabularies = {model.name: model.known for model in pretrained}
+    units = {model.name: "its own tokens" for model in pretrained}
+    faults = {model.name: f"{model.name} was trained elsewhere, so {UNMATCHED}" for model in pretrained}
     for name, folder in folders.items():
         model, reusable = loaded.get(name) or load_model(folder, device), precision == "float32" and request is None
-        cached = cached_scores(folder, windows) if reusable and name not in loaded else None
-        tallies[name], sizes[name] = cached or score(name, model), model.sizes()
+        cached = known.get(name) or (cached_scores(folder, windows) if reusable and name not in loaded else None)
+        tallies[name], sizes[name], units[name] = cached or score(name, model), model.sizes(), units_of(model.arm)
         if tokenizer := model.arm.tokenizer:
             token_models[name], vocabularies[name] = tokenizer.source or tokenizer.kind, model.tokenizer.vocab_size
-        cause = "its weights have changed since it was loaded, so " * (name in changed)
-        warnings += [f"{name}: {cause}{warning}" for warning in _about(model, origins.get(name), tallies[name])]
-    warnings += about_aids({name: configs[pool.first].arm for name, pool in pools.items()})
+        if fault := _fault(name, model, tallies[name], is_ours=name in origins, has_changed=name in changed):
+            faults[name] = fault
+        if origin := origins.get(name):
+            spent = origin.budget, origin.flops, origin.steps, origin.epochs
+            text = model.network.context, origin.train_hash, origin.data
+            entrants[name] = Entrant(model.arm, sizes[name].parameters, *spent, *text)
+            warnings += [f"{name}: {text}" for text in (*about_router(model.arm, tallies[name]), *about_model(model))]
     for other in pretrained:
         warnings += [f"{other.name}: {warning}" for warning in other.warnings(pretrained_tallies[other.name])]
     tallies |= pretrained_tallies
-    return ScoredModels(
-        windows, tallies, attributions, folders, origins, sizes, token_models, vocabularies, pools, warnings
-    )
+    described = origins, sizes, token_models, vocabularies, pools, units, entrants, faults
+    return ScoredModels(windows, tallies, attributions, folders, *described, warnings)
 
 
-def _about(model: LanguageModel, origin: Origin | None, tally: Tally) -> Iterator[str]:
+def units_of(arm: ArmConfig) -> str:
+    """What a step of the arm's main network reads."""
+    if not (tokenizer := arm.tokenizer):
+        return f"{arm.chunker.kind} chunks" if arm.chunker else "bytes"
+    kind = f"{tokenizer.k}-mer" if tokenizer.kind == "kmer" else TOKENIZERS.get(tokenizer.kind, tokenizer.kind)
+    return f"{'your' if tokenizer.source else kind} tokens"
+
+
+def _fault(name: str, model: LanguageModel, tally: Tally, *, is_ours: bool, has_changed: bool) -> str | None:
+    if has_changed:
+        return f"{name}'s weights have changed since it was loaded, so {UNMATCHED}"
     if model.edited:
-        yield f"this is not the model that was saved, since an edit of {' and '.join(model.edited)} was accepted."
-    if origin is None:
-        yield f"{UNMATCHED}."
-        return
-    yield from about_router(model.arm, tally)
-    yield from about_training(model, origin.epochs, origin.steps)
-    yield from about_budget(origin)
+        edit = f"an edit of {' and '.join(model.edited)} was accepted"
+        return f"{name} is not the model that was saved, since {edit}. Restore the original."
+    if not is_ours:
+        return f"{name} was converted, so {UNMATCHED}"
+    return (how := collapse(model.arm, tally)) and f"{name}'s {how}"
 
 
 def _with_progress(name: str, windows: Windows) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hchunk.data.windows import batched, pieces
 from hchunk.errors import HchunkError
+from hchunk.evaluation.ends import OpenEnded
 from hchunk.evaluation.score import Floats as Floats
 from hchunk.evaluation.score import Score as Score
 from hchunk.kernels.attention import without_cudnn
@@ -71,6 +72,11 @@ def encoded_batches(model: Scorer, windows: Iterable[bytes]) -> Iterator[list[Id
     return map(model.tokenizer.encode, batched(windows, batch_bytes(model)))
 
 
+def as_arm(model: Scorer) -> Scorer:
+    """The model as a comparison charges it. A pretrained one keeps the figure that its own library gives."""
+    return OpenEnded(model) if isinstance(model, LanguageModel) and model.arm.tokenizer else model
+
+
 def score_batch(model: Scorer, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:
     """Each unit's bits, and the sequences' lengths at each level."""
     with inference(model, precision):
@@ -83,7 +89,11 @@ def score_batch(model: Scorer, batch: list[Ids], precision: str) -> tuple[Floats
 def tally(
     model: Scorer, windows: Iterable[bytes], precision: str = "float32", watch: Callable[[Score], None] | None = None
 ) -> Tally:
-    """Score `windows`, each from a start symbol. `watch` is called with each window's score, in order."""
+    """Score `windows` for a comparison, each from a start symbol. `watch` is given each one's score, in order."""
+    return _tally(as_arm(model), windows, precision, watch)
+
+
+def _tally(model: Scorer, windows: Iterable[bytes], precision: str, watch: Callable[[Score], None] | None) -> Tally:
     bits, scored, positions, innermost = [], 0, [], []
     for batch in encoded_batches(model, windows):
         units, levels = score_batch(model, batch, precision)
@@ -99,11 +109,11 @@ def tally(
 
 
 def score_texts(model: LanguageModel, texts: Sequence[bytes], precision: str = "float32") -> list[Score]:
-    """Score texts of any length, each cut into windows of the model's context. A batch can span several texts."""
+    """The cost of each text's own units, in windows of the model's context. A batch can span several texts."""
     windows = [list(pieces(text, model.network.context)) if text else [] for text in texts]
     found: list[Score] = []
     if any(windows):
-        tally(model, chain.from_iterable(windows), precision, found.append)
+        _tally(model, chain.from_iterable(windows), precision, found.append)
     by_window, scores = iter(found), []
     for text, own in zip(texts, windows, strict=True):
         parts = [Score(np.zeros(0), np.zeros(0, dtype=np.int64)), *islice(by_window, len(own))]

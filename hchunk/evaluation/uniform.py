@@ -1,21 +1,15 @@
 """The score of a uniform guess, which any model that has learned something beats."""
 
 import math
-from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
+from hchunk.data.alphabet import alphabet
 from hchunk.data.arrays import Ints
-from hchunk.data.windows import SAMPLE_BYTES, Windows, batched
+from hchunk.data.windows import Windows
 from hchunk.evaluation.results import beats_uniform
 from hchunk.evaluation.scored_models import ScoredModels
 
-# A text's alphabet leaves out its rarest byte values, up to this share of it, such as a genome's few Ns.
-RARE = 0.001
-# A text with fewer bytes than this for each value is too short to show its alphabet.
-MIN_USES = 100
-MAX_NAMED = 3
+LEAST_CHARGED = 0.9  # of a text's tokens
 
 
 class Guess(NamedTuple):
@@ -28,45 +22,28 @@ class Guess(NamedTuple):
 
 def byte_guess(windows: Windows, which: Ints | slice) -> Guess:
     """A guess among the byte values that the windows `which` use. On DNA, that is 2 bits a byte."""
-    batches = (np.frombuffer(b"".join(batch), np.uint8) for batch in batched(windows.take(which), SAMPLE_BYTES))
-    covered = np.sort(np.sum([np.bincount(batch, minlength=256) for batch in batches], axis=0))[::-1].cumsum()
-    # No model reaches the 0 bits of an alphabet of one.
-    values = max(2, int(covered.searchsorted((1 - RARE) * covered[-1])) + 1)
-    if values == 256 or covered[-1] < MIN_USES * values:
+    if (values := len(alphabet(windows.take(which)) or range(256))) == 256:
         return Guess(8, "all 256 byte values")
     return Guess(math.log2(values), f"the {values} byte values that the text is made of")
 
 
-def best_guess(over_bytes: Guess, vocabulary: int | None, bytes_per_token: float) -> Guess:
-    """The better of `over_bytes` and a guess among a model's tokens. A model that reads bytes has no `vocabulary`."""
+def best_guess(over_bytes: Guess, vocabulary: int | None, tokens: Ints, size: int) -> Guess:
+    """The better of `over_bytes` and a guess among a model's tokens. A model that reads bytes has no `vocabulary`.
+
+    `tokens` has the number in each window of a text of `size` bytes. Many tokens can cover a window's end, so the last
+    is not charged for, unless the windows are very short.
+    """
     if vocabulary is None:
         return over_bytes
-    return min(over_bytes, Guess(math.log2(vocabulary) / bytes_per_token, f"its {vocabulary:,} tokens"))
+    charged = max(tokens.sum() - len(tokens), LEAST_CHARGED * tokens.sum())
+    return min(over_bytes, Guess(float(math.log2(vocabulary) * charged / size), f"its {vocabulary:,} tokens"))
 
 
-def about_uniform(scored: ScoredModels, subsets: Mapping[str, Mapping[str, Ints]]) -> Iterator[str]:
-    """Warn of each model that fails to beat uniform: on the whole text, or else on some sources or groups."""
-    whole = _failures(scored, np.arange(len(scored.windows)))
-    for model, figures in whole.items():
-        yield (
-            f"{model}: is no better than uniform, with {figures}. "
-            "It is barely trained, has diverged, or was trained on another kind of text."
-        )
-    for kind, parts in subsets.items():
-        by_part = {part: _failures(scored, which) for part, which in parts.items()}
-        for model in (model for model in scored.tallies if model not in whole):
-            if failed := [f"{part}, with {found[model]}" for part, found in by_part.items() if model in found]:
-                yield (
-                    f"{model}: is no better than uniform on {len(failed):,} of {len(parts):,} {kind}"
-                    f"{', such as' if len(failed) > MAX_NAMED else ':'} {'; '.join(failed[:MAX_NAMED])}."
-                )
-
-
-def _failures(scored: ScoredModels, which: Ints) -> dict[str, str]:
+def failures(scored: ScoredModels, which: Ints) -> dict[str, str]:
     """The models that fail to beat uniform on the windows `which`, each with its score and the guess's."""
-    size, over_bytes, failures = scored.windows.sizes[which].sum(), byte_guess(scored.windows, which), {}
+    size, over_bytes, failed = scored.windows.sizes[which].sum(), byte_guess(scored.windows, which), {}
     for model, tally in scored.tallies.items():
-        guess = best_guess(over_bytes, scored.vocabularies.get(model), size / tally.units[which].sum())
+        guess = best_guess(over_bytes, scored.vocabularies.get(model), tally.units[which], size)
         if not beats_uniform(score := tally.bits[which].sum() / size, guess.bits_per_byte):
-            failures[model] = f"{score:.3f} bits a byte against {guess}"
-    return failures
+            failed[model] = f"{score:.3f} bits per byte against {guess}"
+    return failed

@@ -1,6 +1,5 @@
 """Compares each pair of scored models: on the whole text, by source and by group."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
@@ -12,29 +11,31 @@ from hchunk.data.arrays import Ints
 from hchunk.data.formats.base import NO_GROUP
 from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.table import group_key
-from hchunk.data.windows import SAMPLE_BYTES, Windows
+from hchunk.data.windows import Windows
 from hchunk.evaluation.attribution import part_estimates
-from hchunk.evaluation.copies import about_copies, about_repeats, count_copies
-from hchunk.evaluation.intervals import clusters
+from hchunk.evaluation.copies import about_copies, count_copies
+from hchunk.evaluation.judge import Conditions, Judge, Subsets
 from hchunk.evaluation.pools import about_pools
-from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Scale, Verdict, Verdicts
+from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Verdict, Verdicts
 from hchunk.evaluation.scale import notes, scales, xz_bits_per_byte
 from hchunk.evaluation.scored_models import ScoredModels
-from hchunk.evaluation.uniform import about_uniform
-from hchunk.evaluation.warnings import about_encoding, about_origins, about_parameters
-
-Subsets = dict[str, Ints]  # for each source or group, the numbers of its windows
+from hchunk.evaluation.warnings import about_setups
 
 
-def compare(scored: ScoredModels, source_names: Sequence[str], *, expect_equal_budgets: bool = True) -> Verdicts:
-    """Compare each pair of models, and of pools, and collect the warnings about the comparison.
+def compare(scored: ScoredModels, source_names: Sequence[str], conditions: Conditions) -> Verdicts:
+    """Compare each pair of models, and of pools, name the winner, and collect the warnings.
 
-    `source_names` names the sources of the windows. A scaling report has several budgets on purpose, and an arm's own
-    size at each, so it turns `expect_equal_budgets` off.
+    `source_names` names the sources of the windows. The warnings include what withholds the verdict.
     """
-    windows = scored.windows
-    sources, groups = _by_source(windows, source_names), _by_group(windows)
+    windows, judge = scored.windows, Judge(scored, conditions)
+    subsets = {"sources": _by_source(windows, source_names), "groups": _by_group(windows)}
     whole = _verdict(scored, np.arange(len(windows)))
+    judge.decide_whole(whole, subsets)
+    parts: dict[str, dict[str, Verdict]] = {kind: {} for kind in subsets}
+    for kind, own in subsets.items():
+        for name, which in own.items():
+            parts[kind][name] = _verdict(scored, which)
+            judge.decide_part(parts[kind][name], which)
     for name, arm in whole.arms.items():
         if sizes := scored.sizes.get(scored.models_of(name)[0]):
             arm.earlier_flops = sizes.earlier_flops
@@ -42,47 +43,31 @@ def compare(scored: ScoredModels, source_names: Sequence[str], *, expect_equal_b
         _add_breakdowns(whole, scored)
     _mark_pairs_within_runs(whole, scored)
     scale, xz = scales(scored, whole), xz_bits_per_byte(windows)
-    # Of several budgets, it is the largest that the conclusions rest on.
-    budget = max((pool.budget for pool in scored.pools.values()), default=0)
-    largest = [name for name, pool in scored.pools.items() if pool.budget == budget]
+    scores = {judge.label(name): whole.arms[name].bits_per_byte for name in judge.contenders}
+    sized = {judge.label(name): scale[name] for name in judge.contenders if name in scale}
     copy_notes, copy_warnings = about_copies(windows)
+    warnings = [*judge.caveats, *scored.warnings, *about_setups(scored.origins), *about_pools(scored.pools)]
+    warnings += [*copy_warnings, *(_about_short_parts(windows, subsets) if whole.comparisons else ())]
     return Verdicts(
         **whole,
-        sources={name: _verdict(scored, which) for name, which in sources.items()},
-        groups={name: _verdict(scored, which) for name, which in groups.items()},
+        sources=parts["sources"],
+        groups=parts["groups"],
         scale=scale,
         xz_bits_per_byte=xz,
-        notes=[*copy_notes, *_notes(scored, whole, largest, scale, xz)],
-        warnings=[
-            *about_encoding("held-out", windows.sample(SAMPLE_BYTES)),
-            *about_uniform(scored, {"sources": sources, "groups": groups}),
-            *scored.warnings,
-            *about_origins(scored.origins, expect_equal_budgets=expect_equal_budgets),
-            *(about_parameters({name: scale[name].parameters for name in largest}) if expect_equal_budgets else ()),
-            *about_pools(scored.pools),
-            *copy_warnings,
-            *(about_repeats(windows) if whole.comparisons else ()),
-            *(_about_short_text(windows, sources, groups) if whole.comparisons else ()),
-        ],
+        notes=[*copy_notes, *notes(scores, sized, xz)],
+        warnings=list(dict.fromkeys(warnings)),
     )
 
 
-def _notes(scored: ScoredModels, whole: Verdict, pools: list[str], scale: dict[str, Scale], xz: float) -> list[str]:
-    """The notes on some pools, and on the models that hchunk did not train."""
-    labels = {name: name for name in whole.arms if name in pools or name not in scale}
-    # A pool's name lists its settings, which is too long for a sentence.
-    arms = Counter(scored.pools[name].arm for name in pools)
-    labels |= {name: arm for name in pools if name in whole.pools and arms[arm := scored.pools[name].arm] == 1}
-    scores = {label: whole.arms[name].bits_per_byte for name, label in labels.items()}
-    return list(notes(scores, {label: scale[name] for name, label in labels.items() if name in scale}, xz))
-
-
 def _verdict(scored: ScoredModels, which: Ints) -> Verdict:
-    """The verdict on the windows whose numbers are in `which`."""
+    """The scores on the windows whose numbers are in `which`, for a `Judge` to decide on."""
     size, estimates = int(scored.windows.sizes[which].sum()), scored.estimates(which)
     arms = {
         name: ArmScore(
-            bits_per_byte=estimates.value(name), bytes_scored=size, bytes_per_unit=size / int(tally.units[which].sum())
+            bits_per_byte=estimates.value(name),
+            bytes_scored=size,
+            bytes_per_unit=size / int(tally.units[which].sum()),
+            units=scored.units[name],
         )
         for name, tally in scored.tallies.items()
     }
@@ -96,16 +81,15 @@ def _verdict(scored: ScoredModels, which: Ints) -> Verdict:
                 models=pool.members,
             )
     comparisons = [Comparison(a=a, b=b, **estimates.difference(a, b)) for a, b in _pairs(scored)]
-    return Verdict(arms=arms, comparisons=comparisons, copies=count_copies(scored.windows, which))
+    copies = count_copies(scored.windows, which)
+    return Verdict(winner=None, withheld=[], arms=arms, comparisons=comparisons, copies=copies)
 
 
 def _pairs(scored: ScoredModels) -> Iterator[tuple[str, str]]:
     """Each `(a, b)` to compare, with `b` the earlier: all models, and then each pool with all that lie outside it."""
     models = scored.tallies.keys()
-    pooled = {model for pool in scored.pools.values() for model in (*pool.members, *pool.copies)}
-    entries = [*scored.pools, *(model for model in models if model not in pooled)]
     yield from ((a, b) for b, a in combinations(models, 2))
-    yield from ((a, b) for b, a in combinations(entries, 2) if a not in models or b not in models)
+    yield from ((a, b) for b, a in combinations(scored.entries, 2) if a not in models or b not in models)
 
 
 def _mean(figures: list[Any]) -> Any:
@@ -136,13 +120,8 @@ def _mark_pairs_within_runs(verdict: Verdict, scored: ScoredModels) -> None:
             pair.same_run = True
 
 
-def _about_short_text(windows: Windows, sources: Subsets, groups: Subsets) -> Iterator[str]:
-    if (count := clusters(windows).max() + 1) < FEW_DOCUMENTS:
-        yield (
-            "The held-out text is too short for a reliable interval: "
-            f"it has {count} of {FEW_DOCUMENTS} windows, not counting copies."
-        )
-    for kind, subsets in (("sources", sources), ("groups", groups)):
+def _about_short_parts(windows: Windows, parts: dict[str, Subsets]) -> Iterator[str]:
+    for kind, subsets in parts.items():
         if short := sum(len(which) - len(windows.in_copies(which)) < FEW_DOCUMENTS for which in subsets.values()):
             yield (
                 f"{short:,} of {len(subsets):,} {kind} have under {FEW_DOCUMENTS} windows, "

@@ -85,7 +85,7 @@ class _Join:
         # Offsets are in the text as the tokens spell it, with any prefix space.
         text, join = tokenizer.join(self.whole.tolist()), int(tokenizer.sizes[self.context].sum())
         # No token that starts earlier can reach the join, so the cost up to here cancels.
-        skipped = max(0, self.shared - int(tokenizer.sizes.max()))
+        skipped = max(0, self.shared - tokenizer.longest)
         # Log probabilities: `paths` of each row up to each of its tokens, and `ways` of each way to end the context.
         ways, paths = [], []
         for ids, row_logits, first in zip(self.rows, logits, (skipped, self.shared + 1), strict=False):

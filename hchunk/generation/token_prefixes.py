@@ -47,7 +47,7 @@ def narrowed(prefixes: list[TokenPrefix], index: int) -> TokenPrefix:
 
 def _beginnings(tokenizer: Tokenizer, stem: bytes) -> list[tuple[Ids, bytes]]:
     """Wherever the next byte's token can start, list the tokenizations up to there, each with the bytes left over."""
-    first = max(0, len(stem) + 1 - int(tokenizer.sizes.max()))
+    first = max(0, len(stem) + 1 - tokenizer.longest)
     places = {at for at in range(first, len(stem) + 1) if len(tokenizer.extensions(stem[at:])[0])}
     texts = [stem[:at] for at in places] + [stem + probe for probe in _character_ends(stem) or PROBES]
     beginnings = set()

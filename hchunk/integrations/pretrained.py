@@ -23,7 +23,6 @@ from torch import Tensor
 
 from hchunk.errors import HchunkError, naming
 from hchunk.evaluation.scoring import Tally, inference
-from hchunk.evaluation.warnings import UNMATCHED
 from hchunk.files import MAX_JSON_BYTES, read_bounded, utf8_path
 from hchunk.integrations.extras import require
 from hchunk.integrations.hub import Repository
@@ -81,7 +80,7 @@ class Pretrained:
 
     def warnings(self, tally: Tally) -> Iterator[str]:
         start = self.tokenizer.pieces[self.start].decode(errors="replace")
-        yield f"{UNMATCHED}. Each window is scored after its token {start}."
+        yield f"each window is scored after its token {start}."
         if self.positions and (long := int((tally.units > self.positions).sum())):
             yield (
                 f"{long:,} of {len(tally.units):,} windows have more tokens than its {self.positions:,} positions. "

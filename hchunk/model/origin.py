@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from hchunk.config import DataConfig, Section
-from hchunk.config.data import as_stored
+from hchunk.config.migrations import as_stored
 
 
 class Origin(Section):

@@ -1,87 +1,88 @@
 """A scaling report's conclusions, as sentences."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hchunk.evaluation.results import CatchUp, CurvePair, Point, Scaling, Trend, Verdict
-from hchunk.report.scaling_tables import UNITS, FairPair, fair_pairs
-from hchunk.report.tables import amount, coverage, verdict
+from hchunk.evaluation.results import CatchUp, CurvePair, Scaling, Trend, Verdict
+from hchunk.report.scaling_tables import UNITS, fair_pairs
+from hchunk.report.standings import no_verdict, opening, order
+from hchunk.report.tables import AnyVerdict, amount, coverage, verdict
 
 if TYPE_CHECKING:
     from hchunk.evaluation.result_files import Evaluation
 
-KINDS = {"bpe": "BPE", "unigram": "Unigram", "superbpe": "SuperBPE", "wordpiece": "WordPiece"}
+
+def top_budget(scaling: Scaling) -> float | None:
+    """The largest budget that two arms share."""
+    budgets = [point.budget for own in scaling.points.values() for point in own]
+    return max((budget for budget in budgets if budgets.count(budget) > 1), default=None)
 
 
-def answer(results: Verdict, scaling: Scaling) -> str:
-    """One sentence on the largest budget that two arms share: the leader, the cost of matching it, and the trend.
-
-    It is about the best token arm and the best byte-level arm. If all are of one kind, it is about the best two.
-    """
-    if not (pairs := list(fair_pairs(results, scaling))):
-        return "No two arms share a budget, so there is no comparison at equal FLOPs."
-    budget = pairs[-1].budget
-    points = {arm: point for arm, own in scaling.points.items() for point in own if point.budget == budget}
-    ahead, *others = sorted(points, key=lambda arm: points[arm].bits_per_byte)
-    behind = next((arm for arm in others if bool(points[arm].tokenizer) != bool(points[ahead].tokenizer)), others[0])
-    pair = next(pair for pair in reversed(pairs) if pair.arms.keys() == {ahead, behind})
-    curves = {found.against: found for found in scaling.pairs if {found.a, found.b} == {ahead, behind}}
-    clauses = [_lead(pair, ahead, behind, points)]
-    if flops := curves.get("flops"):
-        clauses += [_matching(curves, points[ahead], behind), *map(_trend, filter(None, [flops.trend]))]
-        clauses.append(_crossing_clause(flops))
-    else:
-        clauses.append("the compute to match it and the trend need more budgets, and a crossover needs three")
-    return f"At {amount(budget)} FLOPs, {'; '.join(clauses)}."
-
-
-def _label(arm: str, point: Point) -> str:
-    kind = point.tokenizer
-    return f"{arm} ({KINDS.get(kind, kind)})" if kind and kind not in arm.lower() else arm
-
-
-def _lead(pair: FairPair, ahead: str, behind: str, points: dict[str, Point]) -> str:
-    found = pair.comparison if pair.comparison.a == behind else pair.comparison.swapped()
-    best = points[ahead].bits_per_byte
-    figures = [f"{found.difference / best:.1%}"] if best else []
-    if found.low is not None:
-        figures.append(f"95% interval {found.low:.3f} to {found.high:.3f}, which covers {coverage(found.covers)}")
-    leads = "leads" if found.winner else "is not clearly ahead of"
-    names = f"{_label(ahead, points[ahead])} {leads} {_label(behind, points[behind])}"
-    return f"{names}{'' if found.winner else ','} by {found.difference:.3f} bits a byte ({', '.join(figures)})"
-
-
-def _matching(curves: dict[str, CurvePair], leader: Point, behind: str) -> str:
-    parts, extrapolated = [], False
-    for measure, pair in curves.items():
-        if (found := pair.to_match) and found.factor:
-            extrapolated |= bool(found.extrapolated)
-            parts.append(
-                f"{amount(found.factor)} times the {UNITS[measure]} ({amount(found.factor * leader[measure])})"
-            )
-        else:
-            parts.append(f"more {UNITS[measure]} than are in sight")
-    return f"to match it, {behind} needs {' and '.join(parts)}" + (", by extrapolation" if extrapolated else "")
-
-
-def _trend(trend: Trend) -> str:
-    start = f"since {amount(trend.since)} FLOPs"
-    if trend.favours is None:
-        return f"the gap shows no clear trend {start}"
-    return (
-        f"the trend favours {trend.favours}, which has gained {abs(trend.change) * 100:.1f} percentage points {start}"
+def at_top_budget(results: AnyVerdict, scaling: Scaling) -> AnyVerdict:
+    """The results for just that budget, by source and by group too, under the arms' own names."""
+    if (budget := top_budget(scaling)) is None:
+        return results
+    arms = {point.name: arm for arm, own in scaling.points.items() for point in own if point.budget == budget}
+    pairs = [pair for pair in results.comparisons if {pair.a, pair.b} <= arms.keys()]
+    parts = {
+        kind: {name: at_top_budget(part, scaling) for name, part in results[kind].items()}
+        for kind in ("sources", "groups")
+        if kind in results
+    }
+    return results.replace(
+        arms={arm: results.arms[name] for name, arm in arms.items()},
+        comparisons=[pair.replace(a=arms[pair.a], b=arms[pair.b]) for pair in pairs],
+        **parts,
     )
 
 
-def _crossing_clause(pair: CurvePair) -> str:
+def answer(results: Verdict, scaling: Scaling) -> list[str]:
+    """The verdict at the largest budget that two arms share, the cost of matching the leader, and the trend.
+
+    The last two are about the best token arm and the best byte-level arm. If all are of one kind, the best two.
+    """
+    if (budget := top_budget(scaling)) is None:
+        return no_verdict(["No two arms share a budget. Give them the same flops."])
+    first, *rest = opening(top := at_top_budget(results, scaling))
+    if top.withheld:
+        return [first, *rest]
+    ahead, *others = order(top)
+    behind = next((arm for arm in others if top.arms[arm].reads_tokens != top.arms[ahead].reads_tokens), others[0])
+    curves = next(
+        (pair for pair in scaling.pairs if {pair.a, pair.b} == {ahead, behind} and pair.against == "flops"), None
+    )
+    lines = [first.replace(":", f" at {amount(budget)} FLOPs:", 1), *rest]
+    if curves is None:
+        return [*lines, "A trend needs more budgets."]
+    if top.is_ahead(ahead, behind):
+        lines += _matching(curves.to_match, ahead)
+    return [*lines, *(_trend(curves, curves.trend, behind) if curves.trend else ()), *_overtaking(curves)]
+
+
+def _matching(found: CatchUp | None, ahead: str) -> Iterator[str]:
+    """A factor is claimed only if its interval has both ends."""
+    if found and found.factor and found.low and found.high:
+        guess = "would need" if found.extrapolated else "needs"
+        yield (
+            f"To match {ahead}, {found.behind} {guess} about {found.factor:,.1f} times the FLOPs "
+            f"({found.low:,.1f} to {found.high:,.1f}){', by extrapolation' if found.extrapolated else ''}."
+        )
+
+
+def _trend(pair: CurvePair, trend: Trend, behind: str) -> Iterator[str]:
+    first, last = (gap if behind == pair.a else -gap for gap in trend.gaps)
+    yield f"{behind}'s gap went from {first:+.1%} to {last:+.1%} since {amount(trend.since)} FLOPs."
+    if trend.missing:
+        yield f"No trend is claimed, since {trend.missing}."
+    else:
+        yield f"The trend favours {trend.favours}." if trend.favours else "That is no clear trend."
+
+
+def _overtaking(pair: CurvePair) -> Iterator[str]:
+    """Gaps that close fast at small budgets often level off, so only a measured crossing is claimed."""
     found = pair.crossover
-    if found.missing:
-        return f"no crossover is claimed, since {found.missing}"
-    if found.at is None:
-        return "no crossover was measured, and the curves point to none"
-    # Gaps that close fast at small budgets often level off, so only a crossing among the measured points is claimed.
-    if found.extrapolated:
-        return "no crossover was measured, and it would take larger budgets to show one"
-    return f"{found.ahead} overtook at {amount(found.at)} FLOPs ({_interval(found.low, found.high)})"
+    if found.at and not found.extrapolated:
+        yield f"{found.ahead} overtook at {amount(found.at)} FLOPs ({_interval(found.low, found.high)})."
 
 
 def findings(results: "Evaluation") -> list[str]:

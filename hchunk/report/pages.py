@@ -7,10 +7,11 @@ from hchunk.boundaries.segmentation import Segmented
 from hchunk.evaluation.result_files import Evaluation, RunResults
 from hchunk.local_paths import shareable
 from hchunk.pages import templates
-from hchunk.report.answer import findings
+from hchunk.report.answer import answer, at_top_budget, findings
 from hchunk.report.loss_tables import loss_tables
-from hchunk.report.standings import about_curves, headline, standings, worse_first
+from hchunk.report.standings import about_curves, opening, standings, worse_first
 from hchunk.report.tables import TextTable, breakdowns, by_pool, mixture_table, table, verdicts
+from hchunk.report.views import caveats
 
 
 def report_page(
@@ -28,8 +29,9 @@ def report_page(
     return templates.get_template("report.html").render(
         title=title,
         results=results,
-        headline=headline(results),
-        standings=standings(results),
+        opening=opening(results),
+        standings=standings(results, f"the {results.split} split"),
+        caveats=caveats(results),
         verdicts=verdicts(results),
         about_curves=about_curves(results, ends, curve_bytes, results.split),
         table=table(results.arms),
@@ -42,13 +44,16 @@ def report_page(
 
 def scaling_page(title: str, results: Evaluation, tables: Iterable[TextTable], images: dict[str, bytes]) -> str:
     """A scaling report's index.html. `images` has each plot's SVG under its title."""
-    results, tables = shareable((results, list(tables)))
-    pooled = worse_first(by_pool(results))
+    results, (ladder, *others) = shareable((results, list(tables)))
+    assert results.scaling
+    pooled = worse_first(at_top_budget(by_pool(results), results.scaling))
     return templates.get_template("scaling.html").render(
         title=title,
         results=results,
+        opening=answer(results, results.scaling),
+        ladder=ladder,
+        caveats=caveats(results),
         findings=findings(results),
         images=images,
-        tables=[*tables, *breakdowns(pooled), *loss_tables(pooled)],
-        size=next(iter(results.arms.values())).bytes_scored,
+        tables=[*others, *breakdowns(pooled), *loss_tables(pooled)],
     )

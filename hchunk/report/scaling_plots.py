@@ -11,8 +11,8 @@ from hchunk.report.plots import LABELS, colour, new_plot, plain_label
 from hchunk.report.scaling_tables import UNITS, fair_pairs
 from hchunk.report.tables import amount
 
-# The curves are drawn up to this many times the last point, or the last crossover.
-AHEAD = 3
+# The curves are drawn up to this many times the last point. Bands end at the points.
+AHEAD = 2
 GREY = "#555e68"
 
 
@@ -51,8 +51,11 @@ def _gaps(results: Verdict, scaling: Scaling, measure: str, curves: list[Series]
         value, half = np.array([gap(series, first, at)[:2] for at in x]).T
         middle, low, high = (100 * np.expm1((value + side * half.clip(max=1)).clip(-9, 9)) for side in (0, -1, 1))
         plot.draw(x, middle, series.arm, [first, series], plain_label(series.arm))
-        axes.fill_between(x, low, high, color=plot.colours[series.arm], alpha=0.15, linewidth=0)
-        visible += [middle.min(), middle.max()]
+        measured = np.array([first.spans(at) and series.spans(at) for at in x]) & np.isfinite(half)
+        axes.fill_between(
+            x, low, high, where=measured.tolist(), color=plot.colours[series.arm], alpha=0.15, linewidth=0
+        )
+        visible += [middle.min(), middle.max(), *low[measured], *high[measured]]
     # Only at equal FLOPs is a gap measured.
     for pair in fair_pairs(results, scaling) if measure == "flops" else ():
         if (found := pair.comparison).b == first.arm:
@@ -60,8 +63,7 @@ def _gaps(results: Verdict, scaling: Scaling, measure: str, curves: list[Series]
             error = None if found.high is None else 100 * found.high / pair.baseline - share
             axes.errorbar(pair.budget, share, error, fmt="o", markersize=4.5, capsize=3, color=plot.colours[found.a])
             visible += [share - (error or 0), share + (error or 0)]
-    # A band that flares out would flatten the rest.
-    room = (max(visible) - min(visible)) * 0.3 or 1
+    room = (max(visible) - min(visible)) * 0.08 or 1
     axes.set_ylim(min(visible) - room, max(visible) + room)
     return plot.finish()
 
@@ -77,13 +79,13 @@ class _Plot:
             (pair.a, pair.crossover.at, pair.crossover)
             for pair in scaling.pairs
             if pair.against == measure and pair.b == curves[0].arm and pair.crossover.at
+            if not pair.crossover.extrapolated
         ]
 
     def grid(self) -> Floats:
         """The amounts of compute at which the curves are drawn."""
         measured = np.concatenate([series.x for series in self.curves])
-        end = AHEAD * max([measured.max(), *(at for _, at, _ in self.crossovers)])
-        return np.unique(np.concatenate([np.geomspace(measured.min(), end, 60), measured]))
+        return np.unique(np.concatenate([np.geomspace(measured.min(), AHEAD * measured.max(), 60), measured]))
 
     def draw(self, x: Floats, y: Floats, arm: str, fitted_to: list[Series], label: str | None = None) -> None:
         """Draw a curve: solid among the points that it was `fitted_to`, and dashed where it is extrapolated."""
@@ -98,10 +100,9 @@ class _Plot:
         left, right = axes.get_xlim()
         for arm, at, crossover in self.crossovers:
             whose = f" of {plain_label(arm)}" if len(self.curves) > 2 else ""
-            label = ("extrapolated meeting" if crossover.extrapolated else "crossover") + f"{whose}: {amount(at)}"
+            label = f"crossover{whose}: {amount(at)}"
             axes.axvline(at, color=GREY, linestyle=":", linewidth=1.2, label=label)
-            if len(self.crossovers) == 1:
-                low, high = crossover.low or left, crossover.high or right
+            if len(self.crossovers) == 1 and (low := crossover.low) and (high := crossover.high) and high <= right:
                 axes.axvspan(low, high, color=GREY, alpha=0.08, linewidth=0, label="its 95% interval")
         axes.set_xlim(left, right)
         decades = np.log10(right / left)

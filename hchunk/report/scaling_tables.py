@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from hchunk.evaluation.results import ArmScore, Comparison, RankedSetting, Scaling, Verdict, beats_uniform
+from hchunk.evaluation.results import ArmScore, Comparison, Point, RankedSetting, Scaling, Verdict, beats_uniform
+from hchunk.report.standings import about_intervals, share_interval
 from hchunk.report.tables import Columns, TextTable, amount, millions
 
 UNITS = {"flops": "FLOPs", "seconds": "seconds"}
@@ -81,25 +82,20 @@ def _scores(results: Verdict, scaling: Scaling) -> TextTable:
 
 def ladder_table(results: Verdict, scaling: Scaling) -> TextTable:
     """At each budget, the arms from the best down, and each one's distance from the best."""
-    columns: Columns = {"FLOPs": amount, "arm": str, "tokenizer": str, "parameters": millions}
-    columns |= {"bits per byte": "{:.4f}".format, "behind": "{:+.4f}".format, "share": "{:+.1%}".format}
-    columns |= dict.fromkeys(["low", "high"], "{:+.4f}".format) | {"seconds": amount}
-    pairs = [
-        (pair.budget, way)
-        for pair in fair_pairs(results, scaling)
-        for way in (pair.comparison, pair.comparison.swapped())
-    ]
-    gaps = {(budget, pair.a, pair.b): pair for budget, pair in pairs}
+    columns: Columns = {"FLOPs": amount, "arm": str, "reads": str, "bits per byte": "{:.4f}".format}
+    columns |= {"gap": "{:+.1%}".format, "95% interval": str, "parameters": millions, "seconds": "{:,.0f}".format}
     points = [(arm, point) for arm, own in scaling.points.items() for point in own]
-    best: dict[float, tuple[str, float]] = {}
-    rows = []
+    best: dict[float, Point] = {}
+    rows, covered = [], set()
     for arm, point in sorted(points, key=lambda entry: (entry[1].budget, entry[1].bits_per_byte)):
-        leader, score = best.setdefault(point.budget, (arm, point.bits_per_byte))
-        gap = gaps.get((point.budget, arm, leader))
-        behind = [gap.difference, gap.difference / score if score else None, gap.low, gap.high] if gap else [None] * 4
-        rows.append([point.budget, arm, point.tokenizer, point.parameters, point.bits_per_byte, *behind, point.seconds])
-    note = "Each arm's best setting at each budget, and its distance from that budget's best arm, with a 95% interval."
-    return TextTable.of("The ladder", columns, rows, note)
+        leader = best.setdefault(point.budget, point)
+        pair, score = results.between(point.name, leader.name), leader.bits_per_byte
+        covered |= {pair.covers} if pair and not pair.withheld else set()
+        gap = [pair.difference / score if pair and score else None, share_interval(pair, score)]
+        units = results.arms[point.name].units
+        rows.append([point.budget, arm, units, point.bits_per_byte, *gap, point.parameters, point.seconds])
+    note = f"Each arm's best setting, scored on {scaling.text}. Fewer bits are better. {about_intervals(covered)}"
+    return TextTable.of("The ladder", columns, rows, note.strip())
 
 
 def _verdicts(pairs: list[FairPair]) -> TextTable:
@@ -108,7 +104,7 @@ def _verdicts(pairs: list[FairPair]) -> TextTable:
     for pair in pairs:
         found = pair.comparison
         share = found.difference / pair.baseline if pair.baseline else None
-        better = found.winner or "no clear difference"
+        better = found.winner or ("no verdict" if found.withheld else "no clear difference")
         rows.append(
             [found.a, found.b, pair.budget, found.difference, found.low, found.high, share, better, found.covers]
         )
@@ -184,7 +180,7 @@ def ranking_table(ranking: list[RankedSetting], *, models: bool = True) -> TextT
         )
     note = "Ranked by bits per byte on the validation split, as a mean over seeds. ranking.csv names the folders."
     if any(row.behind_best for row in ranking):
-        note += "\nThe gap to the best has a 95% interval, which covers seeds only where both settings have several."
+        note += "\nThe gap to the best has a 95% interval, with an allowance for a setting that has one seed."
     if any(row.behind_best and row.behind_best.difference < 0 for row in ranking):
         note += "\nA setting that won on the seeds that all have stays first, whatever its further seeds score."
     if several_texts:

@@ -1,12 +1,15 @@
-"""What the terminal and a run's page open with: the winner, and how far each other arm is behind it."""
+"""What the terminal and the pages open with: the verdict in plain sentences, and how far each arm is behind."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from hchunk.evaluation.results import Comparison, Verdict, Verdicts
-from hchunk.report.tables import Columns, TextTable, amount, coverage, interval, millions
+from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, ArmScore, Comparison, Verdict, Verdicts
+from hchunk.report.tables import Columns, TextTable, amount, millions
+from hchunk.text import size
 
 Whole = TypeVar("Whole", bound=Verdicts)
+
+MAX_ROWS = 10
 
 
 def order(results: Verdict) -> list[str]:
@@ -28,40 +31,78 @@ def worse_first(results: Whole) -> Whole:
     )
 
 
-def _behind_best(results: Verdicts) -> dict[str, Comparison]:
-    best = order(results)[0]
-    return {pair.a: pair for pair in worse_first(results).comparisons if pair.b == best}
+def no_verdict(causes: Sequence[str]) -> list[str]:
+    return [f"{'Also' if number else 'No verdict'}: {cause}" for number, cause in enumerate(causes)]
 
 
-def headline(results: Verdicts) -> str:
-    """Empty if the best arm was compared with no other."""
-    (best, *others), behind = order(results), _behind_best(results)
-    if not (rivals := [name for name in others if name in behind]):
-        return ""
-    score = f"{results.arms[best].bits_per_byte:.4f} bits a byte"
-    if close := [name for name in rivals if behind[name].winner is None]:
-        return f"No clear winner: {best} is first, with {score}, but is not clearly ahead of {', '.join(close)}."
-    return f"Winner: {best}, with {score}, {behind[rivals[0]].difference:.4f} ahead of {rivals[0]}."
+def opening(results: Verdict) -> list[str]:
+    """The verdict, and then what it means for the user's tokenizer. It is empty if nothing was compared."""
+    if results.withheld or not results.comparisons:
+        return no_verdict(results.withheld)
+    (best, *others), arms = order(results), results.arms
+    unlike = [name for name in others if arms[name].reads_tokens != arms[best].reads_tokens]
+    score = f"{arms[best].bits_per_byte:.4f} bits per byte"
+    is_side_ahead = all(results.is_ahead(best, name) for name in unlike)
+    if close := [name for name in others if not results.is_ahead(best, name)]:
+        verdict = f"No clear winner: {best} is first, with {score}, but level with {', '.join(close)}."
+    else:
+        other = (unlike or others)[0]
+        verdict = f"Winner: {best}, with {score}. {other} needs {_gap(arms[other], arms[best]):.1%} more."
+    return [verdict, *(_advice(results, best, unlike[0], is_clear=is_side_ahead) if unlike else ())]
 
 
-def standings(results: Verdicts) -> TextTable:
-    columns: Columns = {"arm": str, "rank": str, "bits per byte": "{:.4f}".format, "behind": "{:+.4f}".format}
-    columns |= {"share": "{:+.1%}".format, "95% interval": interval, "FLOPs": amount, "parameters": millions}
-    columns |= {"in tables": "{:.0%}".format, "tokens a parameter": "{:.1f}".format}
-    ranked, behind, rows = order(results), _behind_best(results), []
-    best = results.arms[ranked[0]].bits_per_byte
-    for place, name in enumerate(ranked, 1):
-        score = results.arms[name].bits_per_byte
-        gap = [score - best, score / best - 1 if best else None] if place > 1 else [None, None]
-        sizes: list[float | None] = [None] * 4
-        if scale := results.scale.get(name):
-            tables = scale.embedding_parameters / scale.parameters
-            sizes = [scale.flops, scale.parameters, tables, scale.tokens_per_parameter]
-        rows.append([name, place, score, *gap, behind.get(name), *sizes])
-    note = "Fewer bits are better."
-    if covered := dict.fromkeys(coverage(pair.covers) for pair in behind.values()):
-        note += f" Each distance is from {ranked[0]}, and its interval covers {', or '.join(covered)}."
-    return TextTable.of("", columns, rows, note)
+def _gap(arm: ArmScore, best: ArmScore) -> float:
+    return arm.bits_per_byte / best.bits_per_byte - 1 if best.bits_per_byte else 0.0
+
+
+def _advice(results: Verdict, best: str, other: str, *, is_clear: bool) -> Iterator[str]:
+    """`other` is the best arm of the other kind, tokens or bytes, and `is_clear` whether all of those are behind."""
+    arms = results.arms
+    if not is_clear:
+        yield "This gives no reason to drop your tokenizer. More seeds or more held-out text may tell them apart."
+    elif not arms[best].reads_tokens:
+        yield f"You can drop the tokenizer: on this text and at this budget, {arms[best].units} beat it."
+    else:
+        yield f"Keep a tokenizer: on this text and at this budget, it beats {arms[other].units}."
+        first = next(name for name, arm in arms.items() if arm.reads_tokens)
+        if arms[first].units != arms[best].units and results.is_ahead(best, first):
+            gap = _gap(arms[first], arms[best])
+            yield f"Prefer {arms[best].units} to {arms[first].units}, which need {gap:.1%} more bits."
+
+
+def share_interval(pair: Comparison | None, best: float) -> str | None:
+    """A gap's interval, as a share of the `best` score. A pair that cannot be compared has none."""
+    if pair is None or not best:
+        return None
+    if pair.withheld or pair.low is None or pair.high is None:
+        return "no verdict"
+    return f"{pair.low / best:+.1%} to {pair.high / best:+.1%}"
+
+
+def about_intervals(covered: set[str]) -> str:
+    if SAMPLE_AND_ALLOWANCE in covered:
+        return "With one seed, an interval has an allowance for how much seeds differ."
+    return "" if covered <= {SAMPLE} else "The intervals cover the seeds and the sample of text."
+
+
+def standings(results: Verdicts, text: str) -> TextTable:
+    """`text` says what was scored, such as "the test split"."""
+    columns: Columns = {"arm": str, "reads": str, "bits per byte": "{:.4f}".format, "gap": "{:+.1%}".format}
+    columns |= {"95% interval": str, "FLOPs": amount, "parameters": millions, "seconds": "{:,.0f}".format}
+    ranked, rows, covered = order(results), [], set()
+    best = results.arms[ranked[0]]
+    budgets = {amount(float(f"{results.scale[name].flops:.2g}")) if name in results.scale else "" for name in ranked}
+    budget = budgets.pop() if len(budgets) == 1 else ""
+    for name in ranked[:MAX_ROWS]:
+        arm, scale, pair = results.arms[name], results.scale.get(name), results.between(name, ranked[0])
+        covered |= {pair.covers} if pair and pair.low is not None and not pair.withheld else set()
+        gap = [None, None] if arm is best else [_gap(arm, best), share_interval(pair, best.bits_per_byte)]
+        sizes = [None if budget else scale.flops, scale.parameters] if scale else [None, None]
+        rows.append([name, arm.units, arm.bits_per_byte, *gap, *sizes, arm.get("seconds")])
+    note = f"Fewer bits are better. Scored on {size(best.bytes_scored)} of {text}"
+    note += f", after {budget} FLOPs of training. " if budget else ". "
+    note += f"These are the best {MAX_ROWS} of {len(ranked):,}. " * (len(ranked) > MAX_ROWS)
+    return TextTable.of("", columns, rows, (note + about_intervals(covered)).strip())
 
 
 def about_curves(results: Verdicts, ends: Mapping[str, float], sample_bytes: int, split: str) -> str:
@@ -73,8 +114,8 @@ def about_curves(results: Verdicts, ends: Mapping[str, float], sample_bytes: int
     first, other = swapped
     scored = next(iter(results.arms.values())).bytes_scored
     return (
-        f"The curves end with {first} ahead of {other} by {ends[other] - ends[first]:.4f} bits a byte, and the verdict "
-        f"has them the other way round. The curves score only a sample of {sample_bytes:,} bytes of the validation "
+        f"The curves end with {first} ahead of {other} by {ends[other] - ends[first]:.4f} bits per byte, and the "
+        f"verdict has them the other way round. The curves score a sample of {sample_bytes:,} bytes of the validation "
         f"split, while the verdict scores all {scored:,} bytes of the {split} split. Arms differ in which text suits "
         "them, so a sample can reverse a small gap. Go by the verdict and its interval."
     )

@@ -1,7 +1,7 @@
 """Results and plans as tables and sentences, the same in the terminal and in the report."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from hchunk.display import View
 from hchunk.evaluation.results import SAMPLE, ArmScore, Comparison, Difference, Verdict, Verdicts
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from hchunk.data.overlap import Overlap
 
 MAX_PARTS = 50
+VERDICT_COLUMNS = ["verdict", "lead, with 95% interval"]
 LONGEST_NAME = 60
+
+AnyVerdict = TypeVar("AnyVerdict", bound=Verdict)
 
 
 # For each column: its heading, and how to format a value.
@@ -61,7 +64,7 @@ ROWS: Rows = {
     "seeds": ("seeds", lambda seeds: ", ".join(map(str, seeds))),
     "bytes_scored": ("bytes scored", "{:,}".format),
     "layout": ("layout", str),
-    "bytes_per_unit": ("bytes per unit", "{:.2f}".format),
+    "bytes_per_unit": ("bytes per token or chunk", "{:.2f}".format),
     "target_bytes_per_unit": ("its target", "{:.2f}".format),
     "bpe_agreement": ("starts shared with tokens (F1)", "{:.2f}".format),
     "vocab_size": ("vocabulary", "{:,}".format),
@@ -103,28 +106,16 @@ def by_pool(results: Verdicts) -> Verdicts:
     fair_pairs = {pair for pair in shown_pairs if len({pools[name].budget for name in pair if name in pools}) < 2}
     wanted = fair_pairs or shown_pairs
 
-    def narrowed(verdict: Verdict) -> Verdict:
-        return Verdict(
-            copies=verdict.copies,
+    def narrowed(verdict: AnyVerdict) -> AnyVerdict:
+        return verdict.replace(
             arms={name: arm for name, arm in verdict.arms.items() if name in shown},
             comparisons=[comparison for comparison in verdict.comparisons if {comparison.a, comparison.b} in wanted],
         )
 
-    return results.replace(
-        **narrowed(results),
+    return narrowed(results).replace(
         sources={name: narrowed(verdict) for name, verdict in results.sources.items()},
         groups={name: narrowed(verdict) for name, verdict in results.groups.items()},
     )
-
-
-def seeds_table(results: Verdict) -> list[list[str]]:
-    """Bits per byte for each seed of each pool. With no pool there are no rows."""
-    seeds, rows = sorted({seed for pool in results.pools.values() for seed in pool.seeds}), []
-    for name, pool in results.pools.items():
-        scores = (f"{results.arms[model].bits_per_byte:.4f}" for model in pool.models)
-        cells = dict(zip(pool.seeds, scores, strict=True))
-        rows.append([name, *(cells.get(seed, "") for seed in seeds)])
-    return rows and [["bits per byte", *(f"seed {seed}" for seed in seeds)], *rows]
 
 
 def verdicts(results: Verdict) -> list[str]:
@@ -134,21 +125,18 @@ def verdicts(results: Verdict) -> list[str]:
 
 def verdict(comparison: Comparison, arms: Mapping[str, ArmScore]) -> str:
     a, b, difference = comparison.a, comparison.b, comparison.difference
+    if comparison.withheld:
+        return f"There is no verdict on {a} and {b}, which cannot be compared fairly here."
     if (winner := comparison.winner) is None:
         lead = f"There is no clear difference between {a} and {b}"
     else:
         lead = f"{winner} is better than {comparison.other(winner)}"
     share = f" ({difference / baseline:+.1%})" if (baseline := arms[b].bits_per_byte) else ""
-    head_starts = "".join(
-        f" {name} had a head start of {arm.earlier_flops:.3g} FLOPs."
-        for name, arm in arms.items()
-        if name in (a, b) and arm.earlier_flops
-    )
     if comparison.low is None:
         certainty = "from too little text for an interval"
     else:
         certainty = f"with a 95% interval of {interval(comparison)} that covers {coverage(comparison.covers)}"
-    return f"{lead}: {a} - {b} = {difference:+.4f} bits a byte{share}, {certainty}.{head_starts}"
+    return f"{lead}: {a} - {b} = {difference:+.4f} bits per byte{share}, {certainty}."
 
 
 def coverage(covers: str) -> str:
@@ -160,7 +148,7 @@ def interval(difference: Difference) -> str:
 
 
 def breakdowns(results: Verdicts) -> Iterator[TextTable]:
-    """A table of the verdicts by source, and one by group, with a row for each pair of arms."""
+    """A table of the verdicts by source, and one by group."""
     for kind, parts in (("source", results.sources), ("group", results.groups)):
         if parts:
             yield _breakdown(kind, parts, results)
@@ -169,20 +157,16 @@ def breakdowns(results: Verdicts) -> Iterator[TextTable]:
 def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> TextTable:
     sizes = {name: next(iter(part.arms.values())).bytes_scored for name, part in parts.items()}
     shown = set(sorted(sizes, key=sizes.__getitem__, reverse=True)[:MAX_PARTS])
-    pair_header = ["pair", "difference", "95% interval", "verdict"] if whole.comparisons else []
     has_copies = any(part.copies for part in parts.values())
-    rows = [[kind, "bytes", *["copies"] * has_copies, *whole.arms, *pair_header]]
+    rows = [[kind, "bytes", *["copies"] * has_copies, *whole.arms, *VERDICT_COLUMNS * bool(whole.comparisons)]]
     for name, part in parts.items():
-        if name not in shown:
-            continue
-        lead = [_short(name), f"{sizes[name]:,}", *[f"{part.copies or 0:,}"] * has_copies]
-        lead += [f"{arm.bits_per_byte:.4f}" for arm in part.arms.values()]
-        for cells in [*map(_pair_cells, part.comparisons)] or [[]]:
-            rows.append(lead + cells)
-            lead = [""] * len(lead)
+        if name in shown:
+            lead = [_short(name), f"{sizes[name]:,}", *[f"{part.copies or 0:,}"] * has_copies]
+            rows.append([*lead, *(f"{arm.bits_per_byte:.4f}" for arm in part.arms.values()), *_verdict_cells(part)])
     note = f"Bits per byte for each {kind}."
     if whole.comparisons:
-        note += " Each interval stands alone: where the arms are equal, one in twenty still shows a difference."
+        note += " The lead is over the best arm of the other kind, tokens or bytes, or else over the second."
+        note += " Where the arms are equal, one row in twenty still shows a lead."
     if has_copies:
         note += f" Copies are documents that repeat another of their {kind}, and are resampled with it."
     if len(shown) < len(parts):
@@ -190,13 +174,16 @@ def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> TextTabl
     return TextTable(f"By {kind}", rows, note)
 
 
-def _pair_cells(comparison: Comparison) -> list[str]:
-    return [
-        f"{comparison.a} - {comparison.b}",
-        f"{comparison.difference:+.4f}",
-        interval(comparison),
-        f"{comparison.winner} is better" if comparison.winner else "no clear difference",
-    ]
+def _verdict_cells(part: Verdict) -> list[str]:
+    if not part.comparisons:
+        return []
+    best, *others = sorted(part.arms, key=lambda name: part.arms[name].bits_per_byte)
+    unlike = [name for name in others if part.arms[name].reads_tokens != part.arms[best].reads_tokens]
+    pair, score = part.between((unlike or others)[0], best), part.arms[best].bits_per_byte
+    if pair is None or pair.withheld or pair.low is None or pair.high is None or not score:
+        return ["no verdict", ""]
+    lead = f"{pair.difference / score:.1%} ± {(pair.high - pair.difference) / score:.1%}"
+    return [f"{best} leads" if pair.winner else "level", lead]
 
 
 def _short(name: str) -> str:

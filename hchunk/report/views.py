@@ -1,37 +1,50 @@
-"""What a terminal or a notebook shows of a run's results, and of an evaluation."""
+"""What a terminal or a notebook shows of a verdict: the answer, one table, and the caveats that apply."""
+
+import textwrap
+from collections.abc import Iterable
 
 from hchunk.display import View, warned
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import Verdicts
-from hchunk.report.answer import findings
+from hchunk.report.answer import answer, at_top_budget
 from hchunk.report.loss_tables import loss_tables
-from hchunk.report.scaling_tables import scaling_tables
-from hchunk.report.standings import headline, standings, worse_first
-from hchunk.report.tables import breakdowns, by_pool, mixture_table, seeds_table, table, verdict, verdicts, with_notes
+from hchunk.report.scaling_tables import ladder_table
+from hchunk.report.standings import opening, standings, worse_first
+from hchunk.report.tables import TextTable, breakdowns, by_pool
+
+WIDTH = 100
+MAX_WARNINGS = 5
 
 
 def results_view(results: Verdicts) -> View:
-    results = worse_first(results)
-    pooled = by_pool(results)
-    yield from filter(None, [headline(pooled)])
-    yield from with_notes([standings(pooled)])
-    yield from results.notes
-    yield table(pooled.arms)
-    yield seeds_table(results)
-    yield mixture_table(results.get("mixture") or [])
-    yield from with_notes([*breakdowns(pooled), *loss_tables(pooled)])
-    yield from verdicts(pooled)
-    if within_runs := [verdict(pair, results.arms) for pair in results.comparisons if pair.same_run]:
-        yield from ["\nEach run alone:", *within_runs]
-    yield from warned(results.warnings)
+    pooled = worse_first(by_pool(results))
+    text = f"the {results['split']} split" if "split" in results else "the given text"
+    return _screen(pooled, opening(pooled), standings(pooled, text))
 
 
 def evaluation_view(results: Evaluation) -> View:
     if not (scaling := results.scaling):
-        yield from results_view(results)
-        return
-    pooled = worse_first(by_pool(results))
-    yield results.answer or ""
-    tables = (shown for name, shown in scaling_tables(results, scaling).items() if name in ("ladder", "scores"))
-    yield from with_notes([*tables, *breakdowns(pooled), *loss_tables(pooled)])
-    yield from [f"Scored on {scaling.text}.", *findings(results), *results.notes, *warned(results.warnings)]
+        return results_view(results)
+    pooled = worse_first(at_top_budget(by_pool(results), scaling))
+    return _screen(pooled, answer(results, scaling), ladder_table(results, scaling))
+
+
+def caveats(results: Verdicts) -> list[str]:
+    """The warnings that the opening has not given as causes."""
+    return [warning for warning in results.warnings if warning not in results.withheld]
+
+
+def _screen(results: Verdicts, lines: list[str], main: TextTable) -> View:
+    """The first line is what is quoted, so it is never broken. Sources, groups and `--by` add their tables."""
+    yield from [*lines[:1], *_wrapped(lines[1:])]
+    for shown in (main, *breakdowns(results), *loss_tables(results)):
+        yield shown.rows
+        yield from _wrapped([shown.note])
+    warnings = list(warned(caveats(results)))
+    if len(warnings) > MAX_WARNINGS + 1:
+        warnings[MAX_WARNINGS:] = [f"The JSON has {len(warnings) - MAX_WARNINGS:,} more warnings."]
+    yield from _wrapped([*results.notes, *warnings])
+
+
+def _wrapped(paragraphs: Iterable[str]) -> list[str]:
+    return [textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False) for text in paragraphs]

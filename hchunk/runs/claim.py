@@ -42,7 +42,7 @@ def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
     """Lock the folder, and mark its run as unfinished. A run with every arm and its results stays finished."""
     with locked(out, "another run is training in this folder.", patience):
         try:
-            _begin(out, plan)
+            begin(out, plan)
             yield
             if all(is_model(out / name) for name in plan.arms):
                 (out / UNFINISHED).unlink(missing_ok=True)
@@ -50,7 +50,8 @@ def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
             (out / ".lock").unlink(missing_ok=True)
 
 
-def _begin(out: Path, plan: Plan) -> None:
+def begin(out: Path, plan: Plan) -> None:
+    """Record the plan in a folder that is locked. The run in it must be the same, but may gain arms."""
     check_usable(out)
     wanted = identity(plan.config, plan.corpus.hash)
     stored = stored_identity(out, [TextHashes.of(plan.corpus)]) if holds_run(out) else wanted | {"arms": {}}

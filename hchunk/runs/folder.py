@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hchunk.config import ArmConfig, Config
-from hchunk.config.data import as_stored
 from hchunk.config.loading import Template, read_yaml, validate
+from hchunk.config.migrations import as_stored
 from hchunk.data.corpus import Corpus
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import EFFORT
+from hchunk.evaluation.pools import STUDY as STUDY
 from hchunk.evaluation.result_files import RunResults
 from hchunk.files import check_output_folder, is_ours, read_json, read_plain_json, unversioned, versioned, write_json
 from hchunk.locks import Lock
@@ -24,14 +25,16 @@ RUN_CONFIG = "config.yaml"
 RESULTS = "results.json"
 REPORT = "report.html"
 UNFINISHED = "unfinished.json"
-SWEEP, STUDY = "sweep.json", "study.json"
+SWEEP = "sweep.json"
 MAY_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers"], True),
+    **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers", "rival"], True),
     "curve": {"points"},
     "training": EFFORT,
 }
 # What `compile` and `precision` came to by default on a CPU. On a GPU, they come to what they did.
 BEFORE_FORMAT_4 = Setup(device_type="cpu", path="reference", precision="float32")
+# Results from before format 8 named a winner with no allowance for seeds, and whether or not the comparison held.
+UNJUDGED = {"winner": None, "withheld": ["An earlier release scored this run. Run hchunk eval on its folder."]}
 
 
 class TextHashes(NamedTuple):
@@ -80,7 +83,7 @@ def stored_results(out: Path) -> RunResults | None:
     kinds = {"format_version": int, "arms": dict, "corpus": dict, "comparisons": list, "warnings": list, "split": str}
     if not all(isinstance(content.get(key), kind) for key, kind in kinds.items()):
         return None
-    return RunResults.parse(versioned(unversioned(content, out / RESULTS)))
+    return RunResults.parse(versioned(UNJUDGED | unversioned(content, out / RESULTS)))
 
 
 def arm_names(out: Path) -> list[str]:

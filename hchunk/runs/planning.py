@@ -2,25 +2,28 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import chain, count
 from pathlib import Path
 
 from hchunk.config import ArmConfig, Config, RunConfig, TokenizerConfig
 from hchunk.config.arm import MATCH
 from hchunk.config.layout import MAX_BLOCKS
+from hchunk.data.alphabet import alphabet
 from hchunk.data.cache import fingerprint
 from hchunk.data.corpus import Corpus, read_corpus, with_own_splits
 from hchunk.data.encoding import trained_tokenizer
 from hchunk.data.sources import anchored
 from hchunk.errors import HchunkError, naming
+from hchunk.evaluation.rival import has_rival, kind_of, rival_kinds, rival_of
 from hchunk.model.chunkers import config_keys, needs_rate
 from hchunk.model.folder import LanguageModel
 from hchunk.model.parts import plugins_of, with_options
 from hchunk.model.plugin_checks import check_plugins
 from hchunk.model.sequences import pack
 from hchunk.model.transfer import resolve_start
-from hchunk.runs.warnings import about_arms, about_unused_keys
+from hchunk.runs.warnings import about_arms, about_unused_keys, foreseen
 from hchunk.tokenizers import Ids, Subwords, Tokenizer
 from hchunk.tokenizers.dropout import Dropout
 from hchunk.tokenizers.making import admitted, anchored_source
@@ -38,6 +41,29 @@ class Plan:
     corpus: Corpus
     arms: dict[str, ArmPlan]
     warnings: list[str]
+
+    @cached_property
+    def withheld(self) -> list[str]:
+        """Why the run will give no verdict."""
+        return foreseen(list(self.arms.values()))
+
+    @cached_property
+    def rival(self) -> dict[str, ArmConfig]:
+        """The arm, by its name, that is added unless every byte model is clearly behind. There may be none."""
+        kinds = {name: kind_of(arm.tokenizer) for name, arm in self.config.arms.items() if arm.tokenizer}
+        letters = alphabet(self.corpus.sample)
+        if not (self.config.rival and 0 < len(kinds) < len(self.arms)) or has_rival(kinds.values(), letters):
+            return {}
+        first, taken = self.arms[next(iter(kinds))].model, {name.lower() for name in self.arms}
+        names = chain([kind := rival_kinds(letters)[0]], (f"{kind}-{number}" for number in count(2)))
+        # An arm that started from a trained model would have a head start over it.
+        if first.arm.start_from:
+            return {}
+        return {next(name for name in names if name not in taken): rival_of(first.arm, first.bpe.vocab_size, letters)}
+
+    def with_rival(self, leave_out: Path) -> "Plan":
+        plan = make_plan(self.config.model_copy(update={"arms": self.config.arms | self.rival}), leave_out)
+        return replace(plan, warnings=[*self.warnings])
 
 
 def make_plan(config: Config, leave_out: Path | None = None) -> Plan:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hchunk.config.data import as_stored
 from hchunk.config.loading import ConfigSource, Template
+from hchunk.config.migrations import is_earlier
 from hchunk.errors import HchunkError
 from hchunk.files import write_text
 from hchunk.runs.folder import differences, holds_run, identity, runs_in, stored_identity
@@ -22,12 +22,14 @@ BEFORE_FORMAT_6 = {"paper": "plain"}
 
 
 def template_for(source: ConfigSource, overrides: Sequence[str], out: Path) -> Template:
-    """The config `source`. A preset, the recipes and `data.detect` are as they were when the work in `out` began."""
+    """The config `source`. A preset, the recipes and the defaults are as they were when the work in `out` began."""
     current = Template.read(source)
     versions = [Template.read(path, current.name) for path in _versions(current, out)] or [current]
     if not (runs := [out] if holds_run(out) else runs_in(out)):
         return versions[-1]
     stored = stored_identity(runs[0])
+    if is_earlier(stored["data"]):
+        versions = [version._replace(begun=stored) for version in versions]
 
     def distance(template: Template) -> float:
         try:
@@ -40,8 +42,6 @@ def template_for(source: ConfigSource, overrides: Sequence[str], out: Path) -> T
     begun = min([*versions, *(version._replace(recipes=BEFORE_FORMAT_6) for version in versions)], key=distance)
     if begun.tree != current.tree:
         log.info("The preset %s has changed since %s began, so it goes on with the earlier one.", current.name, out)
-    if not stored["data"]["detect"]:
-        return begun._replace(tree=begun.tree | {"data": as_stored(begun.tree.get("data", {}))})
     return begun
 
 

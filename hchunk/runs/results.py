@@ -2,6 +2,7 @@
 
 import logging
 import platform
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment
-from hchunk.data.corpus import CorpusSizes, held_out_sources
+from hchunk.data.corpus import CorpusSizes, source_names
+from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.result_files import RunResults, TrainedArm
-from hchunk.evaluation.results import ArmScore
-from hchunk.evaluation.scored_models import score_models
+from hchunk.evaluation.results import ArmScore, Verdicts
+from hchunk.evaluation.rival import bytes_contend
+from hchunk.evaluation.scored_models import ScoredModels, score_models
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.verdicts import compare
 from hchunk.files import RESULTS_VERSION, write_json, write_text
@@ -36,23 +39,40 @@ log = logging.getLogger("hchunk")
 LIBRARIES = ("torch", "tokenizers", "lightning-fabric", "numpy")
 
 
-def write_results(plan: Plan, out: Path, device: torch.device, setup: Setup) -> RunResults:
+def _judged(
+    plan: Plan, out: Path, device: torch.device, known: Mapping[str, Tally] = {}
+) -> tuple[ScoredModels, Verdicts]:
+    corpus, split = plan.corpus, plan.corpus.verdict_split
+    text = corpus.unseen[split]
+    scored = score_models({name: out / name for name in plan.arms}, text.windows, device, known=known)
+    conditions = Conditions(split, list(text.causes(split)), [corpus.train])
+    return scored, compare(scored, source_names(plan.config.data, split), conditions)
+
+
+def needs_rival(plan: Plan, out: Path, device: torch.device) -> tuple[dict[str, Tally], bool]:
+    """The tallies of the finished arms in `out`, and whether a byte model is ahead of the token arms, or level."""
+    scored, verdicts = _judged(plan, out, device)
+    return scored.tallies, bytes_contend(verdicts, plan.arms)
+
+
+def write_results(
+    plan: Plan, out: Path, device: torch.device, setup: Setup, known: Mapping[str, Tally] = {}
+) -> RunResults:
     """Score the finished arms in `out`, write the run's files, and return what its results.json holds.
 
-    The arms are loaded from their folders, so that the numbers are those of the models that the user gets.
+    The arms are loaded from their folders, so that the numbers are those of the models that the user gets. `known` has
+    the tallies of those that have been scored so already.
     """
     data, corpus = plan.config.data, plan.corpus
-    folders = {name: out / name for name in plan.arms}
-    scored = score_models(folders, corpus.held_out, device)
-    verdicts = compare(scored, held_out_sources(data))
+    scored, verdicts = _judged(plan, out, device, known)
     arms, samples, curve = {}, {}, _curve(plan)
-    for name, folder in folders.items():
+    for name, folder in scored.folders.items():
         model = load_model(folder, device)
         samples[name] = _sample(model, curve)
         arms[name] = _trained_arm(verdicts.arms[name], model, scored.origins[name], samples[name], curve)
     results = RunResults(
         **verdicts.replace(arms=arms, warnings=list(dict.fromkeys(plan.warnings + verdicts.warnings))),
-        split="test" if corpus.test else "validation",
+        split=corpus.verdict_split,
         corpus=CorpusSizes(hash=corpus.hash, **corpus.sizes()),
         mixture=corpus.mixture(data, {name: arm.bytes_trained for name, arm in arms.items()}),
         overlap=corpus.overlaps,

@@ -9,14 +9,17 @@ from hchunk.config.loading import ConfigSource
 from hchunk.data.in_memory import Data
 from hchunk.display import view
 from hchunk.evaluation.result_files import RunResults
+from hchunk.evaluation.scoring import Tally
 from hchunk.files import PathLike
 from hchunk.model.folder import is_model
 from hchunk.public import public
+from hchunk.report.standings import no_verdict
 from hchunk.report.views import results_view
 from hchunk.runs.arguments import Overrides, run_arguments
-from hchunk.runs.claim import claimed
+from hchunk.runs.claim import begin, claimed
 from hchunk.runs.damage import about_records
 from hchunk.runs.folder import (
+    arm_names,
     check_usable,
     identity,
     is_finished,
@@ -25,7 +28,7 @@ from hchunk.runs.folder import (
 )
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.presets import keep_preset, template_for
-from hchunk.runs.results import finished_results, write_results
+from hchunk.runs.results import finished_results, needs_rival, write_results
 from hchunk.runs.summary import summarize
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import vocabulary_hash
@@ -68,6 +71,8 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
         with joined(world, cluster):
             with world.together():
                 plan = make_plan(settings, out)
+                if not plan.rival.keys().isdisjoint(arm_names(out)):
+                    plan = plan.with_rival(out)
                 check_fits(_untrained(plan, out), world)
             run = identity(plan.config, plan.corpus.hash), [vocabulary_hash(arm.model) for arm in plan.arms.values()]
             world.agree(run, "The processes differ in their config, their corpus or a tokenizer.")
@@ -75,21 +80,48 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
                 if world.leads:
                     claim.enter_context(claimed(out, plan))
                     keep_preset(template, out)
-            for warning in [*summarize(plan).warnings, *(about_records(out) if world.leads else ())]:
+            for warning in [*_foresight(plan), *(about_records(out) if world.leads else ())]:
                 log.warning("%s", warning)
-            waiting, finished = _untrained(plan, out), is_finished(out)
-            found = [arm.name for arm in waiting], finished
+            finished = is_finished(out)
+            found = [arm.name for arm in _untrained(plan, out)], finished
             world.agree(found, f"{out}: the processes see different files. They need one shared folder.")
             if not finished:
-                setup = settle_setup(plan, out, world)
+                setup, known = _train(plan, out, world), dict[str, Tally]()
+                if plan.rival and not plan.withheld:
+                    with world.together(), setup.applied():
+                        known, is_needed = needs_rival(plan, out, world.device)
+                    if world.gather([is_needed])[0, 0]:
+                        plan = _add_rival(plan, out, world)
+                        setup = _train(plan, out, world)
                 claim.enter_context(setup.applied())
-                train_arms(waiting, out, world, setup)
         if not world.leads:
             return RunResults.parse({})
         if finished:
             log.info("%s is finished already, so nothing was trained.", out)
             return finished_results(plan, out, world.device)
-        return write_results(plan, out, world.device, setup)
+        return write_results(plan, out, world.device, setup, known)
+
+
+def _foresight(plan: Plan) -> list[str]:
+    summary = summarize(plan)
+    return [*no_verdict(summary.withheld), *(text for text in summary.warnings if text not in summary.withheld)]
+
+
+def _train(plan: Plan, out: Path, world: World) -> Setup:
+    setup = settle_setup(plan, out, world)
+    with setup.applied():
+        train_arms(_untrained(plan, out), out, world, setup)
+    return setup
+
+
+def _add_rival(plan: Plan, out: Path, world: World) -> Plan:
+    log.info("No tokenizer is clearly ahead so far, so the run also trains %s.", *plan.rival)
+    with world.together():
+        plan = plan.with_rival(out)
+    with world.together():
+        if world.leads:
+            begin(out, plan)
+    return plan
 
 
 def _untrained(plan: Plan, out: Path) -> list[ArmPlan]:

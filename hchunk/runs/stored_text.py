@@ -1,10 +1,13 @@
 """Reads the training and held-out text of stored models again, and checks that it has not changed."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from hchunk.arguments import one_of
-from hchunk.config import DataConfig
-from hchunk.data.corpus import held_out_sources, read_held_out, read_training
+from hchunk.config.data import HELD_OUT
+from hchunk.data.cache import Cache
+from hchunk.data.corpus import read_split
+from hchunk.data.overlap import Overlap, Unseen, unseen
 from hchunk.data.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.integrations.hub import Repository
@@ -12,13 +15,11 @@ from hchunk.model.folder import read_model_config, read_origin
 from hchunk.model.origin import Origin
 from hchunk.runs.folder import run_of
 
-SPLITS = ("validation", "test")
-
 
 def training_text(folder: Path) -> Windows:
     """The training windows of the model in `folder`. Raises `HchunkError` or `OSError` if they are lost or changed."""
     origin = read_origin(folder)
-    train = read_training(origin.data, read_model_config(folder).context, run_of(folder))
+    train = read_split(origin.data, "train", read_model_config(folder).context, [], run_of(folder))
     if train.hash != origin.train_hash:
         raise HchunkError("It has changed.")
     return train
@@ -35,26 +36,19 @@ def own_text(source: str) -> Windows:
         raise HchunkError(f"{folder}: its training text is not at hand, so name some text. {error}") from error
 
 
-def scored_data(data: DataConfig, split: str | None) -> DataConfig:
-    """`data`, less its test split if `split` is "validation", so that its held-out text is that split."""
-    return data.model_copy(update={"test": None}) if split == "validation" else data
-
-
 def text_key(origin: Origin) -> tuple[str, str, str]:
     """Models with equal keys have the same text, so it need only be read once for them."""
     return repr(origin.data), origin.train_hash, origin.held_out_hash
 
 
-def held_out(
-    origins: dict[Path, Origin], context: int, split: str | None, warnings: list[str]
-) -> tuple[Windows, list[str]]:
-    """The windows that all the models held out, and the names of their sources.
+def held_out(origins: dict[Path, Origin], context: int, split: str | None, warnings: list[str]) -> tuple[Windows, str]:
+    """The whole of the text that all the models held out, and the name of that split.
 
     With no `split`, it is the test split if there is one. Raises `HchunkError` if the models held out different text,
     or if it is lost or has changed.
     """
     folder, origin = next(iter(origins.items()))
-    if split is not None and one_of(SPLITS, "split", split) == "test" and not origin.data.test:
+    if split is not None and one_of(HELD_OUT, "split", split) == "test" and origin.data.verdict_split != "test":
         raise HchunkError(f"{folder}: its run has no data.test. Give the text with --data.")
     if split == "validation":  # A model that has a test split stores only that one's hash, so the texts are read.
         distinct: dict[object, Path] = {}
@@ -64,20 +58,20 @@ def held_out(
         alike = all(other.hash == windows.hash for other in others)
         warnings[:] = dict.fromkeys(warnings)
     elif alike := all(other.held_out_hash == origin.held_out_hash for other in origins.values()):
-        windows = _read_held_out(folder, origin, context, split, warnings)
+        windows = _read_held_out(folder, origin, context, origin.data.verdict_split, warnings)
     if not alike:
         raise HchunkError("These models held out different text. Give --data, with text that none of them trained on.")
-    return windows, held_out_sources(scored_data(origin.data, split))
+    return windows, split or origin.data.verdict_split
 
 
-def _read_held_out(folder: Path, origin: Origin, context: int, split: str | None, warnings: list[str]) -> Windows:
-    data = scored_data(origin.data, split)
+def _read_held_out(folder: Path, origin: Origin, context: int, split: str, warnings: list[str]) -> Windows:
+    data, run = origin.data, run_of(folder)
     try:
-        windows = read_held_out(data, context, warnings, run_of(folder))
-        if data.test == origin.data.test:
+        windows = read_split(data, split, context, warnings, run)
+        if split == data.verdict_split:
             same = windows.hash == origin.held_out_hash
         else:  # Only the test split's hash was stored. A split off other training text might have been trained on.
-            same = bool(data.validation) or read_training(data, context, run_of(folder)).hash == origin.train_hash
+            same = bool(data.validation) or read_split(data, "train", context, [], run).hash == origin.train_hash
     except HchunkError as error:
         raise HchunkError(
             f"{folder}: its held-out text cannot be read again, so give --data. {error} "
@@ -86,3 +80,26 @@ def _read_held_out(folder: Path, origin: Origin, context: int, split: str | None
     if not same:
         raise HchunkError(f"{folder}: its held-out text has changed since it was trained. Restore it, or give --data.")
     return windows
+
+
+class Searched(NamedTuple):
+    text: Unseen
+    training: list[Windows]
+    overlaps: dict[str, Overlap]  # for each model whose training text was searched
+    lost: dict[str, str]  # for each other model, why it was not
+
+
+def search_training(folders: dict[str, Path], windows: Windows, own_cache: Cache | None = None) -> Searched:
+    """Leave out of `windows` what any of the named models trained on. `own_cache` is as for `unseen`."""
+    by_text: dict[str, list[str]] = {}
+    for name, folder in folders.items():
+        by_text.setdefault(read_origin(folder).train_hash, []).append(name)
+    texts, lost = {}, dict[str, str]()
+    for names in by_text.values():
+        try:
+            texts[tuple(names)] = training_text(folders[names[0]])
+        except (HchunkError, OSError) as error:
+            lost |= dict.fromkeys(names, str(error))
+    found = unseen(windows, list(texts.values()), Cache.shared(), own_cache)
+    overlaps = {name: overlap for names, overlap in zip(texts, found.overlaps, strict=True) for name in names}
+    return Searched(found, list(texts.values()), overlaps, lost)

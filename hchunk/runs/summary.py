@@ -6,10 +6,11 @@ from hchunk.data.in_memory import Data
 from hchunk.data.overlap import Overlap
 from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
-from hchunk.evaluation.warnings import about_training
+from hchunk.evaluation.warnings import about_model
 from hchunk.model.devices import describe, memory, pick_device
 from hchunk.model.folder import Sizes
 from hchunk.public import public
+from hchunk.report.standings import no_verdict
 from hchunk.report.tables import corpus_table, mixture_table, table
 from hchunk.results import Result
 from hchunk.runs.arguments import Overrides, run_arguments
@@ -33,6 +34,8 @@ class ArmSummary(Sizes):
 
 
 class PlanSummary(Result):
+    withheld: list[str]  # why the run will give no verdict
+    rival: str | None  # the arm that is added unless every byte model is clearly behind
     flops: float
     corpus: CorpusSizes
     mixture: list[MixedSource]
@@ -83,13 +86,16 @@ def prepare(config: ConfigSource, overrides: Overrides = (), *, data: Data | Non
 
 @view.register
 def _plan_view(summary: PlanSummary) -> View:
+    yield from no_verdict(summary.withheld)
     yield table(summary.arms)
     yield mixture_table(summary.mixture)
     splits = ", ".join(f"{name} {size(split.bytes)}" for name, split in summary.corpus.splits.items())
     yield f"Each arm spends {summary.flops:.3g} FLOPs. Corpus: {splits}."
     if summary.seconds_estimated and summary.peak_memory:
         yield f"Expect about {duration(summary.seconds_estimated)} in all, and {size(summary.peak_memory)} of memory."
-    yield from [*(summary.notes or ()), *warned(summary.warnings)]
+    if summary.rival:
+        yield f"If the H-Net is ahead or level, the run also trains {summary.rival}, the strongest stock rival."
+    yield from [*(summary.notes or ()), *warned(text for text in summary.warnings if text not in summary.withheld)]
 
 
 @view.register
@@ -101,9 +107,9 @@ def _prepared_view(summary: Prepared) -> View:
 
 def summarize(plan: Plan) -> PlanSummary:
     first, corpus = next(iter(plan.arms.values())), plan.corpus
-    arms, warnings = {}, list(plan.warnings)
+    arms, warnings = {}, [*plan.withheld, *plan.warnings]
     for name, arm in plan.arms.items():
-        steps, epochs = round(arm.bytes_expected / arm.batch_bytes), max(corpus.train.epochs(arm.bytes_expected))
+        steps, epochs = arm.length
         arms[name] = ArmSummary(
             **arm.model.sizes(),
             bytes_per_unit=arm.bytes_per_unit,
@@ -113,8 +119,10 @@ def summarize(plan: Plan) -> PlanSummary:
             bytes_trained=round(arm.bytes_expected),
             epochs=epochs,
         )
-        warnings += [f"{name}: {warning}" for warning in about_training(arm.model, epochs, steps)]
+        warnings += [f"{name}: {warning}" for warning in about_model(arm.model)]
     return PlanSummary(
+        withheld=plan.withheld if len(arms) > 1 else [],
+        rival=None if plan.withheld else next(iter(plan.rival), None),
         flops=plan.config.flops,
         corpus=corpus.sizes(),
         mixture=corpus.mixture(plan.config.data, {name: arm.bytes_expected for name, arm in plan.arms.items()}),

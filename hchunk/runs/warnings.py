@@ -1,4 +1,4 @@
-"""What a plan must warn of."""
+"""What a plan must warn of, and what it knows will withhold the verdict."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.config.recipes import RECIPES
+from hchunk.data.corpus import Corpus
+from hchunk.data.windows import SAMPLE_BYTES
 from hchunk.errors import HchunkError
-from hchunk.evaluation.warnings import about_aids, about_encoding, about_parameters, are_matched
+from hchunk.evaluation.fairness import Entrant, about_encoding, about_interval, mixes_units, unfair
 from hchunk.model.chunkers import config_keys
 from hchunk.model.chunkers.router import Router
 from hchunk.model.folder import read_origin
 from hchunk.training.arm import ArmPlan
-
-MISMATCH_TOLERANCE = 0.25
 
 
 def about_unused_keys(name: str, arm: ArmConfig) -> Iterator[str]:
@@ -29,24 +29,28 @@ def about_unused_keys(name: str, arm: ArmConfig) -> Iterator[str]:
             yield f"{name}: chunker.{key} does nothing for the {arm.chunker.kind} chunker."
 
 
+def foreseen(arms: list[ArmPlan]) -> list[str]:
+    """The causes for no verdict that are known before the first step."""
+    corpus, run = arms[0].corpus, arms[0].run
+    entrants = {}
+    for arm in arms:
+        size, (steps, epochs) = arm.model.sizes().parameters, arm.length
+        spent, text = (run.flops, run.flops, steps, epochs), (run.context, corpus.train.hash, run.data)
+        entrants[arm.name] = Entrant(arm.model.arm, size, *spent, *text)
+    return [*about_corpus(corpus, has_both=mixes_units(entrants)), *unfair(entrants)]
+
+
+def about_corpus(corpus: Corpus, *, has_both: bool) -> list[str]:
+    """Why the corpus can give no verdict. `has_both` is whether some arms read tokens and others bytes."""
+    text = corpus.unseen[split := corpus.verdict_split]
+    samples = {"training": corpus.sample, split: text.windows.sample(SAMPLE_BYTES)} if has_both else {}
+    return [*text.causes(split), *about_encoding(samples), *about_interval(split, text.windows)]
+
+
 def about_arms(arms: list[ArmPlan]) -> list[str]:
-    """What makes the arms' comparison less fair."""
-    first, corpus = arms[0], arms[0].corpus
-    parameters = {arm.name: arm.model.sizes().parameters for arm in arms}
-    # With equal parameters, reading more text for the same FLOPs is an arm's own merit.
-    warnings = [
-        f"{arm.name}: costs {ratio:.2f} times {first.name}'s FLOPs a byte, so they read different amounts of text."
-        for arm in arms
-        if abs((ratio := arm.flops_per_byte / first.flops_per_byte) - 1) > MISMATCH_TOLERANCE
-        and not are_matched(parameters[arm.name], parameters[first.name])
-    ]
-    warnings += about_parameters(parameters)
+    """The text that the arms have met besides their training text."""
     configs = {arm.name: arm.model.arm for arm in arms}
-    warnings += about_aids(configs)
-    if any(arm.tokenizer for arm in configs.values()):
-        warnings += about_encoding("training", corpus.sample)
-    warnings += about_starts(configs, corpus.train.hash)
-    return warnings + [
+    return about_starts(configs, arms[0].corpus.train.hash) + [
         f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
         for name, arm in configs.items()
         if (source := arm.tokenizer and arm.tokenizer.source)

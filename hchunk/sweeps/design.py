@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hchunk.config import ArmConfig, Config, RunConfig
-from hchunk.config.loading import ConfigSource, Template, overridden
-from hchunk.config.recipes import renamed
+from hchunk.config.loading import ConfigSource, Template
 from hchunk.config.sizes import Dial
 from hchunk.config.tokenizer import KEYS
 from hchunk.errors import HchunkError
+from hchunk.evaluation.rival import has_rival, kind_of, rival_of
 from hchunk.runs.presets import template_for
 
 AUTO = "auto"
@@ -25,7 +25,7 @@ OTHER_RATE = 0.7  # times a chunker's bytes a chunk
 CURVE_POINTS = 3
 
 Arm = dict[str, Any]  # as a config gives it
-Change = Callable[[ArmConfig, RunConfig], Arm]
+Change = Callable[[ArmConfig, RunConfig, bytes | None], Arm]  # The last is the corpus's alphabet.
 
 
 def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Template:
@@ -34,7 +34,7 @@ def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Templat
     tree = given.tree
     if "sizes" not in tree:
         tree = _without_sizes(tree) | {"sizes": template_for(AUTO, [], out).tree["sizes"]}
-    tree = renamed(overridden({key: value for key, value in tree.items() if key != "flops"}, overrides), given.recipes)
+    tree = given._replace(tree={key: value for key, value in tree.items() if key != "flops"}).changed(overrides).tree
     if isinstance(curve := tree.get("curve", {}), dict):
         tree["curve"] = {"points": CURVE_POINTS} | curve
     template = Template(given.name, tree)
@@ -104,18 +104,20 @@ def _other_tokenizer(arm: Arm) -> Arm:
     )
 
 
-def _other_units(arm: ArmConfig, run: RunConfig) -> Arm:
-    """A token arm tries the other tokenizer, and an arm that chunks tries shorter chunks."""
+def _other_units(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> Arm:
+    """A token arm tries the strongest stock rival, or BPE if it is that. An arm that chunks tries shorter chunks."""
     keys = arm.model_dump()
-    if arm.tokenizer:
+    if arm.tokenizer and has_rival([kind_of(arm.tokenizer)], letters):
         return _other_tokenizer(keys)
+    if arm.tokenizer:
+        return rival_of(arm, arm.tokenizer.cut_to or arm.tokenizer.vocab_size, letters).model_dump()
     if (rate := round(OTHER_RATE * ((arm.chunker and arm.chunker.bytes_per_chunk) or 0), 3)) > 1:
         return keys | {"chunker": keys["chunker"] | {"bytes_per_chunk": rate}}
     return keys
 
 
 def _rates_times(factor: float) -> Change:
-    def change(arm: ArmConfig, run: RunConfig) -> Arm:
+    def change(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> Arm:
         keys, settings = arm.model_dump(), run.training_of(arm)
         rates = {"muon_lr": factor * settings.muon_lr, "adamw_lr": factor * settings.adamw_lr}
         return keys | {"training": keys["training"] | rates}

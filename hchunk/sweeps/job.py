@@ -67,7 +67,7 @@ def work(job: Job, device: str, _: Advance) -> None:
 
 
 def _score(plan: Plan, folder: Path, device: torch.device) -> None:
-    if not cached_scores(folder, windows := plan.corpus.validation):
+    if not cached_scores(folder, windows := plan.corpus.unseen["validation"].windows):
         cache_scores(folder, windows, tally(load_model(folder, device), windows))
 
 
@@ -88,8 +88,8 @@ def _borrow(plan: Plan, name: str, lender: Path, folder: Path) -> None:
     # An arm's own `training` lies on top of its run's, so the lender's could give other settings in this run.
     write_json(folder / CONFIG, with_checksums(folder, read_json(lender / CONFIG) | {"arm": model.arm.model_dump()}))
     prune(folder)
-    if score := cached_scores(lender, plan.corpus.validation):
-        cache_scores(folder, plan.corpus.validation, score)
+    if score := cached_scores(lender, windows := plan.corpus.unseen["validation"].windows):
+        cache_scores(folder, windows, score)
 
 
 @dataclass(frozen=True)
@@ -105,5 +105,5 @@ class _Untested(Corpus):
 
 def _without_test(plan: Plan) -> Plan:
     parts: dict[str, Any] = {field.name: getattr(plan.corpus, field.name) for field in fields(Corpus)} | {"test": None}
-    config = plan.config.model_copy(update={"data": plan.config.data.model_copy(update={"test": None})})
-    return replace(plan, config=config, corpus=_Untested(**parts, whole_hash=plan.corpus.hash))
+    parts["unseen"] = {"validation": plan.corpus.unseen["validation"]}
+    return replace(plan, corpus=_Untested(**parts, whole_hash=plan.corpus.hash))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hchunk.config.loading import Template
 from hchunk.errors import HchunkError
-from hchunk.evaluation.warnings import MANY_EPOCHS
+from hchunk.evaluation.fairness import MANY_EPOCHS
 from hchunk.model.devices import pick_device
 from hchunk.parallel import Advance
 from hchunk.registry import Bundle
@@ -215,4 +215,4 @@ class Planner:
                 alone += min(tokenizer.max_bytes, corpus.train.total_bytes) * TOKENIZER_SECONDS_A_BYTE
         summary = summarize(plan)
         parameters = {name: arm.parameters for name, arm in summary.arms.items()}
-        return _Cost(arms, alone, parameters, max(arm.epochs for arm in summary.arms.values()), summary.warnings)
+        return _Cost(arms, alone, parameters, max(arm.epochs for arm in summary.arms.values()), plan.warnings)

@@ -10,7 +10,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from hchunk.config import Config
+from hchunk.config import ArmConfig, Config
 from hchunk.config.loading import Template, validate
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import written
@@ -31,6 +31,8 @@ log = logging.getLogger("hchunk")
 
 LONGEST_NAME = 100
 
+_Planned = tuple[Config, TextHashes, dict[str, ArmConfig], list[str]]  # with its rival, and its warnings
+
 
 @dataclass(frozen=True, eq=False)
 class Point:
@@ -40,6 +42,7 @@ class Point:
     folder: Path
     begun: Setup | None  # the setup of earlier runs at this budget, which other seeds and settings must share
     plugins: Bundle
+    rival: dict[str, ArmConfig]  # as in its plan
 
 
 def plan_points(template: Template, choices: list[Choice], out: Path, *, here: bool) -> tuple[list[Point], list[str]]:
@@ -55,7 +58,7 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
     if len({checked.device for checked in configs}) > 1:
         raise HchunkError("device: cannot be swept. A sweep takes each free GPU, or the one that device names.")
     planned = list(_resolved(choices, configs, out, World(pick_device(configs[0].device)) if here else None))
-    identities = stored_runs(out, [texts for _, texts, _ in planned])
+    identities = stored_runs(out, [texts for _, texts, _, _ in planned])
     setups = {
         (known["flops"], known["precision"]): setup for run, known in identities.items() if (setup := stored_setup(run))
     }
@@ -64,7 +67,7 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
     taken = {run.name.lower() for run in identities}
     points: dict[str, Point] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
-    for choice, (resolved, texts, plan_warnings) in zip(choices, planned, strict=True):
+    for choice, (resolved, texts, rival, plan_warnings) in zip(choices, planned, strict=True):
         key = _text(placeless(wanted := identity(resolved, texts.whole)))
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
@@ -74,7 +77,7 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
         folder = homes.get(key) or _new_folder(out, _name(choice, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
         plugins = Bundle.of(plugins_of(*resolved.arms.values()))
-        points[key] = Point(choice, resolved, texts, folder, begun, plugins)
+        points[key] = Point(choice, resolved, texts, folder, begun, plugins, rival)
         for warning in plan_warnings:
             warned_at.setdefault(warning, []).append(choice)
     for warning, (first, *others) in warned_at.items():
@@ -119,20 +122,19 @@ def _checked(config: Config) -> Config:
     return config
 
 
-def _resolved(
-    choices: list[Choice], configs: list[Config], out: Path, world: World | None
-) -> Iterator[tuple[Config, TextHashes, list[str]]]:
-    known: dict[str, tuple[Config, TextHashes, list[str]]] = {}
+def _resolved(choices: list[Choice], configs: list[Config], out: Path, world: World | None) -> Iterator[_Planned]:
+    known: dict[str, _Planned] = {}
     for done, (choice, config) in enumerate(zip(choices, configs, strict=True), 1):
         if (key := repr(config.model_dump(exclude={"seed"}))) not in known:  # No plan depends on the seed.
             with naming_choice(choice):
                 plan = make_plan(config, out)
                 if world:
                     check_fits(plan.arms.values(), world)
-            known[key] = plan.config, TextHashes.of(plan.corpus), summarize(plan).warnings
+            warnings = summarize(plan).warnings
+            known[key] = plan.config, TextHashes.of(plan.corpus), {} if plan.withheld else plan.rival, warnings
         log.info("%d of %d", done, len(choices), extra={"task": "checking the points", "done": done / len(choices)})
-        resolved, texts, warnings = known[key]
-        yield validate(Config, resolved.model_dump() | {"seed": config.seed}, str(choice)), texts, warnings
+        resolved, texts, rival, warnings = known[key]
+        yield validate(Config, resolved.model_dump() | {"seed": config.seed}, str(choice)), texts, rival, warnings
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class _Search:
 
     template: Template
     budget: float
+    letters: bytes | None  # the corpus's alphabet
     trials: list[Point] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # by the label of its run
 
@@ -48,7 +49,8 @@ class _Search:
     def changes(self, trials: dict[str, Change]) -> Iterator[Choice]:
         if best := self.best():
             for label, change in trials.items():
-                yield self._of_arms({arm: change(at.config.arms[arm], at.config) for arm, at in best.items()}, label)
+                arms = {arm: change(at.config.arms[arm], at.config, self.letters) for arm, at in best.items()}
+                yield self._of_arms(arms, label)
 
     def seeds(self) -> Iterator[Choice]:
         if best := self.best():
@@ -67,10 +69,10 @@ class _Search:
         return Choice(given, [f"flops={self.budget:g}", label, *overrides])
 
 
-def search(template: Template, budgets: list[float], train: Train) -> None:
+def search(template: Template, budgets: list[float], train: Train, letters: bytes | None = None) -> None:
     """Each choice follows from the scores in the folder, so a repeated search makes the same ones."""
     # The longest runs start first, and the short ones fill the gaps.
-    searches = {budget: _Search(template, budget) for budget in sorted(budgets, reverse=True)}
+    searches = {budget: _Search(template, budget, letters) for budget in sorted(budgets, reverse=True)}
 
     def run(title: str, choose: Callable[[_Search], Iterator[Choice]]) -> None:
         if choices := [choice for search in searches.values() for choice in choose(search)]:

@@ -15,6 +15,8 @@ from hchunk.arguments import listed
 from hchunk.comparison.evaluate import evaluate
 from hchunk.config import Config
 from hchunk.config.loading import ConfigSource, Template
+from hchunk.config.migrations import as_begun, as_stored, is_earlier
+from hchunk.data.alphabet import alphabet
 from hchunk.data.in_memory import Data
 from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
@@ -26,14 +28,16 @@ from hchunk.model.folder import arms_in, read_origin
 from hchunk.model.parts import plugins_of
 from hchunk.public import public
 from hchunk.registry import Bundle
-from hchunk.report.scaling_tables import ladder_table
+from hchunk.report.standings import no_verdict
 from hchunk.report.tables import Columns, TextTable, amount, millions, with_notes
+from hchunk.report.views import evaluation_view
 from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import STUDY, differences, runs_in
 from hchunk.runs.places import placeless
 from hchunk.runs.planning import make_plan
 from hchunk.runs.presets import keep_preset, template_for
+from hchunk.runs.warnings import about_corpus
 from hchunk.sweeps.cluster import Cluster
 from hchunk.sweeps.design import AUTO, any_config, open_sizes
 from hchunk.sweeps.dispatch import Launcher
@@ -48,11 +52,7 @@ log = logging.getLogger("hchunk")
 
 MAX_HOURS = 24 * 365
 # These may differ from one command to the next. `flops` only caps the ladder.
-MAY_CHANGE = ("device", "compile", "checkpoint_every", "loggers", "flops")
-NO_TEST_SPLIT = (
-    "With no data.test, the answer rests on the text that the winners were chosen on, which flatters both arms. "
-    "Give data.test before you publish."
-)
+MAY_CHANGE = ("device", "compile", "checkpoint_every", "loggers", "rival", "flops")
 
 
 class PlannedRun(Result):
@@ -65,7 +65,7 @@ class PlannedRun(Result):
 
 
 class StudyResult(Versioned):
-    """What study.json holds. A plan has none of the fields from `seconds` on."""
+    """What study.json holds. A plan has none of the fields that may be left out."""
 
     _main_table = "ranking"
 
@@ -79,6 +79,8 @@ class StudyResult(Versioned):
     notes: list[str]  # on the ladder
     warnings: list[str]
     seconds: float | None = None  # that the last command took
+    winner: str | None  # as in the report, and None in a plan
+    withheld: list[str]  # In a plan, it has the causes that are known already.
     answer: str | None = None
     points: list[PointOutcome] | None = None
     ranking: list[RankedSetting] | None = None  # of every trial, on the validation split
@@ -112,7 +114,7 @@ def study(
         submit: As for `sweep`.
 
     Returns:
-        What the folder's study.json holds. Its `answer` is one sentence.
+        What the folder's study.json holds. It has the `winner`, and the `answer` in a few sentences.
 
     Raises:
         HchunkError: If the config or the corpus has a fault, the hours are too few, or `out` holds something else.
@@ -129,10 +131,10 @@ def study(
         # Most shapes are trained once, which does not repay a compile. One path also keeps the seconds comparable.
         template = Template(template.name, {"compile": False} | template.tree)
     launcher = Launcher.of(device, out, jobs, cluster, listed(submit))
-    result = _lay_out(template, hours, out, launcher)
+    result, letters = _lay_out(template, hours, out, launcher)
     if plan:
         return result
-    for warning in result.warnings:
+    for warning in [*no_verdict(result.withheld), *(text for text in result.warnings if text not in result.withheld)]:
         log.warning("%s", warning)
     budgets = [budget.flops for budget in result.budgets]
     log.info(
@@ -149,18 +151,21 @@ def study(
         write_json(out / STUDY, result, RESULTS_VERSION)
         for preset in (config, AUTO):
             keep_preset(template_for(preset, overrides, out), out)
-        search(template, budgets, train)
+        search(template, budgets, train, letters)
         result = _concluded(result, outcomes, out, any_config(template), launcher)
         result.seconds = time.monotonic() - started
         write_json(out / STUDY, result, RESULTS_VERSION)
     return result
 
 
-def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) -> StudyResult:
-    """A study that has begun keeps its budgets, and gains more if it has more hours."""
-    stored = StudyResult.parse(read_json(out / STUDY)) if is_ours(out / STUDY) else None
+def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) -> tuple[StudyResult, bytes | None]:
+    """The plan, and the corpus's alphabet. A study that has begun keeps its budgets, and gains more with more hours."""
+    stored, tree = StudyResult.parse(read_json(out / STUDY)) if is_ours(out / STUDY) else None, template.tree
     if stored:
-        template = Template(template.name, {"context": stored.config["context"]} | template.tree)
+        stored.config["data"] = begun = as_stored(stored.config["data"])
+        tree = {"context": stored.config["context"]} | (as_begun(tree, begun, ()) if is_earlier(begun) else tree)
+    # The winners are chosen on the validation split, so the answer needs other text.
+    template = Template(template.name, tree | {"data": {"holdout_test": True} | tree["data"]})
     # Mistakes show here, and the corpus is read with every core.
     small = any_config(template)
     plan = make_plan(small.model_copy(update={"flops": 1e30}), out)
@@ -188,7 +193,13 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
     ]
     planned = Counter(run.budget for run in runs)
     trained = Counter(read_origin(model).budget for run in runs_in(out) for model in arms_in(run))
-    return StudyResult(
+    withheld = about_corpus(corpus, has_both=len({not arm.tokenizer for arm in small.arms.values()}) > 1)
+    withheld += (
+        [] if corpus.test else ["The study has no test split. Start one with data.test, or data.holdout_test=true."]
+    )
+    result = StudyResult(
+        winner=None,
+        withheld=withheld,
         hours=max(hours, stored.hours) if stored else hours,
         jobs=launcher.slots.most,
         budgets=budgets,
@@ -199,8 +210,9 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         config={"context": ladder.context} | tree,
         corpus=corpus.hash,
         notes=ladder.notes,
-        warnings=[*(ladder.warnings or corpus.warnings), *([] if corpus.test else [NO_TEST_SPLIT])],
+        warnings=list(dict.fromkeys([*withheld, *(ladder.warnings or corpus.warnings)])),
     )
+    return result, alphabet(corpus.sample)
 
 
 def _relay_progress(record: logging.LogRecord) -> None:
@@ -214,7 +226,6 @@ def _check_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_has
         {key: value for key, value in keys.items() if key not in MAY_CHANGE}
         for keys in map(placeless, (stored.config, tree))
     )
-    old["data"] = {"detect": new["data"]["detect"]} | old["data"]  # Earlier releases had no such key.
     if changed := list(differences(old | {"corpus": stored.corpus}, new | {"corpus": corpus_hash})):
         raise HchunkError(
             f"{out}: holds a study that differs in: {', '.join(changed)}. Repeat its command, or choose another --out."
@@ -229,8 +240,10 @@ def _concluded(
     if not (ranking := rank_folder(out)):
         raise HchunkError(f"{out}: no model was trained. {failed[0]}")
     report = _scored(config, out, launcher)
-    warnings = [*failed, *(warning for warning in result.warnings if warning != NO_TEST_SPLIT), *report.warnings]
+    warnings = [*failed, *(warning for warning in result.warnings if warning not in result.withheld), *report.warnings]
     return result.replace(
+        winner=report.winner,
+        withheld=report.withheld,
         answer=report.answer,
         points=points,
         ranking=ranking,
@@ -256,9 +269,9 @@ def _evaluate(out: Path, device: str, plugins: Bundle, _: parallel.Advance) -> E
 @view.register
 def _study_view(result: StudyResult) -> View:
     if (report := result.report) and report.scaling:
-        yield from [result.answer or "", *with_notes([ladder_table(report, report.scaling)])]
-        yield from [f"Scored on {report.scaling.text}.", *result.notes, *report.notes, *warned(result.warnings)]
+        yield from evaluation_view(report.replace(notes=result.notes + report.notes, warnings=result.warnings))
         return
+    yield from no_verdict(result.withheld)
     columns: Columns = {"FLOPs": amount, "arm": str, "parameters": millions, "each run": duration, "runs": " ".join}
     rows = []
     for budget in result.budgets:
@@ -267,5 +280,5 @@ def _study_view(result: StudyResult) -> View:
             rows.append([budget.flops, arm, budget.parameters[arm], seconds, trials])
     note = "Parameters are those of size 0. Each later run starts from the arm's best setting so far."
     yield from with_notes([TextTable.of("", columns, rows, note)])
-    total = f"{len(result.runs)} runs, {result.jobs} at a time. seconds_estimated: {result.seconds_estimated:.0f}"
-    yield from [f"{total} ({duration(result.seconds_estimated)}).", *result.notes, *warned(result.warnings)]
+    yield f"{len(result.runs)} runs, {result.jobs} at a time. Expect about {duration(result.seconds_estimated)}."
+    yield from [*result.notes, *warned(text for text in result.warnings if text not in result.withheld)]

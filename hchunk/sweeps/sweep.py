@@ -11,27 +11,29 @@ import torch
 from hchunk.arguments import listed
 from hchunk.comparison.evaluate import evaluate
 from hchunk.comparison.ranking import rank
-from hchunk.config.loading import ConfigSource
+from hchunk.config.loading import ConfigSource, as_override
 from hchunk.data.in_memory import Data
 from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
+from hchunk.evaluation.rival import bytes_contend
 from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours, write_json
 from hchunk.model.folder import arms_in
 from hchunk.public import public
-from hchunk.report.answer import findings
+from hchunk.report.answer import at_top_budget
 from hchunk.report.folder import REPORT_JSON
 from hchunk.report.scaling_tables import ranking_table
 from hchunk.report.table_files import write_csv
 from hchunk.report.tables import with_notes
+from hchunk.report.views import evaluation_view
 from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.damage import about_records, check_models
 from hchunk.runs.folder import SWEEP, locked, runs_in
 from hchunk.runs.presets import keep_preset, template_for
 from hchunk.sweeps.dispatch import Launcher, run_all
-from hchunk.sweeps.grid import choices
+from hchunk.sweeps.grid import Choice, choices
 from hchunk.sweeps.points import Point, follow_corpus, naming_choice, plan_points, stored_runs
 from hchunk.sweeps.schedule import Schedule
 
@@ -49,6 +51,8 @@ class SweepResult(Versioned):
 
     _main_table = "ranking"
 
+    winner: str | None  # as in the report
+    withheld: list[str]
     split: str = "validation"
     points: list[PointOutcome]
     ranking: list[RankedSetting]
@@ -99,20 +103,39 @@ def sweep(
         log.warning("%s", warning)
     with claimed_sweep(out):
         keep_preset(template, out)
-        write_json(out / SWEEP, result := _summarise(out, train_points(points, out, launcher)))
+        result = _summarise(out, train_points(points, out, launcher))
+        if _needs_rival(result, points):
+            log.info("No tokenizer is clearly ahead so far, so every point also trains %s.", *points[0].rival)
+            points, _ = plan_points(template, list(map(_with_rival, points)), out, here=not cluster)
+            result = _summarise(out, result.points + train_points(points, out, launcher))
+        write_json(out / SWEEP, result)
     return result
+
+
+def _needs_rival(result: SweepResult, points: list[Point]) -> bool:
+    if not (result.report and result.report.scaling and all(point.rival for point in points)):
+        return False
+    top = at_top_budget(result.report, result.report.scaling)
+    return bytes_contend(top, top.arms)
+
+
+def _with_rival(point: Point) -> Choice:
+    """It is a run of its own, which borrows the arms that the point has trained."""
+    arms = [as_override(f"arms.{name}", arm.model_dump()) for name, arm in point.rival.items()]
+    return Choice([*point.choice.overrides, *arms], [*point.choice.varied, "rival=true"])
 
 
 @view.register
 def _sweep_view(summary: SweepResult) -> View:
-    if (report := summary.report) and report.answer:
-        yield report.answer
-    if summary.ranking:
-        yield from with_notes([ranking_table(summary.ranking, models=False)])
-    if report:
-        yield from [*findings(report), *report.notes]
-    yield from (f"Failed: {point.folder}. {point.error}" for point in summary.points if point.error is not None)
-    yield from warned(summary.warnings)
+    failed = [f"Failed: {point.folder}. {point.error}" for point in summary.points if point.error is not None]
+    if summary.report:
+        yield from evaluation_view(summary.report)
+    else:
+        yield from warned(summary.warnings)
+    # Settings are what a sweep is for, so their ranking is shown, though it makes a second table.
+    if any(row.rank > 1 for row in summary.ranking) or not summary.report:
+        yield from with_notes([ranking_table(summary.ranking, models=False)] if summary.ranking else [])
+    yield from failed
 
 
 def _holds_sweep(out: Path) -> bool:
@@ -165,5 +188,7 @@ def _summarise(out: Path, points: list[PointOutcome]) -> SweepResult:
     try:
         report = evaluate(out, split="validation", report=out / "report", device="cpu")
     except HchunkError as error:
-        return SweepResult(points=points, ranking=ranking, report=None, warnings=[f"No report was written. {error}"])
-    return SweepResult(points=points, ranking=ranking, report=report, warnings=list(report.warnings))
+        causes = [f"No report was written. {error}"]
+        return SweepResult(winner=None, withheld=causes, points=points, ranking=ranking, report=None, warnings=causes)
+    verdict = {key: report[key] for key in ("winner", "withheld", "warnings")}
+    return SweepResult(**verdict, points=points, ranking=ranking, report=report)

@@ -1,7 +1,7 @@
 """What every tokenizer offers, and the one that leaves bytes as they are."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -19,6 +19,7 @@ class Tokenizer(ABC):
     def __init__(self, pieces: list[bytes]) -> None:
         self.pieces = pieces
         self.sizes: Ids = np.array([len(piece) for piece in pieces], dtype=np.int64)
+        self.longest = int(self.sizes.max())  # in bytes
         self.ids = {piece: token for token, piece in enumerate(pieces)}
         self.special: set[int] = set()
         self.prefix = Prefix()
@@ -46,14 +47,18 @@ class Tokenizer(ABC):
         """The ids that stand for no text: special tokens, and gaps in the numbering."""
         return np.array(sorted(self.special.union(np.flatnonzero(self.sizes == 0).tolist())), dtype=np.int64)
 
+    def covering(self, start: bytes) -> Ids:
+        """The tokens that begin with these bytes, whether or not they go on."""
+        pieces, ids = self._alphabetical
+        return ids[
+            bisect_left(pieces, start) : bisect_left(pieces, True, key=lambda piece: piece[: len(start)] > start)
+        ]
+
     def extensions(self, start: bytes) -> tuple[Ids, Ids]:
         """The tokens that begin with these bytes and go on, and the byte with which each goes on."""
-        pieces, ids = self._alphabetical
-        low, high = (
-            bisect_right(pieces, start),
-            bisect_left(pieces, True, key=lambda piece: piece[: len(start)] > start),
-        )
-        return ids[low:high], np.array([piece[len(start)] for piece in pieces[low:high]], dtype=np.int64)
+        tokens = self.covering(start)
+        tokens = tokens[self.sizes[tokens] > len(start)]
+        return tokens, np.array([self.pieces[token][len(start)] for token in tokens.tolist()], dtype=np.int64)
 
     @cached_property
     def _alphabetical(self) -> tuple[list[bytes], Ids]:

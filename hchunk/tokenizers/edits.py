@@ -1,5 +1,7 @@
 """Changes to a finished tokenizer. Each gives a new one, which the stock library reads the same way."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,6 +11,8 @@ from hchunk.tokenizers.base import Ids
 from hchunk.tokenizers.prefix import unconditional
 from hchunk.tokenizers.subwords import Subwords
 from hchunk.tokenizers.unigram import log_shares
+
+_BYTE = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece's name for one
 
 
 def _essential(tokenizer: Subwords) -> set[int]:
@@ -42,11 +46,36 @@ def cut(tokenizer: Subwords, size: int) -> Subwords:
     """Keep only a BPE's earliest merges, as if its training had stopped at `size` tokens."""
     if not len(tokenizer.merges):
         raise HchunkError("only a BPE can be cut down, and this tokenizer has no merges.")
-    retained, spec = _essential(tokenizer), tokenizer.spec
+    retained = _essential(tokenizer)
     if not len(retained) <= size <= tokenizer.vocab_size:
         raise HchunkError(
             f"this BPE can be cut to between {len(retained):,} and {tokenizer.vocab_size:,} tokens, not {size:,}."
         )
+    return _earliest_merges(tokenizer, retained, size)
+
+
+def limited(tokenizer: Subwords, size: int) -> Subwords:
+    """Cut any tokenizer down to `size` tokens: a BPE to its earliest merges, and another to its commonest tokens.
+
+    Unlike `cut`, it drops special tokens and rare characters, of which a large tokenizer can have thousands.
+    """
+    if tokenizer.vocab_size <= size or tokenizer.loses:
+        return tokenizer
+    spec = tokenizer.spec
+    names = specs.vocabulary(spec)
+    retained = {tokenizer.ids[bytes([value])] for value in range(256)}
+    retained |= {token for name, token in names.items() if token == tokenizer.unknown or _BYTE.fullmatch(name)}
+    if len(tokenizer.merges):
+        return _earliest_merges(tokenizer, retained, size)
+    order = sorted(set(names.values()) - retained - tokenizer.special)
+    if tokenizer.model == "Unigram":
+        scores = dict(enumerate(score for _, score in spec["model"]["vocab"]))
+        order.sort(key=lambda token: -scores.get(token, -math.inf))
+    return Subwords(specs.restricted(spec, retained.union(order[: max(0, size - len(retained))])))
+
+
+def _earliest_merges(tokenizer: Subwords, retained: set[int], size: int) -> Subwords:
+    spec = tokenizer.spec
     ids, merges = specs.vocabulary(spec), []
     for left, right in spec["model"]["merges"]:
         needed = {ids[left], ids[right], ids[specs.joined(spec, left, right)]} - retained

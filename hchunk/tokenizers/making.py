@@ -39,6 +39,8 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
         if settings.byte_fallback and tokenizer.loses:
             with naming(f"{settings.source}: byte_fallback"):
                 tokenizer = edits.with_byte_fallback(tokenizer)
+        if settings.source_limit:
+            tokenizer = edits.limited(tokenizer, settings.source_limit)
     else:
         tokenizer = TRAINERS[settings.kind](settings, sample)
     if settings.cut_to:

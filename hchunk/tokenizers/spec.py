@@ -150,7 +150,8 @@ def _made_of_other_bytes(spec: Spec) -> set[str]:
 def restricted(spec: Spec, retained: Collection[int]) -> Spec:
     """Keep only these tokens and the merges among them, renumbered in the same order."""
     model, new = spec["model"], {old: number for number, old in enumerate(sorted(retained))}
-    spec = spec | {"added_tokens": [token | {"id": new[token["id"]]} for token in spec["added_tokens"]]}
+    added = [token | {"id": new[token["id"]]} for token in spec["added_tokens"] if token["id"] in new]
+    spec = spec | {"added_tokens": added}
     if model["type"] == "Unigram":
         entries = [entry for number, entry in enumerate(model["vocab"]) if number in new]
         return with_model(spec, vocab=entries, unk_id=new.get(model["unk_id"]))

@@ -51,6 +51,11 @@ class ArmPlan:
     def batch_bytes(self) -> int:
         return self.settings.batch_size * self.run.context
 
+    @property
+    def length(self) -> tuple[int, float]:
+        """The steps to expect, and the epochs over the source that is read most often."""
+        return round(self.bytes_expected / self.batch_bytes), max(self.corpus.train.epochs(self.bytes_expected))
+
     @cached_property
     def has_plugins(self) -> bool:
         return bool(plugins_of(self.model.arm))
@@ -58,7 +63,7 @@ class ArmPlan:
     @cached_property
     def curve(self) -> list[bytes]:
         """The validation windows that the curve is scored on. They are the same for every arm."""
-        return self.corpus.validation.sample(max(self.run.curve.max_bytes, self.run.context))
+        return self.corpus.unseen["validation"].windows.sample(max(self.run.curve.max_bytes, self.run.context))
 
     @property
     def selection_bytes(self) -> int:

@@ -16,6 +16,7 @@ from hchunk.arguments import OneOrMore, listed
 from hchunk.config import STDLIB, Reading
 from hchunk.data.arguments import reading, writable
 from hchunk.data.documents import Document, read_documents
+from hchunk.data.languages import english
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError, naming
 from hchunk.files import PathLike, write_text
@@ -26,7 +27,6 @@ from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.edits import cut
 from hchunk.tokenizers.sources import local_files, open_tokenizer, reads_bytes
 from hchunk.vocabulary.counting import MAX_PART_BYTES, MIN_USES, parts, unigram_bits
-from hchunk.vocabulary.languages import english
 from hchunk.vocabulary.results import (
     ComparedTokenizer,
     Efficiency,

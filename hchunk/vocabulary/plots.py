@@ -7,8 +7,8 @@ from typing import Any
 
 from matplotlib.ticker import LogLocator
 
+from hchunk.data.languages import language_labels
 from hchunk.report.plots import colour, new_plot, plain_label, svg
-from hchunk.vocabulary.languages import language_labels
 from hchunk.vocabulary.results import ComparedTokenizer, Efficiency, TokenizerComparison
 from hchunk.vocabulary.tables import short_names
 

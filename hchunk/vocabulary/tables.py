@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from posixpath import commonpath, dirname
 
+from hchunk.data.languages import language_labels
 from hchunk.display import View, view, warned
 from hchunk.readable import about_signs
 from hchunk.report.tables import TextTable, with_notes
 from hchunk.text import size
-from hchunk.vocabulary.languages import language_labels
 from hchunk.vocabulary.results import Inspection, LanguageEfficiency, TextEfficiency, TokenizerComparison
 
 

@@ -58,9 +58,7 @@ def test_debugging_shows_our_traceback_before_the_message(monkeypatch):
 
 def test_the_scripts_print_results_to_stdout_and_progress_to_stderr(config, tmp_path, monkeypatch, capsys):
     done = python("train.py", config, "flops=3e8", "--out", tmp_path / "run")
-    assert all(
-        text in done.stdout for text in ("bits per byte", "95% interval", "Warning: bpe: only", "¦", "report.html")
-    )
+    assert all(text in done.stdout for text in ("bits per byte", "No verdict: ", "takes only", "report.html"))
     assert "training hnet" in done.stderr
     assert "training hnet" not in done.stdout
     monkeypatch.setattr(sys, "argv", ["eval.py", str(tmp_path / "run"), "--json", "--device", "cpu"])
@@ -98,7 +96,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
         ("eval {run} --data {run}/config.yaml --data-format xml", "'auto', 'text', 'lines', "),
         ("eval {run} --data {run}/config.yaml --encoding utf-17", "is not a text encoding"),
         ("eval {run} --data {run}/config.yaml --group lang", 'no field "lang" to group by'),
-        ("eval {run} --group lang", "need --data"),
+        ("eval {run} --group lang", "--group needs --data"),
         ("eval {run} --precision float8", "not one of float32, bfloat16"),
         ("boundaries {run}/hnet {run}/config.yaml --format xml", "not one of jsonl, parquet, text, html"),
         ("boundaries {run}/hnet {run}/config.yaml --format parquet", "needs --out"),

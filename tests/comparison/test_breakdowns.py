@@ -38,7 +38,7 @@ def cli(*arguments, **keys):
 def figures(verdict):
     (comparison,) = verdict["comparisons"]
     return [
-        *(value for arm in verdict["arms"].values() for value in arm.values()),
+        *(value for arm in verdict["arms"].values() for key, value in arm.items() if key != "units"),
         comparison["low"],
         comparison["high"],
     ]
@@ -57,8 +57,7 @@ def test_a_group_or_a_source_gets_the_verdict_that_it_would_get_alone(run, tmp_p
         assert figures(sources[str(file)]) == pytest.approx(figures(alone), rel=1e-3, abs=1e-4)
 
     shown = cli("eval", run, "--data", files[0], "--data", files[1], "--group", "lang").stdout
-    sign = 1 if shown.startswith("Winner: bpe") else -1  # Every difference is the overall loser's less the winner's.
-    assert shown.count(f"{sign * groups['en']['comparisons'][0]['difference']:+.4f}") == 2
+    assert shown.count(f"{groups['en']['arms']['hnet']['bits_per_byte']:.4f}") == 2
     assert "<b>\\x1b" in shown
 
 
@@ -100,10 +99,15 @@ def test_only_the_largest_groups_are_shown(monkeypatch):
     assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
 
 
+EARLIER = ["data.holdout_groups=true", "data.fasta.upper=false"]
+
+
 def test_a_stored_run_that_read_a_utf16_file_as_bytes_still_opens(config, tmp_path):
     wide = write(tmp_path / "wide.txt", prose(0, 100).encode("utf-16"))
     overrides = [f"data.validation={wide}", *SMALL, "arms.hnet=null"]
-    stored = hchunk.train(config, [*overrides, "data.detect=false"], out=tmp_path / "run")  # As the first release did.
+    stored = hchunk.train(
+        config, [*overrides, "data.detect=false", "data.rules=1", *EARLIER], out=tmp_path / "run"
+    )  # As the first release did.
     wide.write_bytes(wide.read_bytes())
     again = hchunk.evaluate(tmp_path / "run")
     assert (again["arms"]["bpe"].items() <= stored["arms"]["bpe"].items(), "is UTF-16" in again["warnings"][0]) == (

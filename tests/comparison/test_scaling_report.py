@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import threading
-from math import log
 
 import pytest
 import yaml
@@ -54,10 +53,11 @@ def test_arms_with_no_budget_in_common_keep_the_warning_of_unequal_flops(study, 
     folder = study[0]
     arms = [folder / "runs/1e+10-0/bpe", folder / "runs/1e+11-0/hnet"]
     results = hchunk.evaluate(arms, folder / "text.jsonl", report=tmp_path)
-    assert "These models did not have equal FLOPs: bpe 1e+10, hnet 1e+11." in results.warnings
+    assert results.withheld[0].startswith("These models did not have equal FLOPs, but from 1e+10 to 1e+11.")
+    assert results.answer.startswith("No verdict")
 
 
-def test_two_budgets_of_one_size_give_no_crossover_though_the_lead_changes_and_the_answer_says_what_is_missing(study):
+def test_two_budgets_of_one_size_give_no_crossover_though_the_lead_changes_and_the_trend_has_the_tables_gaps(study):
     folder, shown, results = study
     scores = rows(folder / "<b>/scores.csv")
     (b0, b1), (h0, h1) = (
@@ -69,10 +69,8 @@ def test_two_budgets_of_one_size_give_no_crossover_though_the_lead_changes_and_t
     found = rows(folder / "<b>/crossovers.csv")[0]
     assert (found["in"], found["at"], found["ahead"]) == ("FLOPs", "", "hnet")
     assert "overt" not in shown
-    assert shown.startswith(results["answer"])
-    assert "at least three budgets and there are 2" in results["answer"]
-    assert "best size is not known for bpe at 1e10, 1e11 and hnet at 1e10, 1e11" in results["answer"]
-    assert results["scaling"]["pairs"][0]["trend"]["change"] == pytest.approx(log(h1 / b1) - log(h0 / b0))
+    assert " ".join(shown.split()).startswith(results["answer"])
+    assert results["scaling"]["pairs"][0]["trend"]["gaps"] == pytest.approx([h0 / b0 - 1, 1 - b1 / h1])
 
 
 def test_each_document_has_its_id_its_bytes_and_each_models_bits(study):
@@ -158,4 +156,4 @@ def test_budgets_that_took_the_same_seconds_get_no_curve_in_seconds(run, tmp_pat
     config["origin"]["seconds"] *= 1.00001 / 4
     (larger / "config.json").write_text(json.dumps(with_checksums(larger, config)))
     curves = hchunk.evaluate([run, larger, larger.with_name("hnet")], report=tmp_path / "out")["scaling"]["curves"]
-    assert (list(curves["flops"]), list(curves["seconds"])) == (["bpe", "hnet"], ["hnet"])
+    assert (list(curves["flops"]), list(curves["seconds"])) == (["bpe", "hnet"], [])

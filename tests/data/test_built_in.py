@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from hchunk.config.data import PYTHON, STDLIB, DataConfig
-from hchunk.data.corpus import read_held_out, read_training
+from hchunk.data.corpus import read_split
 from hchunk.data.ids import find_ids
 from tests.data.helpers import corpus_of, write, write_records
 
@@ -33,6 +33,10 @@ def library(tmp_path, monkeypatch):
     return root
 
 
+def as_first_read(train, **keys):
+    return corpus_of(train, rules=1, **keys)
+
+
 def plain_cut(texts, held_out):
     passages = {text[at : at + 64] for text in held_out for at in range(len(text) - 63)}
     for text in texts:
@@ -42,29 +46,28 @@ def plain_cut(texts, held_out):
                 yield bytes(text[at] for at in offsets)
 
 
-def test_this_pythons_library_gives_no_warning():
+def test_this_pythons_library_has_enough_held_out_text_that_was_not_trained_on():
     corpus = corpus_of(PYTHON, 4096)
-    assert (corpus.warnings, corpus.overlaps["validation"].passages) == ([], 0)
+    assert corpus.unseen["validation"].windows.total_bytes > 0.8 * corpus.validation.total_bytes
     assert len(corpus.validation.documents) >= 10
 
 
-def test_every_held_out_passage_is_cut_out_of_the_training_text_and_nothing_else(library):
-    whole, cut = corpus_of(STDLIB), corpus_of(PYTHON)
+def test_a_stored_run_has_every_held_out_passage_cut_out_of_its_training_text_and_nothing_else(library):
+    whole, cut = as_first_read(STDLIB), as_first_read(PYTHON)
     held_out = list(whole.validation.documents)
     assert list(cut.validation.documents) == held_out
     assert list(cut.train.documents) == list(plain_cut(whole.train.documents, held_out))
-    assert (len(whole.warnings), cut.warnings) == (1, [])
 
 
-def test_the_older_name_is_split_as_any_folder_is(library):
-    corpus_of(PYTHON)  # The two share their text in the cache.
-    assert corpus_of(STDLIB).hash == corpus_of(str(library)).hash
+def test_the_library_is_split_as_any_folder_is(library):
+    as_first_read(PYTHON)  # They share their text in the cache.
+    assert corpus_of(STDLIB).hash == corpus_of(PYTHON).hash == corpus_of(str(library)).hash
 
 
 def test_a_stored_run_finds_the_same_splits_and_their_ids(library):
-    corpus, data = corpus_of(PYTHON), DataConfig(train=PYTHON)
-    held_out = read_held_out(data, 64, [])
-    assert (held_out.hash, read_training(data, 64).hash) == (corpus.validation.hash, corpus.train.hash)
+    corpus, data = as_first_read(PYTHON), DataConfig(train=PYTHON, rules=1)
+    held_out, train = (read_split(data, split, 64, []) for split in ("validation", "train"))
+    assert (held_out.hash, train.hash) == (corpus.validation.hash, corpus.train.hash)
     ids = find_ids(held_out.documents, data.sources("train"), [])
     assert [(library / name).read_bytes()[offset:] for name, offset in ids] == list(held_out.documents)
 
@@ -74,8 +77,7 @@ def test_the_other_sources_of_a_mixture_are_not_cut(library, tmp_path):
         str(write_records(tmp_path / f"{low}.jsonl", [{"text": text_of(low + at).decode()} for at in range(20)]))
         for low in (1000, 2000)
     )
-    whole, cut = (corpus_of([first, name, last]) for name in (STDLIB, PYTHON))
+    whole, cut = (as_first_read([first, name, last]) for name in (STDLIB, PYTHON))
     expected = [list(whole.train.documents.of_source(number)) for number in range(3)]
     expected[1] = list(plain_cut(expected[1], list(whole.validation.documents)))
     assert [list(cut.train.documents.of_source(number)) for number in range(3)] == expected
-    assert "also in the training text" in cut.warnings[0]

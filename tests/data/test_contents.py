@@ -55,7 +55,6 @@ def test_members_are_read_as_files_in_a_folder_are(tmp_path):
     assert [document.text for document in found] == [b"deep", b"a", b"c", b"e"]
     assert (found[0].id, found[0].group) == (f"{path}/x/part.xz/a.txt", "a.tgz/x/part.xz/a.txt")
     assert [warning.rpartition("/")[2] for warning in warnings[:2]] == ["._a.txt.", "z.md."]
-    assert read_with_warning("different splits", write(path, gzip.compress(tar({"train": b"a", "test": b"b"}))))
 
 
 def test_packing_without_end_is_refused(tmp_path):
@@ -106,7 +105,7 @@ def test_wet_that_is_cut_inside_a_record_or_is_not_text_is_an_error(tmp_path):
         ("table.gz", gzip.compress(b"n,body\n1,a"), {"field": "body"}, [b"n,body\n1,a"], "field plays no part"),
         ("0000", WRITERS["a.parquet"]([{"text": "a"}]), {"encoding": "cp1252"}, [b"a"], None),
         ("0000", WRITERS["stream.arrow"]([{"text": "a"}]), {}, [b"a"], None),
-        ("a.fq", b"@a x\r\nACGT\r\n+\r\n@III\r\n\r\n@b\nAC\ngt\n+b\n+@\n@I\n", {}, [b"ACGT", b"ACgt"], None),
+        ("a.fq", b"@a x\r\nACGT\r\n+\r\n@III\r\n\r\n@b\nAC\ngt\n+b\n+@\n@I\n", {}, [b"ACGT", b"ACGT"], None),
         ("reads", b"@a\nACNNGT\n+\nIIIIII", {"fasta": {"split_at_n": 2}}, [b"AC", b"GT"], "left out 2 bases"),
         ("a.fa", b"# made by\n>a\n;b\nAC\n# c > d\nGT", {}, [b"ACGT"], None),
         ("a.faa", b";x\n>a\nMKV*", {}, [b"MKV*"], None),

@@ -9,7 +9,7 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config.loading import read_config
-from hchunk.data import arrays, overlap, store
+from hchunk.data import arrays, store
 from hchunk.data.windows import pieces
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import prose, write_jsonl
@@ -61,7 +61,7 @@ def test_a_corpus_too_small_to_split_is_an_error(tmp_path):
 def grouped(tmp_path, sizes):
     records = [{"text": f"{n} {prose(at, 30)}", "repo": f"r{n}"} for n, size in enumerate(sizes) for at in range(size)]
     random.Random(0).shuffle(records)
-    corpus = corpus_of(write_records(tmp_path / "a.jsonl", records), group="repo")
+    corpus = corpus_of(write_records(tmp_path / "a.jsonl", records), group="repo", holdout_groups=True)
     assert len(corpus.train.documents) + len(corpus.validation.documents) == sum(sizes)
     train, held = ({int(text.split()[0]) for text in split.documents} for split in (corpus.train, corpus.validation))
     assert not train & held
@@ -95,7 +95,9 @@ def test_held_out_groups_that_are_unlike_the_corpus_are_named_with_their_share(t
 
 def source(path, count, group=None, start=0, **keys):
     """Of distinct texts of 20 bytes, three to a repository."""
-    records = [{"text": f"{start + n:020}", "repo": f"{path.stem}{n // 3}"} for n in range(count)]
+    records = [
+        {"text": random.Random(start + n).randbytes(10).hex(), "repo": f"{path.stem}{n // 3}"} for n in range(count)
+    ]
     return {"path": str(write_records(path, records)), "group": group, **keys}
 
 
@@ -126,14 +128,13 @@ def test_validation_that_weights_make_small_or_unlike_the_mixture_is_flagged(tmp
     assert "a.jsonl is 90% of the mixture but 50% of validation" in unlike
 
 
-def test_copies_stay_on_one_side_with_weights_and_are_flagged_where_groups_part_them(tmp_path):
+def test_copies_stay_on_one_side_with_weights_and_are_not_scored_where_groups_part_them(tmp_path):
     corpus = corpus_of([source(tmp_path / "a.jsonl", 900, weight=3), source(tmp_path / "b.jsonl", 1200)])
     assert not set(corpus.train.documents) & set(corpus.validation.documents)
     corpus = corpus_of([source(tmp_path / name, 900, "repo") for name in ("a.jsonl", "b.jsonl")])
     trained = set(corpus.train.documents)
-    assert corpus.warnings[0].startswith(
-        f"{sum(text in trained for text in corpus.validation.documents)} of 90 validation"
-    )
+    assert trained & set(corpus.validation.documents)
+    assert trained.isdisjoint(corpus.unseen["validation"].windows) or corpus.unseen["validation"].was_trained_on
 
 
 def test_a_group_field_may_first_come_in_a_later_job(tmp_path, monkeypatch):
@@ -201,50 +202,3 @@ def test_weights_are_shares_of_bytes_and_epochs_are_each_sources_own(tmp_path):
 def test_a_mistake_in_a_source_is_named(override, message):
     with pytest.raises(HchunkError, match=message):
         read_config("quickstart", [override])
-
-
-def test_held_out_documents_that_are_also_trained_on_are_flagged(tmp_path):
-    write_jsonl(tmp_path / "a.jsonl", ["one", "two"])
-    validation = write_jsonl(tmp_path / "validation.jsonl", ["three"])
-    assert not corpus_of(tmp_path / "a.jsonl", validation=validation).warnings
-    _, warning = corpus_of(tmp_path, validation=validation).warnings
-    assert warning.startswith("1 of 1 validation documents are also in the training text")
-
-
-def test_a_test_file_inside_the_training_folder_is_flagged_also_when_blocks_are_held_out(tmp_path):
-    for seed, name in enumerate(["a.txt", "test.txt"]):
-        (tmp_path / name).write_text(prose(seed, 3000))
-    _, warning = corpus_of(tmp_path, test=tmp_path / "test.txt").warnings
-    assert warning.startswith("1 of 1 test documents")
-
-
-def dna(draw, size):
-    return "".join(draw.choices("ACGT", k=size))
-
-
-def test_shared_passages_are_found_at_every_offset_and_nothing_else_is(tmp_path, monkeypatch):
-    monkeypatch.setattr(overlap, "SCANNED_AT_ONCE", 40)
-    monkeypatch.setattr(overlap, "JOB_BYTES", 400)
-    monkeypatch.setenv("HCHUNK_WORKERS", "1")
-    draw = random.Random(0)
-    long, short, halves = [dna(draw, 71) for _ in range(64)], dna(draw, 63), [dna(draw, 60), dna(draw, 60)]
-    train = ["".join(f"{'x' * (1 + at % 11)}{passage}" for at, passage in enumerate([*long, *[short] * 16])), *halves]
-    held = [f"{'y' * (at % 8)}{passage}y" for at, passage in enumerate([*long, short, "".join(halves)])]
-    held += [train[0][100:150], train[0][150:200]]
-    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", train), validation=write_jsonl(tmp_path / "b.jsonl", held))
-    assert corpus.overlaps == {"validation": {"passages": 64, "bytes": 64 * 64, "bytes_checked": len("".join(held))}}
-    assert "is also in the training text" in corpus.warnings[0]
-
-
-def test_a_long_held_out_text_is_sampled_evenly(tmp_path, monkeypatch):
-    monkeypatch.setattr(overlap, "MAX_CHECKED", 2**17)
-    draw = random.Random(1)
-    held = [dna(draw, 9999) for _ in range(40)]
-    train = write_jsonl(tmp_path / "a.jsonl", ["-".join(held[30:])])
-    found = corpus_of(train, validation=write_jsonl(tmp_path / "b.jsonl", held)).overlaps["validation"]
-    assert (found["bytes_checked"], found["bytes"] / 2**17) == (2**17, pytest.approx(0.25, abs=0.01))
-
-
-def test_text_that_is_split_off_does_not_match_itself(tmp_path):
-    corpus = corpus_of(write(tmp_path / "a.txt", dna(random.Random(2), 100_000).encode()))
-    assert (corpus.overlaps["validation"]["bytes"], corpus.warnings) == (0, [])

@@ -186,10 +186,10 @@ def test_fasta_gives_its_letters_under_their_names(tmp_path):
     warnings = []
     found = [
         (document.id, document.text, document.group)
-        for document in documents(path, group="chromosome", warnings=warnings)
+        for document in documents(path, group="chromosome", fasta={"upper": False}, warnings=warnings)
     ]
     assert found == [("chr1", b"ACgtNNnAN", "chr1"), ("chr2", b"TT", "chr2")]
-    found = documents(path, fasta={"upper": True, "split_at_n": 2}, warnings=warnings)
+    found = documents(path, fasta={"split_at_n": 2}, warnings=warnings)
     assert [(document.id, document.text) for document in found] == [
         ("chr1:0", b"ACGT"),
         ("chr1:7", b"AN"),
@@ -208,5 +208,8 @@ def test_runs_of_n_are_found_across_lines_and_blocks(tmp_path_factory, letters, 
     path = write(tmp_path_factory.getbasetemp() / "a.fa", "\n".join([">s", *lines, ">t", "C"]).encode())
     masked = re.sub(f"[Nn]{{{least},}}", lambda gap: " " * len(gap[0]), letters)
     with mock.patch.object(fasta, "BLOCK", 4):
-        found = [(document.id, document.text.decode()) for document in documents(path, fasta={"split_at_n": least})]
+        found = [
+            (document.id, document.text.decode())
+            for document in documents(path, fasta={"split_at_n": least, "upper": False})
+        ]
     assert found == [*((f"s:{run.start()}", run[0]) for run in re.finditer(r"\S+", masked)), ("t:0", "C")]

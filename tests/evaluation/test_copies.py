@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import hchunk
-from hchunk.data import overlap
 from hchunk.data.documents import Document
-from hchunk.evaluation import intervals
+from hchunk.evaluation import copies, intervals
 from hchunk.evaluation.copies import about_copies, about_repeats, count_copies
 from hchunk.evaluation.intervals import clusters
 from hchunk.report.tables import breakdowns
@@ -106,8 +105,8 @@ def test_a_few_copies_get_a_note_and_many_a_warning():
 
 @pytest.mark.parametrize("checked", [2**23, 2**16])
 def test_repeats_that_are_no_whole_copies_get_a_warning(checked, monkeypatch):
-    monkeypatch.setattr(overlap, "MAX_CHECKED", checked)
-    monkeypatch.setattr(overlap, "STRETCHES", 16)
+    monkeypatch.setattr(copies, "MAX_CHECKED", checked)
+    monkeypatch.setattr(copies, "STRETCHES", 16)
     texts = [prose(seed, 150) for seed in range(12)]
     near = [f"{text}{number}" for number in range(10) for text in texts]
 

@@ -12,6 +12,7 @@ from hchunk.evaluation.intervals import Estimates
 from hchunk.evaluation.noise import NOISES
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.result_files import Evaluation
+from hchunk.evaluation.results import SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS
 from hchunk.evaluation.scoring import tally
 from hchunk.model.checksums import with_checksums
 from hchunk.model.folder import load_model
@@ -43,7 +44,7 @@ def test_with_like_documents_it_is_the_textbook_paired_interval_over_seeds():
         },
         abs=1e-4,
     )
-    assert found.difference("a", "0/b")["covers"] == "held-out sample"
+    assert found.difference("a", "0/b")["covers"] == "held-out sample and an allowance for seeds"
 
 
 @pytest.mark.parametrize("of_seeds", [0.002, 0.01, 0.05])
@@ -83,7 +84,7 @@ def test_pools_come_after_the_models_whose_entries_stay(seeds, results):
     models = [f"s{seed}/{arm}" for seed in range(3) for arm in ("bpe", "hnet")]
     assert list(results["arms"]) == [*models, "bpe", "hnet"] == list(results["overlap"])
     assert results["overlap"]["hnet"] == results["overlap"]["s0/hnet"] is not None
-    assert [pair.covers for pair in results.comparisons] == ["held-out sample"] * 15 + ["held-out sample and seeds"]
+    assert [pair.covers for pair in results.comparisons] == [SAMPLE_AND_ALLOWANCE] * 15 + [SAMPLE_AND_SEEDS]
     own = [results["arms"][name]["bits_per_byte"] for name in models[1::2]]
     pool = results["arms"]["hnet"]
     assert (pool["seeds"], pool["models"], pool["bytes_scored"]) == ([0, 1, 2], models[1::2], sum(map(len, TEXTS)))
@@ -118,17 +119,13 @@ def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, result
 
 def test_the_terminal_leads_with_the_pooled_verdict(seeds):
     shown = cli("eval", seeds / "s0", seeds / "s2", "--data", seeds.parent / "text.jsonl").stdout
-    verdict, *alone = (line for line in shown.splitlines() if "with a 95% interval" in line)
-    assert "bpe - hnet = +" in verdict
-    assert verdict.endswith("covers the held-out sample and seeds.")
-    assert "seed 2" in shown
-    assert [f"s{seed}/bpe - s{seed}/hnet" in line for seed, line in zip((0, 2), alone, strict=True)] == [True, True]
+    pools = hchunk.evaluate([seeds / "s0", seeds / "s2"], seeds.parent / "text.jsonl").pools
+    rows = [line.split() for line in shown.splitlines() if " tokens " in line or " chunks " in line]
+    assert {row[0]: row[3] for row in rows[:2]} == {name: f"{pool.bits_per_byte:.4f}" for name, pool in pools.items()}
 
 
 def test_a_run_is_known_by_its_folder_and_not_by_its_models_names(seeds, tmp_path):
     text = seeds.parent / "text.jsonl"
-    shown = cli("eval", seeds / "s0", seeds / "s1/bpe", "--data", text).stdout
-    assert "s0/bpe - hnet" in shown.partition("Each run alone:")[2]
     namesake = shutil.copytree(seeds / "s2", tmp_path / "s0") / "hnet"
     found = hchunk.evaluate([seeds / "s0/bpe", namesake, seeds / "s1"], text)
     assert [(pair.a, pair.b) for pair in found.comparisons if pair.same_run] == [("s1/hnet", "s1/bpe")]

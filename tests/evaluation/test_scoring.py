@@ -8,7 +8,7 @@ import torch
 import hchunk
 from hchunk import HchunkError, Model
 from hchunk.evaluation.scoring import Tally, tally
-from hchunk.evaluation.warnings import about_router
+from hchunk.evaluation.warnings import about_router, collapse
 from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
 
 KINDS = {"tokens": arm_keys("T", 0, tokenizer={}), "bytes": arm_keys("T", 0), "chunks": arm_keys("C", 2)}
@@ -48,7 +48,8 @@ def test_documents_combine_by_bytes_not_by_averaging(run, tmp_path):
     for arm, result in hchunk.evaluate(run, write_jsonl(tmp_path / "two.jsonl", texts))["arms"].items():
         long, short = (hchunk.load(run / arm).score(text) for text in texts)
         assert short.bits_per_byte > 2 * long.bits_per_byte
-        assert result["bits_per_byte"] == pytest.approx((long.bits.sum() + short.bits.sum()) / (len(texts[0]) + 3))
+        apart = [hchunk.evaluate(run / arm, [text.encode()]).arms[arm].bits_per_byte * len(text) for text in texts]
+        assert result["bits_per_byte"] == pytest.approx(sum(apart) / (len(texts[0]) + 3))
 
 
 @pytest.mark.parametrize("arm", ["bpe", "hnet"])
@@ -69,9 +70,8 @@ def test_a_name_that_two_runs_share_gets_its_runs_in_front(run, tmp_path):
     shutil.copytree(run / "hnet", tmp_path / "other/hnet")
     results = hchunk.evaluate([run, tmp_path / "other", run / "bpe"])
     assert list(results["arms"]) == ["bpe", "run/hnet", "other/hnet"]
-    assert results["comparisons"][-1] == {
-        "a": "other/hnet", "b": "run/hnet", "difference": 0, "low": 0, "high": 0, "covers": "held-out sample"
-    }  # fmt: skip
+    pair = results["comparisons"][-1]
+    assert (pair.a, pair.b, pair.difference, pair.low) == ("other/hnet", "run/hnet", 0, -pair.high)
 
 
 def test_unlike_models_are_scored_on_the_same_windows_and_flagged(run, config, tmp_path, no_plots):
@@ -100,7 +100,6 @@ def test_unlike_models_are_scored_on_the_same_windows_and_flagged(run, config, t
     ],
 )
 def test_a_router_that_collapsed_or_missed_is_flagged(positions, expected):
-    found = list(
-        about_router(random_model(**KINDS["chunks"]).arm, Tally(np.zeros(1), 1000, positions, np.array(positions[-1:])))
-    )
+    arm, scored = random_model(**KINDS["chunks"]).arm, Tally(np.zeros(1), 1000, positions, np.array(positions[-1:]))
+    found = [*about_router(arm, scored), *filter(None, [collapse(arm, scored)])]
     assert [expected in warning for warning in found] == ([True] if expected else [])

@@ -6,6 +6,7 @@ import torch
 
 import hchunk
 from hchunk.data.documents import Document
+from hchunk.data.windows import pieces
 from hchunk.evaluation.results import RankedSetting
 from hchunk.evaluation.uniform import byte_guess
 from hchunk.report.scaling_tables import ranking_table
@@ -34,16 +35,18 @@ def test_a_model_that_guesses_uniformly_gets_a_warning_and_a_trained_one_does_no
     with torch.no_grad():
         for model in models:
             model._inner.network.head.weight.zero_()
-    bpe, hnet = warnings_of(hchunk.evaluate(models, [text]))
-    bits = math.log2(320) * len(models[0].score(text).bits) / len(text)
-    assert f"with {bits:.3f} bits a byte against {bits:.3f} for a uniform guess among its 320 tokens" in bpe
-    assert hnet.startswith("hnet: is no better than uniform, with 8.000 bits a byte against 8.000")
+    results = hchunk.evaluate(models, [text])
+    bpe, hnet = sorted(warnings_of(results))
+    bits = math.log2(320) * (len(models[0].score(text).bits) - len(pieces(text.encode(), 64))) / len(text)
+    assert f"against {bits:.3f} for a uniform guess among its 320 tokens" in bpe
+    assert hnet.startswith("hnet is no better than uniform, with 8.000 bits per byte against 8.000")
+    assert {bpe, hnet} <= set(results.withheld)
 
 
 def test_a_group_that_a_model_knows_nothing_about_is_named(run, tmp_path):
     records = [{"text": prose(900, 2000), "kind": "prose"}, {"text": DNA[:400], "kind": "genome"}]
     (warning,) = warnings_of(hchunk.evaluate(run / "hnet", write_records(tmp_path / "a.jsonl", records), group="kind"))
-    assert warning.startswith("hnet: is no better than uniform on 1 of 2 groups: genome, with ")
+    assert warning.startswith("hnet is no better than uniform on 1 of 2 groups: genome, with ")
     assert "against 2.000 for a uniform guess among the 4 byte values" in warning
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk.evaluation.warnings import about_training
+from hchunk.evaluation.warnings import about_model
 from hchunk.model.ngrams import MODULUS
 from tests.helpers import arm_keys, prose, random_model
 
@@ -15,7 +15,9 @@ def test_eval_warns_of_models_that_differ_in_their_aids(tmp_path):
 
     def warned(*models):
         warnings = hchunk.evaluate([STORED / model for model in models], text, device="cpu").warnings
-        return [aid for aid in ("copying", "selected") if any(f": no {aid}" in warning for warning in warnings)]
+        return [
+            aid for aid in ("copying", "selected") if any(f"Only hnet has {aid}" in warning for warning in warnings)
+        ]
 
     assert warned("format-4/bpe", "format-5/hnet") == ["copying", "selected"]
     assert warned("format-5/bpe", "format-5/hnet") == []
@@ -26,4 +28,4 @@ def test_a_table_that_the_text_cannot_fill_gets_a_warning(free, warned):
     model = random_model(**arm_keys("C", 0, ngrams=[2, 3, 4, 5], ngram_table="selected", ngram_rows=1200))
     model.network.embedding.keys[-free:] = MODULUS
     expected = [f"{16 * free:,} of its parameters are unused"] * warned
-    assert [warning.split(", as")[0] for warning in about_training(model, 1, 100)] == expected
+    assert [warning.split(", as")[0] for warning in about_model(model)] == expected

@@ -46,7 +46,7 @@ def test_the_report_is_one_file_with_the_verdict_the_plots_and_the_boundaries(ru
 @pytest.mark.parametrize(
     ("difference", "low", "high", "start"),
     [
-        (0.1, 0.05, 0.15, "y is better than x: x - y = +0.1000 bits a byte (+5.0%), with a 95% interval of +0.0500 to"),
+        (0.1, 0.05, 0.15, "y is better than x: x - y = +0.1000 bits per byte (+5.0%), with a 95% interval of +0.0500"),
         (-0.1, -0.15, -0.05, "x is better than y"),
         (0.1, -0.01, 0.21, "There is no clear difference"),
         (0.1, None, None, "There is no clear difference"),

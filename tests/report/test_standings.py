@@ -10,13 +10,13 @@ import hchunk
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Scale, Verdicts
 from hchunk.evaluation.scale import notes
-from hchunk.report.standings import about_curves, headline, standings, worse_first
+from hchunk.report.standings import about_curves, opening, standings, worse_first
 from tests.cli.test_cli import cli
 from tests.helpers import prose
 from tests.report.test_report import Page
 
 
-def made(scores, half=0.01):
+def made(scores, half=0.01, units=None, withheld=()):
     """Each arm is compared with those before it."""
     names = list(scores)
     pairs = [
@@ -25,29 +25,49 @@ def made(scores, half=0.01):
         for b in names[:number]
         for gap in [scores[a] - scores[b]]
     ]
-    arms = {name: {"bits_per_byte": score, "bytes_scored": 5000} for name, score in scores.items()}
-    return Verdicts.parse({"arms": arms, "comparisons": pairs, "warnings": []})
+    arms = {
+        name: {"bits_per_byte": score, "bytes_scored": 5000, "units": (units or {}).get(name)}
+        for name, score in scores.items()
+    }
+    return Verdicts.parse({"arms": arms, "comparisons": pairs, "warnings": [], "withheld": list(withheld)})
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_whatever_the_order_of_the_arms_each_distance_is_from_the_winner_and_positive(seed):
     scores = {"w": 2.0, "x": 2.1, "y": 2.25, "z": 3.0}
     results = made(dict(random.Random(seed).sample(list(scores.items()), 4)))
-    assert headline(results) == "Winner: w, with 2.0000 bits a byte, 0.1000 ahead of x."
-    assert standings(results).rows[1:] == [
-        ["w", "1", "2.0000", "", "", ""],
-        ["x", "2", "2.1000", "+0.1000", "+5.0%", "+0.0900 to +0.1100"],
-        ["y", "3", "2.2500", "+0.2500", "+12.5%", "+0.2400 to +0.2600"],
-        ["z", "4", "3.0000", "+1.0000", "+50.0%", "+0.9900 to +1.0100"],
+    assert opening(results) == ["Winner: w, with 2.0000 bits per byte. x needs 5.0% more."]
+    assert standings(results, "the test split").rows[1:] == [
+        ["w", "2.0000", "", ""],
+        ["x", "2.1000", "+5.0%", "+4.5% to +5.5%"],
+        ["y", "2.2500", "+12.5%", "+12.0% to +13.0%"],
+        ["z", "3.0000", "+50.0%", "+49.5% to +50.5%"],
     ]
     assert all(pair.low > 0 for pair in worse_first(results).comparisons)
 
 
-def test_there_is_no_winner_while_an_interval_holds_zero_or_an_arm_is_alone():
-    assert headline(made({"x": 2.005, "w": 2, "z": 3})) == (
-        "No clear winner: w is first, with 2.0000 bits a byte, but is not clearly ahead of x."
-    )
-    assert headline(made({"w": 2})) == ""
+def test_there_is_no_winner_while_an_interval_holds_zero_or_an_arm_is_alone_or_the_comparison_is_unfit():
+    assert opening(made({"x": 2.005, "w": 2, "z": 3})) == [
+        "No clear winner: w is first, with 2.0000 bits per byte, but level with x."
+    ]
+    assert opening(made({"w": 2})) == []
+    assert opening(made({"w": 2, "x": 3}, withheld=["One.", "Two."])) == ["No verdict: One.", "Also: Two."]
+
+
+@pytest.mark.parametrize(
+    ("scores", "starts"),
+    [
+        ((2, 2.1, 2.2), ["Winner: bpe, with 2.0000 bits per byte. hnet needs 5.0% more.", "Keep a tokenizer"]),
+        ((2.2, 2.1, 2), ["Winner: kmer", "Keep a tokenizer", "Prefer 3-mer tokens to BPE tokens, which need 10.0%"]),
+        ((2, 2.1, 2.001), ["No clear winner: bpe is first", "Keep a tokenizer"]),
+        ((2.1, 2, 2.001), ["No clear winner: hnet is first", "This gives no reason to drop"]),
+        ((2.2, 2, 2.1), ["Winner: hnet, with 2.0000 bits per byte. kmer needs 5.0% more.", "You can drop"]),
+    ],
+)
+def test_the_answer_says_what_it_means_for_the_tokenizer(scores, starts):
+    units = {"bpe": "BPE tokens", "hnet": "learned chunks", "kmer": "3-mer tokens"}
+    lines = opening(made(dict(zip(units, scores, strict=True)), units=units))
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
 
 
 def test_curves_that_end_in_another_order_are_explained():
@@ -59,20 +79,19 @@ def test_curves_that_end_in_another_order_are_explained():
     )
 
 
-def test_the_terminal_and_the_page_open_with_the_winner_and_show_parameters_and_flops(run):
+def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run):
     results = RunResults.parse(json.loads((run / "results.json").read_text()))
-    shown = cli("eval", run).stdout
-    assert shown.startswith(headline(results))
-    assert all(heading in shown.splitlines()[2] for heading in ("rank", "behind", "FLOPs", "parameters"))
+    first, *rest = cli("eval", run).stdout.splitlines()
+    assert (first, len(rest) < 24, max(map(len, rest)) <= 100) == (opening(results)[0], True, True)
     text = Page(run / "report.html").text
-    assert text.index(headline(results)) < text.index("tokens a parameter") < text.index(results.notes[-1])
+    assert text.index(first) < text.index("Fewer bits") < text.index(results.notes[-1])
     for name, arm in results.arms.items():
         tokens = arm.bytes_trained / results.arms["bpe"].bytes_per_unit
         assert results.scale[name].tokens_per_parameter == pytest.approx(tokens / arm.parameters)
 
 
 def test_xz_compresses_the_scored_text(run, tmp_path):
-    (tmp_path / "text").write_text(text := prose(7, 300))
+    (tmp_path / "text").write_text(text := prose(700, 300))
     expected = 8 * len(lzma.compress(text.encode(), preset=9)) / len(text)
     assert hchunk.evaluate(run / "bpe", tmp_path / "text").xz_bits_per_byte == pytest.approx(expected)
 
@@ -89,6 +108,6 @@ def test_xz_compresses_the_scored_text(run, tmp_path):
 )
 def test_a_note_says_when_a_model_predicts_little(changes, score, expected):
     scale = Scale(parameters=10**8, embedding_parameters=10**7, flops=1e18, tokens_per_parameter=20).replace(**changes)
-    said = [note for note in notes({"a": score}, {"a": scale}, 2.5) if not note.startswith("For scale, xz takes 2.500")]
+    said = list(notes({"a": score}, {"a": scale}, 2.5))
     assert len(said) == len(expected)
     assert all(part in note for part, note in zip(expected, said, strict=True))

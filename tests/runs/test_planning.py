@@ -54,19 +54,20 @@ def test_a_presets_arms_have_the_same_parameters(preset):
     assert [sizes.parameters for sizes in others] == pytest.approx([first.parameters] * len(others), rel=0.01)
 
 
-def test_the_quickstart_gives_no_warning_on_its_own_corpus():
-    assert plan("quickstart", [f"arms.{name}.tokenizer.max_bytes=4e5" for name in ("bpe", "unigram")]).warnings == []
+def test_the_quickstart_warns_only_of_the_passages_that_its_own_corpus_repeats():
+    planned = plan("quickstart", [f"arms.{name}.tokenizer.max_bytes=4e5" for name in ("bpe", "unigram")])
+    assert [warning for warning in planned.warnings if "left out of the scores" not in warning] == []
 
 
 @pytest.mark.parametrize(
     ("setting", "aid"), [("copy_orders=2", "copying"), ("ngram_table=selected", "selected n-grams")]
 )
-def test_an_aid_that_only_some_arms_have_gets_a_warning(config, setting, aid):
+def test_an_aid_that_only_some_arms_have_withholds_the_verdict(config, setting, aid):
     def warned(*arms):
-        warnings = plan(config, [f"arms.{name}.{setting}" for name in arms]).warnings
-        return [warning.split(":")[0] for warning in warnings if f": no {aid}" in warning]
+        causes = plan(config, [f"arms.{name}.{setting}" for name in arms]).withheld
+        return [cause.split()[1] for cause in causes if f" has {aid}" in cause]
 
-    assert [warned(), warned("hnet"), warned("bpe"), warned("bpe", "hnet")] == [[], ["bpe"], ["hnet"], []]
+    assert [warned(), warned("hnet"), warned("bpe"), warned("bpe", "hnet")] == [[], ["hnet"], ["bpe"], []]
 
 
 def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(config, tmp_path):
@@ -89,11 +90,11 @@ def test_tables_of_any_size_are_selected_on_the_same_text(flops):
 
 
 @pytest.mark.parametrize("chunker", ["learned", "entropy"])
-def test_match_gives_the_first_arms_parameters_and_a_gap_of_a_tenth_gets_a_warning(config, chunker):
+def test_match_gives_the_first_arms_parameters_and_a_gap_of_a_tenth_withholds_the_verdict(config, chunker):
     def planned(rows):
         found = plan(config, [f"arms.hnet.chunker.kind={chunker}", f"arms.hnet.ngram_rows={rows}"])
         ratio = found.arms["hnet"].parameters / found.arms["bpe"].parameters
-        return ratio, any(f"hnet: has {ratio:.2f} times bpe's parameters" in warning for warning in found.warnings)
+        return ratio, any(f" has {max(ratio, 1 / ratio):.2f} times " in cause for cause in found.withheld)
 
     assert planned("match") == (pytest.approx(1, abs=2e-4), False)
     found = [planned(rows) for rows in (1, 2000, 3000, 3500, 4000, 6000)]
@@ -113,7 +114,7 @@ def test_a_small_vocabulary_many_epochs_and_text_that_is_not_utf8_are_flagged(co
     (tmp_path / "latin.txt").write_bytes(prose(0, 2000).replace("e", "é").encode("latin-1"))
     overrides = [f"data.train={tmp_path / 'latin.txt'}", "arms.bpe.tokenizer.vocab_size=5000", "flops=1e11"]
     warnings = " ".join(plan(config, overrides)["warnings"])
-    assert all(text in warnings for text in ("of 5,000 tokens", "epochs over a small corpus", "are not UTF-8"))
+    assert all(text in warnings for text in ("of 5,000 tokens", "epochs, so overfitting", "are not UTF-8"))
 
 
 @pytest.mark.parametrize(

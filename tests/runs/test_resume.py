@@ -357,7 +357,9 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path):
+def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path, monkeypatch):
+    if version < 8:  # Its figures are those of each window's own tokens.
+        monkeypatch.setattr("hchunk.evaluation.scoring.as_arm", lambda model: model)
     run = shutil.copytree(Path(__file__).parents[1] / f"stored/format-{version}-unfinished", tmp_path / "run")
     corpus = shutil.move(run / "corpus.jsonl", tmp_path)  # The run last saw it in /data.
     first_rows = read_metrics(run / "hnet")[:10]

@@ -197,7 +197,7 @@ def studied(tmp_path_factory, no_figures):  # noqa: F811
 def test_a_plan_lists_the_runs_that_are_then_trained_and_writes_nothing(studied):
     assert studied.untouched
     assert "16 runs" in studied.planned.stdout
-    assert "seconds_estimated: 30 " in studied.planned.stdout
+    assert "Expect about 30.0 seconds" in studied.planned.stdout
     assert len(studied.trained) == len(studied.first.runs) == 16
 
 
@@ -213,8 +213,14 @@ def test_the_arms_get_equal_trials_and_only_the_winners_meet_the_test_split_once
 
 def test_a_repeated_study_trains_nothing_and_gives_the_same_answer(studied):
     assert studied.retrained == []
-    assert studied.again.stdout.startswith(studied.first.answer)
-    assert studied.first.answer in (studied.out / "report/index.html").read_text()
+    assert " ".join(studied.again.stdout.split()).startswith(studied.first.answer)
+    assert studied.again.stdout.splitlines()[0] in (studied.out / "report/index.html").read_text()
+
+
+def test_eval_of_a_study_gives_its_answer_on_one_screen(studied):
+    shown = cli("eval", studied.out).stdout
+    assert " ".join(shown.split()).startswith(studied.first.answer)
+    assert len(shown.splitlines()) <= 24
 
 
 def test_more_hours_plan_only_what_is_new(studied):
@@ -245,5 +251,5 @@ def test_a_whole_study_in_real_processes_and_its_extension(tmp_path):
     models = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/*/*/model.safetensors")}
     longer = hchunk.study("auto", [*keys, "flops=8e10"], hours=2, out=tmp_path / "out")
     assert [budget.flops for budget in longer.budgets] == [2.5e9, 1e10, 4e10, 8e10]
-    assert (first.answer[:7], longer.answer[:7]) == ("At 4e10", "At 8e10")
+    assert (first.report.split, longer.report.scaling.points["hnet"][-1].budget) == ("test", 8e10)
     assert {path: path.stat().st_mtime_ns for path in models} == models

@@ -145,7 +145,16 @@ def test_a_failed_point_loses_no_other_and_no_model_is_trained_twice(grown):
 
 def test_the_result_is_what_the_folder_holds(grown):
     assert json.loads((grown.out / "sweep.json").read_text()) == grown.second
-    assert list(grown.second) == ["format_version", "split", "points", "ranking", "report", "warnings"]
+    assert list(grown.second) == [
+        "format_version",
+        "winner",
+        "withheld",
+        "split",
+        "points",
+        "ranking",
+        "report",
+        "warnings",
+    ]
 
 
 def test_the_ranking_is_on_validation_and_the_test_split_is_never_scored(grown):
@@ -167,7 +176,7 @@ def test_the_ranking_is_on_validation_and_the_test_split_is_never_scored(grown):
 def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_test_split(grown, tmp_path):
     results = hchunk.evaluate(grown.out)
     assert len([arm for arm in results["arms"].values() if "seeds" not in arm]) == 5
-    assert any("Choose among them with --split validation" in warning for warning in results["warnings"])
+    assert "The best of many test scores is too good" in results["withheld"][0]
     results = hchunk.evaluate(grown.out, report=tmp_path)
     assert (len(results["arms"]), results["scaling"]["text"]) == (6, "the test split")
     assert results["arms"]["bpe"]["bytes_scored"] == sum(len(prose(seed, 30)) for seed in range(800, 812))

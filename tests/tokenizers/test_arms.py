@@ -19,7 +19,6 @@ from hchunk.data.balance import tokenizer_sample
 from hchunk.data.documents import Document
 from hchunk.evaluation.scoring import score_text, tally
 from hchunk.model.folder import LanguageModel, load_model
-from hchunk.report.tables import verdicts
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
@@ -138,8 +137,7 @@ def test_a_head_start_trains_only_embeddings_if_asked_and_stands_beside_the_verd
     spent = json.loads((run / "results.json").read_text())["arms"]["bpe"]["flops"]
     for result in (results, hchunk.evaluate(tmp_path / "run")):
         assert result["arms"]["warm"]["earlier_flops"] == spent
-        assert f"warm had a head start of {spent:.3g} FLOPs" in verdicts(result)[0]
-        assert any("not equal compute" in warning for warning in result["warnings"])
+        assert any(cause.startswith("warm has a head start") for cause in result["withheld"])
 
 
 def test_the_vocabulary_preset_has_a_larger_model_as_its_control():

@@ -180,7 +180,7 @@ def test_the_default_bpe_is_saved_as_released():
     [
         ({"k": 3}, "k does not apply to the kind bpe"),
         ({"kind": "unigram", "dropout": 0.1}, "dropout does not apply"),
-        ({"source": "a.json", "vocab_size": 8192}, "cut_to makes one smaller"),
+        ({"source": "a.json", "digits": "single"}, "digits does not apply to a tokenizer from a source"),
         ({"kind": "superbpe", "cut_to": 4096}, "a plain BPE is left"),
         ({"kind": "superbpe", "transition": 9000}, "under vocab_size"),
         ({"kind": "word", "pretokenizer": "none"}, "needs a pretokenizer"),

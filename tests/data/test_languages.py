@@ -3,7 +3,7 @@ import re
 import pytest
 
 import hchunk
-from hchunk.vocabulary.languages import english, language_names
+from hchunk.data.languages import english, language_names
 from tests.tokenizers.cases import trained
 
 

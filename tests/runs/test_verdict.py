@@ -1,0 +1,216 @@
+"""A winner is named only when the comparison holds."""
+
+import json
+import random
+import shutil
+
+import pytest
+import yaml
+
+import hchunk
+from hchunk.config import TokenizerConfig
+from hchunk.config.loading import read_config
+from hchunk.evaluation import intervals
+from hchunk.runs import run as running
+from hchunk.runs.planning import make_plan
+from hchunk.sweeps import dispatch
+from hchunk.sweeps.design import TUNING
+from hchunk.tokenizers import make_tokenizer
+from tests.cli.test_cli import cli
+from tests.data.helpers import write
+from tests.helpers import prose, write_jsonl
+from tests.sweeps.test_sweep import Inline, no_figures  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+# `auto`, at a size that takes a second an arm.
+ROWS = [[1e9, 1, 8, 1, 8, 340, 120, [2], 64, 3, 0.03, 0.02]]
+QUICK = [f"sizes={ROWS}", "flops=3e8", "device=cpu", "curve={points: 1, max_bytes: 64}", "data.holdout_bytes=4000"]
+CODONS = ["".join(random.Random(number).choices("ACGT", k=3)) for number in range(14)]
+
+
+def genes(seed, count=100):
+    return "".join(random.Random(seed).choices(CODONS, k=count))
+
+
+@pytest.fixture(scope="module")
+def corpora(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpora")
+    fasta = "".join(f">{seed}\n{genes(seed)[:150]}{genes(seed)[150:].lower()}\n" for seed in range(300))
+    return {
+        "prose": f"data.train={write_jsonl(folder / 'a.jsonl', [prose(seed, 60) for seed in range(300)])}",
+        "dna": f"data.train={write(folder / 'a.fa', fasta.encode())}",
+    }
+
+
+@pytest.fixture(scope="module")
+def dna_run(corpora, tmp_path_factory, no_figures):  # noqa: F811
+    """Its H-Net is taken to be level with its BPE."""
+    out = tmp_path_factory.mktemp("dna") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hchunk.runs.results.bytes_contend", lambda *_: True)
+        return out, hchunk.train("auto", [*QUICK, corpora["dna"]], out=out)
+
+
+def planned(*overrides, config="auto"):
+    return make_plan(read_config(config, [*QUICK, *overrides]))
+
+
+@pytest.mark.parametrize(
+    ("corpus", "keys", "rival"),
+    [
+        ("prose", [], {"kind": "unigram", "vocab_size": 340}),
+        ("dna", [], {"kind": "kmer", "k": 3}),
+        ("dna", ["arms.bpe.tokenizer.kind=unigram"], {"kind": "kmer", "k": 3}),
+        ("prose", ["arms.bpe.tokenizer.kind=unigram"], None),
+        ("prose", ["arms.hnet=null"], None),
+        ("prose", ["rival=false"], None),
+    ],
+)
+def test_the_rival_suits_the_corpus_and_has_the_baselines_parameters(corpora, tmp_path, corpus, keys, rival):
+    plan = planned(corpora[corpus], *keys)
+    assert list(plan.rival) == [rival and rival["kind"]] * bool(rival)
+    if rival:
+        assert plan.rival[rival["kind"]].tokenizer.model_dump().items() >= rival.items()
+        whole = plan.with_rival(tmp_path)
+        sizes = [whole.arms[name].model.sizes() for name in ("bpe", rival["kind"])]
+        assert sizes[1].parameters == pytest.approx(sizes[0].parameters, rel=0.05)
+        assert (sizes[0].main_parameters, whole.rival) == (sizes[1].main_parameters, {})
+
+
+def test_plan_says_that_the_rival_may_be_trained(corpora):
+    assert "the run also trains kmer" in cli("plan", "auto", *QUICK, corpora["dna"], "--no-timed").stdout
+
+
+def test_a_run_trains_the_rival_and_its_command_finds_it_again(dna_run, corpora):
+    out, results = dna_run
+    assert list(results.arms) == list(read_config(out / "config.yaml").arms) == ["bpe", "hnet", "kmer"]
+    assert results.arms["kmer"].units == "3-mer tokens"
+    assert hchunk.train("auto", [*QUICK, corpora["dna"]], out=out) == results
+    again = hchunk.evaluate(out)
+    assert (again.winner, again.withheld) == (results.winner, results.withheld)
+
+
+def test_a_run_that_stopped_before_its_rival_was_trained_goes_on_with_it(dna_run, corpora, tmp_path):
+    out = shutil.copytree(dna_run[0], tmp_path / "run")
+    shutil.rmtree(out / "kmer")
+    assert hchunk.train("auto", [*QUICK, corpora["dna"]], out=out).comparisons == dna_run[1].comparisons
+
+
+def test_a_tokenizer_that_is_clearly_ahead_wins_and_needs_no_rival(corpora, tmp_path):
+    results = hchunk.train("auto", [*QUICK, corpora["prose"], "flops=6e8"], out=tmp_path)
+    assert (list(results.arms), results.winner, results.withheld) == (["bpe", "hnet"], "bpe", [])
+    assert json.loads((tmp_path / "results.json").read_text())["winner"] == "bpe"
+
+
+def test_bpe_alone_is_no_baseline_on_dna(dna_run, monkeypatch):
+    monkeypatch.setattr(intervals, "seed_spread", lambda *_: 1)  # The arms are level.
+    out, cause = dna_run[0], "k-mers are the baseline"
+    assert any(cause in found for found in hchunk.evaluate([out / "bpe", out / "hnet"]).withheld)
+    assert not any(cause in found for found in hchunk.evaluate(out).withheld)
+
+
+def test_a_study_tries_kmers_on_dna_and_unigram_on_prose(corpora):
+    config = planned(corpora["prose"]).config
+    (trial,) = TUNING[0].trials.values()
+    kinds = [trial(config.arms["bpe"], config, letters)["tokenizer"]["kind"] for letters in (b"ACGT", b"eta oin")]
+    assert kinds == ["kmer", "unigram"]
+
+
+def test_eval_reads_fasta_as_its_run_did_and_refuses_what_it_cannot_apply(dna_run, tmp_path):
+    model, letters = dna_run[0] / "hnet", genes(999)
+    upper, masked = (
+        write(tmp_path / f"{n}.fa", f">a\n{own}".encode()) for n, own in enumerate([letters, letters.lower()])
+    )
+    assert hchunk.evaluate(model, masked).arms == hchunk.evaluate(model, upper).arms
+    assert hchunk.evaluate(model, masked, fasta_upper=False).arms != hchunk.evaluate(model, upper).arms
+    with pytest.raises(hchunk.HchunkError, match="--fasta-upper: no file was read as FASTA"):
+        hchunk.evaluate(model, write(tmp_path / "a.txt", letters.lower().encode()), fasta_upper=True)
+    with pytest.raises(hchunk.HchunkError, match="--field needs --data"):
+        hchunk.evaluate(model, field="body")
+
+
+def test_eval_takes_the_runs_encoding_and_format_where_they_apply(tmp_path):
+    def lines(seeds):
+        return [prose(seed, 20).replace("e", "é").strip() for seed in seeds]
+
+    train = write(tmp_path / "a.txt", "\n".join(lines(range(200))).encode("cp1252"))
+    keys = [f"data.train={train}", "data.encoding=cp1252", "data.format=lines", "arms.hnet=null", "flops=2e7"]
+    hchunk.train("auto", [*QUICK, *keys], out=(out := tmp_path / "run"))
+    other, size = "\n".join(lines([900, 901])), len("".join(lines([900, 901])).encode())
+    assert hchunk.evaluate(out, write(tmp_path / "b.txt", other.encode("cp1252"))).arms["bpe"].bytes_scored == size
+    assert hchunk.evaluate(out, write_jsonl(tmp_path / "b.jsonl", lines([900, 901]))).arms["bpe"].bytes_scored == size
+    with pytest.raises(hchunk.HchunkError, match="Give --encoding utf-8"):
+        hchunk.evaluate(out, write(tmp_path / "c.txt", other.encode()))
+    assert hchunk.evaluate(out, tmp_path / "c.txt", encoding="utf-8").arms["bpe"].bytes_scored == size
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "wordpiece"])
+def test_an_outside_tokenizer_is_cut_to_the_budgets_vocabulary_unless_told_otherwise(corpora, tmp_path, kind):
+    large = make_tokenizer(TokenizerConfig(kind=kind, vocab_size=460), [prose(0, 9000).encode()])
+    assert large.vocab_size > 340
+    source = f"arms.bpe.tokenizer.source={write(tmp_path / 'tokenizer.json', large.to_json().encode())}"
+    whole = [["arms.bpe.tokenizer.cut_to=null"], [f"sizes={ROWS}".replace("340", "999")]]
+    for keys, size in [([], 340), *((keys, large.vocab_size) for keys in whole)]:
+        summary = hchunk.plan("auto", [*QUICK, corpora["prose"], source, *keys], timed=False)
+        assert summary.arms["bpe"].vocab_size == size
+        assert any("is cut to 340 tokens" in warning for warning in summary.warnings) == (size == 340)
+    cut, text = planned(corpora["prose"], source).arms["bpe"].model.bpe, prose(7).encode() + bytes(range(256))
+    assert cut.decode(*cut.encode([text])) == text
+    assert set(cut.pieces) <= set(large.pieces)
+
+
+@pytest.mark.parametrize(
+    ("text", "flops", "key"),
+    [
+        (prose(0, 600).encode(), 4e8, "flops"),
+        (prose(0, 20_000).encode(), 3e7, "flops"),
+        (prose(0, 20_000).replace("e", "学").encode("gb18030"), 3e8, "data.encoding"),
+    ],
+    ids=["many epochs", "few steps", "not UTF-8"],
+)
+def test_an_unfit_comparison_gets_no_verdict_and_that_is_said_before_the_first_step(
+    text, flops, key, tmp_path, caplog, monkeypatch
+):
+    keys = [*QUICK, f"data.train={write(tmp_path / 'a.txt', text)}", f"flops={flops}", "context=16"]
+    said, train_arms = [], running.train_arms
+    monkeypatch.setattr(running, "train_arms", lambda *given: (said.extend(caplog.messages), train_arms(*given)))
+    results = hchunk.train("auto", keys, out=tmp_path / "run")
+    shown = [cli("plan", "auto", *keys, "--no-timed").stdout, repr(results), cli("eval", tmp_path / "run").stdout]
+    for first in [next(line for line in said if "verdict" in line), *(output.splitlines()[0] for output in shown)]:
+        assert (first[:11], key in first) == ("No verdict:", True)
+    assert (results.winner, results.comparisons[0].winner, list(results.arms)) == (None, None, ["bpe", "hnet"])
+
+
+def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
+    added = ["arms.mine.chunker.kind=stride", "arms.other.tokenizer.kind=unigram"]
+    for preset in "auto", "quickstart", "small":
+        arms = {name: arm.model_dump() for name, arm in read_config(preset, added).arms.items()}
+        assert arms["mine"] == arms["hnet"] | {"chunker": arms["hnet"]["chunker"] | {"kind": "stride"}}
+        own = {"tokenizer": arms["bpe"]["tokenizer"] | {"kind": "unigram"}, "ngram_rows": arms["other"]["ngram_rows"]}
+        assert arms["other"] == arms["bpe"] | own
+    replaced = read_config("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
+    assert [arm.mlp_ratio for arm in replaced.values()] == [2, 2, 2]
+    assert read_config("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None
+
+
+def test_a_run_from_before_format_8_goes_on_by_its_command_with_the_defaults_that_it_began_with(corpora, tmp_path):
+    keys = [*QUICK, corpora["dna"], "flops=3e7", "arms.hnet=null", "arms.mine.chunker.kind=stride"]
+    then = ["data.rules=1", "data.holdout_groups=true", "data.fasta.upper=false", "arms.mine.mlp_ratio=null"]
+    first = hchunk.train("auto", keys + then, out=tmp_path)
+    stored = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    for key in "rules", "holdout_groups", "holdout_test":
+        del stored["data"][key]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored, sort_keys=False))
+    shutil.rmtree(tmp_path / "mine")
+    assert hchunk.train("auto", keys, out=tmp_path).comparisons == first.comparisons
+
+
+def test_a_sweep_compares_methods_as_arms_tunes_rates_away_and_trains_the_rival(corpora, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "Worker", Inline)
+    monkeypatch.setattr("hchunk.sweeps.sweep.bytes_contend", lambda *_: True)
+    grid = [*QUICK, corpora["prose"], "arms.hnet.chunker.kind=stride,space", "arms.bpe.training.muon_lr=0.01,0.02"]
+    result = hchunk.sweep("auto", grid, out=tmp_path)
+    trials = {arm: point.trials for arm, (point,) in result.report.scaling.points.items()}
+    assert trials == {"bpe": 2, "unigram": 2, "hnet chunker.kind=stride": 1, "hnet chunker.kind=space": 1}
+    assert all(arm in repr(result) for arm in trials)
