@@ -66,7 +66,7 @@ hchunk.runs.results.report_page = lambda *_: ""
     score = f"{stored['arms']['hnet']['bits_per_byte']:.4f}"
     assert re.search(r'hnet <progress value="1.000">', shown("train"))
     assert f">{score}</td>" in shown("train")
-    assert re.search(rf"bits per byte +[\d.]+ +{score}", shown("train", "text/plain"))
+    assert re.search(rf"hnet +learned chunks +{score}", shown("train", "text/plain"))
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
     assert "WARNING" in printed
     assert "INFO" not in printed

@@ -181,7 +181,7 @@ def test_frames_hold_the_same_numbers(model, run):
         name: arm.bits_per_byte for name, arm in results.arms.items()
     }
     assert results.to_pandas("comparisons").difference.tolist() == [results.comparisons[0].difference]
-    assert all(warning in repr(results) for warning in results.warnings)
+    assert all(warning in " ".join(repr(results).split()) for warning in results.warnings)
     del results["arms"]
     assert repr(results) == repr(dict(results))
 
@@ -228,7 +228,7 @@ def test_every_argument_of_every_public_function_refuses_an_arbitrary_object(run
     functions += [model.score, model.boundaries, model.embed, model.generate, tokenizer.encode, tokenizer.decode]
     for function in functions:
         for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.annotation is not bool:
+            if parameter.annotation not in (bool, bool | None):
                 with pytest.raises(HchunkError, match=f"^{function.__name__}: {name} should be") as raised:
                     function(**{name: object()})
                 assert isinstance(raised.value, TypeError)

@@ -92,7 +92,8 @@ def evaluate(
     keys: dict[str, object] = {"field": field, "format": data_format, "group": group, "encoding": encoding}
     keys |= {"separator": separator, "exclude": listed(exclude) or None, "max_bytes": max_bytes}
     how = EvalReading.of(keys | {"upper": fasta_upper, "split_at_n": fasta_split_at_n}, found.origins.values())
-    if not (paths := as_sources(data, how.reading, "data")):
+    # Texts need the runs' group no more than files do.
+    if not (paths := as_sources(data, how.reading.model_copy(update={"group": group or None}), "data")):
         how.refuse_without_data()
     elif split:
         raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")

@@ -23,7 +23,10 @@ from hchunk.model.origin import Origin
 
 log = logging.getLogger("hchunk")
 
-UNMATCHED = "its FLOPs and its training text are not matched with any other model's. It may know the scored text."
+UNMATCHED = (
+    "its FLOPs and its training text are not matched with any other model's, and it may have been trained on the "
+    "scored text."
+)
 TOKENIZERS = {"bpe": "BPE", "unigram": "Unigram", "superbpe": "SuperBPE", "wordpiece": "WordPiece", "char": "character"}
 
 

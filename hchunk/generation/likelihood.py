@@ -5,6 +5,7 @@ charged for the tokenization of the whole, over the probability of all the ways 
 token's edge, or inside a longer token. The choices of one question then have one divisor, whichever of them span.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, tee
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hchunk.data.windows import batched, pieces
-from hchunk.evaluation.scoring import batch_bytes, inference
+from hchunk.evaluation.scoring import batch_bytes, inference, tally
 from hchunk.generation.sampling import check_finite
 from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
@@ -24,24 +25,24 @@ Pair = tuple[bytes, bytes]  # a context and its continuation
 
 
 def likelihoods(model: LanguageModel, pairs: Iterable[Pair], precision: str) -> Iterator[tuple[float, bool]]:
-    """Yield each continuation's log probability, and whether every unit of it is the model's first choice."""
-    return _summed(model, (_windows(*pair, model.network.context) for pair in pairs), precision)
+    """Yield each continuation's log probability, and whether every unit of it is the model's first choice.
 
-
-def totals(model: LanguageModel, texts: Iterable[bytes], precision: str) -> Iterator[float]:
-    """Yield each text's log probability, on the windows of `Model.score`."""
-    requests = ([(b"", window) for window in pieces(text, model.network.context)] for text in texts)
-    return (log_p for log_p, _ in _summed(model, requests, precision))
-
-
-def _summed(model: LanguageModel, requests: Iterable[list[Pair]], precision: str) -> Iterator[tuple[float, bool]]:
-    """Add up the scores of each request's windows. A batch can span several requests."""
-    windows, ahead = tee(requests)
+    It adds up the scores of each request's windows. A batch can span several requests.
+    """
+    windows, ahead = tee(_windows(*pair, model.network.context) for pair in pairs)
     batches = batched(chain.from_iterable(ahead), batch_bytes(model), lambda pair: sum(map(len, pair)))
     scores = (score for batch in batches for score in _score(model, batch, precision))
     for own in windows:
         parts = list(islice(scores, len(own)))
         yield float(sum(log_p for log_p, _ in parts)), all(greedy for _, greedy in parts)
+
+
+def totals(model: LanguageModel, texts: Iterable[bytes], precision: str) -> Iterator[float]:
+    """Yield each text's log probability, as `hchunk eval` scores it."""
+    for batch in batched(texts, batch_bytes(model)):
+        windows = [pieces(text, model.network.context) for text in batch]
+        bits = iter(tally(model, chain.from_iterable(windows), precision).bits.tolist() if any(windows) else ())
+        yield from (-math.log(2) * sum(islice(bits, len(own))) for own in windows)
 
 
 def _windows(context: bytes, continuation: bytes, limit: int) -> list[Pair]:

@@ -16,7 +16,7 @@ def test_the_results_of_every_stored_format_get_types_and_keep_their_keys(versio
     assert json.dumps(results) == json.dumps(stored)
     assert results.arms["hnet"].parameters == stored["arms"]["hnet"]["parameters"]
     assert results.corpus.train.bytes == stored["corpus"]["train"]["bytes"]
-    assert verdicts(results)[0].startswith("bpe is better than hnet")
+    assert verdicts(results)[0].startswith("bpe is better than hnet" if version < 8 else "There is no verdict")
     assert [table.title for table in breakdowns(results)] == ["By group"] * (version > 1)
     assert len(mixture_table(results.mixture or [])[1:]) == len(stored.get("mixture", []))
 

@@ -89,14 +89,14 @@ def test_the_large_presets_have_the_published_tensors(name, preset):
 
 
 def test_the_commands_take_a_converted_model(converted, run, tmp_path):
-    text = write_jsonl(tmp_path / "text.jsonl", [prose(1, 30)])
+    text = write_jsonl(tmp_path / "text.jsonl", [prose(901, 30)])
     alone = json.loads(cli("eval", converted, "--data", text, "--json", "--by", "frequency").stdout)
-    bits = hchunk.load(converted).score(prose(1, 30)).bits_per_byte
+    bits = hchunk.load(converted).score(prose(901, 30)).bits_per_byte
     assert alone["arms"]["model"]["bits_per_byte"] == pytest.approx(bits)
     assert any("may have been trained on the scored text" in warning for warning in alone["warnings"])
     beside = hchunk.evaluate([converted, run], text)
     assert (set(beside.arms), set(beside.scale)) == ({"bpe", "hnet", "model"}, {"bpe", "hnet"})
-    assert "model - " in repr(beside)
+    assert repr(beside).startswith("No verdict: model was converted")
     assert cli("boundaries", converted, text, "--out", tmp_path / "page.html").exit_code == 0
     assert cli("boundaries", converted, text, "--against", "words", "--against", run / "bpe").exit_code == 0
     assert "has no BPE to compare with" in cli("boundaries", converted, text, "--against", "bpe").stderr

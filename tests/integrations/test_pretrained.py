@@ -77,13 +77,12 @@ def test_it_is_scored_beside_ours_on_their_windows(tiny, tmp_path):
         "bits_per_byte": pytest.approx(sum(loop(network, window) for window in ids) / size, rel=1e-5),
         "bytes_scored": size,
         "bytes_per_unit": size / sum(map(len, ids)),
+        "units": "its own tokens",
     }
     assert results["arms"] == hchunk.evaluate(STORED, data)["arms"]
     assert [pair["b"] for pair in results["comparisons"] if pair["a"] == name and pair["low"]] == ["bpe", "hnet"]
     assert results["overlap"][name] is None
-    assert (
-        f"{name}: its FLOPs and its training text are not matched" in cli("eval", f"hf:{folder}", "--data", data).stdout
-    )
+    assert (results["winner"], results["withheld"][0].startswith(f"{name} was trained elsewhere")) == (None, True)
 
 
 def test_without_data_it_gets_the_run_s_held_out_text(tiny, run, tmp_path):

@@ -165,7 +165,7 @@ def test_an_outside_tokenizer_is_cut_to_the_budgets_vocabulary_unless_told_other
     [
         (prose(0, 600).encode(), 4e8, "flops"),
         (prose(0, 20_000).encode(), 3e7, "flops"),
-        (prose(0, 20_000).replace("e", "学").encode("gb18030"), 3e8, "data.encoding"),
+        (prose(0, 20_000).replace("e", "中").encode("gb18030"), 3e8, "data.encoding"),
     ],
     ids=["many epochs", "few steps", "not UTF-8"],
 )
