@@ -24,5 +24,7 @@ if __name__ == "__main__":
             named = sum(pair.leader is not None for pair in own)
             winners, pairs = winners + named, pairs + len(own)
             spread = f"spread {pool.seed_deviation / pool.bits_per_byte:.2%}, allowed {allowed:.2%}"
-            print(f"{folder.name}, {name}: {config.origin.steps} steps, {spread}, {named} of {len(own)} pairs", flush=True)
+            print(
+                f"{folder.name}, {name}: {config.origin.steps} steps, {spread}, {named} of {len(own)} pairs", flush=True
+            )
     print(f"{winners} of {pairs} pairs get a winner.")

@@ -22,14 +22,15 @@ DRAWN_AT_ONCE = 2**20
 MAX_CLUSTERS = 20_000
 # A group that has copied more than this share of its bytes from another is a fork of it.
 FORK_SHARE = 0.25
-# See `seed_spread`. docs/fairness.md has the measurements.
-LEAST_SPREAD, SETTLED_STEPS, MOST_SPREAD = 0.004, 1000, 0.02
+# Seeds differ more in a short run, and for longer in a byte model. docs/fairness.md has the measurements.
+LEAST_SPREAD = 0.004
+SETTLED_STEPS = {"tokens": 250, "bytes": 2000}
 _ALL = slice(None)
 
 
-def seed_spread(steps: float) -> float:
+def seed_spread(steps: float, *, reads_tokens: bool) -> float:
     """The standard deviation over seeds to allow for in a model that has only one, as a share of its score."""
-    return min(MOST_SPREAD, LEAST_SPREAD * math.sqrt(max(1, SETTLED_STEPS / steps)))
+    return LEAST_SPREAD * math.sqrt(max(1, SETTLED_STEPS["tokens" if reads_tokens else "bytes"] / max(steps, 1)))
 
 
 def clusters(windows: Windows, which: Ids | slice = _ALL) -> Ids:
@@ -71,14 +72,23 @@ def _with_forks_joined(own: Keys, of_original: Keys, sizes: Ids) -> Keys | Ids:
 class Estimates:
     """The methods take the name of a model or of a pool. A pool's score is the mean of its models' scores."""
 
-    def __init__(self, bits: Mapping[str, Floats], sizes: Ids, cluster: Ids, pools: Mapping[str, Pool]) -> None:
-        """For each window, `bits` has each model's loss, `sizes` its bytes, and `cluster` its resampling unit."""
+    def __init__(
+        self, bits: Mapping[str, Floats], sizes: Ids, cluster: Ids, pools: Mapping[str, Pool], share: float = 1
+    ) -> None:
+        """For each window, `bits` has each model's loss, `sizes` its bytes, and `cluster` its resampling unit.
+
+        The windows are this `share` of the scored text. A group is taken to have had as small a share of the steps.
+        """
         self._cluster_bits = {model: np.bincount(cluster, losses).astype(float) for model, losses in bits.items()}
         self._cluster_bytes = np.bincount(cluster, sizes).astype(float)
         self._values = {model: float(losses.sum() / sizes.sum()) for model, losses in bits.items()}
         self._models = {model: {0: model} for model in bits} | {name: pool.models for name, pool in pools.items()}
         # A model that hchunk did not train is what it is, and has no other seeds.
-        self._spreads = {model: seed_spread(pool.steps) for pool in pools.values() for model in pool.all_models}
+        self._spreads = {
+            model: seed_spread(share * pool.steps, reads_tokens=pool.reads_tokens)
+            for pool in pools.values()
+            for model in pool.all_models
+        }
 
     def value(self, name: str) -> float:
         return float(np.mean(self.by_seed(name)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hchunk.config.data import SCORED
 from hchunk.data.alphabet import alphabet, is_small
 from hchunk.data.arrays import Ints
 from hchunk.data.windows import SAMPLE_BYTES, Windows
@@ -139,10 +140,8 @@ class Judge:
     def _untrained(self, names: Sequence[str], failed: Mapping[str, str]) -> Iterator[str]:
         for name in names:
             if figures := next((failed[model] for model in self.scored.models_of(name) if model in failed), None):
-                yield (
-                    f"{self.label(name)} is no better than uniform, with {figures}. "
-                    "Raise flops, or score text like its training text."
-                )
+                other = ", or score text like its training text" * (self.split == SCORED)
+                yield f"{self.label(name)} is no better than uniform, with {figures}. Raise flops{other}."
 
     def _failing_parts(self, kind: str, parts: Subsets, failed: Mapping[str, str]) -> Iterator[tuple[str, float, str]]:
         """Each arm that beats uniform on the whole text but not on some parts, their share of it, and a sentence."""

@@ -48,6 +48,10 @@ class Pool:
         return float(self.settings["flops"])
 
     @property
+    def reads_tokens(self) -> bool:
+        return any(key.startswith("tokenizer.") for key in self.settings)
+
+    @property
     def seeds(self) -> list[int]:
         return sorted(self.models)
 

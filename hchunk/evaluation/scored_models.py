@@ -72,7 +72,8 @@ class ScoredModels:
     def estimates(self, which: Ints) -> Estimates:
         """The scores on the windows whose numbers are in `which`."""
         bits = {name: tally.bits[which] for name, tally in self.tallies.items()}
-        return Estimates(bits, self.windows.sizes[which], clusters(self.windows, which), self.pools)
+        sizes = self.windows.sizes[which]
+        return Estimates(bits, sizes, clusters(self.windows, which), self.pools, sizes.sum() / self.windows.total_bytes)
 
     def models_of(self, name: str) -> list[str]:
         """A pool's models, or else the one model of that name."""

@@ -24,7 +24,7 @@ def byte_guess(windows: Windows, which: Ints | slice) -> Guess:
     """A guess among the byte values that the windows `which` use. On DNA, that is 2 bits a byte."""
     if (values := len(alphabet(windows.take(which)) or range(256))) == 256:
         return Guess(8, "all 256 byte values")
-    return Guess(math.log2(values), f"the {values} byte values that the text is made of")
+    return Guess(math.log2(values), f"the {values} byte values")
 
 
 def best_guess(over_bytes: Guess, vocabulary: int | None, tokens: Ints, size: int) -> Guess:

@@ -104,7 +104,7 @@ def test_a_tokenizer_that_is_clearly_ahead_wins_and_needs_no_rival(corpora, tmp_
 
 
 def test_bpe_alone_is_no_baseline_on_dna(dna_run, monkeypatch):
-    monkeypatch.setattr(intervals, "seed_spread", lambda *_: 1)  # The arms are level.
+    monkeypatch.setattr(intervals, "seed_spread", lambda *_, **__: 1)  # The arms are level.
     out, cause = dna_run[0], "k-mers are the baseline"
     assert any(cause in found for found in hchunk.evaluate([out / "bpe", out / "hnet"]).withheld)
     assert not any(cause in found for found in hchunk.evaluate(out).withheld)
