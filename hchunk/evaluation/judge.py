@@ -15,10 +15,10 @@ from hchunk.evaluation.fairness import Entrant, Trials, about_encoding, about_in
 from hchunk.evaluation.results import Verdict
 from hchunk.evaluation.rival import bytes_contend, has_rival, kind_of
 from hchunk.evaluation.scored_models import ScoredModels
-from hchunk.evaluation.uniform import failures
+from hchunk.evaluation.uniform import Failure, failures
 
-# A model that cannot read a part of the text loses bits there by the byte, so a part of this share outweighs any gap.
-WEIGHTY_PART = 0.01
+# If this share of a model's loss is for doing worse than uniform on some parts of the text, those decide the gap.
+TELLING_EXCESS = 0.01
 # The best of this many times another arm's trials has had more care.
 MORE_TRIALS = 2
 MAX_NAMED = 3
@@ -59,8 +59,9 @@ class Judge:
         windows, deciding = self.scored.windows, self._deciding(verdict)
         failed, more = failures(self.scored, np.arange(len(windows))), list[str]()
         for kind, subsets in parts.items():
-            for name, share, sentence in self._failing_parts(kind, subsets, failed):
-                (more if name in deciding and share >= WEIGHTY_PART else self.caveats).append(sentence)
+            for name, excess, sentence in self._failing_parts(kind, subsets, failed):
+                is_telling = name in deciding and excess >= TELLING_EXCESS * verdict.arms[name].bits_per_byte
+                (more if is_telling else self.caveats).append(sentence)
         self.caveats += self._untrained([name for name in self.scored.entries if name not in deciding], failed)
         if len(self.contenders) > 1:
             more += about_interval(self.split, windows)
@@ -78,7 +79,7 @@ class Judge:
         """Fill in the verdict on a source or a group, whose windows are `which`."""
         self._decide(verdict, which, failures(self.scored, which), [])
 
-    def _decide(self, verdict: Verdict, which: Ints, failed: Mapping[str, str], more: list[str]) -> list[str]:
+    def _decide(self, verdict: Verdict, which: Ints, failed: Mapping[str, Failure], more: list[str]) -> list[str]:
         best, *others = self._ranked(verdict)
         causes = [*self._shared_causes, *self._untrained(self._deciding(verdict), failed), *more]
         if is_small(letters := alphabet(self.scored.windows.take(which))) and self._lacks_rival(verdict, letters):
@@ -137,14 +138,16 @@ class Judge:
         unlike = (name for name in others if verdict.arms[name].reads_tokens != verdict.arms[best].reads_tokens)
         return [best, *(list(unlike) or others)[:1]]
 
-    def _untrained(self, names: Sequence[str], failed: Mapping[str, str]) -> Iterator[str]:
+    def _untrained(self, names: Sequence[str], failed: Mapping[str, Failure]) -> Iterator[str]:
         for name in names:
             if figures := next((failed[model] for model in self.scored.models_of(name) if model in failed), None):
                 other = ", or score text like its training text" * (self.split == SCORED)
                 yield f"{self.label(name)} is no better than uniform, with {figures}. Raise flops{other}."
 
-    def _failing_parts(self, kind: str, parts: Subsets, failed: Mapping[str, str]) -> Iterator[tuple[str, float, str]]:
-        """Each arm that beats uniform on the whole text but not on some parts, their share of it, and a sentence."""
+    def _failing_parts(
+        self, kind: str, parts: Subsets, failed: Mapping[str, Failure]
+    ) -> Iterator[tuple[str, float, str]]:
+        """Each arm that beats uniform on the whole text but not on some parts, what that costs it, and a sentence."""
         windows = self.scored.windows
         by_part = {part: failures(self.scored, which) for part, which in parts.items()}
         for name in self.scored.entries:
@@ -154,9 +157,11 @@ class Judge:
                 named = "; ".join([f"{part}, with {figures}" for part, figures in own.items()][:MAX_NAMED])
                 sentence = (
                     f"{self.label(name)} is no better than uniform on {len(own):,} of {len(parts):,} {kind}"
-                    f"{', such as' if len(own) > MAX_NAMED else ':'} {named}. Add such text to data.train."
+                    f"{', such as' if len(own) > MAX_NAMED else ':'} {named}. Raise flops, or train on such text."
                 )
-                yield name, sum(windows.sizes[parts[part]].sum() for part in own) / windows.total_bytes, sentence
+                sizes = [windows.sizes[parts[part]].sum() / windows.total_bytes for part in own]
+                excess = [failure.bits_per_byte - failure.guess.bits_per_byte for failure in own.values()]
+                yield name, float(np.dot(sizes, excess)), sentence
 
     def _lacks_rival(self, verdict: Verdict, letters: bytes | None) -> bool:
         entrants = self._entrants(self.contenders).values()

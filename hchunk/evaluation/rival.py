@@ -1,7 +1,7 @@
 """The strongest stock tokenizer for a corpus, which an H-Net has to meet before it is called ahead or level."""
 
-import math
 from collections.abc import Iterable
+from itertools import count
 
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config.tokenizer import KEYS
@@ -12,34 +12,33 @@ from hchunk.evaluation.results import Verdict
 KMERS = 64
 
 
-def rival_kinds(letters: bytes | None) -> tuple[str, ...]:
-    """The kinds of tokenizer that suit a text of this alphabet. The first is the one to try."""
-    return ("kmer", "char") if is_small(letters) else ("unigram",)
+def rival_tokenizer(letters: bytes | None) -> TokenizerConfig:
+    """For a text of this alphabet. The vocabulary of k-mers has room for the shorter ones that end a text."""
+    if not (letters and is_small(letters)):
+        return TokenizerConfig(kind="unigram")
+    k = next(k for k in count(1) if len(letters) ** k >= KMERS)
+    return TokenizerConfig(kind="kmer", k=k, vocab_size=256 + sum(len(letters) ** size for size in range(2, k + 1)))
 
 
 def kind_of(tokenizer: TokenizerConfig) -> str:
-    return "source" if tokenizer.source else tokenizer.kind
+    """k-mers of another length are another kind, since most lengths suit neither the text nor the vocabulary."""
+    return "source" if tokenizer.source else f"{tokenizer.k}-mer" if tokenizer.kind == "kmer" else tokenizer.kind
 
 
 def has_rival(kinds: Iterable[str], letters: bytes | None) -> bool:
-    return not set(kinds).isdisjoint(rival_kinds(letters))
+    return kind_of(rival_tokenizer(letters)) in kinds
 
 
 def rival_of(arm: ArmConfig, vocab_size: int, letters: bytes | None) -> ArmConfig:
     """A token arm whose tokenizer has `vocab_size` tokens, with the rival's tokenizer and as many parameters."""
     assert arm.tokenizer
-    kind, size = rival_kinds(letters)[0], vocab_size
-    keys = {key: value for key, value in arm.tokenizer.model_dump().items() if key in KEYS[kind]}
-    if letters and kind == "kmer":
-        sizes = {k: 256 + sum(len(letters) ** length for length in range(2, k + 1)) for k in range(1, 7)}
-        wanted = math.ceil(math.log(KMERS, len(letters)) - 1e-9)
-        keys["k"] = max(k for k in sizes if k == 1 or (k <= wanted and sizes[k] <= vocab_size))
-        size = sizes[keys["k"]]
-    elif keys.get("pretokenizer") == "none":
-        del keys["pretokenizer"]
-    tokenizer = TokenizerConfig.model_validate(keys | {"kind": kind, "vocab_size": size})
+    rival = rival_tokenizer(letters)
+    own = {key: value for key, value in arm.tokenizer.model_dump().items() if key in KEYS[rival.kind]}
+    if own.get("pretokenizer") == "none":
+        del own["pretokenizer"]
+    tokenizer = TokenizerConfig.model_validate(own | {"vocab_size": vocab_size} | rival.model_dump(exclude_unset=True))
     # A token has a row in the embedding and one in the head, which the table of n-grams takes over.
-    rows = arm.ngram_rows + 2 * (vocab_size - size)
+    rows = max(1, arm.ngram_rows + 2 * (vocab_size - tokenizer.vocab_size))
     return arm.model_copy(update={"tokenizer": tokenizer, "ngram_rows": rows})
 
 

@@ -16,6 +16,7 @@ from hchunk.evaluation.cached_scores import cached_scores
 from hchunk.evaluation.fairness import Entrant
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
+from hchunk.evaluation.rival import kind_of
 from hchunk.evaluation.scoring import Scorer, Tally, tally
 from hchunk.evaluation.warnings import about_model, about_router, collapse
 from hchunk.model.folder import LanguageModel, Sizes, has_stored_weights, load_model, read_model_config
@@ -27,7 +28,7 @@ UNMATCHED = (
     "its FLOPs and its training text are not matched with any other model's, and it may have been trained on the "
     "scored text."
 )
-TOKENIZERS = {"bpe": "BPE", "unigram": "Unigram", "superbpe": "SuperBPE", "wordpiece": "WordPiece", "char": "character"}
+TOKENIZERS = {"bpe": "BPE", "unigram": "Unigram", "superbpe": "SuperBPE", "wordpiece": "WordPiece", "source": "your"}
 
 
 class Pretrained(Protocol):
@@ -137,8 +138,7 @@ def units_of(arm: ArmConfig) -> str:
     """What a step of the arm's main network reads."""
     if not (tokenizer := arm.tokenizer):
         return f"{arm.chunker.kind} chunks" if arm.chunker else "bytes"
-    kind = f"{tokenizer.k}-mer" if tokenizer.kind == "kmer" else TOKENIZERS.get(tokenizer.kind, tokenizer.kind)
-    return f"{'your' if tokenizer.source else kind} tokens"
+    return f"{TOKENIZERS.get(kind := kind_of(tokenizer), kind)} tokens"
 
 
 def _fault(name: str, model: LanguageModel, tally: Tally, *, is_ours: bool, has_changed: bool) -> str | None:

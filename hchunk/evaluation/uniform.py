@@ -20,6 +20,16 @@ class Guess(NamedTuple):
         return f"{self.bits_per_byte:.3f} for a uniform guess among {self.among}"
 
 
+class Failure(NamedTuple):
+    """A model's score, and the guess that it does not beat."""
+
+    bits_per_byte: float
+    guess: Guess
+
+    def __str__(self) -> str:
+        return f"{self.bits_per_byte:.3f} bits per byte against {self.guess}"
+
+
 def byte_guess(windows: Windows, which: Ints | slice) -> Guess:
     """A guess among the byte values that the windows `which` use. On DNA, that is 2 bits a byte."""
     if (values := len(alphabet(windows.take(which)) or range(256))) == 256:
@@ -39,11 +49,11 @@ def best_guess(over_bytes: Guess, vocabulary: int | None, tokens: Ints, size: in
     return min(over_bytes, Guess(float(math.log2(vocabulary) * charged / size), f"its {vocabulary:,} tokens"))
 
 
-def failures(scored: ScoredModels, which: Ints) -> dict[str, str]:
-    """The models that fail to beat uniform on the windows `which`, each with its score and the guess's."""
+def failures(scored: ScoredModels, which: Ints) -> dict[str, Failure]:
+    """The models that fail to beat uniform on the windows `which`."""
     size, over_bytes, failed = scored.windows.sizes[which].sum(), byte_guess(scored.windows, which), {}
     for model, tally in scored.tallies.items():
         guess = best_guess(over_bytes, scored.vocabularies.get(model), tally.units[which], size)
         if not beats_uniform(score := tally.bits[which].sum() / size, guess.bits_per_byte):
-            failed[model] = f"{score:.3f} bits per byte against {guess}"
+            failed[model] = Failure(float(score), guess)
     return failed

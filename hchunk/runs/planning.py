@@ -16,7 +16,7 @@ from hchunk.data.corpus import Corpus, read_corpus, with_own_splits
 from hchunk.data.encoding import trained_tokenizer
 from hchunk.data.sources import anchored
 from hchunk.errors import HchunkError, naming
-from hchunk.evaluation.rival import has_rival, kind_of, rival_kinds, rival_of
+from hchunk.evaluation.rival import has_rival, kind_of, rival_of, rival_tokenizer
 from hchunk.model.chunkers import config_keys, needs_rate
 from hchunk.model.folder import LanguageModel
 from hchunk.model.parts import plugins_of, with_options
@@ -55,7 +55,7 @@ class Plan:
         if not (self.config.rival and 0 < len(kinds) < len(self.arms)) or has_rival(kinds.values(), letters):
             return {}
         first, taken = self.arms[next(iter(kinds))].model, {name.lower() for name in self.arms}
-        names = chain([kind := rival_kinds(letters)[0]], (f"{kind}-{number}" for number in count(2)))
+        names = chain([kind := rival_tokenizer(letters).kind], (f"{kind}-{number}" for number in count(2)))
         # An arm that started from a trained model would have a head start over it.
         if first.arm.start_from:
             return {}

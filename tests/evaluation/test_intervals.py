@@ -4,6 +4,7 @@ import pytest
 from hchunk.data.documents import Document
 from hchunk.evaluation import intervals
 from hchunk.evaluation.intervals import Estimates, clusters, student_t
+from hchunk.evaluation.pools import Pool
 from tests.data.helpers import windows_of
 
 
@@ -56,3 +57,16 @@ def test_ten_groups_or_more_are_resampled_whole():
 
 def test_one_window_gives_no_interval():
     assert margin(np.ones(1), np.ones(1), groups(5)) is None
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "spread"), [(10**6, {}, 0.004), (500, {}, 0.008), (500, {"tokenizer.kind": "bpe"}, 0.004)]
+)
+def test_with_one_seed_the_interval_allows_for_the_spread_of_seeds(steps, settings, spread):
+    """Every window is alike, so the sample adds nothing. A model from elsewhere, c, has no other seeds."""
+    bits = {name: np.full(20, 100 * score) for name, score in {"a": 2.0, "b": 1.5, "c": 1.0}.items()}
+    pools = {name: Pool(name, settings, {0: name}, steps=steps) for name in "ab"}
+    estimates = Estimates(bits, np.full(20, 100), np.arange(20), pools)
+    assert estimates.difference("a", "b").high == pytest.approx(0.5 + 1.96 * spread * 2.5)
+    assert estimates.difference("a", "c").high == pytest.approx(1 + 1.96 * spread * 2)
+    assert estimates.difference("a", "b").covers == "held-out sample and an allowance for seeds"

@@ -57,3 +57,12 @@ def test_a_ranking_names_its_copies_and_the_settings_that_learned_nothing():
     *_, copies, uniform = ranking_table(rows).note.splitlines()
     assert copies.endswith("originals: 7.")
     assert uniform.endswith("uniform guess: hnet at 1e9 FLOPs, rank 2.")
+
+
+@pytest.mark.parametrize(("size", "decides"), [(400, True), (0, False)])
+def test_a_group_that_a_model_cannot_read_withholds_the_verdict_if_it_weighs_on_the_score(run, tmp_path, size, decides):
+    records = [{"text": prose(900, 4000), "kind": "prose"}, {"text": DNA[:size] or "Q#", "kind": "other"}]
+    results = hchunk.evaluate(run, write_records(tmp_path / "a.jsonl", records), group="kind")
+    assert any("uniform on 1 of 2 groups" in warning for warning in results.warnings)
+    assert any("uniform" in cause for cause in results.withheld) == decides
+    assert [any("uniform" in cause for cause in group.withheld) for group in results.groups.values()] == [True, False]

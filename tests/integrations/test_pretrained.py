@@ -68,7 +68,7 @@ def edit(path, **keys):
 
 
 def test_it_is_scored_beside_ours_on_their_windows(tiny, tmp_path):
-    (folder, network, tokenizer), texts = tiny, [prose(seed, 18) for seed in range(3)]
+    (_, network, tokenizer), texts = tiny, [prose(seed, 18) for seed in range(3)]
     data, name = write_jsonl(tmp_path / "a.jsonl", texts), f"hf:{tiny[0]}"
     results = json.loads(cli("eval", name, STORED, "--data", data, "--json").stdout)
     ids = [tokenizer.encode(window.decode()).ids for text in texts for window in pieces(text.encode(), 64)]

@@ -63,6 +63,8 @@ def planned(*overrides, config="auto"):
         ("dna", [], {"kind": "kmer", "k": 3}),
         ("dna", ["arms.bpe.tokenizer.kind=unigram"], {"kind": "kmer", "k": 3}),
         ("prose", ["arms.bpe.tokenizer.kind=unigram"], None),
+        ("dna", ["arms.bpe.tokenizer.kind=kmer"], {"kind": "kmer", "k": 3}),
+        ("dna", ["arms.bpe.tokenizer={kind: kmer, k: 3}"], None),
         ("prose", ["arms.hnet=null"], None),
         ("prose", ["rival=false"], None),
     ],
