@@ -16,6 +16,11 @@ def encoded(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
+def invalid_bytes(data: bytes) -> int:
+    """How many of the bytes are not UTF-8."""
+    return len(data) - len(data.decode(errors="ignore").encode())
+
+
 def printable(text: str) -> str:
     """Escape the characters that could drive a terminal, reorder a line or fail to encode."""
     return _UNSAFE.sub(escape, text)

@@ -17,7 +17,7 @@ from hchunk.data.windows import SAMPLE_BYTES, Windows
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import written
 from hchunk.model.origin import Origin
-from hchunk.text import decoded
+from hchunk.text import decoded, invalid_bytes
 
 log = logging.getLogger("hchunk")
 
@@ -31,6 +31,11 @@ INHERITED = {
     "group": "--group",
 } | FASTA
 FLAGS = INHERITED | {"exclude": "--exclude", "max_bytes": "--max-bytes"}
+APPLIES_TO: dict[str, tuple[str, ...]] = {
+    "field": ("jsonl", "json", "csv", "tsv", "parquet", "arrow"),
+    "separator": ("text",),
+}
+APPLIES_TO |= dict.fromkeys(FASTA, ("fasta", "fastq"))
 
 
 @dataclass(frozen=True)
@@ -75,17 +80,17 @@ class EvalReading:
 
     def check(self, store: Store, windows: Windows) -> None:
         """Refuse a setting that could not be applied to the text that was read. Name those that the runs gave."""
-        for key, flag in FASTA.items():
-            if self.given.get(key) and not store.has_sequences:
-                raise HchunkError(
-                    f"{flag.split()[0]}: no file was read as FASTA or FASTQ. If one is, set --data-format to that."
-                )
-            if store.has_sequences and len(self.of_runs.get(key, ())) > 1:
-                raise HchunkError(f"These models differ in data.fasta.{key}. Choose with {flag}.")
+        defaults = _flat(Reading()) | {"upper": None}
+        applying = {key for key in INHERITED if key not in APPLIES_TO or not store.formats.isdisjoint(APPLIES_TO[key])}
+        for key, formats in APPLIES_TO.items():
+            if key not in applying and self.given.get(key) and self.given[key] != defaults[key]:
+                flag, kinds = FLAGS[key].split()[0], " or ".join(formats)
+                raise HchunkError(f"{flag}: no file was read as {kinds}. If one is such a file, set --data-format.")
+            if key in applying and key in FASTA and len(self.of_runs.get(key, ())) > 1:
+                raise HchunkError(f"These models differ in data.fasta.{key}. Choose with {FLAGS[key]}.")
         if (encoding := self.inherited.get("encoding")) and _was_utf8(windows.sample(SAMPLE_BYTES), encoding):
             raise HchunkError(f"The run's data.encoding is {encoding}, but this text is UTF-8. Give --encoding utf-8.")
-        silent = {"group", *(() if store.has_sequences else FASTA)}
-        if taken := [_setting(key, value) for key, value in self.inherited.items() if key not in silent]:
+        if taken := [_setting(key, value) for key, value in self.inherited.items() if key in applying - {"group"}]:
             log.info("Reading the text as the run did, with %s.", ", ".join(taken))
 
 
@@ -95,7 +100,7 @@ def _was_utf8(sample: Iterable[bytes], encoding: str) -> bool:
         return False
     as_stored = b"".join(decoded(window).encode(encoding, "ignore") for window in sample)
     foreign = len(as_stored) - len(as_stored.decode("ascii", "ignore"))
-    return len(as_stored) - len(as_stored.decode(errors="ignore").encode()) < foreign / 10
+    return invalid_bytes(as_stored) < foreign / 10
 
 
 def _setting(key: str, value: Any) -> str:

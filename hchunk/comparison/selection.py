@@ -34,7 +34,7 @@ class Selection:
         if any(scored.hash.startswith(row.text) for row in self.ranking):
             yield (
                 "Settings were chosen on the text that is scored here, which flatters them. "
-                "Score data.test, with hchunk eval FOLDER --report DIR."
+                "Run hchunk eval FOLDER --report DIR, with --data TEXT if there is no data.test."
             )
 
     def warnings(self) -> Iterator[str]:

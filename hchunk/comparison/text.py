@@ -1,6 +1,6 @@
 """The text that `hchunk eval` scores, and what the models' training text tells about it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -72,24 +72,23 @@ def _less_training(
 ) -> tuple[Windows, dict[str, Overlap], Conditions]:
     """The `windows`, `overlaps` and `conditions` of a `ScoredText`."""
     found, training, overlaps, lost = search_training(models.local, windows, own_cache)
-    for name in models.local:
-        warnings += about_starts({name: models.configs[name].arm}, models.origins[name].train_hash)
-    warnings += found.warnings(split)
-    for reason in dict.fromkeys(lost.values()):
-        names = ", ".join(name for name in lost if lost[name] == reason)
-        warnings.append(f"The training text of {names} was not searched for the scored text. {reason}")
-    causes = [*found.causes(split), *_known_leak(map(models.local.__getitem__, lost), split)]
+    warnings += [*about_starts({name: models.configs[name].arm for name in models.local}), *found.warnings(split)]
+    causes = list(found.causes(split))
+    lost |= {name: "A model from the Hub comes without it." for name in models.hub if name in models.origins}
+    if unsure := [name for name in lost if split == SCORED or not _was_clean(models.folders[name], split)]:
+        causes.append(
+            f"{unsure[0]}'s data.train cannot be read again, so the {split} text may have been trained on. "
+            + lost[unsure[0]]
+        )
     causes += about_choosing(find_pools(models.folders)) if split == "test" else ()
     return found.windows, overlaps, Conditions(split, causes, training)
 
 
-def _known_leak(folders: Iterable[Path], split: str) -> Iterator[str]:
-    """With no training text, the shared passages cannot be found, but a run's results say whether there are any."""
-    for results in filter(None, (stored_results(folder.parent) for folder in folders)):
-        if (found := (results.overlap or {}).get(split)) and found.bytes >= TELLING_SHARE * found.bytes_checked:
-            share = found.bytes / found.bytes_checked
-            yield f"{share:.1%} of the {split} text was trained on. To leave that out, restore the text of data.train."
-            return
+def _was_clean(model: Path, split: str) -> bool:
+    """Whether the results of the model's run show that next to none of a held-out split was trained on."""
+    results = stored_results(model.parent)
+    found = results and (results.overlap or {}).get(split)
+    return bool(found and found.bytes < TELLING_SHARE * found.bytes_checked)
 
 
 def count_frequent_words(

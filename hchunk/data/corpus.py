@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ from hchunk.data.holdout import hold_out
 from hchunk.data.listing import Listing
 from hchunk.data.migrations import RULES
 from hchunk.data.overlap import Overlap, Unseen, unseen
-from hchunk.data.sources import absolute, identity_of, list_sources
+from hchunk.data.sources import AllExcluded, absolute, identity_of, list_sources
 from hchunk.data.store import read_store
 from hchunk.data.table import Documents
 from hchunk.data.windows import SAMPLE_BYTES, Windows, stored_windows
@@ -135,7 +135,7 @@ def with_own_splits(data: DataConfig, leave_out: Path | None = None) -> DataConf
     listings = listed(data, "train")
     for split in (split for split in wanted if all(split in listing.splits for listing in listings)):
         filled = data.model_copy(update={split: entries})
-        with suppress(HchunkError):  # `exclude` may leave none of its files.
+        with suppress(AllExcluded):
             # A config may validate on the test files. Then they cannot be its test split as well.
             if not files(filled, "validation") & files(filled, "test"):
                 log.info("data.%s is the %s split of %s", split, split, ", ".join(source.path for source in sources))
@@ -143,8 +143,10 @@ def with_own_splits(data: DataConfig, leave_out: Path | None = None) -> DataConf
     return data
 
 
-def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -> Corpus:
-    """Read and split a run's text, less the folder `leave_out`."""
+def read_corpus(
+    data: DataConfig, context: int, leave_out: Path | None = None, earlier: Sequence[Windows] = ()
+) -> Corpus:
+    """Read and split a run's text, less the folder `leave_out`. `earlier` has what its starting models trained on."""
     cache, warnings = Cache.shared(), list[str]()
     # The small splits first, so that a mistake in one of them shows at once.
     stores = {}
@@ -159,7 +161,7 @@ def read_corpus(data: DataConfig, context: int, leave_out: Path | None = None) -
     _check_mixture(data, documents["train"])
     train = stored_windows(documents["train"], context, cache, data.shares)
     held = {split: stored_windows(documents[split], context, cache) for split in HELD_OUT if split in documents}
-    found = {split: unseen(windows, [train], cache) for split, windows in held.items()}
+    found = {split: unseen(windows, [train, *earlier], cache) for split, windows in held.items()}
     warnings += found[data.verdict_split].warnings(data.verdict_split)
     return Corpus(train, held["validation"], held.get("test"), found, list(dict.fromkeys(warnings)), cache)
 

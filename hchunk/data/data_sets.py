@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from hchunk.config.data import SCORED, Source
@@ -10,8 +11,11 @@ from hchunk.data import folders, hub
 from hchunk.data.archives import member_sizes
 from hchunk.data.card import Card
 from hchunk.data.file import File
+from hchunk.data.formats import suffix_format
 from hchunk.data.listing import Listing
-from hchunk.data.splits import are_titles, check_one_split, choose_split, split_of
+from hchunk.data.reading import Span, read_span
+from hchunk.data.splits import are_titles, check_one_split, choose_split, split_of, variant_of
+from hchunk.data.stats import ReadStats
 from hchunk.data.streams import suffixes
 from hchunk.errors import HchunkError, naming
 
@@ -34,12 +38,22 @@ def without_metadata(files: list[File], listing: Listing, *, has_card: bool) -> 
 def files_by_name(files: list[File], listing: Listing, is_folder: bool) -> list[File]:
     """The files of one split of a folder, or the members of one split of archives. A glob's files are all wanted."""
     source = listing.source
-    splits = _by_name(files, source) if is_folder else {}
-    if splits := splits or _by_member(files, source):
-        files = of_one_split(splits, listing)
-    if splits or (is_folder and all(split_of(file.relative) or folders.is_about_data(file) for file in files)):
-        check_one_split((name for file in files for name in file.members or [file.relative] * is_folder), source)
-    return files
+    splits = _by_name(files, listing, _has_text) if is_folder else {}
+    if not (splits := splits or _by_member(files, listing)):
+        if is_folder and all(split_of(file.relative) or folders.is_about_data(file) for file in files):
+            check_one_split([file.relative for file in files], source)
+        return files
+    chosen = of_one_split(splits, listing)
+    names, training = (
+        [name for file in own for name in file.members or [file.relative] * is_folder]
+        for own in (chosen, splits.get("train", []))
+    )
+    # Beside one plain training split, held-out splits such as test_easy and test_hard are all its own.
+    if chosen is splits.get("train") or any(map(variant_of, training)):
+        check_one_split(names, source)
+    if chosen is splits.get("train") and (unnamed := [name for name in names if not split_of(name)]):
+        listing.stats.add_each("unnamed", unnamed)
+    return chosen
 
 
 def of_one_split(splits: Splits, listing: Listing) -> list[File]:
@@ -47,20 +61,33 @@ def of_one_split(splits: Splits, listing: Listing) -> list[File]:
     return splits[choose_split(listing.source, splits, listing.stats, "name them")]
 
 
-def _by_name(files: list[File], source: Source) -> Splits:
-    """Text that is named for no split is training text."""
-    splits = folders.by_split(files, may_be_code=source.format == "text")
+def _by_name(files: list[File], listing: Listing, has_text: Callable[[File, Source], bool]) -> Splits:
+    """Text that is named for no split is training text. A table of labels or the like is left out."""
+    splits = folders.by_split(files, may_be_code=listing.source.format == "text")
     named = {file for own in splits.values() for file in own}
-    if not (splits and (others := {file for file in files if file not in named and folders.is_text(file)})):
+    if not (splits and (others := [file for file in files if file not in named and folders.is_text(file)])):
         return splits
     if are_titles(file.relative for file in named):
         return {}
-    training = others.union(splits["train"])
+    training = {file for file in others if has_text(file, listing.source)}.union(splits["train"])
+    listing.stats.add_each("no split", (file.path for file in others if file not in training))
     return splits | {"train": [file for file in files if file in training]}
 
 
-def _by_member(files: list[File], source: Source) -> Splits:
+def _has_text(file: File, source: Source) -> bool:
+    with suppress(HchunkError), closing(read_span(Span(file), source, ReadStats(), lambda count: None, False)) as parts:
+        return any(part.text for part in parts)
+    return False
+
+
+def _is_plain(member: File, source: Source) -> bool:
+    """An archive's member cannot be looked into without another pass, so it goes by its name."""
+    return suffix_format(member) in ("text", "fasta", "fastq")
+
+
+def _by_member(files: list[File], listing: Listing) -> Splits:
     """Listing an archive unpacks it, so where the first has no splits, the others are taken to have none."""
+    source = listing.source
     if not source.detect or source.format == "text":
         return {}
     archives = (file for file in files if len(files) == 1 or suffixes(file)[0] in folders.ARCHIVES)
@@ -69,7 +96,7 @@ def _by_member(files: list[File], source: Source) -> Splits:
         sizes = member_sizes(archive, source)
         top = posixpath.commonpath([posixpath.dirname(name) for name in sizes] or [""])
         members = [File(name, name[len(top) :].lstrip("/"), size=size) for name, size in sizes.items()]
-        if own := _by_name(members, source):
+        if own := _by_name(members, listing, _is_plain):
             divided[archive] = own
         elif not divided:
             check_one_split(sizes if all(map(split_of, sizes)) else (), source)

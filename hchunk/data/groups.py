@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from hchunk.data.arrays import Ints, Keys, slabs
-from hchunk.data.languages import language_names
+from hchunk.data.languages import count_languages
 from hchunk.data.table import Documents
 from hchunk.errors import HchunkError
 
@@ -61,7 +61,7 @@ class Groups:
         if len(self.keys) < 2 or "lang" in field.lower() or any(self.warnings(self.draw(self.keys[:0]))):
             return False
         names = self.documents.group_names(self.keys.tolist()).values() if len(self.keys) <= MAX_LANGUAGES else ()
-        return len(language_names(names)) <= MOSTLY_LANGUAGES * len(self.keys)
+        return count_languages(names) <= MOSTLY_LANGUAGES * len(self.keys)
 
     def warnings(self, held: Keys, split: str = "validation") -> Iterator[str]:
         taken, total, most = np.isin(self.keys, held), self.sizes.sum(), SLACK * self.target

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from pathlib import PurePath
 
 # An ISO 639 code, with any script or region behind it: zho_Hans, pt-BR, zh-cn.
 _TAG = re.compile(
@@ -40,3 +41,12 @@ def language_labels(groups: Collection[str]) -> dict[str, str]:
 def english(groups: Collection[str]) -> str | None:
     names = language_names(groups)
     return next((group for group in groups if names.get(group, group).lower() == "english"), None)
+
+
+def count_languages(groups: Collection[str]) -> int:
+    """How many of the groups have a language's code in their name, or are named for one, as bengali.txt is."""
+    import iso639
+
+    known = {language.name.partition(" (")[0].lower() for language in iso639.ALL_LANGUAGES}
+    coded = language_names(groups)
+    return sum(group in coded or PurePath(group).stem.replace("_", " ").lower() in known for group in groups)

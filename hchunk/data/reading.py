@@ -4,7 +4,7 @@ import codecs
 import csv
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -33,7 +33,9 @@ class Span:
     size: int = sys.maxsize
 
 
-def read_span(span: Span, source: Source, stats: ReadStats, advance: Advance, wants_ids: bool) -> Iterator[Part]:
+def read_span(
+    span: Span, source: Source, stats: ReadStats, advance: Advance, wants_ids: bool
+) -> Generator[Part, None, None]:
     file = span.file
     try:
         if holds_texts(file.path):
@@ -90,6 +92,7 @@ def _parts(given: Input, depth: int, stack: ExitStack) -> Iterator[Part]:
     if not (FORMATS[kind].binary or (source.detect and detection.is_columnar(head))):
         given = _in_utf8(given, kind)
     found = _by_content(given) if kind == "text" else kind
+    given.stats.add(f"read as {found}")
     if source.format == "auto" and not (found == "text" and given.file.card.sample_by != "document"):
         given.stats.add_each("plain" if found == "text" else "of records", [given.name])
     return FORMATS[kind].read(given) if found == kind else _guessed(given, found)

@@ -27,6 +27,10 @@ _NOT_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idle_test", "
 _ESCAPED = re.compile(r"\[([*?[])\]")
 
 
+class AllExcluded(HchunkError):
+    """`data.exclude` leaves none of a source's files."""
+
+
 def absolute(source: str) -> str:
     """The same source, from any working directory."""
     if source in BUILT_IN or is_stdin(source):
@@ -174,7 +178,7 @@ def _not_excluded(files: list[File], root: Path, listing: Listing) -> list[File]
     listing.stats.add("excluded", next((file.path for file in files if file in excluded), ""), len(excluded))
     remaining = [file for file in files if file not in excluded]
     if files and not remaining:
-        raise HchunkError(
+        raise AllExcluded(
             f"{listing.source.path}: data.exclude leaves none of its {len(files):,} files. "
             "To exempt one source, write it as {path: ..., exclude: null}."
         )

@@ -18,7 +18,7 @@ _NAMED = re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:(?:{_ANY})(?:set
 _PROGRAM = re.compile(r"\.(pyc?|ipynb|sh|[jt]sx?|cc?|cpp|cs|h|go|rs|java|kt|rb|php|pl|lua|swift|ya?ml|toml)$")
 MAX_WORDS = 2  # between spaces. "The Great Train Robbery" is a title.
 # A word behind a split's name, as in train_sft, names a split of its own, unless it only numbers the files.
-_VARIANT = re.compile(r"_(?!(?:parts?|shards?|chunks?|batch|split|set|data)(?![a-z]))[a-z]{3,}", re.IGNORECASE)
+_VARIANT = re.compile(r"[_-](?!(?:parts?|shards?|chunks?|batch|split|set|data)(?![a-z]))[a-z]{3,}", re.IGNORECASE)
 
 
 def split_of(path: str) -> str | None:
@@ -50,18 +50,25 @@ def are_titles(paths: Iterable[str]) -> bool:
     return all(together) and len(set(together)) == len(together)
 
 
+def variant_of(path: str) -> str:
+    """The word behind a split's name, with its joint: "_sft" for train_sft. It is empty for a plain split."""
+    found = _naming(path)
+    variant = found and _VARIANT.match(found.string, found.end())
+    return variant[0] if variant else ""
+
+
 def check_one_split(paths: Iterable[str], source: Source) -> None:
     """Refuse files of splits such as train_sft and train_gen, unless each is to get a verdict of its own."""
-    names: dict[str | None, dict[str, str]] = {}
-    for found in filter(None, map(_naming, paths)):
-        variant = own[0] if (own := _VARIANT.match(found.string, found.end())) else ""
-        names.setdefault(found.lastgroup, {}).setdefault(variant.lower(), found[0] + variant)
-    several = next((sorted(variants.values()) for variants in names.values() if len(variants) > 1), None)
-    if several and source.group not in ("file", "folder"):
-        raise HchunkError(
-            f"{source.path}: holds the splits {', '.join(several)}, which are not merged unasked. Leave out those that "
-            f"you do not mean, as with data.exclude='*{several[-1]}*', or name the files with a glob."
-        )
+    variants: dict[str, set[str]] = {}
+    for path in paths:
+        if split := split_of(path):
+            variants.setdefault(split, set()).add(variant_of(path))
+    for split, own in variants.items():
+        if len(own) > 1 and source.group not in ("file", "folder"):
+            raise HchunkError(
+                f"{source.path}: holds the splits {', '.join(split + variant for variant in sorted(own))}, which are "
+                f"not merged unasked. Leave some out, as with data.exclude='*{max(own)}*', or use a glob."
+            )
 
 
 def note_mixed(paths: Iterable[str], source: Source, stats: ReadStats) -> None:

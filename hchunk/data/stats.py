@@ -12,6 +12,7 @@ WORDING = {
     "text left for one, is over the rest. For one over all of it, score it by itself.",
     "split": "read its {example}.",
     "held out": "left out {count:,} files that data.validation or data.test names: {names}.",
+    "unnamed": "took {count:,} files that are named for none of its splits as training text: {names}.",
     "no split": "left out {count:,} files that are named for none of its splits: {names}.",
     "other splits": "left out these splits, which hub:NAME::SPLIT can name: {names}.",
     "mixed": "has files that are named for different splits, such as {example}, and they were read as one.",

@@ -24,7 +24,7 @@ from hchunk.data.cache import Cache, Facts
 from hchunk.data.documents import check, files_reached, read_parts, source_warnings
 from hchunk.data.exclusion import glob_warnings
 from hchunk.data.file import NO_CARD, File
-from hchunk.data.formats import format_of
+from hchunk.data.formats import FORMATS, format_of
 from hchunk.data.formats.records import NOT_LINES
 from hchunk.data.listing import Listing
 from hchunk.data.reading import Span
@@ -48,7 +48,7 @@ class Store:
     source_warnings: list[str]
     globs: list[tuple[str, bool]]  # see `Listing`
     names: list[str]  # of its sources, for their verdicts
-    has_sequences: bool  # whether any file was read as FASTA or FASTQ
+    formats: set[str]  # that its files were read as
 
     @property
     def warnings(self) -> list[str]:
@@ -91,8 +91,8 @@ def read_store(
         warnings += source_warnings(listing.source, listing.stats)
     globs = [tried for listing in listings for tried in listing.globs]
     names = [listing.source.path + " (less earlier sources)" * bool(listing.stats["taken"]) for listing in listings]
-    has_sequences = any(listing.stats["sequence files"] for listing in listings)
-    return Store(Documents.open(entry.folder, entry.folder), warnings, globs, names, has_sequences)
+    formats = {name for name in FORMATS for listing in listings if listing.stats[f"read as {name}"]}
+    return Store(Documents.open(entry.folder, entry.folder), warnings, globs, names, formats)
 
 
 def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:

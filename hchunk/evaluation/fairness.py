@@ -3,7 +3,7 @@
 Each function yields the causes for which there is no verdict. A cause is whole sentences, and names what mends it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.windows import Windows
 from hchunk.evaluation.copies import about_repeats
 from hchunk.evaluation.intervals import clusters
+from hchunk.text import invalid_bytes
 
 MANY_EPOCHS = 4
 FEW_STEPS = 50
@@ -51,15 +52,15 @@ def unfair(entrants: Mapping[str, Entrant]) -> Iterator[str]:
             yield from rule(entrants)
 
 
-def mixes_units(entrants: Mapping[str, Entrant]) -> bool:
+def mixes_units(arms: Iterable[ArmConfig]) -> bool:
     """Whether some arms read tokens and others bytes."""
-    return len({not entrant.arm.tokenizer for entrant in entrants.values()}) > 1
+    return len({not arm.tokenizer for arm in arms}) > 1
 
 
 def about_encoding(samples: Mapping[str, list[bytes]]) -> Iterator[str]:
     """`samples` are by split. A tokenizer cannot merge bytes that are not UTF-8, and a byte model loses nothing."""
     for split, sample in samples.items():
-        invalid = sum(len(window) - len(window.decode(errors="ignore").encode()) for window in sample)
+        invalid = sum(map(invalid_bytes, sample))
         if invalid > MOST_INVALID * (size := sum(map(len, sample))):
             key = "--encoding" if split == SCORED else "data.encoding"
             yield f"{invalid / size:.0%} of the {split} bytes are not UTF-8, which handicaps a tokenizer. Set {key}."
@@ -133,7 +134,7 @@ def _same_aids(entrants: Mapping[str, Entrant]) -> Iterator[str]:
         "copying": ("copy_orders", [name for name, entrant in entrants.items() if entrant.arm.copy_orders]),
         "selected n-grams": ("ngram_table", [name for name, entrant in entrants.items() if entrant.arm.selects_ngrams]),
     }
-    for aid, (key, having) in aids.items() if mixes_units(entrants) else ():
+    for aid, (key, having) in aids.items() if mixes_units(entrant.arm for entrant in entrants.values()) else ():
         # Beside arms of both kinds that have it, one that lacks it is a control.
-        if having and not mixes_units({name: entrants[name] for name in having}):
+        if having and not mixes_units(entrants[name].arm for name in having):
             yield f"Only {', '.join(having)} has {aid}, which helps any arm. Set {key} for all arms, or for none."

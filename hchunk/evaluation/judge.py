@@ -48,10 +48,10 @@ class Judge:
         self.caveats: list[str] = []
 
     def label(self, name: str) -> str:
-        """A pool's name lists its settings, which is too long for a sentence where its arm's name will do."""
+        """A name with settings in it is too long for a sentence, where its arm's name will do."""
         pools = self.scored.pools
         arms = [pools[other].arm for other in self.contenders if other in pools]
-        is_plain = name in pools and (self.trials or len(pools[name].models) > 1) and arms.count(pools[name].arm) == 1
+        is_plain = name in pools and (self.trials or "=" in name) and arms.count(pools[name].arm) == 1
         return pools[name].arm if is_plain else name
 
     def decide_whole(self, verdict: Verdict, parts: Mapping[str, Subsets]) -> None:
@@ -102,7 +102,8 @@ class Judge:
         samples = {
             split: [window for text in own for window in text.sample(SAMPLE_BYTES)] for split, own in texts.items()
         }
-        encoding = about_encoding(samples) if mixes_units(self._entrants(self.contenders)) else ()
+        arms = (entrant.arm for entrant in self._entrants(self.contenders).values())
+        encoding = about_encoding(samples) if mixes_units(arms) else ()
         return [*self.given, *encoding, *self._unfit(self.contenders)]
 
     @cached_property

@@ -60,6 +60,7 @@ class ArmScore(Result):
     bytes_scored: int
     bytes_per_unit: float
     units: str | None = None  # such as "BPE tokens", "learned chunks" or "bytes"; absent in earlier releases
+    label: str | None = None  # a shorter name, where the arm's own tells it from the others
     earlier_flops: int | None = None  # of the model that this one started from
     by: Breakdown | None = None
 

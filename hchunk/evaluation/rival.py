@@ -30,15 +30,16 @@ def has_rival(kinds: Iterable[str], letters: bytes | None) -> bool:
 
 
 def rival_of(arm: ArmConfig, vocab_size: int, letters: bytes | None) -> ArmConfig:
-    """A token arm whose tokenizer has `vocab_size` tokens, with the rival's tokenizer and as many parameters."""
+    """A token arm whose tokenizer has `vocab_size` tokens, with the rival's tokenizer and about as many parameters."""
     assert arm.tokenizer
     rival = rival_tokenizer(letters)
     own = {key: value for key, value in arm.tokenizer.model_dump().items() if key in KEYS[rival.kind]}
     if own.get("pretokenizer") == "none":
         del own["pretokenizer"]
-    tokenizer = TokenizerConfig.model_validate(own | {"vocab_size": vocab_size} | rival.model_dump(exclude_unset=True))
+    size = min(vocab_size, rival.vocab_size) if rival.kind == "kmer" else vocab_size
+    tokenizer = TokenizerConfig.model_validate(own | rival.model_dump(exclude_unset=True) | {"vocab_size": size})
     # A token has a row in the embedding and one in the head, which the table of n-grams takes over.
-    rows = max(1, arm.ngram_rows + 2 * (vocab_size - tokenizer.vocab_size))
+    rows = arm.ngram_rows + 2 * (vocab_size - size)
     return arm.model_copy(update={"tokenizer": tokenizer, "ngram_rows": rows})
 
 

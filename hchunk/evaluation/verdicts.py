@@ -39,6 +39,8 @@ def compare(scored: ScoredModels, source_names: Sequence[str], conditions: Condi
     for name, arm in whole.arms.items():
         if sizes := scored.sizes.get(scored.models_of(name)[0]):
             arm.earlier_flops = sizes.earlier_flops
+        if name in judge.contenders and judge.label(name) != name:
+            arm.label = judge.label(name)
     if scored.attributions:
         _add_breakdowns(whole, scored)
     _mark_pairs_within_runs(whole, scored)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from hchunk.evaluation.results import CatchUp, CurvePair, Scaling, Trend, Verdict
 from hchunk.report.scaling_tables import UNITS, fair_pairs
 from hchunk.report.standings import no_verdict, opening, order
-from hchunk.report.tables import AnyVerdict, amount, coverage, verdict
+from hchunk.report.tables import AnyVerdict, amount, coverage, renamed, verdict
 
 if TYPE_CHECKING:
     from hchunk.evaluation.result_files import Evaluation
@@ -22,17 +22,8 @@ def at_top_budget(results: AnyVerdict, scaling: Scaling) -> AnyVerdict:
     """The results for just that budget, by source and by group too, under the arms' own names."""
     if (budget := top_budget(scaling)) is None:
         return results
-    arms = {point.name: arm for arm, own in scaling.points.items() for point in own if point.budget == budget}
-    pairs = [pair for pair in results.comparisons if {pair.a, pair.b} <= arms.keys()]
-    parts = {
-        kind: {name: at_top_budget(part, scaling) for name, part in results[kind].items()}
-        for kind in ("sources", "groups")
-        if kind in results
-    }
-    return results.replace(
-        arms={arm: results.arms[name] for name, arm in arms.items()},
-        comparisons=[pair.replace(a=arms[pair.a], b=arms[pair.b]) for pair in pairs],
-        **parts,
+    return renamed(
+        results, {point.name: arm for arm, own in scaling.points.items() for point in own if point.budget == budget}
     )
 
 

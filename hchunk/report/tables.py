@@ -118,6 +118,20 @@ def by_pool(results: Verdicts) -> Verdicts:
     )
 
 
+def renamed(results: AnyVerdict, names: Mapping[str, str]) -> AnyVerdict:
+    """The results for just the arms in `names`, by source and by group too, under their new names."""
+    pairs = [pair for pair in results.comparisons if {pair.a, pair.b} <= names.keys()]
+    kinds = [kind for kind in ("sources", "groups") if kind in results]
+    more = {kind: {name: renamed(part, names) for name, part in results[kind].items()} for kind in kinds}
+    if "scale" in results:
+        more["scale"] = {names[name]: scale for name, scale in results["scale"].items() if name in names}
+    return results.replace(
+        arms={new: results.arms[name] for name, new in names.items()},
+        comparisons=[pair.replace(a=names[pair.a], b=names[pair.b]) for pair in pairs],
+        **more,
+    )
+
+
 def verdicts(results: Verdict) -> list[str]:
     """A sentence for each comparison."""
     return [verdict(comparison, results.arms) for comparison in results.comparisons]

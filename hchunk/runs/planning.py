@@ -23,6 +23,7 @@ from hchunk.model.parts import plugins_of, with_options
 from hchunk.model.plugin_checks import check_plugins
 from hchunk.model.sequences import pack
 from hchunk.model.transfer import resolve_start
+from hchunk.runs.stored_text import earlier_texts
 from hchunk.runs.warnings import about_arms, about_unused_keys, foreseen
 from hchunk.tokenizers import Ids, Subwords, Tokenizer
 from hchunk.tokenizers.dropout import Dropout
@@ -59,7 +60,8 @@ class Plan:
         # An arm that started from a trained model would have a head start over it.
         if first.arm.start_from:
             return {}
-        return {next(name for name in names if name not in taken): rival_of(first.arm, first.bpe.vocab_size, letters)}
+        rival = _with_rows(rival_of(first.arm, first.bpe.vocab_size, letters), MATCH)
+        return {next(name for name in names if name not in taken): rival}
 
     def with_rival(self, leave_out: Path) -> "Plan":
         plan = make_plan(self.config.model_copy(update={"arms": self.config.arms | self.rival}), leave_out)
@@ -72,7 +74,8 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     given = {name: with_options(arm, f"arms.{name}.") for name, arm in config.arms.items()}
     log.info("Reading the corpus")
     data = with_own_splits(config.data, leave_out)
-    corpus = read_corpus(data, config.context, leave_out)
+    earlier = [text for arm in given.values() for text in earlier_texts(arm) or ()]
+    corpus = read_corpus(data, config.context, leave_out, earlier)
     run = config.model_copy(update={"data": anchored(data)})
     sizer = _Sizer(run, corpus)
     tokenizers, baseline = _tokenizers(given, corpus)

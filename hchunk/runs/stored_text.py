@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hchunk.arguments import one_of
+from hchunk.config import ArmConfig
 from hchunk.config.data import HELD_OUT
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import read_split
@@ -21,8 +22,21 @@ def training_text(folder: Path) -> Windows:
     origin = read_origin(folder)
     train = read_split(origin.data, "train", read_model_config(folder).context, [], run_of(folder))
     if train.hash != origin.train_hash:
-        raise HchunkError("It has changed.")
+        raise HchunkError("It has changed. Restore it.")
     return train
+
+
+def earlier_texts(arm: ArmConfig) -> list[Windows] | None:
+    """The training texts of the model that an arm starts from, and of those before it. None if one cannot be read."""
+    texts, seen = [], set[str]()
+    try:
+        while (start := arm.start_from) and start.model not in seen:
+            seen.add(start.model)
+            texts.append(training_text(folder := Path(start.model).expanduser()))
+            arm = read_model_config(folder).arm
+    except (HchunkError, OSError):  # It was converted, or it or its text is gone.
+        return None
+    return texts
 
 
 def own_text(source: str) -> Windows:
@@ -90,7 +104,7 @@ class Searched(NamedTuple):
 
 
 def search_training(folders: dict[str, Path], windows: Windows, own_cache: Cache | None = None) -> Searched:
-    """Leave out of `windows` what any of the named models trained on. `own_cache` is as for `unseen`."""
+    """Leave out of `windows` what the models, or those that they started from, trained on. See `unseen`."""
     by_text: dict[str, list[str]] = {}
     for name, folder in folders.items():
         by_text.setdefault(read_origin(folder).train_hash, []).append(name)
@@ -100,6 +114,8 @@ def search_training(folders: dict[str, Path], windows: Windows, own_cache: Cache
             texts[tuple(names)] = training_text(folders[names[0]])
         except (HchunkError, OSError) as error:
             lost |= dict.fromkeys(names, str(error))
-    found = unseen(windows, list(texts.values()), Cache.shared(), own_cache)
-    overlaps = {name: overlap for names, overlap in zip(texts, found.overlaps, strict=True) for name in names}
+    starts = {arm.start_from: arm for arm in (read_model_config(folder).arm for folder in folders.values())}
+    earlier = [text for arm in starts.values() for text in earlier_texts(arm) or ()]
+    found = unseen(windows, [*texts.values(), *earlier], Cache.shared(), own_cache)
+    overlaps = {name: overlap for names, overlap in zip(texts, found.overlaps, strict=False) for name in names}
     return Searched(found, list(texts.values()), overlaps, lost)

@@ -1,18 +1,15 @@
 """What a plan must warn of, and what it knows will withhold the verdict."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.config.recipes import RECIPES
 from hchunk.data.corpus import Corpus
 from hchunk.data.windows import SAMPLE_BYTES
-from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import Entrant, about_encoding, about_interval, mixes_units, unfair
 from hchunk.model.chunkers import config_keys
 from hchunk.model.chunkers.router import Router
-from hchunk.model.folder import read_origin
+from hchunk.runs.stored_text import earlier_texts
 from hchunk.training.arm import ArmPlan
 
 
@@ -37,7 +34,7 @@ def foreseen(arms: list[ArmPlan]) -> list[str]:
         size, (steps, epochs) = arm.model.sizes().parameters, arm.length
         spent, text = (run.flops, run.flops, steps, epochs), (run.context, corpus.train.hash, run.data)
         entrants[arm.name] = Entrant(arm.model.arm, size, *spent, *text)
-    return [*about_corpus(corpus, has_both=mixes_units(entrants)), *unfair(entrants)]
+    return [*about_corpus(corpus, has_both=mixes_units(arm.model.arm for arm in arms)), *unfair(entrants)]
 
 
 def about_corpus(corpus: Corpus, *, has_both: bool) -> list[str]:
@@ -50,23 +47,16 @@ def about_corpus(corpus: Corpus, *, has_both: bool) -> list[str]:
 def about_arms(arms: list[ArmPlan]) -> list[str]:
     """The text that the arms have met besides their training text."""
     configs = {arm.name: arm.model.arm for arm in arms}
-    return about_starts(configs, arms[0].corpus.train.hash) + [
+    return about_starts(configs) + [
         f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
         for name, arm in configs.items()
         if (source := arm.tokenizer and arm.tokenizer.source)
     ]
 
 
-def about_starts(arms: dict[str, ArmConfig], train_hash: str) -> list[str]:
-    """Only an arm's own training text, whose hash is given, is searched for the scored text."""
+def about_starts(arms: dict[str, ArmConfig]) -> list[str]:
     return [
-        f"{name}: the model that it starts from had another training text, which was not searched for held-out text."
+        f"{name}: the model that it starts from had a training text that was not searched for held-out text."
         for name, arm in arms.items()
-        if arm.start_from and _training_hash(Path(arm.start_from.model)) != train_hash
+        if earlier_texts(arm) is None
     ]
-
-
-def _training_hash(model: Path) -> str | None:
-    with suppress(HchunkError):  # It was converted, or it is gone.
-        return read_origin(model).train_hash
-    return None

@@ -20,6 +20,7 @@ from hchunk.data.alphabet import alphabet
 from hchunk.data.in_memory import Data
 from hchunk.display import View, view, warned
 from hchunk.errors import HchunkError
+from hchunk.evaluation.fairness import mixes_units
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
 from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours, read_json, write_json
@@ -193,9 +194,9 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
     ]
     planned = Counter(run.budget for run in runs)
     trained = Counter(read_origin(model).budget for run in runs_in(out) for model in arms_in(run))
-    withheld = about_corpus(corpus, has_both=len({not arm.tokenizer for arm in small.arms.values()}) > 1)
+    withheld = about_corpus(corpus, has_both=mixes_units(small.arms.values()))
     withheld += (
-        [] if corpus.test else ["The study has no test split. Start one with data.test, or data.holdout_test=true."]
+        [] if corpus.test else ["The study has no test split. Score other text: hchunk eval FOLDER --data TEXT."]
     )
     result = StudyResult(
         winner=None,
@@ -212,7 +213,8 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         notes=ladder.notes,
         warnings=list(dict.fromkeys([*withheld, *(ladder.warnings or corpus.warnings)])),
     )
-    return result, alphabet(corpus.sample)
+    # A study from before format 8 goes on with the trials that it began with, which never had k-mers.
+    return result, None if is_earlier(tree["data"]) else alphabet(corpus.sample)
 
 
 def _relay_progress(record: logging.LogRecord) -> None:

@@ -39,12 +39,11 @@ def figures(verdict):
     (comparison,) = verdict["comparisons"]
     return [
         *(value for arm in verdict["arms"].values() for key, value in arm.items() if key != "units"),
-        comparison["low"],
-        comparison["high"],
+        comparison["difference"],
     ]
 
 
-def test_a_group_or_a_source_gets_the_verdict_that_it_would_get_alone(run, tmp_path):
+def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_path):
     names = ["<b>\x1b", "en"]
     files = [write_records(tmp_path / f"{n}.jsonl", [r for r in RECORDS if r["lang"] == names[n]]) for n in range(2)]
     groups = hchunk.evaluate(run, write_records(tmp_path / "all.jsonl", RECORDS), group="lang")["groups"]
@@ -54,6 +53,8 @@ def test_a_group_or_a_source_gets_the_verdict_that_it_would_get_alone(run, tmp_p
         alone = hchunk.evaluate(run, file)
         assert (alone["groups"], alone["sources"]) == ({}, {})
         assert figures(groups[name]) == pytest.approx(figures(alone), rel=1e-3, abs=1e-4)
+        # A part had only its share of the steps, so seeds differ more on it.
+        assert groups[name].comparisons[0].high > alone.comparisons[0].high
         assert figures(sources[str(file)]) == pytest.approx(figures(alone), rel=1e-3, abs=1e-4)
 
     shown = cli("eval", run, "--data", files[0], "--data", files[1], "--group", "lang").stdout

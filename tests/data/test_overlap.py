@@ -105,4 +105,14 @@ def test_train_and_eval_leave_out_the_same_and_eval_withholds_where_it_cannot(co
     assert results.arms["hnet"].bytes_scored == len("".join(fresh))
     assert hchunk.evaluate(tmp_path / "run").comparisons == results.comparisons
     shutil.move(tmp_path / "corpus.jsonl", tmp_path / "gone.jsonl")
-    assert "of the test text was trained on" in hchunk.evaluate(tmp_path / "run").withheld[0]
+    for given in (), [prose(2, 120)]:
+        assert "text may have been trained on" in hchunk.evaluate(tmp_path / "run", given).withheld[0]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_what_a_starting_model_trained_on_is_left_out_too(run, tmp_path):
+    fresh = [prose(seed, 60) for seed in range(900, 912)]
+    data = {"train": [prose(seed, 60) for seed in range(800, 840)], "test": [*fresh, prose(1, 120)]}
+    results = hchunk.train("finetune", [f"start_from={run / 'bpe'}", "flops=2e8"], data=data, out=tmp_path)
+    assert results.arms["tuned"].bytes_scored == len("".join(fresh))
+    assert hchunk.evaluate(tmp_path).arms["tuned"].bytes_scored == len("".join(fresh))

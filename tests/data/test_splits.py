@@ -69,6 +69,20 @@ def test_two_training_splits_are_not_merged_unasked(tmp_path, names):
     assert read(tmp_path / "set/train_*") == read(tmp_path / "set", group="file") == [gen, sft]
 
 
+def test_a_table_with_no_text_beside_the_splits_is_left_out_and_named(tmp_path):
+    for name, content in {"train.csv": b"text\na", "test.csv": b"text\nb", "labels.csv": b"id,label\n1,0"}.items():
+        write(tmp_path / name, content)
+    assert (read(tmp_path, warnings=(warnings := [])), "labels.csv" in warnings[1]) == ([b"a"], True)
+
+
+def test_held_out_splits_of_one_kind_are_merged_only_beside_a_plain_training_split(tmp_path):
+    train, easy, hard = texts_in(tmp_path, ["train.txt", "test-easy.txt", "test-hard.txt"]).values()
+    assert splits_of(tmp_path) == (len(train), easy + hard)
+    (tmp_path / "train.txt").rename(tmp_path / "train-easy.txt")
+    with pytest.raises(HchunkError, match="holds the splits test-easy, test-hard"):
+        splits_of(tmp_path)
+
+
 def test_numbered_parts_of_one_split_are_merged(tmp_path):
     first, second, _ = texts_in(tmp_path, ["train_part1.txt", "train_part2.txt", "test.txt"]).values()
     assert read(tmp_path) == [first, second]
@@ -108,10 +122,16 @@ def test_many_groups_are_held_out_whole_unless_they_are_languages(tmp_path):
     import iso639
 
     codes = sorted(language.part3 for language in iso639.ALL_LANGUAGES if language.part1)[:120]
+    words = [f"{iso639.Language.from_part3(code).name}.txt".lower() for code in codes]
     numbers = [str(number) for number in range(120)]
     books = grouped(tmp_path, "book", numbers, 1)
     assert groups_of(books.train).isdisjoint(groups_of(books.validation))
-    for field, names, keys in ("language", numbers, {}), ("kind", codes, {}), ("a", numbers, {"holdout_groups": False}):
+    for field, names, keys in [
+        ("language", numbers, {}),
+        ("kind", codes, {}),
+        ("kind", words, {}),
+        ("a", numbers, {"holdout_groups": False}),
+    ]:
         assert groups_of(grouped(tmp_path, field, names, 1, **keys).validation) == set(names)
 
 

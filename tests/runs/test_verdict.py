@@ -126,8 +126,10 @@ def test_eval_reads_fasta_as_its_run_did_and_refuses_what_it_cannot_apply(dna_ru
     )
     assert hchunk.evaluate(model, masked).arms == hchunk.evaluate(model, upper).arms
     assert hchunk.evaluate(model, masked, fasta_upper=False).arms != hchunk.evaluate(model, upper).arms
-    with pytest.raises(hchunk.HchunkError, match="--fasta-upper: no file was read as FASTA"):
+    with pytest.raises(hchunk.HchunkError, match="--fasta-upper: no file was read as fasta"):
         hchunk.evaluate(model, write(tmp_path / "a.txt", letters.lower().encode()), fasta_upper=True)
+    with pytest.raises(hchunk.HchunkError, match="--separator: no file was read as text"):
+        hchunk.evaluate(model, upper, separator="x")
     with pytest.raises(hchunk.HchunkError, match="--field needs --data"):
         hchunk.evaluate(model, field="body")
 
@@ -216,3 +218,6 @@ def test_a_sweep_compares_methods_as_arms_tunes_rates_away_and_trains_the_rival(
     trials = {arm: point.trials for arm, (point,) in result.report.scaling.points.items()}
     assert trials == {"bpe": 2, "unigram": 2, "hnet chunker.kind=stride": 1, "hnet chunker.kind=space": 1}
     assert all(arm in repr(result) for arm in trials)
+    models = [tmp_path / row.models[0] for row in result.ranking if row.rank == 1]
+    first, *rest = repr(hchunk.evaluate(models)).splitlines()
+    assert ("seed=0" in first, max(map(len, rest)) <= 100) == (False, True)

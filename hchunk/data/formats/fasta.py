@@ -33,7 +33,6 @@ def _sequences(given: Input, records: Iterator[Block]) -> Iterator[Part]:
         return block
 
     options = given.source.fasta
-    given.stats.add("sequence files")
     for (_, name), run in groupby(map(checked, records), key=lambda block: block[:2]):
         blocks = (letters.upper() if options.upper else letters for _, _, letters in run)
         group = given.group(MISSING if given.source.group in ("file", "folder") else name)
