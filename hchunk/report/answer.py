@@ -55,8 +55,8 @@ def _matching(found: CatchUp | None, ahead: str) -> Iterator[str]:
     if found and found.factor and found.low and found.high:
         guess = "would need" if found.extrapolated else "needs"
         yield (
-            f"To match {ahead}, {found.behind} {guess} about {found.factor:,.1f} times the FLOPs "
-            f"({found.low:,.1f} to {found.high:,.1f}){', by extrapolation' if found.extrapolated else ''}."
+            f"To match {ahead}, {found.behind} {guess} about {amount(found.factor)} times the FLOPs "
+            f"({amount(found.low)} to {amount(found.high)}){', by extrapolation' if found.extrapolated else ''}."
         )
 
 
@@ -85,7 +85,9 @@ def findings(results: "Evaluation") -> list[str]:
     for budget, found, arms in largest.values():
         lines.append(f"At {amount(budget)} FLOPs: {verdict(found if found.difference >= 0 else found.swapped(), arms)}")
     for curves in results.scaling.pairs:
-        lines.append(" ".join([*(_catching_up(curves, last) for last in curves.catch_up[-1:]), _crossing(curves)]))
+        is_fair = not any(pair.comparison.withheld for arms, pair in largest.items() if {*arms} == {curves.a, curves.b})
+        catching_up = [_catching_up(curves, last) for last in curves.catch_up[-1:] if is_fair]
+        lines.append(" ".join([*catching_up, _crossing(curves)]))
     return lines
 
 

@@ -11,8 +11,6 @@ from hchunk.report.plots import LABELS, colour, new_plot, plain_label
 from hchunk.report.scaling_tables import UNITS, fair_pairs
 from hchunk.report.tables import amount
 
-# The curves are drawn up to this many times the last point. Bands end at the points.
-AHEAD = 2
 GREY = "#555e68"
 
 
@@ -44,7 +42,7 @@ def _scores(results: Verdict, scaling: Scaling, measure: str, curves: list[Serie
 
 def _gaps(results: Verdict, scaling: Scaling, measure: str, curves: list[Series]) -> Figure:
     first, *others = curves
-    plot = _Plot(scaling, measure, curves, f"bits per byte above {plain_label(first.arm)}'s, %")
+    plot = _Plot(scaling, measure, curves, f"gap to {plain_label(first.arm)}, % of its bits per byte")
     axes, x, visible = plot.axes, plot.grid(), [0.0]
     axes.axhline(0, color=plot.colours[first.arm], linewidth=1, label=plain_label(first.arm))
     for series in others:
@@ -83,9 +81,9 @@ class _Plot:
         ]
 
     def grid(self) -> Floats:
-        """The amounts of compute at which the curves are drawn."""
+        """The amounts of compute at which the curves are drawn. Past the points, they would suggest a crossing."""
         measured = np.concatenate([series.x for series in self.curves])
-        return np.unique(np.concatenate([np.geomspace(measured.min(), AHEAD * measured.max(), 60), measured]))
+        return np.unique(np.concatenate([np.geomspace(measured.min(), measured.max(), 60), measured]))
 
     def draw(self, x: Floats, y: Floats, arm: str, fitted_to: list[Series], label: str | None = None) -> None:
         """Draw a curve: solid among the points that it was `fitted_to`, and dashed where it is extrapolated."""

@@ -53,7 +53,7 @@ def test_it_gives_the_lead_the_compute_to_match_it_and_the_tables_own_gaps():
     found = answered([1e12, 3e12, 1e13], 0.06)
     gaps = [f"{1.05 * (budget / 1e12) ** -0.01 - 1:+.1%}" for budget in (1e12, 1e13)]
     assert found.text.startswith(f"Winner at 1e13 FLOPs: tokens, with {2 * 10**-0.05:.4f} bits per byte.")
-    assert f"hnet would need about {(1.05 * 10**-0.01) ** (1 / 0.06):.1f} times the FLOPs" in found.text
+    assert f"hnet would need about {(1.05 * 10**-0.01) ** (1 / 0.06):.3g} times the FLOPs" in found.text
     assert found.text.endswith(f"hnet's gap went from {gaps[0]} to {gaps[1]} since 1e12 FLOPs. The trend favours hnet.")
     assert [found.table[row][found.table[0].index("gap")] for row in (2, 6)] == gaps
 
