@@ -243,6 +243,6 @@ def test_fine_tuning_takes_all_from_the_model_and_improves_on_new_text(run, arm,
     before = json.loads((run / "results.json").read_text())["arms"][arm]
     assert (tuned.parameters, tuned.earlier_flops) == (before["parameters"], before["flops"])
     arms = (results := hchunk.evaluate([tmp_path, run / arm], [TEXTS[-1].upper()])).arms
-    assert any(text.startswith("tuned: the model that it starts from had another") for text in results.warnings)
+    assert any(cause.startswith("tuned has a head start") for cause in results.withheld)
     assert arms["tuned"].bits_per_byte < arms[arm].bits_per_byte - 1
     assert read_config(tmp_path / "config.yaml").context == 64

@@ -6,7 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hchunk.evaluation.scoring import score_text
+from hchunk.data.windows import pieces
+from hchunk.evaluation.scoring import score_text, tally
 from hchunk.generation.likelihood import likelihoods, totals
 from hchunk.model.folder import load_model
 from hchunk.model.sequences import START
@@ -122,6 +123,8 @@ def test_a_long_continuation_is_scored_whole():
 
 
 @pytest.mark.parametrize("model", [BYTES, TOKENS, SUPERBPE])
-def test_a_whole_text_costs_what_it_scores(model):
+def test_a_whole_text_costs_what_eval_charges_for_its_windows(model):
     texts = [TEXT, b"", *AWKWARD.values()]
-    assert list(totals(model, texts, "float32")) == pytest.approx([nats(model, text) for text in texts], rel=1e-5)
+    windows = [pieces(text, model.network.context) for text in texts]
+    alone = [-math.log(2) * sum(tally(model, [window]).bits[0] for window in own) for own in windows]
+    assert list(totals(model, texts, "float32")) == pytest.approx(alone, rel=1e-5)

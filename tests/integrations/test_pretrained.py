@@ -82,7 +82,7 @@ def test_it_is_scored_beside_ours_on_their_windows(tiny, tmp_path):
     assert results["arms"] == hchunk.evaluate(STORED, data)["arms"]
     assert [pair["b"] for pair in results["comparisons"] if pair["a"] == name and pair["low"]] == ["bpe", "hnet"]
     assert results["overlap"][name] is None
-    assert (results["winner"], results["withheld"][0].startswith(f"{name} was trained elsewhere")) == (None, True)
+    assert (results["winner"], f"{name} was trained elsewhere" in " ".join(results["withheld"])) == (None, True)
 
 
 def test_without_data_it_gets_the_run_s_held_out_text(tiny, run, tmp_path):
