@@ -36,10 +36,11 @@ def rival_of(arm: ArmConfig, vocab_size: int, letters: bytes | None) -> ArmConfi
     own = {key: value for key, value in arm.tokenizer.model_dump().items() if key in KEYS[rival.kind]}
     if own.get("pretokenizer") == "none":
         del own["pretokenizer"]
-    size = min(vocab_size, rival.vocab_size) if rival.kind == "kmer" else vocab_size
+    # k-mers keep their whole vocabulary, even if it is the larger: with some missing, they are spelled in bytes.
+    size = rival.vocab_size if rival.kind == "kmer" else vocab_size
     tokenizer = TokenizerConfig.model_validate(own | rival.model_dump(exclude_unset=True) | {"vocab_size": size})
     # A token has a row in the embedding and one in the head, which the table of n-grams takes over.
-    rows = arm.ngram_rows + 2 * (vocab_size - size)
+    rows = max(1, arm.ngram_rows + 2 * (vocab_size - size))
     return arm.model_copy(update={"tokenizer": tokenizer, "ngram_rows": rows})
 
 

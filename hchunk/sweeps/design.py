@@ -11,7 +11,7 @@ from hchunk.config.loading import ConfigSource, Template
 from hchunk.config.sizes import Dial
 from hchunk.config.tokenizer import KEYS
 from hchunk.errors import HchunkError
-from hchunk.evaluation.rival import has_rival, kind_of, rival_of
+from hchunk.evaluation.rival import has_rival, kind_of, rival_of, rival_tokenizer
 from hchunk.runs.presets import template_for
 
 AUTO = "auto"
@@ -20,7 +20,7 @@ SIZE_KEYS = ("width", "heads", "mlp_width", "ngram_rows")
 SIZES = (1, 0, -1)  # steps from the size that suits the budget
 MAX_EXTENSIONS = 3
 SEEDS = 3  # of a winner, with the one that it won on
-OTHER_KIND = {"bpe": "unigram", "unigram": "bpe"}
+OTHER_KIND = {"bpe": "unigram", "unigram": "bpe", "kmer": "bpe"}
 OTHER_RATE = 0.7  # times a chunker's bytes a chunk
 CURVE_POINTS = 3
 
@@ -50,6 +50,20 @@ def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Templat
     return Template(given.name, tree | {"arms": {names.get(name, name): arm for name, arm in kept.items()}})
 
 
+def for_alphabet(tree: dict[str, Any], letters: bytes | None) -> dict[str, Any]:
+    """On a small alphabet, a stock token arm starts as k-mers, and tries BPE later.
+
+    A BPE's best size there is the smallest, for the sake of its vocabulary, and k-mers of that size would be too weak.
+    """
+    rival = rival_tokenizer(letters).model_dump(exclude_unset=True)
+    name, arm = next(iter(tree["arms"].items()))
+    own = arm.get("tokenizer")
+    if rival["kind"] != "kmer" or own is None or own.get("source") or own.get("kind", "bpe") not in ("bpe", "unigram"):
+        return tree
+    tokenizer = {key: value for key, value in own.items() if key in KEYS["kmer"]} | rival
+    return tree | {"arms": tree["arms"] | {name: arm | {"tokenizer": tokenizer}}}
+
+
 def _without_sizes(tree: dict[str, Any]) -> dict[str, Any]:
     tree = copy.deepcopy(tree)
     arms = tree["arms"].values() if isinstance(tree.get("arms"), dict) else ()
@@ -76,7 +90,7 @@ def _open_depth(layout: Any) -> Any:
 
 def _is_a_trial_of_the_first(name: str, arms: dict[str, ArmConfig]) -> bool:
     first, arm = next(iter(arms.values())), arms[name]
-    if arm is first or not (first.tokenizer and arm.tokenizer):
+    if arm is first or not (first.tokenizer and arm.tokenizer) or first.tokenizer.kind == "kmer":
         return False
     return _other_tokenizer(first.model_dump()) == arm.model_dump() | {"ngram_rows": first.ngram_rows}
 
@@ -97,11 +111,8 @@ def config_at(template: Template, budget: float) -> Config:
 
 def _other_tokenizer(arm: Arm) -> Arm:
     kind = OTHER_KIND.get(arm["tokenizer"].get("kind"))
-    return (
-        arm | {"tokenizer": arm["tokenizer"] | {"kind": kind}}
-        if kind and arm["tokenizer"].keys() <= KEYS[kind]
-        else arm
-    )
+    keys = {key: value for key, value in arm["tokenizer"].items() if key != "k"}
+    return arm | {"tokenizer": keys | {"kind": kind}} if kind and keys.keys() <= KEYS[kind] else arm
 
 
 def _other_units(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> Arm:

@@ -40,7 +40,7 @@ from hchunk.runs.planning import make_plan
 from hchunk.runs.presets import keep_preset, template_for
 from hchunk.runs.warnings import about_corpus
 from hchunk.sweeps.cluster import Cluster
-from hchunk.sweeps.design import AUTO, any_config, open_sizes
+from hchunk.sweeps.design import AUTO, any_config, for_alphabet, open_sizes
 from hchunk.sweeps.dispatch import Launcher
 from hchunk.sweeps.grid import Choice
 from hchunk.sweeps.ladder import ROUNDS, Budget, Ladder, Planner
@@ -171,6 +171,9 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
     small = any_config(template)
     plan = make_plan(small.model_copy(update={"flops": 1e30}), out)
     corpus, data = plan.corpus, plan.config.data
+    # A study from before format 8 goes on with the trials that it began with, which never had k-mers.
+    letters = None if is_earlier(data.model_dump()) else alphabet(corpus.sample)
+    template = Template(template.name, for_alphabet(template.tree, letters))
     tree = json.loads(json.dumps(template.tree | {"data": data.model_dump()}, default=str))
     if stored:
         _check_same(out, stored, tree, corpus.hash)
@@ -213,8 +216,7 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         notes=ladder.notes,
         warnings=list(dict.fromkeys([*withheld, *(ladder.warnings or corpus.warnings)])),
     )
-    # A study from before format 8 goes on with the trials that it began with, which never had k-mers.
-    return result, None if is_earlier(tree["data"]) else alphabet(corpus.sample)
+    return result, letters
 
 
 def _relay_progress(record: logging.LogRecord) -> None:

@@ -14,7 +14,7 @@ from hchunk.evaluation import intervals
 from hchunk.runs import run as running
 from hchunk.runs.planning import make_plan
 from hchunk.sweeps import dispatch
-from hchunk.sweeps.design import TUNING
+from hchunk.sweeps.design import TUNING, config_at, for_alphabet, open_sizes
 from hchunk.tokenizers import make_tokenizer
 from tests.cli.test_cli import cli
 from tests.data.helpers import write
@@ -117,6 +117,17 @@ def test_a_study_tries_kmers_on_dna_and_unigram_on_prose(corpora):
     (trial,) = TUNING[0].trials.values()
     kinds = [trial(config.arms["bpe"], config, letters)["tokenizer"]["kind"] for letters in (b"ACGT", b"eta oin")]
     assert kinds == ["kmer", "unigram"]
+
+
+def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe(tmp_path):
+    template = open_sizes("auto", [], tmp_path)
+    assert for_alphabet(template.tree, b"eta oin") == template.tree
+    config = config_at(template._replace(tree=for_alphabet(template.tree, b"ACGT")), 1e9)
+    tokenizer, (trial,) = config.arms["tokens"].tokenizer, TUNING[0].trials.values()
+    assert (tokenizer.kind, tokenizer.k, tokenizer.vocab_size) == ("kmer", 3, 256 + 16 + 64)
+    assert trial(config.arms["tokens"], config, b"ACGT")["tokenizer"]["kind"] == "bpe"
+    smallest = config_at(template, 1e9).arms["tokens"]
+    assert trial(smallest, config, b"ACGT")["tokenizer"]["vocab_size"] == 336 > smallest.tokenizer.vocab_size
 
 
 def test_eval_reads_fasta_as_its_run_did_and_refuses_what_it_cannot_apply(dna_run, tmp_path):
