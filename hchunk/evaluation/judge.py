@@ -56,7 +56,7 @@ class Judge:
 
     def decide_whole(self, verdict: Verdict, parts: Mapping[str, Subsets]) -> None:
         """Fill in the verdict on the whole text. `parts` has its "sources" and its "groups"."""
-        windows, deciding = self.scored.windows, self._deciding(verdict)
+        windows, deciding = self.scored.windows, verdict.deciding(self.contenders)
         failed, more = failures(self.scored, np.arange(len(windows))), list[str]()
         for kind, subsets in parts.items():
             for name, excess, sentence in self._failing_parts(kind, subsets, failed):
@@ -81,7 +81,7 @@ class Judge:
 
     def _decide(self, verdict: Verdict, which: Ints, failed: Mapping[str, Failure], more: list[str]) -> list[str]:
         best, *others = self._ranked(verdict)
-        causes = [*self._shared_causes, *self._untrained(self._deciding(verdict), failed), *more]
+        causes = [*self._shared_causes, *self._untrained(verdict.deciding(self.contenders), failed), *more]
         if is_small(letters := alphabet(self.scored.windows.take(which))) and self._lacks_rival(verdict, letters):
             causes.append("On so small an alphabet, k-mers are the baseline to beat. Train with rival=true.")
         causes += self._unequal_care(best, others)
@@ -132,12 +132,6 @@ class Judge:
 
     def _ranked(self, verdict: Verdict) -> list[str]:
         return sorted(self.contenders, key=lambda name: verdict.arms[name].bits_per_byte)
-
-    def _deciding(self, verdict: Verdict) -> list[str]:
-        """The best arm, and the best of the other kind, or else the second. A third that fails only loses."""
-        best, *others = self._ranked(verdict)
-        unlike = (name for name in others if verdict.arms[name].reads_tokens != verdict.arms[best].reads_tokens)
-        return [best, *(list(unlike) or others)[:1]]
 
     def _untrained(self, names: Sequence[str], failed: Mapping[str, Failure]) -> Iterator[str]:
         for name in names:

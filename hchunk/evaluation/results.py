@@ -1,6 +1,6 @@
 """The types of scores, verdicts, rankings and curves. They import no numpy, because the command line loads them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from hchunk.results import Result, Versioned
@@ -145,6 +145,12 @@ class Verdict(Result):
         """The score of `a` less that of `b`, if the two were compared."""
         pair = next((pair for pair in self.comparisons if {pair.a, pair.b} == {a, b}), None)
         return pair.swapped() if pair and pair.a != a else pair
+
+    def deciding(self, names: Iterable[str]) -> list[str]:
+        """The best of these arms, and the best of the other kind, tokens or bytes, or else the second."""
+        best, *others = sorted(names, key=lambda name: self.arms[name].bits_per_byte)
+        unlike = [name for name in others if self.arms[name].reads_tokens != self.arms[best].reads_tokens]
+        return [best, *(unlike or others)[:1]]
 
     def is_ahead(self, a: str, b: str) -> bool:
         """Whether the interval puts `a` ahead of `b`, be the comparison fair or not."""

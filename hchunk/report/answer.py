@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from hchunk.evaluation.results import CatchUp, CurvePair, Scaling, Trend, Verdict
 from hchunk.report.scaling_tables import UNITS, fair_pairs
-from hchunk.report.standings import no_verdict, opening, order
+from hchunk.report.standings import no_verdict, opening
 from hchunk.report.tables import AnyVerdict, amount, coverage, renamed, verdict
 
 if TYPE_CHECKING:
@@ -37,8 +37,7 @@ def answer(results: Verdict, scaling: Scaling) -> list[str]:
     first, *rest = opening(top := at_top_budget(results, scaling))
     if top.withheld:
         return [first, *rest]
-    ahead, *others = order(top)
-    behind = next((arm for arm in others if top.arms[arm].reads_tokens != top.arms[ahead].reads_tokens), others[0])
+    ahead, behind = top.deciding(top.arms)
     curves = next(
         (pair for pair in scaling.pairs if {pair.a, pair.b} == {ahead, behind} and pair.against == "flops"), None
     )

@@ -9,9 +9,8 @@ from hchunk.local_paths import shareable
 from hchunk.pages import templates
 from hchunk.report.answer import answer, at_top_budget, findings
 from hchunk.report.loss_tables import loss_tables
-from hchunk.report.standings import about_curves, opening, standings, worse_first
+from hchunk.report.standings import about_curves, caveats, opening, standings, worse_first
 from hchunk.report.tables import TextTable, breakdowns, by_pool, mixture_table, table, verdicts
-from hchunk.report.views import caveats
 
 
 def report_page(

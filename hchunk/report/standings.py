@@ -1,7 +1,7 @@
 """What the terminal and the pages open with: the verdict in plain sentences, and how far each arm is behind."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, ArmScore, Comparison, Verdict, Verdicts
 from hchunk.report.tables import Columns, TextTable, amount, millions
@@ -35,6 +35,11 @@ def no_verdict(causes: Sequence[str]) -> list[str]:
     return [f"{'Also' if number else 'No verdict'}: {cause}" for number, cause in enumerate(causes)]
 
 
+def caveats(results: Mapping[str, Any]) -> list[str]:
+    """The `warnings` of a result or a plan, less those that `no_verdict` gives as its causes."""
+    return [warning for warning in results["warnings"] if warning not in results["withheld"]]
+
+
 def opening(results: Verdict) -> list[str]:
     """The verdict, and then what it means for the user's tokenizer. It is empty if nothing was compared."""
     if results.withheld or not results.comparisons:
@@ -46,7 +51,7 @@ def opening(results: Verdict) -> list[str]:
     if close := [name for name in others if not results.is_ahead(best, name)]:
         verdict = f"No clear winner: {best} is first, with {score}, but level with {', '.join(close)}."
     else:
-        other = (unlike or others)[0]
+        _, other = results.deciding(arms)
         verdict = f"Winner: {best}, with {score}. {other} needs {_gap(arms[other], arms[best]):.1%} more."
     return [verdict, *(_advice(results, best, unlike[0], is_clear=is_side_ahead) if unlike else ())]
 

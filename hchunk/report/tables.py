@@ -191,9 +191,8 @@ def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> TextTabl
 def _verdict_cells(part: Verdict) -> list[str]:
     if not part.comparisons:
         return []
-    best, *others = sorted(part.arms, key=lambda name: part.arms[name].bits_per_byte)
-    unlike = [name for name in others if part.arms[name].reads_tokens != part.arms[best].reads_tokens]
-    pair, score = part.between((unlike or others)[0], best), part.arms[best].bits_per_byte
+    best, other = part.deciding(part.arms)
+    pair, score = part.between(other, best), part.arms[best].bits_per_byte
     if pair is None or pair.withheld or pair.low is None or pair.high is None or not score:
         return ["no verdict", ""]
     lead = f"{pair.difference / score:.1%} ± {(pair.high - pair.difference) / score:.1%}"

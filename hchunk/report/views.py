@@ -9,7 +9,7 @@ from hchunk.evaluation.results import Verdicts
 from hchunk.report.answer import answer, at_top_budget
 from hchunk.report.loss_tables import loss_tables
 from hchunk.report.scaling_tables import ladder_table
-from hchunk.report.standings import opening, standings, worse_first
+from hchunk.report.standings import caveats, opening, standings, worse_first
 from hchunk.report.tables import TextTable, breakdowns, by_pool, renamed
 
 WIDTH = 100
@@ -28,11 +28,6 @@ def evaluation_view(results: Evaluation) -> View:
         return results_view(results)
     pooled = worse_first(at_top_budget(by_pool(results), scaling))
     return _screen(pooled, answer(results, scaling), ladder_table(results, scaling))
-
-
-def caveats(results: Verdicts) -> list[str]:
-    """The warnings that the opening has not given as causes."""
-    return [warning for warning in results.warnings if warning not in results.withheld]
 
 
 def _screen(results: Verdicts, lines: list[str], main: TextTable) -> View:

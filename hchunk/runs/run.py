@@ -13,7 +13,7 @@ from hchunk.evaluation.scoring import Tally
 from hchunk.files import PathLike
 from hchunk.model.folder import is_model
 from hchunk.public import public
-from hchunk.report.standings import no_verdict
+from hchunk.report.standings import caveats, no_verdict
 from hchunk.report.views import results_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.claim import begin, claimed
@@ -104,7 +104,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
 
 def _foresight(plan: Plan) -> list[str]:
     summary = summarize(plan)
-    return [*no_verdict(summary.withheld), *(text for text in summary.warnings if text not in summary.withheld)]
+    return [*no_verdict(summary.withheld), *caveats(summary)]
 
 
 def _train(plan: Plan, out: Path, world: World) -> Setup:

@@ -10,7 +10,7 @@ from hchunk.evaluation.warnings import about_model
 from hchunk.model.devices import describe, memory, pick_device
 from hchunk.model.folder import Sizes
 from hchunk.public import public
-from hchunk.report.standings import no_verdict
+from hchunk.report.standings import caveats, no_verdict
 from hchunk.report.tables import corpus_table, mixture_table, table
 from hchunk.results import Result
 from hchunk.runs.arguments import Overrides, run_arguments
@@ -95,7 +95,7 @@ def _plan_view(summary: PlanSummary) -> View:
         yield f"Expect about {duration(summary.seconds_estimated)} in all, and {size(summary.peak_memory)} of memory."
     if summary.rival:
         yield f"If the H-Net is ahead or level, the run also trains {summary.rival}, the strongest stock rival."
-    yield from [*(summary.notes or ()), *warned(text for text in summary.warnings if text not in summary.withheld)]
+    yield from [*(summary.notes or ()), *warned(caveats(summary))]
 
 
 @view.register

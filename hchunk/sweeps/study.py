@@ -29,7 +29,7 @@ from hchunk.model.folder import arms_in, read_origin
 from hchunk.model.parts import plugins_of
 from hchunk.public import public
 from hchunk.registry import Bundle
-from hchunk.report.standings import no_verdict
+from hchunk.report.standings import caveats, no_verdict
 from hchunk.report.tables import Columns, TextTable, amount, millions, with_notes
 from hchunk.report.views import evaluation_view
 from hchunk.results import Result, Versioned
@@ -135,7 +135,7 @@ def study(
     result, letters = _lay_out(template, hours, out, launcher)
     if plan:
         return result
-    for warning in [*no_verdict(result.withheld), *(text for text in result.warnings if text not in result.withheld)]:
+    for warning in [*no_verdict(result.withheld), *caveats(result)]:
         log.warning("%s", warning)
     budgets = [budget.flops for budget in result.budgets]
     log.info(
@@ -244,7 +244,7 @@ def _concluded(
     if not (ranking := rank_folder(out)):
         raise HchunkError(f"{out}: no model was trained. {failed[0]}")
     report = _scored(config, out, launcher)
-    warnings = [*failed, *(warning for warning in result.warnings if warning not in result.withheld), *report.warnings]
+    warnings = [*failed, *caveats(result), *report.warnings]
     return result.replace(
         winner=report.winner,
         withheld=report.withheld,
@@ -285,4 +285,4 @@ def _study_view(result: StudyResult) -> View:
     note = "Parameters are those of size 0. Each later run starts from the arm's best setting so far."
     yield from with_notes([TextTable.of("", columns, rows, note)])
     yield f"{len(result.runs)} runs, {result.jobs} at a time. Expect about {duration(result.seconds_estimated)}."
-    yield from [*result.notes, *warned(text for text in result.warnings if text not in result.withheld)]
+    yield from [*result.notes, *warned(caveats(result))]
