@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterable
-from numbers import Integral
 
 from hchunk.errors import HchunkError
 from hchunk.files import PathLike
@@ -23,7 +22,7 @@ def one_of(choices: Collection[str], name: str, value: str) -> str:
     return value
 
 
-def checked_shift(shift: int) -> int:
-    if not isinstance(shift, Integral) or abs(shift) > MAX_SHIFT:
+def checked_shift(shift: int | None) -> int | None:
+    if shift and abs(shift) > MAX_SHIFT:
         raise HchunkError(f"--shift must be a whole number from -{MAX_SHIFT} to {MAX_SHIFT}.")
-    return int(shift)
+    return shift

@@ -12,6 +12,10 @@ class ArgumentError(HchunkError, TypeError):
     """A call with an argument of the wrong kind. Python itself raises a `TypeError` for that, so this is one too."""
 
 
+class WriteError(HchunkError, OSError):
+    """A file could not be written. Python itself raises an `OSError` for that, so this is one too."""
+
+
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
     """Put `subject`, a file or a key, in front of the message of any `HchunkError` from the block."""

@@ -8,10 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from hchunk.errors import HchunkError
+from safetensors import SafetensorError
+
+from hchunk.errors import HchunkError, WriteError
 
 # Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 # Of results and `--json`, which have only ever gained keys.
 RESULTS_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
@@ -25,21 +27,33 @@ def replacing(path: Path, *, through_link: bool = True) -> Iterator[Path]:
 
     If `path` is a link, its target is replaced. Turn `through_link` off where that is shared, as in the Hub's cache.
     """
-    if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
-        yield path
-        return
-    path = path.resolve() if through_link else path
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
+    with naming_failed_write(path):
+        if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
+            yield path
+            return
+        target = path.resolve() if through_link else path
+        scratch = target.with_name(f".{target.name}.partial")
         scratch.touch()
-        mode = scratch.stat().st_mode
-        yield scratch
-        scratch.chmod(mode)  # safetensors leaves a file that only its owner can read, whatever the umask.
-        with scratch.open("rb+") as file:  # Else a machine that dies could keep the new name and lose the content.
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+        try:
+            mode = scratch.stat().st_mode
+            yield scratch
+            scratch.chmod(mode)  # safetensors leaves a file that only its owner can read, whatever the umask.
+            with scratch.open("rb+") as file:  # Else a machine that dies could keep the new name and lose the content.
+                os.fsync(file.fileno())
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming_failed_write(name: PathLike) -> Iterator[None]:
+    """Raise `WriteError` for a failure in the block. The system's own message for a full disk names no file."""
+    try:
+        yield
+    except (BrokenPipeError, HchunkError):
+        raise
+    except (OSError, SafetensorError) as error:
+        raise WriteError(f"{name}: cannot be written ({getattr(error, 'strerror', None) or error}).") from error
 
 
 @contextmanager
@@ -83,6 +97,15 @@ def is_ours(path: Path) -> bool:
     return False
 
 
+def holds_results(path: Path) -> bool:
+    """Whether `write_json` wrote this results file. Raises `HchunkError` if a later release did."""
+    if found := is_ours(path):
+        with path.open("rb") as file:
+            version = re.search(rb'"format_version":\s*(\d+)', file.read(MAX_JSON_BYTES))
+        unversioned({"format_version": int(version[1]) if version else None}, path, RESULTS_VERSION)
+    return found
+
+
 def check_output_folder(out: Path, option: str, *, reusable: bool, holding: str = "") -> None:
     """Raise `HchunkError` unless `out` is new, is empty but for hidden files, or is `reusable`.
 
@@ -117,10 +140,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return unversioned(read_plain_json(path), path)
 
 
-def unversioned(content: Any, path: Path) -> dict[str, Any]:
+def unversioned(content: Any, path: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     version = content.pop("format_version", None) if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise HchunkError(f"{path}: has no format_version, so hchunk did not write it.")
-    if version > FORMAT_VERSION:
-        raise HchunkError(f"{path}: has format_version {version}; this hchunk reads {FORMAT_VERSION}. Upgrade hchunk.")
+    if version > newest:
+        raise HchunkError(f"{path}: has format_version {version}; this hchunk reads {newest}. Upgrade hchunk.")
     return content

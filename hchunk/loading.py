@@ -9,8 +9,8 @@ import torch
 
 from hchunk.arguments import PRECISIONS, OneOrMore, checked_shift, listed, one_of
 from hchunk.boundaries.comparison import BoundaryComparison, compare
-from hchunk.boundaries.export import export
-from hchunk.boundaries.marks import stream_characters
+from hchunk.boundaries.export import Provenance, export
+from hchunk.boundaries.marks import predicted, stream_characters
 from hchunk.boundaries.segmentation import segment_texts, stage_count
 from hchunk.boundaries.starts import Boundaries
 from hchunk.boundaries.vectors import Embeddings, embed
@@ -42,9 +42,9 @@ view.register(BoundaryComparison, comparison_view)
 class Model:
     """A trained H-Net or token model, as `hchunk.load` returns it.
 
-    Every method takes its text as bytes, or as a str that it encodes as UTF-8. `score`, `boundaries` and `embed` cut a
-    long text into windows as training does, and read each window on its own. Given a list of texts, they read it in
-    batches, and return a list.
+    Every method takes its text as bytes, or as a str that it encodes as UTF-8. `score` cuts a long text into windows as
+    training does, and reads each on its own. `boundaries` and `embed` read it in overlapping windows. Given a list of
+    texts, all three read it in batches, and return a list.
     """
 
     def __init__(self, _inner: LanguageModel, _precision: str, _hub_name: str | None = None) -> None:
@@ -73,39 +73,42 @@ class Model:
         return _like(text, score_texts(self._inner, _texts(text), self._precision))
 
     @overload
-    def boundaries(self, text: Text, *, shift: int = ...) -> Boundaries: ...  # type: ignore[overload-overlap]
+    def boundaries(self, text: Text, *, shift: int | None = ...) -> Boundaries: ...  # type: ignore[overload-overlap]
     @overload
-    def boundaries(self, text: Iterable[Text], *, shift: int = ...) -> list[Boundaries]: ...
+    def boundaries(self, text: Iterable[Text], *, shift: int | None = ...) -> list[Boundaries]: ...
     @public
-    def boundaries(self, text: Text | Iterable[Text], *, shift: int = 0) -> Boundaries | list[Boundaries]:
+    def boundaries(self, text: Text | Iterable[Text], *, shift: int | None = None) -> Boundaries | list[Boundaries]:
         """Return the byte offsets in `text` where chunks start: one list for each stage, outermost first.
 
-        A token model returns one list, of its tokens' starts. `shift` is as for `export_boundaries`.
+        A chunk is the text that one step of the main network predicts, in whole characters. A token model returns one
+        list, of its tokens' starts. `shift` is as for `export_boundaries`.
 
         Raises:
             HchunkError: `shift` is out of range.
         """
-        shift, found = checked_shift(shift), segment_texts(self._inner, _texts(text), self._precision)
-        return _like(text, [Boundaries.of(segmented.shifted(shift)) for segmented in found])
+        found = segment_texts(self._inner, _texts(text), self._precision, checked_shift(shift))
+        return _like(text, list(map(Boundaries.of, found)))
 
     @overload
-    def embed(self, text: Text, stage: int = ...) -> Embeddings: ...  # type: ignore[overload-overlap]
+    def embed(self, text: Text, stage: int = ..., *, shift: int | None = ...) -> Embeddings: ...  # type: ignore[overload-overlap]
     @overload
-    def embed(self, text: Iterable[Text], stage: int = ...) -> list[Embeddings]: ...
+    def embed(self, text: Iterable[Text], stage: int = ..., *, shift: int | None = ...) -> list[Embeddings]: ...
     @public
-    def embed(self, text: Text | Iterable[Text], stage: int = -1) -> Embeddings | list[Embeddings]:
-        """Return the `vectors` and the byte `spans` of the chunks in `boundaries(text)[stage]`.
+    def embed(
+        self, text: Text | Iterable[Text], stage: int = -1, *, shift: int | None = None
+    ) -> Embeddings | list[Embeddings]:
+        """Return the `vectors` and the byte `spans` of the chunks in `boundaries(text, shift=shift)[stage]`.
 
-        A chunk's vector is what the levels inside that stage give for it. It has read the window only up to the chunk's
-        first byte, so the next chunk's vector is the first to have read it all. A token model gives its last hidden
-        state, which has read the token.
+        A chunk's vector is what the levels inside that stage give for predicting it. It has read the text before the
+        chunk, so the next chunk's vector is the first to have read it. A token model gives its last hidden state, which
+        has read the token.
 
         Raises:
-            HchunkError: The model has no such stage.
+            HchunkError: The model has no such stage, or `shift` is out of range.
         """
         if not -(count := stage_count(self._inner)) <= stage < count:
             raise HchunkError(f"embed: stage should be from {-count} to {count - 1} for this model, not {stage}.")
-        return _like(text, list(embed(self._inner, _texts(text), stage % count, self._precision)))
+        return _like(text, list(embed(self._inner, _texts(text), stage % count, self._precision, checked_shift(shift))))
 
     # fmt: off
     @overload
@@ -174,7 +177,10 @@ class Model:
         errors are those of `generate`.
         """
         settings = _settings(stop, max_bytes=max_bytes, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        return stream_characters(batch.stream(self._inner, as_bytes(prompt), settings, self._precision), marks=marks)
+        new = batch.stream(self._inner, text := as_bytes(prompt), settings, self._precision)
+        if marks and self._inner.arm.chunker:
+            new = predicted(new, self.boundaries(text + b" "), len(text))
+        return stream_characters(new, marks=marks)
 
     @public
     def next_byte_probabilities(self, text: Text) -> Floats:
@@ -251,11 +257,13 @@ def export_boundaries(
     data: Data,
     *,
     out: PathLike | None = None,
+    overwrite: bool = False,
     format: str | None = None,
     probabilities: bool = False,
     characters: bool = False,
     chunks: bool = False,
-    shift: int = 0,
+    history: bool = False,
+    shift: int | None = None,
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
@@ -272,25 +280,28 @@ def export_boundaries(
         data: Files, folders, globs, "hub:NAME", or "-" for standard input. Or texts: a `datasets.Dataset`, or a list of
             bytes or records. Strings count as texts only if one cannot be a path, as when it has a line break.
         out: The file to write. The default is standard output.
+        overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
         format: "jsonl", "parquet", "text" or "html". The default follows the suffix of `out`, or else is "jsonl".
         probabilities: Add the router's probabilities.
         characters: Add offsets in characters.
         chunks: Add the text of the chunks.
-        shift: Move each start that is not forced this many bytes later, from -4 to 4. A router tends to start a chunk
-            at the last byte before a word, so 1 gives whole words and whole characters.
+        history: In the format "html", add the chunks over the course of training. That quotes some validation text.
+        shift: By default a chunk is the text that one step of the main network predicts, in whole characters. 0 gives
+            the router's own positions, or a token model's exact tokens. Any other number, from -4 to 4, moves those so
+            many bytes later, and then to the front of their character.
         field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
             as in the config's `data` section.
 
     Raises:
-        HchunkError: The text cannot be read, `out` is one of the inputs, or the format cannot hold what was asked for.
+        HchunkError: The text cannot be read, `out` may not be replaced or cannot be written, or the format
+            cannot hold what was asked for.
     """
     how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
-    wanted = {"probabilities": probabilities, "characters": characters, "chunks": chunks}
-    flags = {name for name in wanted if wanted[name]}
-    path = None if out is None else Path(out)
-    export(
-        model._inner, model._precision, as_sources(data, how, "data"), how, path, format, flags, checked_shift(shift)
-    )
+    flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks, "history": history}
+    wanted = [name for name, is_set in (flags | {"overwrite": overwrite}).items() if is_set]
+    name = model._hub_name or model._folder.resolve().name
+    made = Provenance.of(model._inner, name, model._precision, checked_shift(shift), how)
+    export(model._inner, made, as_sources(data, how, "data"), how, None if out is None else Path(out), format, wanted)
 
 
 @public
@@ -299,7 +310,7 @@ def compare_boundaries(
     data: Data = (),
     *,
     against: OneOrMore = (),
-    shift: int = 0,
+    shift: int | None = None,
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
@@ -315,7 +326,7 @@ def compare_boundaries(
         model: A model from `hchunk.load`.
         data: The text, as for `export_boundaries`. The default is the text of the first gold file in `against`.
         against: Each is "words", "characters", "bpe", a tokenizer, a model, or a file of gold segmentations.
-        shift: First move the model's starts, as `export_boundaries` does.
+        shift: As for `export_boundaries`.
         field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
             as in the config's `data` section.
 

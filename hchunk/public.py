@@ -20,6 +20,7 @@ Returned = TypeVar("Returned")
 _NAMES: dict[Any, str] = {
     str: "a string",
     bytes: "bytes",
+    bool: "True or False",
     int: "a whole number",
     float: "a number",
     os.PathLike: "a path",
@@ -64,10 +65,12 @@ def _checked(value: Any, hint: Any, name: str) -> Any:
 
 
 def _fitted(value: Any, hint: Any, name: str) -> Any:
-    """The value as the function should get it, or _WRONG. Whatever could stand in for a type still can."""
+    """The value as the function should get it, or _WRONG. numpy's and torch's scalars stand for Python's."""
     kind = get_origin(hint) or hint
-    if kind in (Any, bool, inspect.Parameter.empty):
+    if kind in (Any, inspect.Parameter.empty):
         return value
+    if kind is bool:
+        return flag if isinstance(flag := _scalar(value), bool) else _WRONG
     if kind in (int, float):
         return _number(value, kind)
     if kind is bytes:
@@ -79,11 +82,14 @@ def _fitted(value: Any, hint: Any, name: str) -> Any:
     return value if isinstance(value, kind) else _WRONG
 
 
+def _scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def _number(value: Any, kind: type) -> Any:
-    with suppress(TypeError, ValueError, OverflowError):
-        is_digits = isinstance(value, str) and value.isdigit()  # A float would round a long one.
-        number: Any = value if isinstance(value, Real) else int(value) if is_digits else float(value)
-        return kind(number) if kind is float or int(number) == number else _WRONG
+    if isinstance(number := _scalar(value), Real) and not isinstance(number, bool):
+        with suppress(ValueError, OverflowError):
+            return kind(number) if kind is float or kind(number) == number else _WRONG
     return _WRONG
 
 

@@ -98,6 +98,10 @@ def load_file(file: PathLike) -> None:
     _files.append(path)
 
 
+def loaded_files() -> list[Path]:
+    return list(_files)
+
+
 def raised_by_plugin(error: BaseException) -> bool:
     """Whether a plug-in's code is on the error's traceback. Such an error is shown as it is."""
     plugins = {base.__module__ for part in _classes.values() if is_plugin(part) for base in part.__mro__}

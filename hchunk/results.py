@@ -1,8 +1,9 @@
 """The base of every result: typed fields for our code, and a plain dict for JSON and for users' programs."""
 
-import copy
+import pkgutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Union, dataclass_transform, get_args, get_origin, get_type_hints
 
@@ -61,7 +62,7 @@ class Result(dict[str, Any], _Fields):
 
     def replace(self, **changes: Any) -> Self:
         """A shallow copy, with some fields changed."""
-        result = copy.copy(self)
+        result = self.copy()
         for name, value in changes.items():
             if name not in self._defaults:
                 raise TypeError(f"{type(self).__name__} has no field {name}")
@@ -93,19 +94,35 @@ class Result(dict[str, Any], _Fields):
             return list(view(self))
         return []
 
-    def __copy__(self) -> Self:
+    def copy(self) -> Self:
         result = type(self)(self)
         vars(result).update(vars(self))
         return result
 
+    __copy__ = copy
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        result = copy.copy(self)
-        result.update(copy.deepcopy(dict(self), memo))
+        result = self.copy()
+        result.update(deepcopy(dict(self), memo))
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds a plain dict, so it opens with no hchunk, and after these classes have moved."""
-        return dict, (), None, None, iter(self.items())
+        return unpickled, (f"{type(self).__module__}.{type(self).__qualname__}", dict(self), vars(self))
+
+    def __or__(self, other: Mapping[str, Any]) -> Self:  # type: ignore[override]
+        result = self.copy()
+        result.update(other)
+        return result
+
+
+def unpickled(name: str, content: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Users' pickles name this function. If their result's class has moved since, they open as a plain dict."""
+    try:
+        result = pkgutil.resolve_name(name)(content)
+    except (ImportError, AttributeError, ValueError):
+        return content
+    vars(result).update(state)
+    return result
 
 
 def _records(value: Any) -> list[dict[str, Any]] | None:

@@ -1,6 +1,6 @@
 """Where a model starts its chunks. Start with `segmentation`: the other modules work on what it finds.
 
-- Finding: `segmentation`.
+- Finding: `segmentation`, which reads a long text through `stitching`.
 - Exporting: `export` has the file formats, `marks` the marked text, and `explorer` the HTML page.
 - Comparing: `comparison` scores a model against the `references`, with the measures in `agreement`.
 - Distilling a tokenizer from the chunks: `distillation`.

@@ -33,7 +33,7 @@ class BestShift(PrecisionRecall):
 
 
 class Agreement(Result):
-    """One stage of the model against one stage of a reference. Stages count from 1, and forced starts are left out."""
+    """A stage of the model against a stage of a reference. Stages count from 1, and a text's first byte is left out."""
 
     against: str
     against_stage: int
@@ -111,7 +111,7 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
         characters, our_stages = _mask(ours.characters, size), [_mask(starts, size) for starts in ours.starts]
         for name, reference in references.items():
             theirs = reference(ours)
-            unforced = ~_mask(ours.windows + theirs.windows, size)
+            unforced = ~_mask([0], size)
             for their_stage, their_starts in enumerate(theirs.starts, 1):
                 for stage, our_mask in enumerate(our_stages, 1):
                     counts[name, their_stage, stage].add(our_mask, _mask(their_starts, size), unforced, characters)
@@ -119,10 +119,10 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
 
 
 def token_agreement(segmentations: Iterable[Segmented], tokenizer: Tokenizer) -> PrecisionRecall:
-    """Score the innermost stage's starts against a tokenizer's."""
-    return agreement(segmentations, {"tokens": lambda ours: ours.tokenized(tokenizer)})[-1].exact
+    """Score the starts of one stage against a tokenizer's, both in whole characters."""
+    return agreement(segmentations, {"tokens": lambda ours: ours.tokenized(tokenizer, whole_characters=True)})[0].exact
 
 
 def bpe_agreement(model: LanguageModel, windows: Iterable[bytes]) -> float | None:
     """The F1 of the innermost stage's starts against those of the tokenizer in the model's folder."""
-    return token_agreement(segment_texts(model, windows), model.bpe).f1
+    return token_agreement((found.spaces_first() for found in segment_texts(model, windows)), model.bpe).f1

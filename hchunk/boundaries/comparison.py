@@ -11,7 +11,6 @@ from hchunk.boundaries.references import Gold, open_reference
 from hchunk.boundaries.segmentation import Segmented, segment, stage_count
 from hchunk.config import Reading
 from hchunk.data.documents import read_sources
-from hchunk.data.sections import sections
 from hchunk.errors import HchunkError
 from hchunk.model.folder import LanguageModel
 from hchunk.readable import Contexts, Quoting
@@ -46,8 +45,8 @@ class ChunkStatistics(Quoting):
 class BoundaryComparison(Versioned):
     documents: int
     bytes: int
-    windows: int
-    shift: int = 0  # how many bytes later the model's starts were moved, before all else
+    windows: int  # the forced starts, one a document
+    shift: int | None  # as it was given
     agreement: list[Agreement]
     stages: list[ChunkStatistics]
     warnings: list[str]
@@ -93,10 +92,10 @@ class _ChunkCounts:
 
 
 def compare(
-    model: LanguageModel, precision: str, sources: list[str], reading: Reading, against: list[str], shift: int
+    model: LanguageModel, precision: str, sources: list[str], reading: Reading, against: list[str], shift: int | None
 ) -> BoundaryComparison:
     """Do the work of `hchunk.compare_boundaries`, in one pass over the text."""
-    references = {name: open_reference(name, model, precision, reading) for name in dict.fromkeys(against)}
+    references = {name: open_reference(name, model, precision, reading, shift) for name in dict.fromkeys(against)}
     golds = [reference for reference in references.values() if isinstance(reference, Gold)]
     if not sources and not golds:
         raise HchunkError("Name at least one file or folder of text. Only a file of gold segmentations brings its own.")
@@ -107,11 +106,9 @@ def compare(
     stages = [_ChunkCounts(stage) for stage in range(stage_count(model))]
 
     def counted() -> Iterator[Segmented]:
-        for found in segment(model, sections(parts, model.network.context, section_bytes), precision):
-            section = found.shifted(shift)
-            result.documents += not section.document.offset
+        for section in segment(model, parts, precision, shift, section_bytes):
+            result.documents = result.windows = result.documents + (not section.document.offset)
             result.bytes += len(section.document.text)
-            result.windows += len(section.windows)
             for stage in stages:
                 stage.add(section)
             yield section

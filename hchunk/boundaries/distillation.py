@@ -29,14 +29,14 @@ class DistillationReport(Result):
     """Measured on `bytes` of text that neither tokenizer trained on."""
 
     bytes: int
-    shift: int
+    shift: int | None
     bytes_per_chunk: float
     distilled: TokenizerFit
     bpe: TokenizerFit
 
 
 def distil(
-    model: LanguageModel, config: TokenizerConfig, windows: list[bytes], shift: int
+    model: LanguageModel, config: TokenizerConfig, windows: list[bytes], shift: int | None
 ) -> tuple[Subwords, DistillationReport | None]:
     """Return the tokenizer and its report. There is no report if the windows are too few to hold some out."""
     held_out = windows[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY][: max(1, MAX_HELD_OUT_BYTES // model.network.context)]
@@ -68,5 +68,7 @@ def distil(
     )
 
 
-def _innermost(model: LanguageModel, windows: list[bytes], shift: int) -> Iterator[Segmented]:
-    return (segmented.with_starts(segmented.starts[-1]).shifted(shift) for segmented in segment_texts(model, windows))
+def _innermost(model: LanguageModel, windows: list[bytes], shift: int | None) -> Iterator[Segmented]:
+    """By default a token takes the space in front of its word. A tokenizer that has it behind trains a worse model."""
+    for found in segment_texts(model, windows, shift=shift):
+        yield found.spaces_first() if shift is None else found.with_starts(found.starts[-1])

@@ -1,5 +1,6 @@
 """Write a model's boundaries as JSON Lines, Parquet, marked text or HTML. Documents stream a section at a time."""
 
+import hashlib
 import json
 import logging
 import re
@@ -9,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain, groupby, islice, pairwise
+from itertools import chain, groupby, islice
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, BinaryIO, NamedTuple
@@ -17,23 +18,27 @@ from typing import IO, Any, BinaryIO, NamedTuple
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+import safetensors.torch
 
 from hchunk.arguments import one_of
-from hchunk.boundaries.explorer import PAGE_BYTES, explorer_page
+from hchunk.boundaries.explorer import explorer_page
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment
 from hchunk.config import Reading
-from hchunk.data.arguments import writable
 from hchunk.data.documents import read_sources
-from hchunk.data.sections import sections
+from hchunk.data.formats.base import Part
+from hchunk.data.outputs import writable
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
-from hchunk.files import replacing
+from hchunk.files import naming_failed_write, replacing
 from hchunk.model.folder import LanguageModel
+from hchunk.results import Result
 from hchunk.text import decoded, encoded, printable
+from hchunk.version import __version__
 
 log = logging.getLogger("hchunk")
 
+MADE_WITH = "made_with"
 SECTION_BYTES = 2**16
 SPOOL_BYTES = 2**20
 ROW_GROUP_BYTES = 2**20
@@ -63,41 +68,63 @@ COLUMNS = {
 Fields = dict[str, list[list[Any]]]
 
 
+class Provenance(Result):
+    """What an export was made with. It holds no local path, since an export travels."""
+
+    hchunk: str  # the version
+    model: str  # the name of its folder, or its name on the Hub
+    checksum: str  # the SHA-256 of its weights as they were used, which is that of an unchanged model.safetensors
+    precision: str
+    shift: int | None
+    reading: dict[str, Any]  # the settings that are not the defaults
+
+    @classmethod
+    def of(cls, model: LanguageModel, name: str, precision: str, shift: int | None, how: Reading) -> "Provenance":
+        checksum = hashlib.sha256(safetensors.torch.save(model.network.state_dict())).hexdigest()
+        reading = how.model_dump(exclude_defaults=True, exclude={"exclude"})
+        return cls(hchunk=__version__, model=name, checksum=checksum, precision=precision, shift=shift, reading=reading)
+
+    def __str__(self) -> str:
+        settings = {
+            "precision": self.precision,
+            "shift": "default" if self.shift is None else self.shift,
+        } | self.reading
+        listed = ", ".join(f"{key} {value}" for key, value in settings.items())
+        return printable(f"Made by hchunk {self.hchunk} with {self.model} (SHA-256 {self.checksum}): {listed}.")
+
+
 def export(
     model: LanguageModel,
-    precision: str,
+    made: Provenance,
     sources: list[str],
     reading: Reading,
     out: Path | None,
     format: str | None,
     flags: Collection[str],
-    shift: int,
 ) -> None:
-    """Do the work of `hchunk.export_boundaries`. `flags` names the optional columns to add."""
+    """Do the work of `hchunk.export_boundaries`. `flags` names its arguments that are true."""
     by_suffix = {entry.suffix: name for name, entry in FORMATS.items()}
     name = one_of(FORMATS, "format", format or by_suffix.get(out.suffix.lower() if out else "", "jsonl"))
     writer = FORMATS[name]
     if "probabilities" in flags and not (model.arm.chunker and writer.has_columns):
         raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
-    if flags and not writer.has_columns:
+    if ("characters" in flags or "chunks" in flags) and not writer.has_columns:
         raise HchunkError("--characters and --chunks need the format jsonl or parquet.")
-    if shift and ("probabilities" in flags or name == "html"):
-        raise HchunkError(
-            "--shift cannot go with --probabilities or the format html, which show where the router decides."
-        )
+    if "history" in flags and name != "html":
+        raise HchunkError("--history needs the format html.")
     if out is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
     if out:
-        writable(out, sources, reading)
+        writable(out, sources, reading, overwrite="overwrite" in flags)
 
     warnings: list[str] = []
-    documents = sections(read_sources(sources, reading, warnings), model.network.context, writer.section_bytes)
-    first = list(islice(documents, 1))  # Reading ahead reports a bad file before anything is written.
-    found = (section.shifted(shift) for section in segment(model, chain(first, documents), precision))
-    content = Content(model, precision, found, flags)
+    parts = read_sources(sources, reading, warnings)
+    first = list(islice(parts, 1))  # Reading ahead reports a bad file before anything is written.
+    content = Content(model, made, chain(first, parts), flags)
     if out is None:
-        writer.write(content, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        with naming_failed_write("standard output"):
+            writer.write(content, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
     else:
         with replacing(out) as scratch, scratch.open("wb") as stream:
             writer.write(content, stream)
@@ -110,9 +137,12 @@ class Content:
     """What a format is given to write."""
 
     model: LanguageModel
-    precision: str
-    sections: Iterator[Segmented]
+    made: Provenance
+    parts: Iterator[Part]
     flags: Collection[str]
+
+    def sections(self) -> Iterator[Segmented]:
+        return segment(self.model, self.parts, self.made.precision, self.made.shift, SECTION_BYTES)
 
     @property
     def columns(self) -> dict[str, Column]:
@@ -127,7 +157,7 @@ class Content:
             number += not section.document.offset
             return number, section.document.id
 
-        return ((name, self._fields(group)) for (_, name), group in groupby(self.sections, document_of))
+        return ((name, self._fields(group)) for (_, name), group in groupby(self.sections(), document_of))
 
     def _fields(self, document: Iterator[Segmented]) -> Iterator[Fields]:
         character_offset = 0
@@ -136,20 +166,21 @@ class Content:
             fields: Fields = {
                 "length": [[offset + len(text)]],
                 "starts": [[offset + at for at in stage] for stage in section.starts],
-                "windows": [[offset + at for at in section.windows]],
+                "windows": [[] if offset else [0]],
             }
             if "probabilities" in self.flags:
                 # Eight places keep every float32 on its own side of 0.5.
                 fields["probabilities"] = [np.round(stage, 8).tolist() for stage in section.probabilities]
-            if "characters" in self.flags or "chunks" in self.flags:
-                string, starts = decoded(text), [section.in_characters(stage) for stage in section.starts]
+            if "characters" in self.flags:
+                starts = [character_offset + section.in_characters(stage) for stage in section.starts]
+                character_offset += len(section.characters)
                 fields |= {
-                    "character_length": [[character_offset + len(string)]],
-                    "character_starts": [(character_offset + stage).tolist() for stage in starts],
-                    "character_windows": [(character_offset + section.in_characters(section.windows)).tolist()],
-                    "chunks": [[string[a:b] for a, b in pairwise([*stage.tolist(), None])] for stage in starts],
+                    "character_length": [[character_offset]],
+                    "character_starts": [stage.tolist() for stage in starts],
+                    "character_windows": fields["windows"],
                 }
-                character_offset += len(string)
+            if "chunks" in self.flags:
+                fields["chunks"] = [list(map(decoded, section.chunks(stage))) for stage in range(len(section.starts))]
             yield fields
 
 
@@ -157,6 +188,7 @@ def _write_jsonl(content: Content, stream: BinaryIO) -> None:
     """Every section adds to all of a line's lists, so each list is spooled apart until its document ends."""
     columns = content.columns
     lists = [key for key, column in columns.items() if column.depth]
+    ending = f', "{MADE_WITH}": {json.dumps(content.made)}}}\n'.encode()
     for name, document in content.documents():
         with ExitStack() as stack:
             spools: dict[str, list[IO[bytes]]] = {}
@@ -165,7 +197,7 @@ def _write_jsonl(content: Content, stream: BinaryIO) -> None:
                     if key not in spools:
                         spools[key] = [stack.enter_context(SpooledTemporaryFile(SPOOL_BYTES)) for _ in fields[key]]
                     for spool, values in zip(spools[key], fields[key], strict=True):
-                        spool.write(b", " * bool(spool.tell()) + json.dumps(values)[1:-1].encode())
+                        spool.write(b", " * bool(spool.tell() and values) + json.dumps(values)[1:-1].encode())
             stream.write(f'{{"id": {json.dumps(name)}'.encode())
             for key, (_, depth, _) in columns.items():
                 # A number is a running total, so the last section has the document's.
@@ -175,7 +207,7 @@ def _write_jsonl(content: Content, stream: BinaryIO) -> None:
                     spool.seek(0)
                     shutil.copyfileobj(spool, stream)
                 stream.write(b"]" * depth)
-            stream.write(b"}\n")
+            stream.write(ending)
 
 
 def _write_parquet(content: Content, stream: BinaryIO) -> None:
@@ -186,7 +218,7 @@ def _write_parquet(content: Content, stream: BinaryIO) -> None:
         types[key] = pyarrow.type_for_alias(column.arrow_type)
         for _ in range(column.depth):
             types[key] = pyarrow.list_(types[key])
-    schema = pyarrow.schema(types)
+    schema = pyarrow.schema(types, {MADE_WITH: json.dumps(content.made)})
     rows = (_parquet_row(name, document, columns) for name, document in content.documents())
     # Offsets rarely repeat, so a dictionary encoding of them would take many times their memory.
     with pyarrow.parquet.ParquetWriter(stream, schema, use_dictionary=["id"]) as writer:
@@ -213,29 +245,29 @@ def _parquet_row(name: str | int, document: Iterator[Fields], columns: dict[str,
 
 
 def _write_text(content: Content, stream: BinaryIO) -> None:
-    ending = b""
-    for section in content.sections:
+    stream.write(str(content.made).encode())
+    for section in content.sections():
         if not section.document.offset:
-            stream.write(ending + f"==> {printable(str(section.document.id))} <==\n".encode())
+            stream.write(f"\n==> {printable(str(section.document.id))} <==\n".encode())
         stream.write(marked(section).encode())
-        ending = b"\n"
-    stream.write(ending)
+    stream.write(b"\n")
 
 
 def _write_html(content: Content, stream: BinaryIO) -> None:
-    stream.writelines(part.encode() for part in explorer_page(content.model, content.sections, content.precision))
+    made, history = content.made, "history" in content.flags
+    page = explorer_page(content.model, content.parts, made.precision, made.shift, str(made), history=history)
+    stream.writelines(map(str.encode, page))
 
 
 class Format(NamedTuple):
     write: Callable[[Content, BinaryIO], None]
     suffix: str
     has_columns: bool
-    section_bytes: int = SECTION_BYTES
 
 
 FORMATS = {
     "jsonl": Format(_write_jsonl, ".jsonl", has_columns=True),
     "parquet": Format(_write_parquet, ".parquet", has_columns=True),
     "text": Format(_write_text, ".txt", has_columns=False),
-    "html": Format(_write_html, ".html", has_columns=False, section_bytes=PAGE_BYTES),
+    "html": Format(_write_html, ".html", has_columns=False),
 }

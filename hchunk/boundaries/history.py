@@ -1,10 +1,10 @@
-"""Record and read history.jsonl, the boundaries of one excerpt over the course of training.
+"""Record and read ARM.history.jsonl, the router's starts in one excerpt over the course of training.
 
+The excerpt is validation text, so the file lies in the run's folder, and not in the model's.
 The file's first line holds the excerpt. Each later line is a `Point`, recorded when the validation curve gains one.
 """
 
 import json
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,21 +12,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from hchunk.boundaries.segmentation import Segmented, segment
+from hchunk.boundaries.segmentation import Segmented, segment_texts, stage_count
+from hchunk.boundaries.stitching import shifted
 from hchunk.data.documents import Document
 from hchunk.data.windows import pieces
 from hchunk.errors import HchunkError
-from hchunk.files import MAX_JSON_BYTES, read_bounded, unversioned, write_text
+from hchunk.files import MAX_JSON_BYTES, RESULTS_VERSION, read_bounded, unversioned, write_text
 from hchunk.model.folder import LanguageModel
+from hchunk.model.private_paths import beside
 from hchunk.results import Versioned
 from hchunk.text import decoded, encoded
 
-log = logging.getLogger("hchunk")
-
 FILE = "history.jsonl"
 EXCERPT_BYTES = 500
+
+
+def history_file(model: Path) -> Path:
+    """Where a model folder's history is. Before format 9 it lay inside that folder."""
+    return inside if (inside := model / FILE).exists() else beside(model, FILE)
 
 
 def excerpt_of(curve: list[bytes]) -> Document:
@@ -44,15 +50,20 @@ class Point(BaseModel):
     starts: Annotated[list[list[int]], Field(min_length=1)]
     probabilities: list[list[Annotated[float, Field(ge=0, le=1)]]]
 
-    def on(self, excerpt: Document) -> Segmented:
+    def on(self, model: LanguageModel, excerpt: Document, shift: int | None) -> Segmented:
         """Apply the starts to the excerpt. Raises `ValueError` if they cannot be its starts."""
-        candidates = list(range(len(excerpt.text)))
-        for starts, probabilities in zip(self.starts, self.probabilities, strict=True):
+        candidates, values = list(range(len(excerpt.text))), np.zeros((stage_count(model), len(excerpt.text)))
+        for row, starts, probabilities in zip(values, self.starts, self.probabilities, strict=True):
             fits = starts[:1] == [0] and starts == sorted(set(starts) & set(candidates))
             if not fits or len(probabilities) != len(candidates):
                 raise ValueError(f"step {self.step} does not fit the excerpt")
+            row[candidates] = probabilities
+            row[starts] = row[starts].clip(min=0.501)  # They were rounded.
             candidates = starts
-        return Segmented(excerpt, [0], self.starts, self.probabilities)
+        values[:, 0] = 0
+        values = shifted(model, excerpt.text, values, shift)
+        values[:, 0] = 1
+        return Segmented.of(model, excerpt, values)
 
 
 @dataclass(frozen=True)
@@ -68,18 +79,19 @@ class Recorder:
 
         A history that has begun keeps its own excerpt.
         """
-        lines = path.read_bytes().splitlines() if (path := folder / FILE).exists() else []
+        lines = begun.read_bytes().splitlines() if (begun := history_file(folder)).exists() else []
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             excerpt = Document("", encoded(str(json.loads(lines[0])["text"]))) if saved_steps else excerpt
         header = json.dumps(Header(text=decoded(excerpt.text)))
         points = _complete_points(lines[1:]) if lines[:1] == [header.encode()] else ()
         saved = [point.model_dump_json() for point in points if point.step <= saved_steps]
-        write_text(path, "\n".join([header, *saved, ""]))
+        write_text(path := beside(folder, FILE), "\n".join([header, *saved, ""]))
+        (folder / FILE).unlink(missing_ok=True)
         return cls(path, excerpt)
 
     def record(self, model: LanguageModel, step: int, flops: int) -> None:
-        (segmented,) = segment(model, [self.excerpt])
-        probabilities = [[round(p, 3) for p in stage] for stage in segmented.probabilities]
+        (segmented,) = segment_texts(model, [self.excerpt.text], shift=0)
+        probabilities = [stage.round(3).tolist() for stage in segmented.probabilities]
         # Not validated: if the weights are not finite, the next training step reports it.
         point = Point.model_construct(step=step, flops=flops, starts=segmented.starts, probabilities=probabilities)
         with self.path.open("a") as file:
@@ -96,15 +108,14 @@ def _complete_points(lines: list[bytes]) -> Iterator[Point]:
             return
 
 
-def read_history(folder: Path | None) -> list[tuple[Point, Segmented]]:
-    """Return each point with its boundaries. A missing file gives none, and a damaged one gives none and a warning."""
-    if folder is None or not (path := folder / FILE).is_file():
-        return []
+def read_history(model: LanguageModel, shift: int | None) -> list[tuple[Point, Segmented]]:
+    """Return each point with its boundaries. Raises `HchunkError` if the model has no history, or a damaged one."""
+    if not (model.arm.chunker and model.folder and (path := history_file(model.folder)).is_file()):
+        raise HchunkError(f"--history needs an H-Net in the folder of its run, with ARM.{FILE} beside it.")
     try:
         header, *lines = read_bounded(path, MAX_JSON_BYTES).splitlines()
-        excerpt = Document("", encoded(str(unversioned(json.loads(header), path)["text"])))
-        return [(point, point.on(excerpt)) for point in map(Point.model_validate_json, lines)]
-    except (HchunkError, OSError, ValueError, KeyError, RecursionError) as error:
+        excerpt = Document("", encoded(str(unversioned(json.loads(header), path, RESULTS_VERSION)["text"])))
+        return [(point, point.on(model, excerpt, shift)) for point in map(Point.model_validate_json, lines)]
+    except (HchunkError, OSError, ValueError, LookupError, RecursionError) as error:
         cause = str(error).partition("\n")[0].removeprefix(f"{path}: ").rstrip(".")
-        log.warning("%s: cannot be read (%s), so the page leaves out the course of training.", path, cause)
-        return []
+        raise HchunkError(f"{path}: cannot be read ({cause}). Leave out --history.") from error

@@ -51,6 +51,14 @@ def marked(segmented: "Segmented") -> str:
     return "".join(piece.marked() for piece in split(segmented))[0 if segmented.document.offset else 1 :]
 
 
+def predicted(new: Iterable[tuple[int, int]], prompt: list[list[int]], size: int) -> Iterator[tuple[int, int]]:
+    """Move a router's starts to the first byte that they predict. `prompt` has the starts up to and at its `size`."""
+    before = sum(size in starts for starts in prompt) if size else 0
+    for value, stages in new:
+        yield value, before
+        before = stages
+
+
 def stream_characters(new: Iterable[tuple[int, int]], *, marks: bool) -> Iterator[str]:
     """Yield each character as soon as it is whole. An incomplete last character is left out.
 
@@ -61,6 +69,6 @@ def stream_characters(new: Iterable[tuple[int, int]], *, marks: bool) -> Iterato
         waiting.append(stages)
         for character in decoder.decode(bytes([value])):
             size = len(encoded(character))
-            (first, *rest), waiting = waiting[:size], waiting[size:]
-            piece = Piece(printable(character), max([first, *rest]), exact=first > 0, inside=any(rest))
+            most, waiting = max(waiting[:size]), waiting[size:]
+            piece = Piece(printable(character), most, exact=most > 0, inside=False)
             yield piece.marked() if marks else piece.text

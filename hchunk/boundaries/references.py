@@ -9,7 +9,7 @@ from itertools import cycle
 from pathlib import Path
 
 from hchunk.boundaries.agreement import Reference
-from hchunk.boundaries.segmentation import Segmented, segment
+from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import Reading
 from hchunk.data.characters import character_starts
 from hchunk.data.documents import read_sources, to_bytes
@@ -29,15 +29,18 @@ _CHOICES = (
 )
 
 
-def open_reference(name: str, model: LanguageModel, precision: str, reading: Reading) -> Reference:
-    """Find what `name` stands for. "bpe" is the tokenizer in the folder of `model`."""
+def open_reference(name: str, model: LanguageModel, precision: str, reading: Reading, shift: int | None) -> Reference:
+    """Find what `name` stands for. "bpe" is the tokenizer in the folder of `model`.
+
+    Unless `shift` is 0, tokens and another model's chunks are in whole characters, as the model's own are.
+    """
     if builtin := {"words": _words, "characters": _characters}.get(name):
         return builtin
     if name == "bpe":
-        return _tokens(model.bpe)
+        return _tokens(model.bpe, shift)
     if folder := _model_folder(name):
         other = load_model(folder, model.device)
-        return lambda ours: next(segment(other, [ours.document], precision))
+        return lambda ours: next(segment_texts(other, [ours.document.text], precision, None if shift else shift))
     path = Path(name).expanduser()
     if path.is_file() and path.suffix.lower() != ".json":
         return Gold(str(path), reading)
@@ -50,7 +53,7 @@ def open_reference(name: str, model: LanguageModel, precision: str, reading: Rea
             f"{name}: its tokens cannot be placed in the text, because {tokenizer.loses}. "
             f"Try a copy from: hchunk tokenizer train source={name} byte_fallback=true --out FILE"
         )
-    return _tokens(tokenizer)
+    return _tokens(tokenizer, shift)
 
 
 def _words(ours: Segmented) -> Segmented:
@@ -62,8 +65,8 @@ def _characters(ours: Segmented) -> Segmented:
     return ours.with_starts(ours.characters.tolist())
 
 
-def _tokens(tokenizer: Subwords) -> Reference:
-    return lambda ours: ours.tokenized(tokenizer)
+def _tokens(tokenizer: Subwords, shift: int | None) -> Reference:
+    return lambda ours: ours.tokenized(tokenizer, whole_characters=shift != 0)
 
 
 def _model_folder(name: str) -> Path | None:

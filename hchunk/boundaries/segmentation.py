@@ -1,32 +1,40 @@
 """Find where a model's chunks or tokens start, as byte offsets."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, pairwise, tee
+from itertools import pairwise, tee
 
 import numpy as np
 
+from hchunk.boundaries.stitching import Section, Window, read_sections
 from hchunk.data.characters import character_starts
 from hchunk.data.documents import Document
-from hchunk.data.windows import cut, pieces
-from hchunk.evaluation.scoring import Floats, encoded_batches, inference
+from hchunk.data.formats.base import Part
+from hchunk.evaluation.scoring import Floats, inference
 from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.tokenizers import Ids, Tokenizer
 
-# For one window and one stage: the starts, and the router's probability at each candidate.
-Routed = tuple[Ids, Floats]
+# Given some windows and their ids, one more row for each: see `stitching.Reader`.
+Extra = Callable[[list[Window], list[Ids]], Iterable[Floats]]
 
 
 @dataclass(frozen=True)
 class Segmented:
-    """A document with the byte offsets where its chunks start."""
+    """A document, or a section of one, with the byte offsets where its chunks start. The first is always 0."""
 
     document: Document
-    windows: list[int]  # where each window starts, which is a forced start at every stage
     starts: list[list[int]]  # one list a stage, outermost first
-    probabilities: list[list[float]]  # outermost: one a byte; further in: one for each start of the stage before
+    probabilities: list[Floats]  # outermost: one a byte; further in: one for each start of the stage before
+
+    @classmethod
+    def of(cls, model: LanguageModel, document: Document, values: Floats) -> "Segmented":
+        """`values` has a row for each stage, with the probability of a start at each byte."""
+        starts = [np.flatnonzero(row > 0.5) for row in values[: stage_count(model)]]
+        inner = (row[outer] for row, outer in zip(values[1:], starts[:-1], strict=False))
+        return cls(document, [own.tolist() for own in starts], [values[0], *inner] if model.arm.chunker else [])
 
     @cached_property
     def characters(self) -> Ids:
@@ -41,28 +49,18 @@ class Segmented:
         return [self.document.text[start:end] for start, end in pairwise([*self.starts[stage], None])]
 
     def with_starts(self, starts: list[int]) -> "Segmented":
-        """The same document and windows, with one stage of other starts."""
+        """The same document, with one stage of other starts."""
         return replace(self, starts=[starts], probabilities=[])
 
-    def shifted(self, shift: int) -> "Segmented":
-        """Every start but the forced ones, `shift` bytes later. One that leaves its window is dropped."""
-        if not shift:
-            return self
-        edges = np.array([*self.windows, len(self.document.text)])
+    def tokenized(self, tokenizer: Tokenizer, *, whole_characters: bool = False) -> "Segmented":
+        """The same document, cut by a tokenizer."""
+        starts = tokenizer.starts(*tokenizer.encode([self.document.text])).tolist()
+        return self.with_starts(self.characters[self.in_characters(starts)].tolist() if whole_characters else starts)
 
-        def moved(starts: list[int]) -> list[int]:
-            old = np.setdiff1d(np.array(starts, np.int64), edges)
-            stays = edges.searchsorted(old, "right") == edges.searchsorted(old + shift, "right")
-            return sorted({*self.windows, *(old + shift)[stays].tolist()})
-
-        return replace(self, starts=list(map(moved, self.starts)), probabilities=[])
-
-    def tokenized(self, tokenizer: Tokenizer) -> "Segmented":
-        """The same document and windows, cut by a tokenizer."""
+    def spaces_first(self) -> "Segmented":
+        """The innermost stage, with a chunk's last space given to the next chunk, as tokenizers have it."""
         text = self.document.text
-        windows = [text[start:end] for start, end in pairwise([*self.windows, None])]
-        starts = [tokenizer.starts(ids) + at for at, ids in zip(self.windows, tokenizer.encode(windows), strict=True)]
-        return self.with_starts(np.concatenate(starts).tolist())
+        return self.with_starts(sorted({at - (text[max(0, at - 1) : at] == b" ") for at in self.starts[-1]}))
 
 
 def stage_count(model: LanguageModel) -> int:
@@ -70,40 +68,55 @@ def stage_count(model: LanguageModel) -> int:
     return max(1, model.arm.layout.stages)
 
 
-def segment(model: LanguageModel, documents: Iterable[Document], precision: str = "float32") -> Iterator[Segmented]:
-    """Yield each document's boundaries. A batch of windows can span several documents."""
-    context = model.network.context
-    documents, ahead = tee(documents)
-    batches = encoded_batches(model, (window for document in ahead for window in pieces(document.text, context)))
-    routed = (window for batch in batches for window in _route(model, batch, precision))
-    for document in documents:
-        windows = cut(document.text, context)[:-1]
-        stages = range(stage_count(model))
-        result = Segmented(document, windows, [[] for _ in stages], [[] for _ in stages])
-        for at, window in zip(windows, islice(routed, len(windows)), strict=True):
-            for stage, (starts, p) in enumerate(window):
-                result.starts[stage].extend((at + starts).tolist())
-                result.probabilities[stage].extend(p.tolist())
-        yield result
+def segment(
+    model: LanguageModel, parts: Iterable[Part], precision: str, shift: int | None, size: float = math.inf
+) -> Iterator[Segmented]:
+    """Yield the boundaries of each document that has text, in sections of about `size` bytes.
+
+    `shift` is as for `stitching.shifted`: None gives the text that each step predicts, and 0 the router's positions.
+    """
+    return (Segmented.of(model, found.document, found.shifted) for found in route(model, parts, precision, shift, size))
 
 
-def segment_texts(model: LanguageModel, texts: Iterable[bytes], precision: str = "float32") -> Iterator[Segmented]:
-    return segment(model, (Document("", text) for text in texts), precision)
+def segment_texts(
+    model: LanguageModel, texts: Iterable[bytes], precision: str = "float32", shift: int | None = None
+) -> Iterator[Segmented]:
+    """Yield each text's boundaries, whole."""
+    texts, ahead = tee(texts)
+    found = segment(model, (Part("", text, None) for text in ahead), precision, shift)
+    for text in texts:
+        yield next(found) if text else Segmented.of(model, Document("", b""), np.zeros((stage_count(model), 0)))
 
 
-def _route(model: LanguageModel, batch: list[Ids], precision: str) -> list[list[Routed]]:
-    """Return the starts and the probabilities for each window and each stage."""
-    if not model.arm.layout.stages:
-        return [[(model.tokenizer.starts(ids), np.zeros(0))] for ids in batch]
+def route(
+    model: LanguageModel,
+    parts: Iterable[Part],
+    precision: str,
+    shift: int | None,
+    size: float,
+    extra: Extra | None = None,
+) -> Iterator[Section]:
+    """`segment` as arrays, whose last row can be the caller's own."""
+
+    def read(windows: list[Window]) -> list[Floats]:
+        batch = model.tokenizer.encode([window.text for window in windows])
+        if model.arm.layout.stages:
+            found = _router_probabilities(model, batch, precision)
+        else:
+            found = [np.zeros((1, 1 + len(window.text))) for window in windows]
+            for values, ids in zip(found, batch, strict=True):
+                values[0, 0] = values[0, 1 + model.tokenizer.starts(ids)] = 1
+        return list(map(np.vstack, zip(found, extra(windows, batch), strict=True))) if extra else found
+
+    return read_sections(model, parts, read, shift, size)
+
+
+def _router_probabilities(model: LanguageModel, batch: list[Ids], precision: str) -> list[Floats]:
     with inference(model, precision):
         stages = model.network.route(pack(batch, read_last=True).to(model.device))
-    # The byte that each position reads. The start symbol's forced start, at -1, stands in for the first byte's.
-    offsets = stages[0].outer.position.cpu().numpy() - 1
-    windows: list[list[Routed]] = [[] for _ in batch]
-    for chunks in stages:
-        edges = chunks.outer.lengths.cumsum()[:-1]
-        probabilities = np.split(chunks.p.cpu().double().numpy(), edges)
-        for window, at, p in zip(windows, np.split(offsets, edges), probabilities, strict=True):
-            window.append((at[(at != 0) & (p > 0.5)].clip(min=0), p[at != 0]))
-        offsets = offsets[chunks.starts.cpu().numpy()]
-    return windows
+    edges = np.cumsum([1 + len(ids) for ids in batch])
+    values, seen = np.zeros((len(stages), edges[-1])), np.arange(edges[-1])
+    for row, chunks in zip(values, stages, strict=True):
+        row[seen] = chunks.p.cpu().double().numpy()
+        seen = seen[chunks.starts.cpu().numpy()]
+    return np.split(values, edges[:-1], axis=1)

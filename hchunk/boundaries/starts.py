@@ -1,6 +1,7 @@
 """What `Model.boundaries` returns."""
 
-from typing import TYPE_CHECKING, Any
+import copy
+from typing import TYPE_CHECKING
 
 import numpy as np
 import yaml
@@ -37,7 +38,7 @@ class Boundaries(list[list[int]]):
 
     def _repr_html_(self) -> str:
         text = shown_part(self.text)
-        shown = Segmented(Document("", text), [], [[at for at in starts if at < len(text)] for starts in self], [])
+        shown = Segmented(Document("", text), [[at for at in starts if at < len(text)] for starts in self], [])
         found = split(shown) if text else []
         pieces = (
             (
@@ -54,9 +55,8 @@ class Boundaries(list[list[int]]):
         caption += " A dotted line is a start inside the next character." * any(piece.inside for piece in found)
         return marked_html(pieces, caption, len(self.text))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds a plain list, so it opens with no hchunk."""
-        return list, (list(self),)
+    def copy(self) -> "Boundaries":
+        return copy.copy(self)
 
 
 for dumper in (yaml.Dumper, yaml.SafeDumper):

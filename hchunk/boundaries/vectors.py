@@ -1,17 +1,19 @@
 """The vectors that a model computes for its chunks or its tokens."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.data.windows import cut, pieces
+from hchunk.boundaries.segmentation import route
+from hchunk.boundaries.stitching import Window
+from hchunk.data.formats.base import Part
 from hchunk.display import as_html
 from hchunk.evaluation.score import span_frame
-from hchunk.evaluation.scoring import encoded_batches, inference
+from hchunk.evaluation.scoring import Floats, inference
 from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.readable import about_signs, in_context
@@ -56,34 +58,39 @@ class Embeddings:
         return as_html([[["chunk", "bytes", "vector"], *rows], repr(self)[1:-1] + ".", signs])
 
 
-def embed(model: LanguageModel, texts: Sequence[bytes], stage: int, precision: str) -> Iterator[Embeddings]:
-    """Yield each text's vectors. A batch of windows can span several texts."""
-    context = model.network.context
-    batches = encoded_batches(model, (window for text in texts for window in pieces(text, context) if text))
-    found = (window for batch in batches for window in _embed(model, batch, stage, precision))
+def embed(
+    model: LanguageModel, texts: Sequence[bytes], stage: int, precision: str, shift: int | None
+) -> Iterator[Embeddings]:
+    """Yield each text's vectors. Where several steps share a chunk, it gets the vector of the last."""
+    vectors: dict[int, Vectors] = {}
+
+    def numbered(windows: list[Window], batch: list[Ids]) -> Iterator[Floats]:
+        """Keep each vector under a number that rises along the text, and put that number in its column."""
+        for window, (columns, own) in zip(windows, _embed(model, batch, stage, precision), strict=True):
+            row = np.zeros(1 + len(window.text))
+            row[columns] = numbers = window.number * (model.network.context + 1) + columns
+            vectors.update(zip(numbers.tolist(), own, strict=True))
+            yield row
+
+    found = route(model, (Part("", text, None) for text in texts), precision, shift, math.inf, numbered)
     width = model.arm.width[stage + 1 if model.arm.layout.stages else 0]
     for text in texts:
-        starts, vectors = [np.zeros(0, np.int64)], [np.zeros((0, width), np.float32)]
-        windows = cut(text, context)[:-1] if text else []
-        for at, (own_starts, own_vectors) in zip(windows, islice(found, len(windows)), strict=True):
-            starts.append(at + own_starts)
-            vectors.append(own_vectors)
-        edges = np.append(np.concatenate(starts), len(text))
-        yield Embeddings(np.concatenate(vectors), np.stack([edges[:-1], edges[1:]], axis=1), text)
+        values = next(found).shifted if text else np.zeros((stage + 1, 0))
+        edges = np.append(starts := np.flatnonzero(values[stage] > 0.5), len(text))
+        own = np.array([vectors.pop(int(number)) for number in values[-1, starts]], np.float32).reshape(-1, width)
+        yield Embeddings(own, np.stack([edges[:-1], edges[1:]], axis=1), text)
 
 
 def _embed(model: LanguageModel, batch: list[Ids], stage: int, precision: str) -> Iterator[tuple[Ids, Vectors]]:
-    """For each window, where its chunks start, and their vectors."""
+    """For each window, the columns where its chunks start, and their vectors."""
     with inference(model, precision):
         states, places = model.network.inner_states(pack(batch, read_last=True).to(model.device), stage)
     vectors, at, first = states.float().cpu().numpy(), places.cpu().numpy(), 0
     for ids in batch:  # Its start symbol lies at `first`.
         if model.arm.layout.stages:
-            own = at[slice(*at.searchsorted([first + 2, first + 1 + len(ids)]))]
-            starts = np.append(0, own - first - 1)  # The first byte has its own chunk, or else the start symbol's.
-            reading = starts
+            own = slice(*at.searchsorted([first, first + 1 + len(ids)]))
+            yield at[own] - first, vectors[own]
         else:  # A unit that is spelled in several tokens has the vector of the last.
             firsts, _ = model.tokenizer.units(ids)
-            starts, reading = model.tokenizer.starts(ids), np.append(firsts[1:], len(ids)) - 1
-        yield starts, vectors[at.searchsorted(first + 1 + reading, "right") - 1]
+            yield 1 + model.tokenizer.starts(ids), vectors[first + np.append(firsts[1:], len(ids))]
         first += 1 + len(ids)

@@ -19,9 +19,11 @@ from hchunk.cli.options import (
     Field,
     Json,
     MaxBytes,
+    Overwrite,
     Plugins,
     Precision,
     Separator,
+    Shift,
 )
 from hchunk.errors import HchunkError
 
@@ -38,12 +40,14 @@ def boundaries(
         str | None, Option(help="jsonl, parquet, text or html. Else by the suffix of --out, or jsonl.")
     ] = None,
     out: Annotated[Path | None, Option(help="A file to write, in place of standard output.")] = None,
+    overwrite: Overwrite = False,
     probabilities: Annotated[bool, Option("--probabilities", help="Add the router's probabilities.")] = False,
     characters: Annotated[bool, Option("--characters", help="Add offsets in characters.")] = False,
     chunks: Annotated[bool, Option("--chunks", help="Add the chunks' text.")] = False,
-    shift: Annotated[
-        int, Option(help="Move each start this many bytes later. 1 tends to give whole words and characters.")
-    ] = 0,
+    history: Annotated[
+        bool, Option("--history", help="In html, add the course of training, which quotes some validation text.")
+    ] = False,
+    shift: Shift = None,
     against: Annotated[
         list[str] | None,
         Option(
@@ -68,6 +72,8 @@ def boundaries(
     """Export where a model starts its chunks or tokens, or compare that with other boundaries."""
     writing: dict[str, Any] = {
         "out": out,
+        "overwrite": overwrite,
+        "history": history,
         "format": format,
         "probabilities": probabilities,
         "characters": characters,

@@ -18,6 +18,7 @@ from hchunk.cli.options import (
     FastaSplit,
     Json,
     MaxBytes,
+    Overwrite,
     Plugins,
     Precision,
     Separator,
@@ -49,6 +50,8 @@ def evaluate(
         Path | None,
         Option(metavar="DIR", help="Write a scaling report, of each arm's best setting on validation for each budget."),
     ] = None,
+    overwrite: Overwrite = False,
+    quote: Annotated[bool, Option("--quote", help="Let the report's page name the groups.")] = False,
     group: Annotated[
         str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
     ] = None,
@@ -83,6 +86,8 @@ def evaluate(
             split=split,
             context=context,
             report=report,
+            overwrite=overwrite,
+            quote=quote,
             by=by or (),
             words=words or (),
             field=field,

@@ -21,6 +21,16 @@ Plugins = Annotated[
     list[Path] | None,
     Option(metavar="FILE", help="A Python file that registers chunkers, blocks or losses; repeatable."),
 ]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace the output if it exists. An input or a model's file is never replaced.")
+]
+Shift = Annotated[
+    int | None,
+    Option(
+        help="0 gives the router's own positions, and any other number moves them so many bytes later. "
+        "Else a chunk is the text that one step of the main network predicts, in whole characters."
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 FIELD = Option(help="The field or column that holds a record's text.")
 DATA_FORMAT = Option(

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import DataFormat, Encoding, Field, Json, Plugins, Separator
+from hchunk.cli.options import DataFormat, Encoding, Field, Json, Overwrite, Plugins, Separator
 from hchunk.display import warned
 from hchunk.errors import HchunkError
 from hchunk.report.boundary_tables import distillation_table
@@ -40,10 +40,11 @@ def train(
         list[str] | None,
         Argument(metavar="PATH | KEY=VALUE", help="Text, and keys of an arm's tokenizer, such as kind=superbpe."),
     ] = None,
+    overwrite: Overwrite = False,
     from_model: Annotated[
         str | None, Option(metavar="MODEL", help="Take an H-Net's commonest chunks, on PATH or its training text.")
     ] = None,
-    shift: Annotated[int, Option(help="With --from-model: move each start this many bytes later.")] = 0,
+    shift: Annotated[int | None, Option(help="With --from-model: as for `hchunk boundaries`.")] = None,
     group: Group = None,
     field: Field = "text",
     data_format: DataFormat = "auto",
@@ -59,6 +60,7 @@ def train(
             paths,
             overrides,
             out=out,
+            overwrite=overwrite,
             from_model=from_model,
             shift=shift,
             field=field,
@@ -105,6 +107,7 @@ def inspect(
     data: Data = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each tokenizer.")] = False,
     out: Page = None,
+    overwrite: Overwrite = False,
     field: Field = "text",
     data_format: DataFormat = "auto",
     encoding: Encoding = None,
@@ -117,6 +120,7 @@ def inspect(
             tokenizers,
             data or (),
             out=out,
+            overwrite=overwrite,
             field=field,
             data_format=data_format,
             encoding=encoding,
@@ -138,6 +142,7 @@ def compare(
     size: Annotated[list[int] | None, Option(help="Also cut each BPE down to this size; repeatable.")] = None,
     as_json: Json = False,
     out: Page = None,
+    overwrite: Overwrite = False,
     group: Group = None,
     field: Field = "text",
     data_format: DataFormat = "auto",
@@ -154,6 +159,7 @@ def compare(
             reference=reference,
             sizes=size or (),
             out=out,
+            overwrite=overwrite,
             field=field,
             data_format=data_format,
             group=group,

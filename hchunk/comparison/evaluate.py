@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from hchunk.arguments import PRECISIONS, OneOrMore, listed, one_of
@@ -12,6 +13,7 @@ from hchunk.comparison.scaling_report import scaling_report
 from hchunk.comparison.selection import select_settings
 from hchunk.comparison.text import count_frequent_words, given_text, held_out_text
 from hchunk.config import Context, Section
+from hchunk.config.data import SPLITS, Source
 from hchunk.config.loading import validate
 from hchunk.data.cache import Cache
 from hchunk.data.in_memory import Data, as_sources
@@ -27,8 +29,9 @@ from hchunk.integrations.pretrained import Pretrained
 from hchunk.loading import Model
 from hchunk.model.devices import pick_device
 from hchunk.public import public
-from hchunk.report.folder import check_report_folder
+from hchunk.report.folder import ReportFolder, check_report_folder
 from hchunk.report.views import evaluation_view
+from hchunk.runs.folder import run_of
 
 # In bytes, where no model of ours says otherwise.
 PRETRAINED_CONTEXT = 4096
@@ -44,6 +47,8 @@ def evaluate(
     split: str | None = None,
     context: int | None = None,
     report: PathLike | None = None,
+    overwrite: bool = False,
+    quote: bool = False,
     by: str | Iterable[str] = (),
     words: OneOrMore = (),
     field: str | None = None,
@@ -72,7 +77,8 @@ def evaluate(
     that a model trained on are left out of the text.
 
     `report` is a folder for the scaling report. Where several settings of an arm share a budget, only the best on
-    the validation split is then scored. A study's folder is scored so too, unless `split` is "validation".
+    the validation split is then scored. A study's folder is scored so too, unless `split` is "validation". An earlier
+    report is replaced only with `overwrite`, and the page names the groups only with `quote`.
 
     `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
     frequent words are those of the text in `words`, or else of the first model's training text.
@@ -99,7 +105,12 @@ def evaluate(
         raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
     _check_local(found, needs_held_out=not paths, needs_report=report is not None)
     if report is not None:
-        check_report_folder(Path(report))
+        own = (found.origins[name].data.sources(split) for name in found.local for split in SPLITS)
+        inputs = chain((Source.of(path, how.reading) for path in paths + words), *own)
+        runs = list(filter(None, map(run_of, found.local.values())))
+        check_report_folder(Path(report), inputs, runs, overwrite=overwrite)
+    elif overwrite or quote:
+        raise HchunkError("--overwrite and --quote need --report.")
     is_study = all(isinstance(one, str) and Path(one, STUDY).is_file() for one in arguments)
     if report is not None or (is_study and split != "validation"):
         selection = select_settings(found.local, torch_device)
@@ -133,7 +144,9 @@ def evaluate(
         )
         if selection is None:
             return results
-        return scaling_report(None if report is None else Path(report), results, scored, selection, text)
+        return scaling_report(
+            None if report is None else ReportFolder(Path(report), quote), results, scored, selection, text
+        )
 
 
 def _check_local(models: Models, *, needs_held_out: bool, needs_report: bool) -> None:

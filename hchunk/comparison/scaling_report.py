@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, combinations, pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -16,8 +15,9 @@ from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import CurvePair, Pair, Point, Scaling
 from hchunk.evaluation.scaling import Series, catch_up, crossover, lead_changes, shared_budgets, to_match, trend
 from hchunk.evaluation.scored_models import ScoredModels
+from hchunk.local_paths import shareable
 from hchunk.report.answer import answer
-from hchunk.report.folder import write_report
+from hchunk.report.folder import ReportFolder, write_report
 from hchunk.report.tables import amount
 
 MEASURES = ("flops", "seconds")
@@ -28,7 +28,7 @@ BUDGETS_FOR_A_CROSSOVER = 3
 
 
 def scaling_report(
-    out: Path | None, results: Evaluation, scored: ScoredModels, selection: Selection, text: ScoredText
+    out: ReportFolder | None, results: Evaluation, scored: ScoredModels, selection: Selection, text: ScoredText
 ) -> Evaluation:
     """Return `results` with `scaling` and its warnings, and write the report if there is a folder `out` for it."""
     estimates = scored.estimates(np.arange(len(text.windows)))
@@ -139,7 +139,7 @@ def _document_rows(scored: ScoredModels, text: ScoredText, warnings: list[str]) 
     for name, pool in scored.pools.items():
         if len(pool.models) > 1:
             bits[name] = np.mean([bits[model] for model in pool.members], axis=0)
-    header = ["id", "offset", "bytes", *(f"bits of {name}" for name in bits)]
+    header, ids = shareable((["id", "offset", "bytes", *(f"bits of {name}" for name in bits)], ids))
     sizes = np.bincount(owners, text.windows.sizes, len(documents)).astype(int)
     rows = zip(ids, sizes.tolist(), *(column.tolist() for column in bits.values()), strict=True)
     return chain([header], ([*place, *figures] for place, *figures in rows))

@@ -30,6 +30,7 @@ Checked = TypeVar("Checked", bound=BaseModel)
 ConfigSource = PathLike | Mapping[str, Any]
 
 MAX_BYTES = 2**20
+MAX_KEY_PARTS = 32
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
@@ -135,6 +136,8 @@ def overridden(tree: Any, overrides: Iterable[str]) -> Any:
         key, equals, value = override.partition("=")
         if not equals:
             raise HchunkError(f'"{override}": write an override as KEY=VALUE, such as flops=1e15.')
+        if key.count(".") >= MAX_KEY_PARTS:
+            raise HchunkError(f'"{key[:40]}...": no key has more than {MAX_KEY_PARTS} parts between dots.')
         # Anything else is taken as it stands: YAML would stumble over `*.txt`, and cut `books #2` short.
         structured = value in ("", "null") or value[0] in "[{'\""
         tree = _assign(tree, key.split("."), _parse(value, override) if structured else value)

@@ -43,6 +43,8 @@ class RunConfig(Section):
     """Where metrics go, beside metrics.csv."""
     curve: CurveConfig = CurveConfig()
     """The curves of the report."""
+    quote: bool = False
+    """Lets report.html quote the corpus: the boundaries in a sample of the validation text, and the names of groups."""
     rival: bool = False
     """Unless an H-Net is clearly behind, also trains the strongest stock tokenizer for the corpus: Unigram, or k-mers
     on a small alphabet."""

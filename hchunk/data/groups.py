@@ -76,9 +76,9 @@ class Groups:
             )
 
     def _largest(self, which: Ints) -> str:
+        """Their shares of the text. A warning reaches pages, and the name of a group can be private."""
         named = which[np.argsort(-self.sizes[which], kind="stable")[:MAX_NAMED]]
-        names, total = self.documents.group_names(self.keys[named].tolist()), self.sizes.sum()
-        listed = ", ".join(f"{names[int(self.keys[at])]}: {self.sizes[at] / total:.1%}" for at in named)
+        listed = ", ".join(f"{size / self.sizes.sum():.1%}" for size in self.sizes[named])
         return listed + f", and {len(which) - len(named):,} more" * (len(which) > len(named))
 
 

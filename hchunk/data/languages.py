@@ -50,3 +50,13 @@ def count_languages(groups: Collection[str]) -> int:
     known = {language.name.partition(" (")[0].lower() for language in iso639.ALL_LANGUAGES}
     coded = language_names(groups)
     return sum(group in coded or PurePath(group).stem.replace("_", " ").lower() in known for group in groups)
+
+
+def is_language(group: str) -> bool:
+    """Whether a group's whole name, less a file's suffixes, is a language's code or name."""
+    stem = re.sub(r"(\.[a-z]{2,7}){1,2}$", "", group)
+    return (
+        not re.search(r"[\d@/\\]", stem)
+        and (bool(_TAG.fullmatch(stem)) or stem.isalpha())
+        and bool(count_languages([stem]))
+    )

@@ -16,7 +16,7 @@ from hchunk.model.folder import LanguageModel, arms_in, is_convertible, is_model
 
 log = logging.getLogger("hchunk")
 
-_MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "history.jsonl")
+_MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "reference_tokenizer.json", "history.jsonl")
 
 
 @dataclass

@@ -12,7 +12,9 @@ from typing import Any
 
 from hchunk.errors import HchunkError
 
-CONFIG, WEIGHTS, TOKENIZER = FILES = "config.json", "model.safetensors", "tokenizer.json"
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+REFERENCE = "reference_tokenizer.json"  # A byte model does not read it: its boundaries are compared with these tokens.
+FILES = CONFIG, WEIGHTS, TOKENIZER, REFERENCE
 
 
 def json_checksum(text: str | bytes) -> str:

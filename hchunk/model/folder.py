@@ -19,19 +19,19 @@ from hchunk.config.arm import MATCH
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.files import read_json, read_plain_json, replacing, unversioned, utf8_path, write_json, write_text
-from hchunk.model.checksums import CONFIG, TOKENIZER, WEIGHTS, check, with_checksums
+from hchunk.model.checksums import CONFIG, REFERENCE, TOKENIZER, WEIGHTS, check, with_checksums
 from hchunk.model.chunkers import needs_rate
 from hchunk.model.embedding import Embedding
 from hchunk.model.network import Network
 from hchunk.model.origin import Origin
 from hchunk.model.parts import with_options
+from hchunk.model.private_paths import save_paths, with_paths, without_paths
 from hchunk.model.sequences import pack
 from hchunk.results import Result
 from hchunk.tokenizers import Bytes, Ids, Subwords, Tokenizer, load_tokenizer
 from hchunk.tokenizers.start_token import transformers_settings, with_start_token
 
-# transformers 4.0.0 and later read this file in place of tokenizer.json, if tokenizer_config.json lists it.
-BYTE_TOKENIZER, TOKENIZER_CONFIG = "tokenizer.4.0.0.json", "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 class ModelConfig(Section):
@@ -159,24 +159,35 @@ def arms_in(run: Path) -> list[Path]:
     return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name))
 
 
-def save_model(folder: Path, model: LanguageModel, origin: Origin | None) -> None:
+def save_model(folder: Path, model: LanguageModel, origin: Origin | None, *, in_run: bool = False) -> None:
+    """The folder holds no local path. A run keeps those beside it."""
     with replacing(folder / WEIGHTS) as scratch:
         save_file(model.network.state_dict(), scratch)
+    save_beside_weights(folder, model, origin, in_run=in_run)
+
+
+def save_beside_weights(folder: Path, model: LanguageModel, origin: Origin | None, *, in_run: bool) -> None:
     for name, text in tokenizer_files(model).items():
         write_text(folder / name, text)
-    # Written last, since it marks the folder as complete.
     config = ModelConfig.model_construct(context=model.network.context, arm=model.arm, origin=origin)
-    write_json(folder / CONFIG, with_checksums(folder, config.model_dump(exclude={"accepted"})))
+    content = with_checksums(folder, without_paths(whole := config.model_dump(exclude={"accepted"})))
+    if in_run:
+        save_paths(folder, whole | {"checksums": content["checksums"]})
+    write_json(folder / CONFIG, content)  # Last, since it marks the folder as complete.
 
 
 def tokenizer_files(model: LanguageModel) -> dict[str, str]:
-    """The text of each, by its name."""
-    files = {TOKENIZER: model.subwords.to_json()} if model.subwords else {}
-    if not model.arm.tokenizer:  # Else AutoTokenizer would give the ids of that BPE, which the model does not read.
-        settings = transformers_settings(model.network.context) | {"fast_tokenizer_files": [BYTE_TOKENIZER]}
-        files[BYTE_TOKENIZER] = with_start_token(BYTES)
-        files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2) + "\n"
-    return files
+    """The text of each, by its name. tokenizer.json always gives the ids that the model reads."""
+    if model.arm.tokenizer:
+        return {TOKENIZER: model.bpe.to_json()}
+    settings = json.dumps(transformers_settings(model.network.context), indent=2) + "\n"
+    reference = {REFERENCE: model.subwords.to_json()} if model.subwords else {}
+    return {TOKENIZER: with_start_token(BYTES), TOKENIZER_CONFIG: settings} | reference
+
+
+def subwords_file(config: ModelConfig) -> str:
+    """Before format 9, a byte model kept its reference in tokenizer.json."""
+    return REFERENCE if REFERENCE in config.checksums else TOKENIZER
 
 
 def check_is_model(folder: Path) -> None:
@@ -194,7 +205,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     content = read_plain_json(path := folder / CONFIG)
     if is_convertible(content):
         raise HchunkError(f"{folder}: is in another format. Convert it: hchunk convert {folder} --out DIR")
-    config = validate(ModelConfig, unversioned(content, path), str(path))
+    config = validate(ModelConfig, with_paths(folder, unversioned(content, path)), str(path))
     check(folder, content, [CONFIG])
     return config
 
@@ -222,9 +233,9 @@ def read_sizes(folder: Path) -> Sizes:
 
 
 def _tokenizer(folder: Path, config: ModelConfig) -> Subwords | None:
-    if not (config.origin or config.arm.tokenizer):
+    if not (config.origin or config.arm.tokenizer or REFERENCE in config.checksums):
         return None
-    if (bpe := load_tokenizer(path := folder / TOKENIZER)).loses:
+    if (bpe := load_tokenizer(path := folder / subwords_file(config))).loses:
         raise HchunkError(f"{path}: scores through it would be wrong, because {bpe.loses}.")
     return bpe
 

@@ -45,10 +45,11 @@ def _agreement(result: "BoundaryComparison", staged: bool) -> TextTable:
         if _scores(row.random_characters) != _scores(row.random):
             rows.append(["", "random characters", *_scores(row.random_characters)])
     note = (
-        f"On {size(result.bytes)} in {result.documents:,} documents. The forced start of a window never counts. "
-        + f"Every figure is taken after --shift {result.shift}. " * bool(result.shift)
-        + "A shift of +1 moves each of the model's starts a byte later, and --shift exports them so. "
-        "The random chunkers have the model's rate."
+        f"On {size(result.bytes)} in {result.documents:,} documents, whose first bytes do not count. "
+        + f"Every figure is taken after --shift {result.shift}. " * (result.shift is not None)
+        + "A shift of +1 moves each of the model's starts a byte later. The random chunkers have the model's rate."
+        + " A best shift of -1 is usual against tokens: they begin with the space that a chunk ends in."
+        * (result.shift is None and any(row.best_shift.shift == -1 for row in result.agreement))
     )
     return TextTable("Agreement", rows, note)
 
@@ -80,7 +81,7 @@ def distillation_table(report: "DistillationReport") -> TextTable:
         rows.append([label, f"{fit.vocab_size:,}", f"{fit.bytes_per_token:.2f}", *_scores(fit)])
     note = (
         f"On {size(report.bytes)} that neither tokenizer trained on, against the model's chunks"
-        + f" shifted by {report.shift:+}" * bool(report.shift)
+        + f" with --shift {report.shift}" * (report.shift is not None)
         + f", which have {report.bytes_per_chunk:.2f} bytes on average."
     )
     return TextTable("Distillation", rows, note)

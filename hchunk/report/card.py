@@ -1,7 +1,7 @@
 """A model folder's README.md, in the form that the Hugging Face Hub shows.
 
-A card is meant for publishing, so it holds no text of the corpus, and of a path only the last part, or as many
-as tell it from the card's other paths.
+A card is meant for publishing, so it holds no text of the corpus, no name of a group and no warning, which can quote
+either. Of a source's path it has only the last part, or as many as tell it from the card's other paths.
 """
 
 import hashlib
@@ -117,11 +117,7 @@ def _parts(source: str) -> Parts:
 
 
 def _warnings(warnings: list[str]) -> list[str]:
-    """A list of the warnings. Those that name a path are only counted."""
-    lines = [f"- Warning: {_text(warning)}" for warning in warnings if not re.search(r"[/\\]", warning)]
-    if rest := len(warnings) - len(lines):
-        lines.append(f"- Warnings that name files, and are only in the run's results.json: {rest:,}.")
-    return ["\n".join(lines)] if lines else []
+    return [f"Warnings, which are in the run's report and its results.json: {len(warnings):,}."] if warnings else []
 
 
 def _text(text: str) -> str:

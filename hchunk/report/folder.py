@@ -1,25 +1,39 @@
 """Writes the folder of `hchunk eval --report`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from hchunk.config.data import Source
+from hchunk.data.outputs import check_replaceable
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import Scaling
 from hchunk.evaluation.scaling import Series
-from hchunk.files import RESULTS_VERSION, check_output_folder, is_ours, replacing, write_json, write_text
+from hchunk.files import RESULTS_VERSION, check_output_folder, holds_results, replacing, write_json, write_text
+from hchunk.local_paths import shareable
 from hchunk.report.pages import scaling_page
 from hchunk.report.scaling_tables import TABLE_NAMES, UNITS, scaling_tables
 from hchunk.report.table_files import latex, write_csv
 
 REPORT_JSON = "report.json"
+_TABLES = [f"{name}.{kind}" for name in TABLE_NAMES for kind in ("csv", "tex")]
+_PLOTS = [f"{measure}{gap}.{kind}" for measure in UNITS for gap in ("", "-gap") for kind in ("svg", "pdf")]
 
 
-def check_report_folder(out: Path) -> None:
-    check_output_folder(out, "--report", reusable=is_ours(out / REPORT_JSON), holding="earlier report")
+class ReportFolder(NamedTuple):
+    path: Path
+    quote: bool  # whether its page may name the groups
+
+
+def check_report_folder(out: Path, inputs: Iterable[Source], runs: Sequence[Path], *, overwrite: bool) -> None:
+    """Raise `HchunkError` unless the report may be written. `runs` are no part of the `inputs` that they lie in."""
+    check_output_folder(out, "--report", reusable=holds_results(out / REPORT_JSON), holding="earlier report")
+    files = [out / name for name in (REPORT_JSON, "index.html", "documents.csv", *_TABLES, *_PLOTS)]
+    check_replaceable(files, inputs, runs, overwrite=overwrite, option="--report")
 
 
 def write_report(
-    out: Path,
+    folder: ReportFolder,
     results: Evaluation,
     scaling: Scaling,
     series: dict[str, list[Series]],
@@ -32,11 +46,12 @@ def write_report(
     from hchunk.report.plots import pdf, svg  # matplotlib is slow to import, and only a report needs it.
     from hchunk.report.scaling_plots import scaling_plots
 
-    out.mkdir(parents=True, exist_ok=True)
+    (out := folder.path).mkdir(parents=True, exist_ok=True)
     write_json(out / REPORT_JSON, results, RESULTS_VERSION)  # First, since it marks the folder as a report's.
-    _remove_earlier_report(out)
+    for name in _TABLES + _PLOTS:  # One that this report does not replace would pass for its own.
+        (out / name).unlink(missing_ok=True)
     write_csv(out / "documents.csv", documents)
-    tables, images = scaling_tables(results, scaling), {}
+    tables, images = shareable(scaling_tables(results, scaling)), {}
     for name, table in tables.items():
         write_csv(out / f"{name}.csv", table.values)
         write_text(out / f"{name}.tex", latex(table))
@@ -45,12 +60,6 @@ def write_report(
         write_text(out / f"{name}.svg", images[title].decode())
         with replacing(out / f"{name}.pdf") as scratch:
             scratch.write_bytes(pdf(figure))
-    write_text(out / "index.html", scaling_page(out.resolve().name, results, tables.values(), images))
-
-
-def _remove_earlier_report(out: Path) -> None:
-    """A table or plot that this report does not replace would pass for one of its own."""
-    tables = [f"{name}.{kind}" for name in TABLE_NAMES for kind in ("csv", "tex")]
-    plots = [f"{measure}{gap}.{kind}" for measure in UNITS for gap in ("", "-gap") for kind in ("svg", "pdf")]
-    for name in tables + plots:
-        (out / name).unlink(missing_ok=True)
+    write_text(
+        out / "index.html", scaling_page(out.resolve().name, results, tables.values(), images, quote=folder.quote)
+    )

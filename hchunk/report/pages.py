@@ -4,13 +4,29 @@ from collections.abc import Iterable, Mapping
 
 from hchunk.boundaries.marks import split
 from hchunk.boundaries.segmentation import Segmented
+from hchunk.data.formats.base import NO_GROUP
+from hchunk.data.languages import is_language
 from hchunk.evaluation.result_files import Evaluation, RunResults
 from hchunk.local_paths import shareable
 from hchunk.pages import templates
 from hchunk.report.answer import answer, at_top_budget, findings
 from hchunk.report.loss_tables import loss_tables
-from hchunk.report.standings import about_curves, caveats, opening, standings, worse_first
+from hchunk.report.standings import Whole, about_curves, caveats, opening, standings, worse_first
 from hchunk.report.tables import TextTable, breakdowns, by_pool, mixture_table, table, verdicts
+
+# A card on a phone shows each heading alone with its value, so these of the CSV files are spelled out.
+HEADINGS = {
+    "a": "arm a",
+    "b": "arm b",
+    "behind": "trailing arm",
+    "ahead": "leading arm",
+    "in": "measured in",
+    "at": "crossing at",
+    "low": "interval from",
+    "high": "interval to",
+    "covers": "interval covers",
+    "better": "better arm",
+}
 
 
 def report_page(
@@ -20,10 +36,13 @@ def report_page(
     samples: dict[str, Segmented],
     curve_bytes: int,
 ) -> str:
-    """A run's report.html. `metrics` has the rows of each arm's metrics.csv, whose curves score `curve_bytes`."""
+    """A run's report.html. `metrics` has the rows of each arm's metrics.csv, whose curves score `curve_bytes`.
+
+    Without `samples`, it quotes nothing from the corpus.
+    """
     from hchunk.report.plots import plots  # matplotlib is slow to import, and only a run's end needs it.
 
-    results = worse_first(shareable(results))
+    results = worse_first(shareable(results if samples else _numbered_groups(results)))
     ends = {name: rows[-1]["validation_bits_per_byte"] for name, rows in metrics.items()}
     return templates.get_template("report.html").render(
         title=title,
@@ -41,9 +60,11 @@ def report_page(
     )
 
 
-def scaling_page(title: str, results: Evaluation, tables: Iterable[TextTable], images: dict[str, bytes]) -> str:
+def scaling_page(
+    title: str, results: Evaluation, tables: Iterable[TextTable], images: dict[str, bytes], *, quote: bool
+) -> str:
     """A scaling report's index.html. `images` has each plot's SVG under its title."""
-    results, (ladder, *others) = shareable((results, list(tables)))
+    results, (ladder, *others) = shareable((results if quote else _numbered_groups(results), list(tables)))
     assert results.scaling
     pooled = worse_first(at_top_budget(by_pool(results), results.scaling))
     return templates.get_template("scaling.html").render(
@@ -54,5 +75,16 @@ def scaling_page(title: str, results: Evaluation, tables: Iterable[TextTable], i
         caveats=caveats(results),
         findings=findings(results),
         images=images,
-        tables=[*others, *breakdowns(pooled), *loss_tables(pooled)],
+        tables=[*map(_spelled_out, others), *breakdowns(pooled), *loss_tables(pooled)],
     )
+
+
+def _numbered_groups(results: Whole) -> Whole:
+    """A group's name can be an address or a person's. Only languages keep theirs."""
+    if all(map(is_language, results.groups.keys() - {NO_GROUP})):
+        return results
+    return results.replace(groups={f"group {at}": part for at, part in enumerate(results.groups.values(), 1)})
+
+
+def _spelled_out(table: TextTable) -> TextTable:
+    return table._replace(rows=[[HEADINGS.get(heading, heading) for heading in table.rows[0]], *table.rows[1:]])

@@ -183,6 +183,8 @@ def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> TextTabl
         note += " Where the arms are equal, one row in twenty still shows a lead."
     if has_copies:
         note += f" Copies are documents that repeat another of their {kind}, and are resampled with it."
+    if kind == "group" and "group 1" in parts:
+        note += " The groups are numbered in the order of the JSON. To show their names, give quote=true or --quote."
     if len(shown) < len(parts):
         note += f" These are the largest {len(shown)} of {len(parts):,}; the JSON has them all."
     return TextTable(f"By {kind}", rows, note)

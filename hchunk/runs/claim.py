@@ -11,6 +11,7 @@ from hchunk.errors import HchunkError
 from hchunk.files import write_json, write_text
 from hchunk.model.checksums import CONFIG, WEIGHTS
 from hchunk.model.folder import is_model, read_model_config
+from hchunk.model.private_paths import without_paths
 from hchunk.runs.damage import check_models, replaced_arms, restore_tokenizers
 from hchunk.runs.folder import (
     RESULTS,
@@ -61,7 +62,7 @@ def begin(out: Path, plan: Plan) -> None:
         for name in plan.arms:
             _check_own(out / name, plan)
         restore_tokenizers(plan, out)
-        record_move(out, paths(wanted))
+        record_move(out, wanted)
         if paths(stored) != paths(wanted):
             log.info("The corpus has moved, and its hash is the same. %s now looks for it at its new place.", out)
     results = None if replaced_arms(out) else stored_results(out)
@@ -97,7 +98,8 @@ def _check_own(folder: Path, plan: Plan) -> None:
     origin = config.origin
     theirs = origin and (origin.seed, origin.budget, origin.train_hash, origin.held_out_hash)
     # A model that an early release's sweep copied from another point has that point's `training`.
-    stored, wanted = (arm_identity(arm) | {"training": None} for arm in (config.arm, run.arms[folder.name]))
+    arms = config.arm, run.arms[folder.name]
+    stored, wanted = (without_paths({"arm": arm_identity(arm) | {"training": None}}) for arm in arms)
     if (theirs, stored, config.context) != (ours, wanted, run.context):
         raise HchunkError(f"{folder}: holds a model that is not of this run. Move it away to train the arm again.")
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from hchunk.boundaries.history import FILE as HISTORY
+from hchunk.boundaries.history import history_file
 from hchunk.errors import HchunkError
 from hchunk.files import read_plain_json, utf8_path, write_text
-from hchunk.model.checksums import CONFIG, FILES, TOKENIZER, WEIGHTS, check, checksum, json_checksum
+from hchunk.model.checksums import CONFIG, FILES, REFERENCE, TOKENIZER, WEIGHTS, check, checksum, json_checksum
 from hchunk.model.folder import (
-    BYTE_TOKENIZER,
     TOKENIZER_CONFIG,
     is_model,
     read_model_config,
+    subwords_file,
     tokenizer_files,
 )
 from hchunk.runs.folder import (
@@ -85,7 +85,7 @@ def _has_lost_config(folder: Path) -> bool:
 def _lost_tokenizers(folder: Path) -> Iterator[Path]:
     """Only a checksum can tell that a tokenizer which was made again is the model's own."""
     if (config := read_model_config(folder)).checksums:
-        for name in [TOKENIZER, *([] if config.arm.tokenizer else [BYTE_TOKENIZER, TOKENIZER_CONFIG])]:
+        for name in [TOKENIZER, *[REFERENCE, TOKENIZER_CONFIG] * (REFERENCE in config.checksums)]:
             try:
                 json_checksum((folder / name).read_bytes())
             except (FileNotFoundError, ValueError, RecursionError):
@@ -95,8 +95,9 @@ def _lost_tokenizers(folder: Path) -> Iterator[Path]:
 def restore_tokenizers(plan: Plan, out: Path) -> None:
     for name, arm in plan.arms.items():
         for path in _lost_tokenizers(out / name) if is_model(out / name) else ():
-            text, saved = tokenizer_files(arm.model)[path.name], read_model_config(path.parent).checksums
-            if path.name == TOKENIZER and json_checksum(text) != saved.get(TOKENIZER):
+            config = read_model_config(path.parent)
+            text = (tokenizer_files(arm.model) | {subwords_file(config): arm.model.bpe.to_json()})[path.name]
+            if path.name in config.checksums and json_checksum(text) != config.checksums[path.name]:
                 raise HchunkError(
                     f"{path}: is missing or damaged, and the config now gives another tokenizer. "
                     f"Restore it, or remove {path.parent} to train that arm again."
@@ -140,8 +141,8 @@ def about_records(run: Path) -> Iterator[str]:
         is_suspect = content.count(b"\n") <= steps or b"\0" in content  # Parsing those of a whole sweep would be slow.
         if is_suspect and (gap := about_gaps(read_metrics(folder), steps)):
             yield f"{metrics}: {gap}"
-        if config.checksums and config.arm.chunker and not (folder / HISTORY).exists():
-            yield f"{folder / HISTORY}: is missing, so the explorer cannot show the course of training."
+        if config.checksums and config.arm.chunker and not history_file(folder).exists():
+            yield f"{history_file(folder)}: is missing, so the explorer cannot show the course of training."
         if config.accepted and (edited := check(folder, read_plain_json(folder / CONFIG), config.accepted)):
             yield f"{folder}: its {' and '.join(edited)} was edited, so the run's results may not be this model's."
 

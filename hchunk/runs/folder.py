@@ -14,7 +14,15 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import EFFORT
 from hchunk.evaluation.pools import STUDY as STUDY
 from hchunk.evaluation.result_files import RunResults
-from hchunk.files import check_output_folder, is_ours, read_json, read_plain_json, unversioned, versioned, write_json
+from hchunk.files import (
+    check_output_folder,
+    holds_results,
+    is_ours,
+    read_json,
+    read_plain_json,
+    versioned,
+    write_json,
+)
 from hchunk.locks import Lock
 from hchunk.model.folder import is_model, read_model_config
 from hchunk.model.parts import literals
@@ -27,7 +35,7 @@ REPORT = "report.html"
 UNFINISHED = "unfinished.json"
 SWEEP = "sweep.json"
 MAY_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers", "rival"], True),
+    **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers", "quote", "rival"], True),
     "curve": {"points"},
     "training": EFFORT,
 }
@@ -80,10 +88,10 @@ def stored_results(out: Path) -> RunResults | None:
         content = read_plain_json(out / RESULTS)
     except HchunkError:
         return None
-    kinds = {"format_version": int, "arms": dict, "corpus": dict, "comparisons": list, "warnings": list, "split": str}
-    if not all(isinstance(content.get(key), kind) for key, kind in kinds.items()):
+    kinds = {"arms": dict, "corpus": dict, "comparisons": list, "warnings": list, "split": str}
+    if not (holds_results(out / RESULTS) and all(isinstance(content.get(key), kind) for key, kind in kinds.items())):
         return None
-    return RunResults.parse(versioned(UNJUDGED | unversioned(content, out / RESULTS)))
+    return RunResults.parse(versioned(UNJUDGED | content))
 
 
 def arm_names(out: Path) -> list[str]:

@@ -11,7 +11,10 @@ from hchunk.config.data import SPLITS
 from hchunk.config.loading import dump_yaml
 from hchunk.files import read_plain_json, rewrite_json, write_text
 from hchunk.model.checksums import CONFIG
+from hchunk.model.private_paths import save_paths
 from hchunk.runs.folder import RUN_CONFIG, UNFINISHED, models_of
+
+FIRST_WITHOUT_PATHS = 9  # the format
 
 Tree = dict[str, Any]  # with a `data` section, such as a run's `identity` or a model's origin
 
@@ -37,15 +40,22 @@ def placeless(tree: Tree) -> Tree:
     return with_paths(tree, ["PATH"] * len(paths(tree)))
 
 
-def record_move(run: Path, new: list[str]) -> None:
-    """Write the `paths` of a run's corpus into each of its files that is used to find the text again."""
+def record_move(run: Path, identity: Tree) -> None:
+    """Write the paths in a run's `identity` into each of its files that is used to find the text again."""
+    new = paths(identity)
 
     def has_moved(tree: Tree) -> bool:
         return len(paths(tree)) == len(new) and paths(tree) != new
 
-    for path in (folder / CONFIG for folder in models_of(run)):
-        if (origin := (content := read_plain_json(path))["origin"]) and has_moved(origin):
-            rewrite_json(path, content | {"origin": with_paths(origin, new)})
+    for folder in models_of(run):
+        content = read_plain_json(folder / CONFIG)
+        if not content["origin"]:
+            continue
+        if content["format_version"] >= FIRST_WITHOUT_PATHS:
+            arm = identity["arms"].get(folder.name, content["arm"])
+            save_paths(folder, content | {"arm": arm, "origin": identity})  # This also restores a lost file.
+        elif has_moved(content["origin"]):
+            rewrite_json(folder / CONFIG, content | {"origin": with_paths(content["origin"], new)})
     # The run's own record comes last, so that a move that was interrupted is found again.
     if (path := run / UNFINISHED).exists():
         if has_moved(content := read_plain_json(path)):

@@ -11,7 +11,8 @@ import torch
 from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
-from hchunk.boundaries.segmentation import Segmented, segment
+from hchunk.boundaries.segmentation import Segmented, segment_texts
+from hchunk.config.data import BUILT_IN, SPLITS
 from hchunk.data.corpus import CorpusSizes, source_names
 from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.result_files import RunResults, TrainedArm
@@ -80,20 +81,20 @@ def write_results(
         | {name: version(name) for name in LIBRARIES},
         hardware=describe(device) | setup.model_dump(),
     )
-    _write_report(out, results, samples, curve, device)
+    _write_report(out, results, samples if _may_quote(plan) else {}, curve, device)
     write_cards(out, results)
     write_json(out / RESULTS, results, RESULTS_VERSION)  # Last, since it marks the run as finished.
     return results
 
 
 def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
-    """The results of a finished run, as they were written. Any page that it has lost is made from them again."""
+    """The stored results of a finished run. A page that is lost, or whose `quote` differs, is made again."""
     results = stored_results(out)
     assert results, "a claim marks a run with no results as unfinished"
     lost = lost_pages(out)
-    if out / REPORT in lost:
-        curve = _curve(plan)
-        samples = {name: _sample(load_model(out / name, device), curve) for name in results.arms}
+    if out / REPORT in lost or _may_quote(plan) != (b'<div class="text">' in (out / REPORT).read_bytes()):
+        curve, quoted = _curve(plan), results.arms if _may_quote(plan) else ()
+        samples = {name: _sample(load_model(out / name, device), curve) for name in quoted}
         _write_report(out, results, samples, curve, device)
     if set(lost) - {out / REPORT}:
         write_cards(out, results)
@@ -102,13 +103,19 @@ def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
     return results
 
 
+def _may_quote(plan: Plan) -> bool:
+    """A built-in corpus is public."""
+    sources = (source.path for split in SPLITS for source in plan.config.data.sources(split))
+    return plan.config.quote or all(path in BUILT_IN for path in sources)
+
+
 def _curve(plan: Plan) -> list[bytes]:
     """The validation windows that every arm's curve is measured on."""
     return next(iter(plan.arms.values())).curve
 
 
 def _sample(model: LanguageModel, curve: list[bytes]) -> Segmented:
-    (sample,) = segment(model, [excerpt_of(curve)])
+    (sample,) = segment_texts(model, [excerpt_of(curve).text])
     return sample
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hchunk.arguments import one_of
-from hchunk.config import ArmConfig
-from hchunk.config.data import HELD_OUT
+from hchunk.config import ArmConfig, DataConfig
+from hchunk.config.data import HELD_OUT, SPLITS
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import read_split
 from hchunk.data.overlap import Overlap, Unseen, unseen
@@ -14,16 +14,24 @@ from hchunk.errors import HchunkError
 from hchunk.integrations.hub import Repository
 from hchunk.model.folder import read_model_config, read_origin
 from hchunk.model.origin import Origin
+from hchunk.model.private_paths import FILE as PATHS
+from hchunk.model.private_paths import HIDDEN
 from hchunk.runs.folder import run_of
 
 
 def training_text(folder: Path) -> Windows:
     """The training windows of the model in `folder`. Raises `HchunkError` or `OSError` if they are lost or changed."""
     origin = read_origin(folder)
-    train = read_split(origin.data, "train", read_model_config(folder).context, [], run_of(folder))
+    train = read_split(_located(origin), "train", read_model_config(folder).context, [], run_of(folder))
     if train.hash != origin.train_hash:
         raise HchunkError("It has changed. Restore it.")
     return train
+
+
+def _located(origin: Origin) -> DataConfig:
+    if any(source.path == HIDDEN for split in SPLITS for source in origin.data.sources(split)):
+        raise HchunkError(f"Only its run knows where that text is, by the file ARM.{PATHS} beside the model's folder.")
+    return origin.data
 
 
 def earlier_texts(arm: ArmConfig) -> list[Windows] | None:
@@ -79,8 +87,9 @@ def held_out(origins: dict[Path, Origin], context: int, split: str | None, warni
 
 
 def _read_held_out(folder: Path, origin: Origin, context: int, split: str, warnings: list[str]) -> Windows:
-    data, run = origin.data, run_of(folder)
+    run = run_of(folder)
     try:
+        data = _located(origin)
         windows = read_split(data, split, context, warnings, run)
         if split == data.verdict_split:
             same = windows.hash == origin.held_out_hash

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from hchunk.boundaries.history import history_file
 from hchunk.data.corpus import Corpus
 from hchunk.errors import HchunkError
 from hchunk.evaluation.cached_scores import cache_scores, cached_scores
 from hchunk.evaluation.scoring import tally
-from hchunk.files import read_json, write_json, write_text
-from hchunk.model.checksums import CONFIG, TOKENIZER, WEIGHTS, with_checksums
+from hchunk.model.checksums import TOKENIZER, WEIGHTS
 from hchunk.model.devices import pick_device
-from hchunk.model.folder import check_files, is_model, load_model
+from hchunk.model.folder import check_files, is_model, load_model, read_origin, save_beside_weights
 from hchunk.parallel import Advance
 from hchunk.runs.claim import claimed
 from hchunk.runs.folder import is_finished
@@ -26,6 +26,7 @@ from hchunk.sweeps.points import Point
 from hchunk.tokenizers import load_tokenizer
 from hchunk.training.checkpoint import prune
 from hchunk.training.loop import train_arms
+from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.world import World, joined
 
 # The run of a sweep that was killed may still be saving its last step.
@@ -77,16 +78,17 @@ def _borrow(plan: Plan, name: str, lender: Path, folder: Path) -> None:
     check_files(lender)  # The copy gets checksums of its own.
     if model.arm.tokenizer and load_tokenizer(lender / TOKENIZER).pieces != model.bpe.pieces:
         raise HchunkError(f"{lender}: its tokenizer's source has changed since. Restore it, or choose another --out.")
-    shutil.copytree(lender, folder, ignore=shutil.ignore_patterns(CONFIG, WEIGHTS), dirs_exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    for file, copy in ((lender / METRICS, folder / METRICS), (history_file(lender), history_file(folder))):
+        if file.exists():
+            shutil.copyfile(file, copy)
     (folder / WEIGHTS).unlink(missing_ok=True)
     try:
         os.link(lender / WEIGHTS, folder / WEIGHTS)
     except OSError:
         shutil.copyfile(lender / WEIGHTS, folder / WEIGHTS)
-    # A byte model keeps its own run's tokenizer, to compare boundaries with.
-    write_text(folder / TOKENIZER, model.bpe.to_json())
-    # An arm's own `training` lies on top of its run's, so the lender's could give other settings in this run.
-    write_json(folder / CONFIG, with_checksums(folder, read_json(lender / CONFIG) | {"arm": model.arm.model_dump()}))
+    # The copy has this run's own arm, whose `training` lies on top of the run's, and a byte model this run's reference.
+    save_beside_weights(folder, model, read_origin(lender), in_run=True)
     prune(folder)
     if score := cached_scores(lender, windows := plan.corpus.unseen["validation"].windows):
         cache_scores(folder, windows, score)

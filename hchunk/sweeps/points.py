@@ -18,7 +18,7 @@ from hchunk.model.devices import pick_device
 from hchunk.model.parts import plugins_of
 from hchunk.registry import Bundle
 from hchunk.runs.folder import TextHashes, identity, runs_in, stored_identity, stored_setup
-from hchunk.runs.places import paths, placeless, record_move
+from hchunk.runs.places import paths, placeless, record_move, with_paths
 from hchunk.runs.planning import make_plan
 from hchunk.runs.summary import summarize
 from hchunk.sweeps.grid import Choice
@@ -103,7 +103,7 @@ def follow_corpus(points: list[Point], runs: dict[Path, dict[str, Any]]) -> None
         moves |= dict(zip(paths(known), places.get(text_of(known), ()), strict=False))
     for run, known in runs.items():
         if (new := [moves.get(path, path) for path in paths(known)]) != paths(known):
-            record_move(run, new)
+            record_move(run, with_paths(known, new))
 
 
 def model_keys(run: dict[str, Any]) -> dict[str, str]:

@@ -23,7 +23,7 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import mixes_units
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
-from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours, read_json, write_json
+from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, read_json, write_json
 from hchunk.model.devices import pick_device
 from hchunk.model.folder import arms_in, read_origin
 from hchunk.model.parts import plugins_of
@@ -124,7 +124,7 @@ def study(
         raise HchunkError(f"--hours: should be over 0, and at most {MAX_HOURS:,} (it is {hours:g}).")
     started, out = time.monotonic(), Path(out)
     config, overrides = run_arguments(config, overrides, data)
-    check_output_folder(out, "--out", reusable=is_ours(out / STUDY), holding=f"study to resume ({STUDY})")
+    check_output_folder(out, "--out", reusable=holds_results(out / STUDY), holding=f"study to resume ({STUDY})")
     template = open_sizes(config, overrides, out)
     device = any_config(template).device
     if not cluster and pick_device(device).type == "cpu":
@@ -187,7 +187,7 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         log.info("Timing the machine")
         with closing(launcher.worker(small.device)) as worker:
             ladder = worker.run(planner, lambda _: None, _relay_progress)
-    budgets = [*budgets, *map(Budget.parse, ladder.budgets)]  # A result comes out of a pickle as a plain dict.
+    budgets = [*budgets, *ladder.budgets]
     runs = [
         PlannedRun(budget=budget.flops, arm=arm, trial=label, seconds_estimated=seconds)
         for budget in budgets
@@ -259,15 +259,15 @@ def _concluded(
 def _scored(config: Config, out: Path, launcher: Launcher) -> Evaluation:
     """On a cluster, a node scores the winners: the login node is no place for that."""
     if not isinstance(launcher.slots, Cluster):
-        return _evaluate(out, config.device, Bundle(), lambda _: None)
-    job = partial(_evaluate, out, config.device, Bundle.of(plugins_of(*config.arms.values())))
+        return _evaluate(out, config, Bundle(), lambda _: None)
+    job = partial(_evaluate, out, config, Bundle.of(plugins_of(*config.arms.values())))
     with closing(launcher.worker(config.device)) as worker:
-        return Evaluation.parse(worker.run(job, lambda _: None, _relay_progress))
+        return worker.run(job, lambda _: None, _relay_progress)
 
 
-def _evaluate(out: Path, device: str, plugins: Bundle, _: parallel.Advance) -> Evaluation:
+def _evaluate(out: Path, config: Config, plugins: Bundle, _: parallel.Advance) -> Evaluation:
     plugins.install()
-    return evaluate(out, report=out / "report", device=device)
+    return evaluate(out, report=out / "report", overwrite=True, quote=config.quote, device=config.device)
 
 
 @view.register

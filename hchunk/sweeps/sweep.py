@@ -18,7 +18,8 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
 from hchunk.evaluation.rival import bytes_contend
-from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, is_ours, write_json
+from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, write_json
+from hchunk.local_paths import shareable
 from hchunk.model.folder import arms_in
 from hchunk.public import public
 from hchunk.report.answer import at_top_budget
@@ -96,19 +97,19 @@ def sweep(
     check_output_folder(out, "--out", reusable=_holds_sweep(out), holding="sweep to resume")
     template = template_for(config, first := grid_choices[0].overrides, out)
     with naming_choice(grid_choices[0]):
-        device = template.config(first).device
-    launcher = Launcher.of(device, out, jobs, cluster, listed(submit))
+        settings = template.config(first)
+    launcher = Launcher.of(settings.device, out, jobs, cluster, listed(submit))
     points, warnings = plan_points(template, grid_choices, out, here=not cluster)
     for warning in warnings:
         log.warning("%s", warning)
     with claimed_sweep(out):
         keep_preset(template, out)
-        result = _summarise(out, train_points(points, out, launcher))
+        result = _summarise(out, train_points(points, out, launcher), quote=settings.quote)
         if _needs_rival(result, points):
             log.info("No tokenizer is clearly ahead so far, so every point also trains %s.", *points[0].rival)
             points, _ = plan_points(template, list(map(_with_rival, points)), out, here=not cluster)
-            result = _summarise(out, result.points + train_points(points, out, launcher))
-        write_json(out / SWEEP, result)
+            result = _summarise(out, result.points + train_points(points, out, launcher), quote=settings.quote)
+        write_json(out / SWEEP, result, RESULTS_VERSION)
     return result
 
 
@@ -141,7 +142,7 @@ def _sweep_view(summary: SweepResult) -> View:
 def _holds_sweep(out: Path) -> bool:
     """One that has lost its sweep.json is known by the names of its runs."""
     if (out / SWEEP).is_file() and (out / SWEEP).stat().st_size:
-        return is_ours(out / SWEEP)
+        return holds_results(out / SWEEP)
     return bool(runs := runs_in(out)) and all(run.name.startswith("flops=") for run in runs)
 
 
@@ -179,14 +180,14 @@ def rank_folder(out: Path) -> list[RankedSetting]:
     """Rank every model in the folder, whichever grid it came from. Their scores are cached, so no GPU is needed."""
     folders = {f"{run.name}/{folder.name}": folder for run in runs_in(out) for folder in arms_in(run)}
     ranking = rank(folders, torch.device("cpu"))
-    write_csv(out / "ranking.csv", ranking_table(ranking).values)
+    write_csv(out / "ranking.csv", shareable(ranking_table(ranking).values))
     return ranking
 
 
-def _summarise(out: Path, points: list[PointOutcome]) -> SweepResult:
+def _summarise(out: Path, points: list[PointOutcome], *, quote: bool) -> SweepResult:
     ranking = rank_folder(out)
     try:
-        report = evaluate(out, split="validation", report=out / "report", device="cpu")
+        report = evaluate(out, split="validation", report=out / "report", overwrite=True, quote=quote, device="cpu")
     except HchunkError as error:
         causes = [f"No report was written. {error}"]
         return SweepResult(winner=None, withheld=causes, points=points, ranking=ranking, report=None, warnings=causes)

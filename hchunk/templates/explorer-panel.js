@@ -3,6 +3,8 @@
 
 const ROW = 24, NESTING = 3, LANE = 5, TICK = 4, GAP = 14;  // pixels
 const RIGHT_TO_LEFT = /^(?!\p{Nd})[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
+// Ligatures are part of how these scripts are spelled. In others they only blur where a chunk ends, so they are off.
+const JOINED = /^(?![\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}])\p{L}/u;
 
 /** One text with its boundaries. `data` has offsets in bytes, from the start of this text. */
 class Panel {
@@ -29,7 +31,7 @@ class Panel {
   }
 
   write(layer) {
-    let paragraph = null, node = null;
+    let paragraph = null, node = null, joined = false;
     for (const cell of cellsOf(this.data.text)) {
       paragraph ??= layer.appendChild(Object.assign(make("div"), {dir: "auto"}));
       if (cell.shown !== cell.text) {
@@ -38,7 +40,8 @@ class Panel {
         Object.assign(cell, {node: paragraph.appendChild(escape).firstChild, from: 0});
         node = null;
       } else {
-        node ??= paragraph.appendChild(new Text());
+        if (joined !== (joined = JOINED.test(cell.text))) node = null;
+        node ??= (joined ? paragraph.appendChild(make("span", "joined")) : paragraph).appendChild(new Text());
         Object.assign(cell, {node, from: node.length});
         node.appendData(cell.text);
       }
@@ -138,7 +141,7 @@ class Panel {
 
   /** `scale` is one of `scaleFor`, or null for no shading. */
   draw(scale) {
-    const {starts, tokens, windows} = this.data;
+    const {starts, tokens} = this.data;
     this.marks.replaceChildren();
     scale?.values(this).forEach((value, at) => {
       const {colour, opacity} = scale.paint(value);
@@ -153,10 +156,6 @@ class Panel {
       const className = lane.step === this.data.step ? "lane current" : "lane";
       this.units(className, lane.starts.at(-1), this.lanesTop + LANE * index, LANE - 1, 1);
     });
-    for (const at of windows) {
-      const {row, x} = this.edge(at, false);
-      this.box(this.marks, "forced", {row, left: x - 1.5, right: x + 1.5}, -ROW / 2, ROW);
-    }
   }
 
   /** The byte of this line that is nearest to `x`, or -1 if there is no such line. */

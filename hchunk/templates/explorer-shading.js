@@ -10,7 +10,7 @@ const blend = share => `rgb(${AMBER.map((level, index) => Math.round(mix(level, 
 
 const PROBABILITY = {
   ticks: [0, 1],
-  unit: "",
+  unit: " probability of a start",
   values: panel => panel.data.p[0],
   paint: p => ({colour: blend(0), opacity: p}),
 };

@@ -8,6 +8,8 @@ const clamp = (number, low, high) => Math.max(low, Math.min(high, number));
 const documents = stored("documents"), training = stored("history"), pages = paginate();
 const view = {page: 0, shade: "bits", point: training ? training.points.length - 1 : 0};
 const cursor = new Cursor(neighbour), excerpt = training ? [excerptPanel(training)] : [];
+// The list shows this in place of a document whose start is out of sight. To choose that document is then a change.
+const further = Object.assign(new Option(), {hidden: true});
 let shown = [];
 
 /** The sections of each page. */
@@ -57,20 +59,31 @@ function showPoint() {
 /** Measuring comes first, since drawing between two measurements would make the browser lay the page out again. */
 function lay(panels = [...shown, ...excerpt]) {
   const scale = scaleFor(byId("shade").value = view.shade, shown);
+  const ofExcerpt = scale && PROBABILITY;  // The course of training has no costs.
   byId("scale").replaceChildren(...(scale ? legend(scale) : []));
+  byId("training-scale")?.replaceChildren(...(scale ? legend(ofExcerpt) : []));
   document.documentElement.style.setProperty("--controls", `${byId("controls").offsetHeight}px`);
   for (const panel of panels) panel.measure();
-  for (const panel of panels) panel.draw(scale);
+  for (const panel of panels) panel.draw(excerpt.includes(panel) ? ofExcerpt : scale);
   cursor.refresh();
   followScroll();
 }
 
 /** The list names the document at the top of the window. The last ones cannot get there, so those stay if chosen. */
 function followScroll() {
-  const top = byId("controls").getBoundingClientRect().bottom + 1, list = byId("document");
-  const inView = shown.filter(panel => panel.element.getBoundingClientRect().bottom > top).map(panel => panel.number);
+  const top = byId("controls").getBoundingClientRect().bottom + 1, chosen = Number(byId("document").value);
+  const inView = shown.filter(panel => panel.element.getBoundingClientRect().bottom > top);
   const atEnd = scrollY + innerHeight >= document.documentElement.scrollHeight - 1;
-  if (!(atEnd && inView.includes(list.selectedIndex))) list.selectedIndex = inView[0] ?? shown.at(-1)?.number;
+  const panel = (atEnd && inView.find(({number}) => number === chosen)) || (inView[0] ?? shown.at(-1));
+  byId("scale").style.visibility = inView.length ? "" : "hidden";
+  if (panel) choose(panel.number, !panel.data.offset && panel.heading.getBoundingClientRect().bottom > top);
+}
+
+function choose(number, atStart = true) {
+  const option = options[number];
+  if (atStart) further.remove();
+  else if (option.nextSibling !== further) option.after(Object.assign(further, {text: option.text, value: number}));
+  (atStart ? option : further).selected = true;
 }
 
 function remember() {
@@ -96,14 +109,14 @@ function turn(page) {
   remember();
   showPage();
   scrollTo(0, 0);
-  byId("document").selectedIndex = shown[0].number;
+  choose(shown[0].number, !shown[0].data.offset);
 }
 
 function jump(number) {
   const page = pages.findIndex(sections => sections.some(section => Number(section.dataset.document) === number));
   if (page !== view.page) turn(page);
   shown.find(panel => panel.number === number).heading.scrollIntoView();
-  byId("document").selectedIndex = number;
+  choose(number);
 }
 
 function neighbour(panel, step) {
@@ -118,10 +131,9 @@ byId("pages").textContent = count(pages.length);
 byId("pager").hidden = pages.length < 2;
 byId("document").hidden = documents.length < 2;
 // Records with no id all have their file's name, so their first words follow. U+2068 and U+2069 are a <bdi> in text.
-documents.forEach(({name, opening}, number) => {
-  byId("document").append(new Option(`${count(number + 1)}. \u2068${name}\u2069: \u2068${opening}\u2069`, number));
-});
-byId("document").onchange = () => jump(byId("document").selectedIndex);
+const options = documents.map(({name, opening}, number) =>
+  byId("document").appendChild(new Option(`${count(number + 1)}. \u2068${name}\u2069: \u2068${opening}\u2069`, number)));
+byId("document").onchange = () => jump(Number(byId("document").value));
 byId("page").onchange = () => turn((Math.round(byId("page").valueAsNumber) || 1) - 1);
 byId("previous").onclick = () => turn(view.page - 1);
 byId("next").onclick = () => turn(view.page + 1);

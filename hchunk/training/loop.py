@@ -145,7 +145,7 @@ class _Loop:
                             with naming(self.arm.name):
                                 check_trained_plugins(model.network, model.tokenizer.encode(self.arm.curve))
                         metrics.secure()
-                        save_model(folder, model, self._origin())
+                        save_model(folder, model, self._origin(), in_run=True)
                         prune(folder)
 
     def _steps(

@@ -14,9 +14,10 @@ import numpy as np
 
 from hchunk.arguments import OneOrMore, listed
 from hchunk.config import STDLIB, Reading
-from hchunk.data.arguments import reading, writable
+from hchunk.data.arguments import reading
 from hchunk.data.documents import Document, read_documents
 from hchunk.data.languages import english
+from hchunk.data.outputs import writable
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError, naming
 from hchunk.files import PathLike, write_text
@@ -88,6 +89,7 @@ def compare_tokenizers(
     reference: str | None = None,
     sizes: Iterable[int] = (),
     out: PathLike | None = None,
+    overwrite: bool = False,
     field: str = "text",
     data_format: str = "auto",
     group: str | None = None,
@@ -104,6 +106,7 @@ def compare_tokenizers(
         reference: The language whose premium is 1. The default is English, or else the first by name.
         sizes: Also cut each BPE down to these vocabulary sizes.
         out: An HTML file to write, with plots.
+        overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
         field, data_format, group, encoding, separator: How to read the text, as in the config's `data` section.
 
     Returns:
@@ -116,7 +119,9 @@ def compare_tokenizers(
     sources, translations, warnings = listed(tokenizers), listed(parallel), list[str]()
     paths = list(dict.fromkeys(listed(data))) or ([] if translations else [STDLIB])
     how = partial(reading, field, data_format, encoding, separator=separator)
-    page = None if out is None else writable(out, paths + translations + local_files(sources), how())
+    page = (
+        None if out is None else writable(out, paths + translations + local_files(sources), how(), overwrite=overwrite)
+    )
     segmenters = dict(_open(list(dict.fromkeys(sources)), sorted(set(sizes)), warnings))
     if not segmenters:
         raise HchunkError("Name at least one tokenizer.")

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from hchunk.arguments import OneOrMore, listed
 from hchunk.config import Reading
-from hchunk.data.arguments import reading, writable
+from hchunk.data.arguments import reading
 from hchunk.data.documents import Document, read_documents
+from hchunk.data.outputs import writable
 from hchunk.files import PathLike, write_text
 from hchunk.local_paths import shareable
 from hchunk.pages import templates
@@ -35,6 +36,7 @@ def inspect_tokenizers(
     data: OneOrMore = (),
     *,
     out: PathLike | None = None,
+    overwrite: bool = False,
     field: str = "text",
     data_format: str = "auto",
     encoding: str | None = None,
@@ -46,6 +48,7 @@ def inspect_tokenizers(
         tokenizers: What `load_tokenizer` takes. A token model's folder adds the cosines of its embeddings.
         data: Files, folders or globs of text. They add the unused tokens and the frequency curve.
         out: An HTML file to write, with plots.
+        overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
         field, data_format, encoding, separator: How to read `data`, as in the config's `data` section.
 
     Returns:
@@ -55,7 +58,7 @@ def inspect_tokenizers(
         HchunkError: A tokenizer or the text cannot be read, or `out` is one of the inputs.
     """
     sources, paths, how = listed(tokenizers), listed(data), reading(field, data_format, encoding, separator=separator)
-    page = None if out is None else writable(out, paths + local_files(sources), how)
+    page = None if out is None else writable(out, paths + local_files(sources), how, overwrite=overwrite)
     results = [_inspect(source, paths, how) for source in sources]
     if page:
         write_text(page, _page(shareable(results)))

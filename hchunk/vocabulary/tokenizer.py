@@ -11,10 +11,11 @@ from hchunk.arguments import checked_shift, listed
 from hchunk.config import Config, Reading, TokenizerConfig
 from hchunk.config.data import Source
 from hchunk.config.loading import as_override, overridden, validate
-from hchunk.data.arguments import as_bytes, reading, writable
+from hchunk.data.arguments import as_bytes, reading
 from hchunk.data.balance import tokenizer_sample
 from hchunk.data.cache import Cache
 from hchunk.data.in_memory import Data, as_sources
+from hchunk.data.outputs import writable
 from hchunk.data.store import read_store
 from hchunk.data.windows import stored_windows
 from hchunk.errors import HchunkError
@@ -97,8 +98,9 @@ def train_tokenizer(
     overrides: Mapping[str, Any] | Iterable[str] = (),
     *,
     out: PathLike | None = None,
+    overwrite: bool = False,
     from_model: PathLike | None = None,
-    shift: int = 0,
+    shift: int | None = None,
     field: str = "text",
     data_format: str = "auto",
     group: str | None = None,
@@ -111,8 +113,9 @@ def train_tokenizer(
         data: Paths or texts, as for `export_boundaries`. With `from_model`, the default is that model's training text.
         overrides: "KEY=VALUE" strings or a dict, for keys of an arm's `tokenizer` section. `source` names one to edit.
         out: The tokenizer.json to write.
+        overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
         from_model: An H-Net, as `hchunk.load` takes it. Its commonest innermost chunks become the tokens.
-        shift: With `from_model`, move each chunk's start this many bytes later, from -4 to 4.
+        shift: With `from_model`, as for `export_boundaries`. By default a token takes the space in front of its word.
         field, data_format, group, encoding, separator: How to read `data`, as in the config's `data` section.
 
     Returns:
@@ -126,13 +129,13 @@ def train_tokenizer(
     paths = as_sources(data, how := reading(field, data_format, encoding, group=group, separator=separator), "data")
     if settings.dropout:
         raise HchunkError("dropout acts while a model trains, and is not saved in a tokenizer. Set it in the arm.")
-    if shift and from_model is None:
+    if shift is not None and from_model is None:
         raise HchunkError("--shift moves a model's starts, so it needs --from-model.")
     if from_model is None and needs_text(settings) and not paths:
         raise HchunkError("Name at least one file or folder of text.")
     # A model that is not a folder has no file here to overwrite: it is on the Hub, or loading it will fail.
     origins = listed(settings.source or ()) if from_model is None else listed(from_model) * Path(from_model).is_dir()
-    path = None if out is None else writable(out, paths + local_files(origins), how)
+    path = None if out is None else writable(out, paths + local_files(origins), how, overwrite=overwrite)
     if from_model is None:
         sample = _sample(settings, paths, how) if needs_text(settings) else []
         trained, report = make_tokenizer(settings, sample), None
@@ -156,7 +159,7 @@ def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: 
 
 
 def _distilled(
-    source: PathLike, settings: TokenizerConfig, shift: int, paths: list[str], how: Reading
+    source: PathLike, settings: TokenizerConfig, shift: int | None, paths: list[str], how: Reading
 ) -> tuple[Subwords, "DistillationReport | None"]:
     if unused := sorted(settings.model_fields_set - set(DISTILLING_KEYS)):
         raise HchunkError(f"{unused[0]} does not apply to --from-model. Its keys are: {', '.join(DISTILLING_KEYS)}.")

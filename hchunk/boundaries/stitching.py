@@ -1,0 +1,174 @@
+"""Read a document of any length in overlapping windows, and join what a model says of each byte into sections.
+
+A window starts cold, so what it says of its first bytes is dropped: the window before has read those too. The text
+itself decides where a window starts. A passage therefore meets the same windows wherever it lies in a document, and an
+edit moves only the boundaries near it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from hchunk.data.characters import character_starts
+from hchunk.data.documents import Document
+from hchunk.data.formats.base import Part
+from hchunk.data.windows import batched
+from hchunk.evaluation.scoring import Floats, batch_bytes
+from hchunk.kernels.attention import without_cudnn
+from hchunk.model.folder import LanguageModel
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
+
+# The next window starts between these shares of a window, so a byte is read 1.8 times on average.
+EARLIEST, LATEST = 3 / 8, 3 / 4
+# No shift carries a start so many bytes, even with the move to a character's front.
+MARGIN = 8
+MAX_THREADS, BATCHES_A_THREAD = 16, 16
+
+
+class Window(NamedTuple):
+    number: int  # among the windows of all documents
+    id: str | int
+    offset: int  # in its document
+    text: bytes
+    is_last: bool
+
+
+# For each window, an array of [rows, 1 + bytes]. The start symbol has the first column, and each byte one more.
+# Each stage has a row of the probability of a start, which is 0 where it does not look. Other rows are the caller's.
+Reader = Callable[[list[Window]], list[Floats]]
+
+
+class Section(NamedTuple):
+    """A document or a part of it, which begins with a start of every stage. Its arrays are [rows, bytes]."""
+
+    document: Document
+    values: Floats  # as they were read
+    shifted: Floats
+
+
+def read_sections(
+    model: LanguageModel, parts: Iterable[Part], read: Reader, shift: int | None, size: float
+) -> Iterator[Section]:
+    """Yield the documents in sections of about `size` bytes. Their starts do not depend on that size."""
+    batches = batched(_windows(model, parts), batch_bytes(model), lambda window: len(window.text))
+    threads = torch.get_num_threads() if model.device.type == "cpu" else 1
+    found = _in_threads(lambda batch: list(zip(batch, read(batch), strict=True)), batches, threads)
+    return _sections(model, _handed_over(model, chain.from_iterable(found)), shift, size)
+
+
+def shifted(model: LanguageModel, text: bytes, values: Floats, shift: int | None) -> Floats:
+    """Move each byte's column `shift` bytes later, and unless `shift` is 0, to the front of that character.
+
+    None gives the text that each step of the main network predicts. A router decides once it has read a byte, so that
+    text begins one byte later. Where several columns meet, the highest value stays.
+    """
+    if shift == 0:
+        return values.copy()
+    targets = np.arange(len(text)) + (bool(model.arm.layout.stages) if shift is None else shift)
+    kept, moved = (targets >= 0) & (targets < len(text)), np.zeros_like(values)
+    fronts = character_starts(text)
+    targets = np.repeat(fronts, np.diff(fronts, append=len(text)))[targets[kept]]
+    for row, own in zip(moved, values, strict=True):
+        np.maximum.at(row, targets, own[kept])
+    return moved
+
+
+def _windows(model: LanguageModel, parts: Iterable[Part]) -> Iterator[Window]:
+    context, number, offset, text = model.network.context, 0, 0, b""
+    name: str | int = ""
+    for part in chain(parts, [Part("", b"", None)]):
+        if not part.continues:
+            if text:
+                yield Window(number := number + 1, name, offset, text, is_last=True)
+            name, offset, text = part.id, 0, b""
+        text, at = text + part.text, 0
+        while len(text) - at > context:
+            window = text[at : _front(text, at + context)]
+            yield Window(number := number + 1, name, offset + at, window, is_last=False)
+            at += _next_start(model, window)
+        offset, text = offset + at, text[at:]
+
+
+def _front(text: bytes, at: int) -> int:
+    """Where the character that holds this byte begins."""
+    return next((front for front in range(at, max(-1, at - 4), -1) if text[front] & 0xC0 != 0x80), at)
+
+
+def _next_start(model: LanguageModel, window: bytes) -> int:
+    """Of the places that may start the next window, the one whose eight bytes have the lowest hash."""
+    earliest, latest = int(EARLIEST * len(window)), int(LATEST * len(window))
+    words = np.ndarray(latest - earliest, "<u8", window + bytes(8), earliest, strides=(1,))
+    at = _front(window, earliest + int((words * np.uint64(0x9E3779B97F4A7C15)).argmin()))
+    if model.arm.tokenizer:  # Else k-mers, which count from a window's start, would fall out of step.
+        starts = model.tokenizer.starts(*model.tokenizer.encode([window]))
+        at = int(starts[starts <= at][-1]) or at
+    return max(1, at)
+
+
+def _in_threads(function: Callable[[Given], Made], items: Iterator[Given], cores: int) -> Iterator[Made]:
+    """Give each core batches of its own: a byte level's operations are too small to share among cores."""
+    yield from map(function, islice(items, 1))  # Whatever is set up on first use is then set up once.
+    threads = min(cores, MAX_THREADS)
+    while threads > 1 and (some := list(islice(items, threads * BATCHES_A_THREAD))):
+        try:
+            pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(cores // threads,))
+            with without_cudnn(), pool:  # That switch is global, so threads must not be the ones to restore it.
+                made = list(pool.map(function, some))
+        finally:
+            torch.set_num_threads(cores)
+        yield from made
+    yield from map(function, items)
+
+
+def _handed_over(model: LanguageModel, windows: Iterator[tuple[Window, Floats]]) -> Iterator[tuple[Window, Floats]]:
+    """Cut each window down to the bytes that it speaks for. A document's first keeps the start symbol's column.
+
+    A window hands over right after one of its starts, so no chunk is longer than the chunker allows.
+    """
+    done = 0
+    for window, values in windows:
+        size, first = len(window.text), done - window.offset if window.offset else 0
+        end = size
+        if not window.is_last:
+            # The window's end may cut a token short. A router never looks ahead.
+            end = max(first, size - size // 16 * bool(model.arm.tokenizer))
+            earliest = max(first, size - size // 8)
+            starts = np.flatnonzero(values[0, 1 + earliest : 1 + end] > 0.5)
+            end = earliest + int(starts[-1]) + 1 if len(starts) else end
+        done = window.offset + end
+        yield window._replace(text=window.text[first:end]), values[:, first + bool(window.offset) : 1 + end]
+
+
+def _sections(
+    model: LanguageModel, windows: Iterator[tuple[Window, Floats]], shift: int | None, size: float
+) -> Iterator[Section]:
+    innermost = max(0, model.arm.layout.stages - 1)
+    for window, values in windows:
+        if not window.offset:  # `given` is how much of `held` the section before has covered.
+            start_symbol, values = values[:, 0], values[:, 1:]
+            held, columns, offset, given, due = bytearray(), list[Floats](), 0, 0, size
+        held += window.text
+        columns.append(values)
+        if len(held) < due and not window.is_last:
+            continue
+        text, whole = bytes(held), np.concatenate(columns, axis=1)
+        moved = shifted(model, text, whole, shift)
+        if not offset:
+            moved[:, 0] = np.maximum(moved[:, 0], start_symbol)
+        end = len(text)
+        if not window.is_last:
+            ends = character_starts(text)
+            ends = ends[(moved[innermost, ends] > 0.5) & (ends > given) & (ends <= len(text) - MARGIN)]
+            if not len(ends):
+                due *= 2
+                continue
+            end = int(ends[-1])
+        yield Section(Document(window.id, text[given:end], offset=offset), whole[:, given:end], moved[:, given:end])
+        kept = max(0, end - MARGIN)
+        held, columns, offset, given, due = held[kept:], [whole[:, kept:]], offset + end - given, end - kept, size

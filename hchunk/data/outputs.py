@@ -1,0 +1,88 @@
+"""The one rule for the files that commands write: it never replaces an input, or a model's or a run's file."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hchunk import registry
+from hchunk.config import Reading
+from hchunk.config.data import Source
+from hchunk.data import hub
+from hchunk.data.sources import list_sources
+from hchunk.errors import HchunkError
+from hchunk.files import PathLike, is_ours
+
+WEIGHTS = ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "pytorch_model*.bin")
+# What else a model is made of, in hchunk's folders and in those of transformers.
+MODEL_FILES = (
+    *("*config.json", "*tokenizer*.json", "*.model", "*.index.json", "*tokens*.json", "vocab.*", "merges.txt"),
+    *("README.md", "metrics.csv", "history.jsonl"),
+)
+RUN_FILES = ("*.yaml", "results.json", "unfinished.json", "sweep.json", "study.json", "*.paths.json", "*.history.jsonl")
+
+
+def writable(out: PathLike, inputs: Iterable[str | Source], how: Reading, *, overwrite: bool) -> Path:
+    """Check `out` before the work starts, and make its folder. `inputs` are all the texts and files that are read."""
+    check_replaceable([path := Path(out)], (Source.of(entry, how) for entry in inputs), overwrite=overwrite)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def check_replaceable(
+    paths: list[Path],
+    inputs: Iterable[Source],
+    leave_out: Sequence[Path] = (),
+    *,
+    overwrite: bool,
+    option: str = "--out",
+) -> None:
+    """Raise `HchunkError` unless each of the files is new, or may be replaced. A pipe or a device is only written to.
+
+    The folders in `leave_out` are no part of an input's folder that they lie in.
+    """
+    if folder := next(filter(Path.is_dir, paths), None):
+        raise HchunkError(f"{folder}: is a folder, where a file would be written. Choose another {option}.")
+    if not (existing := list(filter(Path.is_file, paths))):
+        return
+    read = _places(inputs, leave_out)
+    for path in existing:
+        if owner := _owner(path.absolute()) or _owner(path.resolve()):
+            raise HchunkError(f"{path}: is a file of a {owner}, and is never replaced. Choose another {option}.")
+        is_left_out = any(path.resolve().is_relative_to(folder.resolve()) for folder in leave_out)
+        around = [] if is_left_out else [*path.resolve().parents, *Path(os.path.abspath(path)).parents]
+        if not read.isdisjoint(map(_identity, [path, *around])):
+            raise HchunkError(f"{path}: is part of an input, and is never replaced. Choose another {option}.")
+    if not overwrite:
+        raise HchunkError(f"{existing[0]}: exists already. Choose another {option}, or replace it with --overwrite.")
+
+
+def _owner(path: Path) -> str | None:
+    folder = path.parent
+    has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHTS)
+    is_model = is_ours(folder / "config.json") or (has_weights and (folder / "config.json").exists())
+    if any(map(path.match, WEIGHTS + MODEL_FILES * is_model)):
+        return "model"
+    is_run = any(is_ours(folder / name) for name in ("unfinished.json", "sweep.json", "study.json"))
+    is_run = is_run or (is_ours(folder / "results.json") and (folder / "config.yaml").exists())
+    return "run" if is_run and any(map(path.match, RUN_FILES)) else None
+
+
+def _places(sources: Iterable[Source], leave_out: Sequence[Path]) -> set[tuple[int, int]]:
+    """The files that are read, and the folders that are named: a split that this command leaves out is corpus too."""
+    places: list[PathLike | int] = [*registry.loaded_files()]
+    for source in sources:
+        named = hub.parse(source.path)
+        places.append(os.path.expanduser(named.name if named else source.path))
+        with suppress(HchunkError):  # Reading it will say what is wrong.
+            places += [0 if file.is_stdin else file.path for file in list_sources([source], leave_out)[0].files]
+    return set(filter(None, map(_identity, places)))
+
+
+def _identity(place: PathLike | int) -> tuple[int, int] | None:
+    """The same for every name of one file, links included."""
+    try:
+        status = os.stat(place)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino

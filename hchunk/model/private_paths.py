@@ -1,0 +1,75 @@
+"""Keeps local paths out of a model's folder, which is made to be uploaded.
+
+config.json has a placeholder for each. The paths themselves lie beside the folder, in the run's ARM.paths.json.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hchunk.config.data import BUILT_IN, SPLITS
+from hchunk.errors import HchunkError
+from hchunk.files import read_json, write_json
+
+HIDDEN = "(private)"
+FILE = "paths.json"
+
+Content = dict[str, Any]  # of a config.json
+
+
+def beside(model: Path, name: str) -> Path:
+    """One of the files that a run keeps for a model, and that do not travel with it."""
+    folder = model.resolve() if model.name in ("", "..") else model
+    return folder.with_name(f"{folder.name}.{name}")
+
+
+def without_paths(content: Content) -> Content:
+    content = copy.deepcopy(content)
+    for holder, key in _places(content):
+        holder[key] = holder[key] if holder[key] in BUILT_IN else HIDDEN
+    return content
+
+
+def save_paths(model: Path, content: Content) -> None:
+    """`content` has the paths, and the checksums by which the model finds them again."""
+    paths = [holder[key] for holder, key in _places(content)]
+    if _stored(model, content) != paths or not beside(model, FILE).exists():  # A finished run may be read-only.
+        write_json(beside(model, FILE), {"checksums": content["checksums"], "paths": paths})
+
+
+def with_paths(model: Path, content: Content) -> Content:
+    """The content with its paths, if the model is still in its run, under whatever name."""
+    content = copy.deepcopy(content)
+    with suppress(AttributeError, TypeError):  # Validation will say what is wrong with it.
+        places = list(_places(content))
+        if any(holder[key] == HIDDEN for holder, key in places) and len(paths := _stored(model, content)) == len(
+            places
+        ):
+            for (holder, key), path in zip(places, paths, strict=True):
+                holder[key] = path if holder[key] == HIDDEN else holder[key]
+    return content
+
+
+def _stored(model: Path, content: Content) -> list[str]:
+    for file in [beside(model, FILE), *sorted(model.resolve().parent.glob(f"*.{FILE}"))]:
+        with suppress(HchunkError, KeyError):
+            if (stored := read_json(file))["checksums"] == content["checksums"]:
+                return stored["paths"]
+    return []
+
+
+def _places(content: Content) -> Iterator[tuple[Any, Any]]:
+    """Each dict or list that holds a path, with the key or the index."""
+    arm, data = content.get("arm") or {}, (content.get("origin") or {}).get("data") or {}
+    for section, key in (("tokenizer", "source"), ("start_from", "model")):
+        if (arm.get(section) or {}).get(key):
+            yield arm[section], key
+    readings = [data]
+    for entries in (data.get(split) or [] for split in SPLITS):
+        for at, entry in enumerate(entries):
+            yield (entries, at) if isinstance(entry, str) else (entry, "path")
+            readings += [] if isinstance(entry, str) else [entry]
+    for globs in (reading.get("exclude") or [] for reading in readings):
+        yield from ((globs, at) for at in range(len(globs)))
