@@ -6,24 +6,28 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hchunk.errors import HchunkError
 from hchunk.files import FORMAT_VERSION
+from hchunk.hf.embedding import InputEmbeddings
+from hchunk.hf.loss import loss_of
 from hchunk.hf.rows import HchunkCache, packed
-from hchunk.integrations.transformers_folder import MODEL_TYPE, check_saved, is_for_transformers, model_config
+from hchunk.integrations.transformers_folder import (
+    MODEL_TYPE,
+    check_saved,
+    is_for_transformers,
+    model_config,
+    without_paths,
+)
 from hchunk.kernels.attention import without_cudnn
-from hchunk.model.network import Body, Network
+from hchunk.model.network import Network
 from hchunk.model.sequences import START
-from hchunk.training.objective import Objective
 
-IGNORED = -100
 # The start token's logit. Its probability is exactly zero, and a loss that sums over all logits stays finite.
 NEVER = -1e4
-# A controller's gain follows the learning rate, which is not known here. This is that of a run's last steps.
-CONTROLLER_SCHEDULE = 0.05
 # transformers renamed `past_key_values` within its version 5.
 CACHE = "cache" if "cache" in (field.name for field in fields(CausalLMOutputWithPast)) else "past_key_values"
 
@@ -42,7 +46,8 @@ class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
         hchunk_format: int = FORMAT_VERSION,
         **keys: Any,
     ) -> None:
-        self.arm, self.context, self.vocab_size, self.hchunk_format = arm, context, vocab_size, hchunk_format
+        self.arm = arm and without_paths(arm)  # Earlier releases left them in.
+        self.context, self.vocab_size, self.hchunk_format = context, vocab_size, hchunk_format
         # They are those of the folder that it came from, and `save_pretrained` would write them beside other weights.
         super().__init__(**{key: value for key, value in keys.items() if key not in ("checksums", "accepted")})
 
@@ -56,7 +61,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
 
     config_class = HchunkConfig
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["network"]
-    accepts_loss_kwargs = False  # Trainer's count of labels would include the start tokens, which the loss skips.
+    accepts_loss_kwargs = True  # Trainer then passes `num_items_in_batch`.
     _is_stateful = True  # Its cache cannot be wound back, which rules out assisted generation.
 
     def __init__(self, config: HchunkConfig) -> None:
@@ -64,6 +69,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         ours = model_config(config.to_dict(), Path(config.name_or_path, "config.json"))
         self.start_token = config.vocab_size - 1
         self.network = Network(ours.arm, self.start_token, ours.context, ours.context + 1)
+        self.network.embedding = InputEmbeddings(self.start_token, ours.arm)
         self.post_init()
 
     @classmethod
@@ -76,8 +82,33 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             raise HchunkError(f"{model.name_or_path}: {len(missing)} of its weights are missing, as {missing[0]} is.")
         return (model, report) if output_loading_info else model
 
-    def _init_weights(self, module: torch.nn.Module) -> None:
+    def _init_weights(self, module: nn.Module) -> None:
         """Our layers draw their own."""
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.network.embedding
+
+    def set_input_embeddings(self, value: Any) -> None:
+        """Copy the weight of an embedding of the same shape."""
+        own = self.network.embedding.units
+        if value.weight.shape != own.shape:
+            raise HchunkError(f"The embedding must keep its shape, {list(own.shape)}: the start token is its last row.")
+        own.detach().copy_(value.weight.detach().roll(1, 0))
+
+    def get_output_embeddings(self) -> nn.Module:
+        """The head. It has no row for the start token."""
+        return self.network.head
+
+    def set_output_embeddings(self, new_embeddings: Any) -> None:
+        self.network.head = new_embeddings
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> nn.Module:
+        """Training scripts call this with the tokenizer's length. Any other size is refused."""
+        if new_num_tokens not in (None, size := self.config.vocab_size) or size % (pad_to_multiple_of or 1):
+            raise HchunkError(f"The vocabulary must keep its {size} tokens, of which the start token is the last.")
+        return self.get_input_embeddings()
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
@@ -92,11 +123,13 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         past_key_values: HchunkCache | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        num_items_in_batch: Tensor | int | None = None,
         **others: Any,
     ) -> CausalLMOutputWithPast:
         """The arguments are those of transformers' own models. Padding may lie anywhere.
 
         The loss is the mean cross-entropy. In training mode, its gradient also has that of the auxiliary losses.
+        With `num_items_in_batch`, the losses and gradients of an optimiser's step add up to those of one batch.
         """
         cache, body = cache or past_key_values, None
         self._check(input_ids, attention_mask, cache, others)
@@ -117,28 +150,13 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
                     rows = packed(ids, real)
                     body = self.network.body(rows.ids)
                     logits = self.network.logits(body.x, body.match).float()[rows.places]
-        loss = None if labels is None else self._loss(logits, labels, real, body)
+        loss = None if labels is None else loss_of(self.network, logits, labels, real, body, num_items_in_batch)
         logits = F.pad(logits[:, kept], (0, 1), value=NEVER)
+        # A start token behind another costs nothing. lm-evaluation-harness adds its own, and scores the tokenizer's.
+        starts = real & (ids == START)
+        logits[..., -1].masked_fill_(F.pad(starts[:, :-1] & starts[:, 1:], (0, 1))[:, kept], -NEVER)
         output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
         return output.to_tuple() if others.get("return_dict") is False else output
-
-    def _loss(self, logits: Tensor, labels: Tensor, real: Tensor, body: Body | None) -> Tensor:
-        wanted = real[:, 1:] & real[:, :-1] & (labels[:, 1:] != self.start_token) & (labels[:, 1:] != IGNORED)
-        nats = F.cross_entropy(logits[:, :-1][wanted], labels[:, 1:][wanted], reduction="sum")
-        loss = nats / wanted.sum().clamp(min=1)
-        if body and self.training and torch.is_grad_enabled():
-            return loss + self._auxiliary_gradient(body) / len(body.x)
-        return loss
-
-    def _auxiliary_gradient(self, body: Body) -> Tensor | float:
-        """Zero, with the gradient of the losses that hold the routers to their rates. The routers note the batch."""
-        if not (body.chunks or self.network.loss_weights):
-            return 0
-        objective = Objective(self.network)
-        _, terms, statistics = objective.loss(*body, body.sequences.ids.roll(-1))
-        for chunker, chunks, seen in zip(objective.chunkers, body.chunks, statistics, strict=True):
-            chunker.observe(len(chunks.p), int(chunks.count), seen.double().cpu().numpy(), CONTROLLER_SCHEDULE)
-        return sum(term - term.detach() for term in terms.values())
 
     def _check(self, ids: Tensor, mask: Tensor | None, cache: object, others: dict[str, Any]) -> None:
         if self.dtype != torch.float32:

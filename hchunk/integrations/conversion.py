@@ -23,6 +23,7 @@ from hchunk.public import public
 log = logging.getLogger("hchunk")
 
 TARGETS = ("hchunk", "transformers")
+USUAL_FILES = ("model.pt", "model.safetensors", "pytorch_model.bin")  # of the weights, in a trainer's folder
 
 
 @public
@@ -30,8 +31,9 @@ def convert(source: PathLike, *, out: PathLike, to: str = "hchunk", config: Path
     """Convert a model to another format. No code from it is run.
 
     Args:
-        source: An official H-Net checkpoint, as a .pt file or a folder that holds one. Or one of hchunk's model
-            folders, or one that was converted for transformers. A name on the Hub can stand for any such folder.
+        source: An official H-Net checkpoint, as a file that a trainer saved or a folder that holds one. Or one of
+            hchunk's model folders, or one that was converted for transformers. A name on the Hub can stand for any
+            such folder.
         out: A new or empty folder.
         to: "hchunk" for an ordinary model folder, or "transformers" for one that opens after `import hchunk.hf`.
         config: An official checkpoint's JSON config. By default it is NAME.json or config.json beside NAME.pt, or
@@ -41,7 +43,8 @@ def convert(source: PathLike, *, out: PathLike, to: str = "hchunk", config: Path
         The folder `out`.
 
     Raises:
-        HchunkError: The source cannot be read, its tensors do not fit its config, or `out` is not empty.
+        HchunkError: The source cannot be read, its tensors do not fit its config, or `out` is not empty or cannot
+            be written.
     """
     one_of(TARGETS, "to", to)
     check_output_folder(out := Path(out), "--out", reusable=False)
@@ -85,12 +88,14 @@ def _read(source: str, config: Path | None) -> tuple[LanguageModel, Origin | Non
 
 
 def _checkpoint(folder: Path, source: str) -> Path:
-    found = sorted(folder.glob("[!.]*.pt"))
-    if len(found) > 1 and folder / "model.pt" not in found:
+    found = sorted(folder.glob("[!.]*.pt")) or sorted([*folder.glob("[!.]*.ckpt"), *folder.glob("[!.]*.pth")])
+    if len(found) != 1:
+        found = [folder / name for name in USUAL_FILES if (folder / name).is_file()][:1] or found
+    if len(found) > 1:
         raise HchunkError(f"{source}: has several checkpoints. Name one of: {', '.join(map(str, found))}.")
     if not found:
         raise HchunkError(f"{source}: holds neither a .pt file nor one of hchunk's models.")
-    return found[0] if len(found) == 1 else folder / "model.pt"
+    return found[0]
 
 
 def _official_config(given: Path | None, folder: Path, name: str, source: str) -> tuple[OfficialConfig, str]:
@@ -110,7 +115,10 @@ def _official_config(given: Path | None, folder: Path, name: str, source: str) -
 @contextmanager
 def _whole_or_empty(out: Path) -> Iterator[None]:
     """Make the folder. If the block fails, remove what it wrote there, so that the same command can run again."""
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise HchunkError(f"{out}: cannot be made ({error.strerror}).") from error
     before = set(out.iterdir())
     try:
         yield

@@ -1,8 +1,5 @@
 """The tensors of an official H-Net checkpoint, under our names. They are views of the mapped file, and not copies."""
 
-import pickle
-import re
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hchunk.errors import HchunkError, naming
+from hchunk.integrations.checkpoint_file import EMBEDDING, read_checkpoint
 from hchunk.integrations.official_config import OfficialConfig
 from hchunk.kernels.convolution import TAPS
 from hchunk.model.blocks import Stack
@@ -22,39 +20,6 @@ from hchunk.model.stage import Innermost, Stage
 
 START_BYTE = 254  # The official models read it in front of each text. It never occurs in UTF-8.
 MAX_NAMED = 3
-
-
-def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """Open a `torch.save` state dict. No code from it is run."""
-    try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # A damaged pickle can raise almost anything.
-        raise HchunkError(f"{path}: {_why_unreadable(path, error)}") from error
-    if not isinstance(content, dict):
-        raise HchunkError(f"{path}: holds a {type(content).__name__}, and a checkpoint is a dict of tensors.")
-    for name, value in content.items():
-        if not isinstance(value, Tensor):
-            raise HchunkError(
-                f'{path}: "{name}" is a {type(value).__name__}, and a checkpoint is a flat dict of tensors. '
-                "Save the model's state_dict() alone."
-            )
-    return {str(name): tensor.detach() for name, tensor in content.items()}
-
-
-def _why_unreadable(path: Path, error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"cannot be read ({error.strerror})."
-    if isinstance(error, pickle.UnpicklingError) and (refused := re.search(r"GLOBAL (\S+)", str(error))):
-        return (
-            f"holds {refused[1]}, which is more than tensors, and loading it could run code. "
-            "If you trust the file, load it yourself, and save just its tensors."
-        )
-    if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
-        return "has a pickle that weights_only=True refuses. Save it again, with torch.save's default pickle_protocol."
-    with path.open("rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            return 'is a Git LFS pointer, not the file itself. Run "git lfs pull".'
-    return f"is cut short, damaged or not a file of torch.save ({type(error).__name__})."
 
 
 def our_weights(path: Path, config: OfficialConfig, network: Network) -> dict[str, Tensor]:
@@ -76,7 +41,9 @@ class _Translation:
         self.missing: list[str] = []
 
     def network(self, network: Network) -> None:
-        embedding = self.take("embeddings.weight", network.head.weight.shape)
+        embedding = self.take(EMBEDDING, network.head.weight.shape)
+        if self.config.tie_embeddings:  # safetensors stores a shared tensor once.
+            self.theirs.setdefault("lm_head.weight", embedding)
         self.put(network.embedding.units, torch.cat([embedding[START_BYTE, None], embedding]))
         self.copy("lm_head.weight", network.head.weight)
         tied = self.config.tie_embeddings and not self.missing

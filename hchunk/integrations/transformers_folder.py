@@ -32,11 +32,18 @@ def save_for_transformers(folder: Path, model: LanguageModel) -> None:
         "model_type": MODEL_TYPE,
         "architectures": ["HchunkForCausalLM"],
         "hchunk_format": FORMAT_VERSION,
-        "arm": model.arm.model_dump() | {"start_from": None},
+        "arm": without_paths(model.arm.model_dump()),
         "context": context,
         "vocab_size": tokenizer.vocab_size + 1,
     }
     _write(folder / "config.json", with_checksums(folder, config | special))
+
+
+def without_paths(arm: dict[str, Any]) -> dict[str, Any]:
+    """An arm's keys, less the files that it was made from. Its tokenizer's source is now the folder's own copy."""
+    if (arm.get("tokenizer") or {}).get("source"):
+        arm = arm | {"tokenizer": arm["tokenizer"] | {"source": "tokenizer.json"}}
+    return arm | {"start_from": None}
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

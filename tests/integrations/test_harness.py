@@ -5,10 +5,12 @@ from functools import partial
 from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pytest
 import yaml
 
 import hchunk
+from hchunk.model.sequences import pack
 from tests.cli.test_cli import cli
 from tests.helpers import prose, write_jsonl
 from tests.integrations.conftest import STORED
@@ -125,3 +127,39 @@ def test_the_harness_takes_a_converted_official_model(tasks):
     done = cli("harness", model, "--device", "cpu", "--include_path", tasks, "--tasks", "choose,read,write")
     scored = hchunk.evaluate(model, tasks / "documents.jsonl").arms["official"].bits_per_byte
     assert (done.exit_code, f"{scored:.4f}" in done.stdout) == (0, True), done.stderr
+
+
+@pytest.mark.parametrize("arm", ["hnet", "bpe"])
+@pytest.mark.parametrize("keys", [{}, {"batch_size": 3}, {"add_bos_token": False}], ids=str)
+def test_the_harnesss_own_model_type_gives_our_numbers(arm, keys, tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    import hchunk.hf
+
+    ours = hchunk.load(STORED / arm, device="cpu")
+    theirs = HFLM(str(hchunk.convert(STORED / arm, to="transformers", out=tmp_path)), device="cpu", **keys)
+    context = ours.module.context
+
+    def ask(method, *requests):
+        return method([SimpleNamespace(args=request) for request in requests])
+
+    def log_p(text):
+        return -ours.score(text).bits.sum() * math.log(2)
+
+    texts = ["x", "渡船", prose(0, 5), prose(1, 99).encode()[:context].decode(errors="ignore"), prose(2, 400)]
+    *short, long = ask(theirs.loglikelihood_rolling, *zip(texts))
+    assert short == pytest.approx([log_p(text) for text in texts[:-1]], rel=1e-5)
+    assert long == pytest.approx(log_p(texts[-1]), rel=0.05)  # The harness cuts its own windows.
+    pairs = [("", "no end"), ("the", " end"), ("at the end", " 学")]
+    expected = [log_p(before + after) - log_p(before) for before, after in pairs]
+    assert [found for found, _ in ask(theirs.loglikelihood, *pairs)] == pytest.approx(expected, rel=1e-4)
+
+    def greedy(prompt):
+        (ids,) = ours._inner.tokenizer.encode([prompt.encode()])
+        for _ in range(4):
+            ids = np.append(ids, ours.module(pack([ids], read_last=True)).logits[-1].argmax())
+        return ours._inner.tokenizer.decode(ids[-4:]).decode(errors="replace")
+
+    prompts = ["the", prose(3, 4)]
+    written = ask(theirs.generate_until, *((prompt, {"until": ["Q"], "max_gen_toks": 4}) for prompt in prompts))
+    assert written == [greedy(prompt) for prompt in prompts]

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import hchunk
 from hchunk import HchunkError
 from hchunk.data.windows import pieces
+from hchunk.integrations.transformers_folder import save_for_transformers
 from hchunk.model.folder import save_model
 from hchunk.model.sequences import pack
 from hchunk.tokenizers import load_tokenizer
@@ -163,6 +164,95 @@ def test_training_keeps_the_routers_own_losses_and_its_controller(model, tokeniz
         gradients.append((loss.item(), router.query.grad, router.controller.threshold.item()))
     (loss, plain, before), (same_loss, with_terms, after) = gradients
     assert (same_loss, after != before, torch.allclose(plain, with_terms)) == (loss, True, False)
+
+
+@pytest.mark.parametrize("labelled", ["text", "text behind a prompt", "start tokens too"])
+def test_accumulating_gives_the_losses_gradients_and_routers_of_one_batch(
+    transformers, model, tokenizer, labelled, tmp_path
+):
+    rows = [dict(tokenizer(text)) for text in [*TEXTS, prose(3, 3) + prose(4, 3), "", "ab"]]
+    for row in rows:
+        hidden = {"text": 1, "text behind a prompt": 5, "start tokens too": 0}[labelled]
+        row["labels"] = [-100 if place < hidden else token for place, token in enumerate(row["input_ids"])]
+    collate, found = transformers.DataCollatorForSeq2Seq(tokenizer), []
+    for size in (6, 2, 1):
+        keys = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 6 // size, "max_steps": 2}
+        keys |= {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 1e9, "save_strategy": "no"}
+        settings = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, logging_steps=1, **keys)
+        (trainer := transformers.Trainer(copy.deepcopy(model), settings, collate, rows)).train()
+        logged = [(step["loss"], step["grad_norm"]) for step in trainer.state.log_history[:2]]
+        found.append((logged, trainer.model.state_dict()))
+    (loss := (plain := copy.deepcopy(model).train())(**collate(rows)).loss).backward()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters() if weight.grad is not None])
+    for logged, weights in found:
+        assert logged[0] == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+        assert_close((logged, weights), found[0], rtol=1e-3, atol=1e-4)
+    for name, before in model.named_buffers():
+        assert not name.endswith("controller.threshold") or found[0][1][name] != before
+
+
+ADAPTED = {
+    "convolution and attention": arm_keys("C", 1, recipe="lean-lookup") | {"layout": ["C1", ["T1"], "W1"]},
+    "two stages of Mamba-2": ARMS["hnet"],
+    "entropy": arm_keys("C", 1, "entropy"),
+    "tokens": arm_keys("C1T1M", 0, tokenizer={}, recipe="lookup"),
+}
+
+
+@pytest.mark.parametrize("arm", ADAPTED)
+def test_every_lora_adapter_learns_and_merging_or_reloading_changes_nothing(transformers, arm, tmp_path):
+    import peft
+
+    save_for_transformers(tmp_path, random_model(**ADAPTED[arm]))
+    base = partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    model = peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model.train()(**batch, labels=batch.input_ids).loss.backward()
+    adapters = {name: weight for name, weight in model.named_parameters() if "lora_B" in name}
+    assert len(adapters) == sum(isinstance(module, torch.nn.Linear) for module in base().modules()) - 1  # The head.
+    assert [name for name, weight in adapters.items() if weight.grad is None or not weight.grad.any()] == []
+    for weight in adapters.values():
+        weight.data.normal_(std=0.05)
+
+    def outputs(model):
+        cached = model.eval().generate(**batch, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+        return model(**batch).logits, cached.logits
+
+    adapted = outputs(model)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_close(outputs(peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")), adapted)
+    assert_close(outputs(model.merge_and_unload()), adapted, atol=1e-3, rtol=0)
+    assert not torch.allclose(base()(**batch).logits, adapted[0], atol=0.01)
+
+
+def test_the_embeddings_are_indexed_by_the_tokenizers_ids(model, tokenizer, ours):
+    model, ids = copy.deepcopy(model), tokenizer(TEXTS[1], return_tensors="pt").input_ids
+    embedding, before = model.resize_token_embeddings(len(tokenizer)), model(ids).logits
+    assert (embedding, model.get_output_embeddings()) == (model.get_input_embeddings(), model.network.head)
+    assert embedding.weight.shape == (len(tokenizer), embedding.embedding_dim)
+    assert torch.equal(embedding(ids)[0], ours.module.embedding.units[[0, *(ids[0, 1:] + 1).tolist()]])
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(2 * embedding.weight))
+    assert torch.equal(embedding.units, 2 * ours.module.embedding.units)
+    assert not torch.allclose(model(ids).logits, before)
+    model.requires_grad_(False).enable_input_require_grads()
+    assert model(ids).logits.requires_grad
+    with pytest.raises(HchunkError, match="must keep its"):
+        model.resize_token_embeddings(len(tokenizer) + 1)
+
+
+def test_no_file_for_transformers_holds_a_local_path(transformers, tmp_path):
+    arm = ARMS["tokens"] | {"tokenizer": {"source": str(tmp_path / "private.json")}, "start_from": str(tmp_path)}
+    (theirs := tmp_path / "theirs").mkdir()
+    save_for_transformers(theirs, random_model(**arm))
+    for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+        kind.from_pretrained(theirs).save_pretrained(tmp_path / "saved")
+    hchunk.convert(tmp_path / "saved", out=tmp_path / "back")
+    earlier = json.loads((theirs / "config.json").read_text())
+    earlier["arm"]["tokenizer"] = arm["tokenizer"]
+    transformers.AutoConfig.for_model(**earlier).save_pretrained(tmp_path / "earlier")
+    leaks = {file: tmp_path.name.encode() in file.read_bytes() for file in tmp_path.glob("*/*")}
+    assert (len(leaks) > 12, [file for file in leaks if leaks[file]]) == (True, [])
 
 
 @pytest.mark.parametrize("folder", ["hnet"], indirect=True)

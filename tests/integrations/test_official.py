@@ -1,15 +1,21 @@
 """Official H-Net checkpoints become ordinary models. official.py has the plain loop that they are checked against."""
 
+import argparse
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
+from collections import defaultdict, deque
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from safetensors.torch import save_file
 
 import hchunk
 from hchunk import HchunkError
@@ -153,6 +159,75 @@ class RunsCode:
         return os.makedirs, ("ran",)
 
 
+class Options(dict):
+    """As Lightning saves hyperparameters."""
+
+
+class WritesAFile:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def renamed(weights, old, new):
+    return {re.sub(old, new, name): tensor for name, tensor in weights.items()}
+
+
+def doubled(weights):
+    return {name: 2 * tensor for name, tensor in weights.items()}
+
+
+def moments(weights):
+    optimizer = torch.optim.AdamW(parameters := [torch.nn.Parameter(tensor.clone()) for tensor in weights.values()])
+    sum(parameter.sum() for parameter in parameters).backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+OTHER_THINGS = {
+    "args": argparse.Namespace(out=Path("runs"), schedule=partial(pow, 2)),
+    "hyper_parameters": Options(rate=np.float64(0.1)),
+    "history": defaultdict(deque, loss=deque([2.5, 2.4])),
+    "random": [np.random.RandomState(0).get_state(), torch.get_rng_state()],
+    "hook": WritesAFile(),
+}
+AS_TRAINERS_SAVE = {
+    "compiled": lambda w: renamed(w, "^", "_orig_mod."),
+    "wrapped three times": lambda w: renamed(w, "^", "module._orig_mod.model."),
+    "block by block": lambda w: renamed(w, r"(layers\.\d\.)", r"\1_checkpoint_wrapped_module._orig_mod."),
+    "beside the optimiser": lambda w: {"model": w, "optimizer": moments(w), "step": torch.tensor(3)},
+    "flat, with the optimiser": lambda w: w | {"optimizer": moments(w), "step": 3},
+    "beside other objects": lambda w: (
+        {"state_dict": renamed(w, "^", "lm.") | {"loss.scale": torch.ones(1)}} | OTHER_THINGS
+    ),
+    "deep in lists": lambda w: [moments(w), Options(app={"ours": w})],
+    "behind an average": lambda w: {"ema": doubled(w), "model_state_dict": renamed(w, "^", "module.")},
+    "with an average inside": lambda w: renamed(doubled(w), "^", "ema.") | w,
+    "twice": lambda w: renamed(w, "^", "model.") | renamed(w, "^", "model._orig_mod."),
+}
+
+
+@pytest.mark.parametrize("form", AS_TRAINERS_SAVE)
+def test_a_checkpoint_converts_as_a_trainer_saved_it_and_none_of_its_code_runs(form, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = write_checkpoint(tmp_path, ONE_STAGE)
+    torch.save(AS_TRAINERS_SAVE[form](weights), "last.ckpt")
+    bits = hchunk.load(hchunk.convert("last.ckpt", out="out")).score(TEXT).bits
+    assert_allclose(bits, Loop(ONE_STAGE, weights).bits(TEXT), rtol=0, atol=2e-4)
+    assert not os.path.exists("ran")
+
+
+def test_a_trainers_folder_with_safetensors_and_a_tied_head_converts(tmp_path):
+    weights = write_checkpoint(tmp_path, config := CONFIGS["a tied head"])
+    (tmp_path / "model.pt").unlink()
+    save_file(
+        {name: tensor for name, tensor in weights.items() if "lm_head" not in name}, tmp_path / "model.safetensors"
+    )
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
+        torch.save({}, tmp_path / name)
+    bits = hchunk.load(hchunk.convert(tmp_path, out=tmp_path / "out")).score(TEXT).bits
+    assert_allclose(bits, Loop(config, weights).bits(TEXT), rtol=0, atol=2e-4)
+
+
 MIXER = "backbone.encoder.layers.0.mixer"
 
 
@@ -160,11 +235,11 @@ MIXER = "backbone.encoder.layers.0.mixer"
     ("change", "message"),
     [
         (lambda weights: weights | {"extra": RunsCode()}, r"holds os\.makedirs, .* could run code"),
-        (lambda weights: {"model": weights}, '"model" is a dict'),
-        (lambda weights: list(weights.values()), "holds a list"),
+        (lambda weights: {"a": weights, "b": doubled(weights)}, "several models, at a.embeddings.weight, b.embed"),
+        (lambda weights: list(weights.values()), 'no tensor whose name ends in "embeddings.weight"'),
         (lambda weights: weights | {"bias": torch.ones(1)}, r"Extra: bias\.$"),
         (lambda weights: {k: v for k, v in weights.items() if k != f"{MIXER}.D"}, rf"Missing: {MIXER}\.D\.$"),
-        (lambda weights: {f"module.{k}": v for k, v in weights.items()}, r"Missing: embed.* more\. Extra: module\."),
+        (lambda weights: renamed(weights, "backbone", "trunk"), r"Missing: backbone.* more\. Extra: trunk\."),
         (lambda weights: weights | {f"{MIXER}.D": torch.ones(1, 1)}, rf"{MIXER}\.D has the shape \[1, 1\].* \[1\]"),
         (lambda weights: weights | {f"{MIXER}.D": torch.ones(1).long()}, "holds torch.int64"),
         (lambda weights: weights | {f"{MIXER}.D": torch.ones(1) / 0}, "not an ordinary tensor of finite"),
@@ -224,6 +299,25 @@ def test_a_folder_in_use_is_kept_and_a_failed_write_leaves_nothing(converted, tm
     with pytest.raises(FileNotFoundError):
         hchunk.convert(converted.parent / "source", out=tmp_path)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("to", ["hchunk", "transformers"])
+def test_a_convert_that_runs_out_of_room_names_the_file_and_can_be_run_again(converted, to, tmp_path):
+    resource, source = pytest.importorskip("resource"), converted.parent / "source"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(HchunkError, match=r"out/model\.safetensors"):
+            hchunk.convert(source, out=tmp_path / "out", to=to)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path / "out") == []
+    assert (hchunk.convert(source, out=tmp_path / "out", to=to) / "config.json").is_file()
+
+
+def test_a_folder_that_cannot_be_made_is_named(converted):
+    with pytest.raises(HchunkError, match=r"config\.json/out: cannot be made"):
+        hchunk.convert(converted, out=converted / "config.json/out")
 
 
 @pytest.mark.slow

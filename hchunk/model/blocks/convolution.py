@@ -51,8 +51,11 @@ class GatedConvolution(Layer):
         self.out = Linear(shape.width, shape.width, zero=True)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
+        maps = self.value, self.gate_in, self.gate_out
+        if any(type(linear) is not Linear for linear in maps):  # An adapter, such as LoRA's, is more than its weight.
+            return self.out(self.convolution(self._inputs(x), sequences))
         # One product reads x once, and its backward pass writes one gradient for x, not three.
-        weight = torch.cat([self.value.weight, self.gate_in.weight, self.gate_out.weight])
+        weight = torch.cat([linear.weight for linear in maps])
         return self.out(self.convolution(F.linear(x, weight), sequences))
 
     def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:

@@ -36,7 +36,7 @@ class Controller(nn.Module):
 
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self.rate = rate
+        self.rate, self.frozen = rate, False
         self.register_buffer("threshold", torch.tensor(0.0))
         self.register_buffer("owed", torch.tensor(0.0))
 
@@ -45,7 +45,7 @@ class Controller(nn.Module):
         return histogram(scores - self.threshold, sequences.continues)
 
     def observe(self, positions: int, chunks: int, counts: NDArray[np.float64], schedule: float) -> None:
-        if not counts.any():
+        if self.frozen or not counts.any():
             return
         share, gain = 1 / self.rate, max(MIN_GAIN, MAX_GAIN * math.sqrt(schedule))
         # Bounded, so that a new router's wild first steps are not paid back for long.
