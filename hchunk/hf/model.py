@@ -20,10 +20,10 @@ from hchunk.integrations.transformers_folder import (
     check_saved,
     is_for_transformers,
     model_config,
-    without_paths,
 )
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.network import Network
+from hchunk.model.private_paths import without_paths
 from hchunk.model.sequences import START
 
 # The start token's logit. Its probability is exactly zero, and a loss that sums over all logits stays finite.
@@ -46,7 +46,7 @@ class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
         hchunk_format: int = FORMAT_VERSION,
         **keys: Any,
     ) -> None:
-        self.arm = arm and without_paths(arm)  # Earlier releases left them in.
+        self.arm = without_paths({"arm": arm})["arm"]  # Earlier releases left them in.
         self.context, self.vocab_size, self.hchunk_format = context, vocab_size, hchunk_format
         # They are those of the folder that it came from, and `save_pretrained` would write them beside other weights.
         super().__init__(**{key: value for key, value in keys.items() if key not in ("checksums", "accepted")})

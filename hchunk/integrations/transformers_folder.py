@@ -13,6 +13,7 @@ from hchunk.files import FORMAT_VERSION, read_plain_json, replacing, unversioned
 from hchunk.model.checksums import FILES, WEIGHTS, check, with_checksums
 from hchunk.model.folder import LanguageModel, ModelConfig, with_weights
 from hchunk.model.parts import with_options
+from hchunk.model.private_paths import without_paths
 from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
 
@@ -32,18 +33,11 @@ def save_for_transformers(folder: Path, model: LanguageModel) -> None:
         "model_type": MODEL_TYPE,
         "architectures": ["HchunkForCausalLM"],
         "hchunk_format": FORMAT_VERSION,
-        "arm": without_paths(model.arm.model_dump()),
+        "arm": without_paths({"arm": model.arm.model_dump()})["arm"],
         "context": context,
         "vocab_size": tokenizer.vocab_size + 1,
     }
     _write(folder / "config.json", with_checksums(folder, config | special))
-
-
-def without_paths(arm: dict[str, Any]) -> dict[str, Any]:
-    """An arm's keys, less the files that it was made from. Its tokenizer's source is now the folder's own copy."""
-    if (arm.get("tokenizer") or {}).get("source"):
-        arm = arm | {"tokenizer": arm["tokenizer"] | {"source": "tokenizer.json"}}
-    return arm | {"start_from": None}
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

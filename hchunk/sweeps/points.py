@@ -14,6 +14,7 @@ from hchunk.config import ArmConfig, Config
 from hchunk.config.loading import Template, validate
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import written
+from hchunk.local_paths import shareable
 from hchunk.model.devices import pick_device
 from hchunk.model.parts import plugins_of
 from hchunk.registry import Bundle
@@ -67,14 +68,15 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
     taken = {run.name.lower() for run in identities}
     points: dict[str, Point] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
-    for choice, (resolved, texts, rival, plan_warnings) in zip(choices, planned, strict=True):
+    varied = shareable([choice.varied for choice in choices])  # A folder's name reaches pages and tables.
+    for choice, shown, (resolved, texts, rival, plan_warnings) in zip(choices, varied, planned, strict=True):
         key = _text(placeless(wanted := identity(resolved, texts.whole)))
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
             continue
         if key not in homes and (run := by_paths.get(_text(wanted | {"corpus": None}))):
             raise HchunkError(f"{run}: its corpus has changed. Restore it, or choose another --out.")
-        folder = homes.get(key) or _new_folder(out, _name(choice, resolved), taken)
+        folder = homes.get(key) or _new_folder(out, _name(shown, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
         plugins = Bundle.of(plugins_of(*resolved.arms.values()))
         points[key] = Point(choice, resolved, texts, folder, begun, plugins, rival)
@@ -150,10 +152,10 @@ def _text(tree: Any) -> str:
     return json.dumps(json.loads(json.dumps(tree), parse_int=float), sort_keys=True)
 
 
-def _name(choice: Choice, config: Config) -> str:
+def _name(varied: list[str], config: Config) -> str:
     """A folder's name always has the budget and the seed, which a later grid is likeliest to vary."""
     parts = [f"flops={written(config.flops)}"]
-    for key, _, value in (override.partition("=") for override in choice.varied):
+    for key, _, value in (override.partition("=") for override in varied):
         if key not in ("flops", "seed"):
             short = [part for part in key.split(".") if part not in ("arms", "training")] or [key]
             parts.append(f"{'.'.join(short)}={_plain(value)}")
