@@ -7,11 +7,11 @@ from hchunk.config.data import SCORED, SPLITS, Source
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
 
-# The words by which `datasets` knows a split, and those of FLORES, WMT and the One Billion Word benchmark.
+# The words by which `datasets` knows a split, and those of CoNLL, FLORES, WMT and the One Billion Word benchmark.
 _WORDS = {
     "train": "train|training",
-    "validation": "validation|validate|valid|val|dev|newsdev",
-    "test": "test|testing|eval|evaluation|devtest|newstest|heldout|holdout",
+    "validation": "validation|validate|valid|val|dev|newsdev|(?-i:testa)",
+    "test": "test|testing|eval|evaluation|devtest|newstest|heldout|holdout|testb",
 }
 _ANY = "|".join(f"(?P<{split}>{words})" for split, words in _WORDS.items())
 _NAMED = re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:(?:{_ANY})(?:set|data)?)(?![a-z])")

@@ -69,6 +69,20 @@ def test_two_training_splits_are_not_merged_unasked(tmp_path, names):
     assert read(tmp_path / "set/train_*") == read(tmp_path / "set", group="file") == [gen, sft]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["eng.train", "eng.testa", "eng.testb"],
+        ["sft_train.txt", "sft_val.txt", "sft_test.txt"],
+        ["train_sft/a.txt", "val_sft/a.txt", "test_sft/a.txt"],
+    ],
+)
+def test_held_out_splits_stay_out_under_the_names_that_the_field_gives_them(tmp_path, names):
+    texts = list(texts_in(tmp_path, names).values())
+    corpus = read_corpus(with_own_splits(DataConfig(train=str(tmp_path))), 64)
+    assert [corpus.train.total_bytes, corpus.validation.total_bytes, corpus.test.total_bytes] == list(map(len, texts))
+
+
 def test_a_table_with_no_text_beside_the_splits_is_left_out_and_named(tmp_path):
     for name, content in {"train.csv": b"text\na", "test.csv": b"text\nb", "labels.csv": b"id,label\n1,0"}.items():
         write(tmp_path / name, content)
