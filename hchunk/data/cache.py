@@ -27,7 +27,7 @@ from hchunk.version import __version__
 log = logging.getLogger("hchunk")
 
 VARIABLE = "HCHUNK_CACHE"
-LAYOUT = 3  # Raise it when the same inputs come to give another entry.
+LAYOUT = 4  # Raise it when the same inputs come to give another entry.
 
 Kind = Literal[
     "texts", "text", "members", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check",

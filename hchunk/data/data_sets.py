@@ -12,6 +12,7 @@ from hchunk.data.archives import member_sizes
 from hchunk.data.card import Card
 from hchunk.data.file import File
 from hchunk.data.formats import suffix_format
+from hchunk.data.formats.detection import NUMBER_SUFFIXES
 from hchunk.data.listing import Listing
 from hchunk.data.reading import Span, read_span
 from hchunk.data.splits import are_titles, check_one_split, choose_split, split_of, variant_of
@@ -38,6 +39,9 @@ def without_metadata(files: list[File], listing: Listing, *, has_card: bool) -> 
 def files_by_name(files: list[File], listing: Listing, is_folder: bool) -> list[File]:
     """The files of one split of a folder, or the members of one split of archives. A glob's files are all wanted."""
     source = listing.source
+    if len(files) > 1:
+        ids = [file for file in files if _holds_numbers(file, source)]
+        files = folders.without_token_ids(ids, files, listing.stats)
     splits = _by_name(files, listing, _has_text) if is_folder else {}
     if not (splits := splits or _by_member(files, listing)):
         if is_folder and all(split_of(file.relative) or folders.is_about_data(file) for file in files):
@@ -74,10 +78,19 @@ def _by_name(files: list[File], listing: Listing, has_text: Callable[[File, Sour
     return splits | {"train": [file for file in files if file in training]}
 
 
-def _has_text(file: File, source: Source) -> bool:
-    with suppress(HchunkError), closing(read_span(Span(file), source, ReadStats(), lambda count: None, False)) as parts:
+def _has_text(file: File, source: Source, stats: ReadStats | None = None) -> bool:
+    parts = read_span(Span(file), source, stats or ReadStats(), lambda count: None, False)
+    with suppress(HchunkError), closing(parts):
         return any(part.text for part in parts)
     return False
+
+
+def _holds_numbers(file: File, source: Source) -> bool:
+    """Only a file whose name suggests so is looked into here. Any other is found out when it is read."""
+    stats = ReadStats()
+    if NUMBER_SUFFIXES.fullmatch(suffixes(file)[0]):
+        _has_text(file, source, stats)
+    return bool(stats["binary"])
 
 
 def _is_plain(member: File, source: Source) -> bool:
@@ -126,7 +139,11 @@ def files_by_card(listing: Listing, name: hub.HubName | None) -> list[File]:
     with naming(source.path):
         card = Card.of(found.settings, found.defaults) if source.detect else Card()
     stats.add("script", found.script, bool(found.script))
-    files = [File(address, hub.relative(address, place), card=card) for address in found.splits[split]]
+    files = []
+    for address in found.splits[split]:
+        checksum, size = found.contents.get(address, ("", 0))
+        download = bool(checksum) and size <= (source.max_bytes or size)
+        files.append(File(address, hub.relative(address, place), card=card, checksum=checksum, download=download))
     if not name and (outside := [file for file in files if file.is_remote or file.relative.startswith("../")]):
         raise HchunkError(f"{source.path}: its card names {outside[0].path}, which lies outside the folder.")
     folders.note_missing_shards(files, stats)

@@ -1,11 +1,13 @@
 """One file of a source."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from hchunk.data.card import Card
 
 STDIN = "-"
+ON_THE_HUB = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>[^/]+)/(?P<path>.+)")
 NO_CARD = Card()
 
 
@@ -17,6 +19,8 @@ class File:
     card: Card = NO_CARD  # of the data set that it belongs to
     members: frozenset[str] | None = None  # of an archive that has splits, those to read
     size: int | None = None  # of an archive's member
+    checksum: str = ""  # of a file on the Hub, which stays the same through commits that change other files
+    download: bool = False  # whether such a file is fetched whole and kept, and not streamed
 
     @property
     def name(self) -> str:

@@ -5,10 +5,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from hchunk.data.file import File
 from hchunk.data.formats import suffix_format
+from hchunk.data.formats.detection import NUMBERS
 from hchunk.data.splits import split_of
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import suffixes
@@ -27,11 +29,12 @@ _ABOUT = re.compile(
     re.IGNORECASE,
 )
 _SCRIPT = re.compile(r"\.(py|sh)$")
-# What comes with a genome: the indexes of samtools, Picard, BWA, Bowtie and BLAST, and its annotation.
+# What comes with a genome: the indexes of samtools, Picard, BWA, Bowtie, BLAST and ffindex, and its annotation.
 _OF_A_GENOME = re.compile(
-    r"(\.(fai|gzi|fxi|dict|sizes|genome|amb|ann|bwt|pac|sa|bt2l?|ebwt|mmi|n[dhijost][bfhnoqrs]|bed|g[ft]f3?|gbff|vcf|agp)"
+    r"(\.(fai|gzi|fxi|dict|sizes|genome|amb|ann|bwt|pac|sa|bt2l?|ebwt|mmi|n[dhijost][bfhnoqrs]|bed|g[ft]f3?|gbff|vcf|agp|ffindex)"
     r"|_assembly_(report|stats)\.txt)(\.gz)?$"
 )
+_OF_A_TOKENIZER = re.compile(r"(^|/)(\w*(tokenizer|tokens_map|config)|vocab|merges|meta|encoder|dict|index)\b[^/]*$")
 ARCHIVES = (".tar", ".tgz")
 _SHARD = re.compile(r"(.*?)(?<!\d)\d{4,6}-of-(\d{4,6})(?!\d)")
 
@@ -97,13 +100,27 @@ def without_side_files(files: list[File], stats: ReadStats, *, is_data_set: bool
     A folder that is mostly shards is a data set even with no card and no splits. In one of texts, a README is a text.
     """
     sides = set(filter(is_of_a_genome, files))
-    if sides and not any(suffix_format(file) in ("fasta", "fastq") or file.path.endswith(".fai") for file in files):
+    if sides and not any(
+        suffix_format(file) in ("fasta", "fastq") or file.path.endswith((".fai", ".ffdata")) for file in files
+    ):
         sides = set()
     about = {file for file in files if is_about_data(file) or _SCRIPT.search(file.relative)}
     data = [file for file in files if file not in about and file not in sides]
     if about and _are_most(data if is_data_set else list(filter(_is_shard, data)), [*data, *about]):
         sides |= about
     return without(sides, files, stats)
+
+
+def without_token_ids(ids: list[File], files: list[File], stats: ReadStats) -> list[File]:
+    """Of a folder of token ids, keep the text that lies beside them. With none, keep the ids, for reading to refuse."""
+    if not (any(split_of(file.relative) for file in ids) or (ids and _are_most(ids, files))):
+        return files
+    others = list(filterfalse(set(ids).__contains__, files))
+    sides = {file for file in others if not is_text(file) or _OF_A_TOKENIZER.search(file.relative)}
+    if len(sides) == len(others):
+        return ids
+    stats.add_each("binary", (f"{file.path} ({NUMBERS})" for file in ids))
+    return without(sides, others, stats)
 
 
 def without(sides: set[File], files: list[File], stats: ReadStats) -> list[File]:

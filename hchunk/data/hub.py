@@ -6,14 +6,18 @@ import logging
 import os
 import re
 import uuid
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import yaml
 
 from hchunk.data.cache import LAYOUT, Cache, fingerprint
 from hchunk.errors import HchunkError
-from hchunk.hub import patiently
+from hchunk.hub import address, cause, patiently
 
 log = logging.getLogger("hchunk")
 
@@ -29,12 +33,12 @@ class HubName:
     def __str__(self) -> str:
         return f"{PREFIX}{self.name}:{self.config}:{self.split}".rstrip(":")
 
-    @property
+    @cached_property
     def is_local(self) -> bool:
-        return os.path.isdir(self.name) or self.name.startswith(("/", "."))
+        return not address(self.name)
 
     def absolute(self) -> "HubName":
-        return replace(self, name=os.path.abspath(self.name)) if self.is_local else self
+        return replace(self, name=os.path.abspath(self.name)) if os.path.isdir(self.name) else self
 
 
 class NotOpened(HchunkError):
@@ -48,6 +52,7 @@ class DataSet(NamedTuple):
     settings: dict[str, Any]  # what the card says of the config
     defaults: dict[str, Any]  # of every setting that the loader of such files knows
     script: str  # the name of its loading script, if it has one
+    contents: Mapping[str, tuple[str, int]] = {}  # each address's checksum and size, on the Hub
 
 
 def parse(source: str) -> HubName | None:
@@ -59,17 +64,19 @@ def parse(source: str) -> HubName | None:
     return HubName(os.path.expanduser(name), *rest)
 
 
-def relative(address: str, name: HubName) -> str:
+def relative(file: str, name: HubName) -> str:
     """A file's path in its data set."""
     if name.is_local:
-        return os.path.relpath(address, os.path.realpath(name.name))
-    return re.sub(r"^.*?@[^/]+/", "", address)
+        return os.path.relpath(file, os.path.realpath(name.name))
+    return re.sub(r"^.*?@[^/]+/", "", file)
 
 
 def resolve(name: HubName) -> DataSet:
     if name.is_local:
         if not os.path.isdir(name.name):
-            raise HchunkError(f"{name}: no such folder.")
+            meant = f"{name.name}@main"
+            hint = f" If it is on the Hub, write {replace(name, name=meant)}." * bool(address(meant))
+            raise HchunkError(f"{name}: no such folder.{hint}")
         return _ask(name.absolute())
     # Machines with GPUs often have no network, so the last answer is kept for them.
     remembered = Cache.shared().claim(f"hub-{fingerprint([LAYOUT, name.name, name.config])}.json")
@@ -89,21 +96,61 @@ def resolve(name: HubName) -> DataSet:
 
 
 def _ask(name: HubName) -> DataSet:
+    if name.is_local:
+        return _explained(name, partial(_in_folder, name))
+    from huggingface_hub import dataset_info
+
+    path, _, revision = name.name.partition("@")
+    commit = _explained(name, partial(dataset_info, path, revision=revision or None, expand=["sha"])).sha
+
+    def build(folder: Path) -> dict[str, Any]:
+        return json.loads(json.dumps(_explained(name, partial(_on_hub, name, path, commit))._asdict(), default=str))
+
+    return DataSet(**Cache.shared().get("hub", [path, commit, name.config], build, str(name)).facts)
+
+
+def _explained(name: HubName, call: Callable[[], Any]) -> Any:
     try:
-        return patiently(partial(_look, name), str(name))
+        return call() if name.is_local else patiently(call, f"{PREFIX}{name.name}")
     except HchunkError:
         raise
     except Exception as error:  # The library and those below it raise many kinds.
-        raise NotOpened(f"{name}: cannot be found or opened ({' '.join(str(error).split())}).") from error
+        why = " ".join(str(error).split()) if name.is_local else cause(error)
+        raise NotOpened(f"{name}: cannot be found or opened ({why}).") from error
 
 
-def _look(name: HubName) -> DataSet:
-    """`load_dataset_builder` refuses any data set that has a script. The factories below it pass over one."""
-    from datasets.data_files import DataFilesPatternsDict
+def _in_folder(name: HubName) -> DataSet:
+    folder = Path(name.name)
+    script = f"{folder.name}.py" * (folder / f"{folder.name}.py").exists()
+    return _look(name, str(folder.resolve()), script, lambda file: folder / file if (folder / file).is_file() else None)
 
-    factory, base, script = _factory(name)
+
+def _on_hub(name: HubName, path: str, commit: str) -> DataSet:
+    from datasets.config import HF_ENDPOINT
+    from huggingface_hub import HfFileSystem, file_exists, hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    def fetch(file: str) -> Path | None:
+        # Only the Hub's word that there is no such file counts. `datasets` also takes a failed request for that.
+        with suppress(RemoteEntryNotFoundError):
+            return Path(hf_hub_download(path, file, repo_type="dataset", revision=commit))
+        return None
+
+    script, base = f"{os.path.basename(path)}.py", f"hf://datasets/{path}@{commit}"
+    found = _look(name, base, script * file_exists(path, script, repo_type="dataset", revision=commit), fetch)
+    system = HfFileSystem(endpoint=HF_ENDPOINT, token=None)  # This is the one that `datasets` has listed them with.
+    listed = {file: system.info(file) for files in found.splits.values() for file in files if file.startswith(base)}
+    return found._replace(contents={file: (about["blob_id"], about["size"]) for file, about in listed.items()})
+
+
+def _look(name: HubName, base: str, script: str, fetch: Callable[[str], Path | None]) -> DataSet:
+    """`load_dataset_builder` refuses a data set that has a script, and lists the files of configs that nobody wants."""
+    configs, default, are_scripted = _configs(fetch, script)
+    if (chosen := name.config or default) not in configs:
+        lacks = f'has no config "{chosen}"' if chosen else "has several configs"
+        raise HchunkError(f"{name}: {lacks}. Write {PREFIX}{name.name}:CONFIG, with one of: {', '.join(configs)}.")
     try:
-        module = factory.get_module()
+        files, defaults = _files(base, configs[chosen], may_be_partial=bool(name.config))
     except FileNotFoundError as error:
         if not script:
             raise
@@ -112,44 +159,53 @@ def _look(name: HubName) -> DataSet:
             f"{name}: has a loading script, {script}, which hchunk does not run, and no data files that `datasets` "
             f"knows. {way}."
         ) from error
-    known = module.builder_configs_parameters
-    configs = {config.name: config for config in known.builder_configs}
-    # A script's own configs are only listed in the card. Each is taken to be the files that are named for it.
-    scripted = list(module.dataset_infos or ()) if script and not known.metadata_configs else []
-    configs = dict.fromkeys(scripted, known.builder_configs[0]) or configs
-    chosen = name.config or (known.default_config_name if len(configs) > 1 else next(iter(configs)))
-    if chosen not in configs:
-        lacks = f'has no config "{chosen}"' if chosen else "has several configs"
-        raise HchunkError(f"{name}: {lacks}. Write {PREFIX}{name.name}:CONFIG, with one of: {', '.join(configs)}.")
-    config = configs[chosen]
-    files = config.data_files
-    if isinstance(files, DataFilesPatternsDict):
-        files = files.resolve(f"{base}/{config.data_dir}" if config.data_dir else base)
-    if len(scripted) > 1:
+    if are_scripted:  # Each of a script's configs is taken to be the files that are named for it.
         word = re.compile(rf"(?<![^\W_]){re.escape(chosen)}(?![^\W_])")
         files = {split: [file for file in own if word.search(relative(file, name))] for split, own in files.items()}
         if not any(files.values()):
             raise HchunkError(f'{name}: only its script, {script}, knows the files of "{chosen}". Name them yourself.')
-    return DataSet(
-        {str(split): list(map(str, addresses)) for split, addresses in files.items()},
-        dict(known.metadata_configs.get(chosen, {})),
-        {key.name: getattr(type(config), key.name, None) for key in fields(config)},
-        script,
-    )
+    return DataSet(files, configs[chosen] or {}, defaults, script)
 
 
-def _factory(name: HubName) -> tuple[Any, str, str]:
-    """What reads the data set's layout, the address of its folder, and its script's name if it has one."""
-    from datasets.load import HubDatasetModuleFactory, LocalDatasetModuleFactory
-    from huggingface_hub import constants, dataset_info
+def _configs(fetch: Callable[[str], Path | None], script: str) -> tuple[Mapping[str, Any], str, bool]:
+    """Each config's settings, the default's name, and whether only a script tells them apart.
 
-    if name.is_local:
-        path, files = name.name, os.listdir(name.name)
-        factory, base = LocalDatasetModuleFactory(path), os.path.realpath(path)
-    else:
-        path, _, revision = name.name.partition("@")
-        info = dataset_info(path, revision=revision or None, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        files = [file.rfilename for file in info.siblings or ()]
-        factory, base = HubDatasetModuleFactory(path, commit_hash=info.sha), f"hf://datasets/{path}@{info.sha}"
-    script = f"{os.path.basename(path)}.py"
-    return factory, base, script if script in files else ""
+    The settings are None if the card lists no configs.
+    """
+    from datasets.info import DatasetInfosDict
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard, DatasetCardData
+
+    keys = DatasetCard.load(readme).data.to_dict() if (readme := fetch("README.md")) else {}
+    if apart := fetch(".huggingface.yaml"):
+        keys |= yaml.safe_load(apart.read_bytes()) or {}
+    card = DatasetCardData(**keys)
+    described = list(DatasetInfosDict.from_dataset_card_data(card))
+    if configs := MetadataConfigs.from_dataset_card_data(card):
+        return configs, configs.get_default_config_name() or (described[0] if len(described) == 1 else ""), False
+    if script and (file := fetch("dataset_infos.json")) and len(older := list(json.loads(file.read_bytes()))) > 1:
+        described = older + described
+    names = dict.fromkeys(described if script and described else ["default"])
+    return names, next(iter(names)) if len(names) == 1 else "", len(names) > 1
+
+
+def _files(
+    base: str, settings: Mapping[str, Any] | None, *, may_be_partial: bool
+) -> tuple[dict[str, list[str]], dict[str, Any]]:
+    """The files of each split of one config, and the default settings of their loader."""
+    from datasets import data_files, load, packaged_modules
+
+    if folder := (settings or {}).get("data_dir"):
+        base = f"{base}/{folder}"
+    given = (settings or {}).get("data_files")
+    patterns = data_files.get_data_patterns(base) if given is None else data_files.sanitize_patterns(given)
+    files = data_files.DataFilesDict.from_patterns(patterns, base, [*packaged_modules._EXTENSION_TO_MODULE, ".zip"])
+    # This raises if a split has no files, as in a clone of which only some were fetched.
+    checked = {"": [file for own in files.values() for file in own]} if settings and may_be_partial else files
+    loader, _ = load.infer_module_for_data_files(checked)
+    if settings is None:
+        extensions, names = packaged_modules._MODULE_TO_EXTENSIONS, packaged_modules._MODULE_TO_METADATA_FILE_NAMES
+        files = files.filter(extensions=extensions[loader], file_names=names[loader])
+    config = load.import_main_class(packaged_modules._PACKAGED_DATASETS_MODULES[loader][0]).BUILDER_CONFIG_CLASS
+    defaults = {key.name: getattr(config, key.name, None) for key in fields(config)}
+    return {str(split): list(map(str, own)) for split, own in files.items()}, defaults

@@ -86,7 +86,7 @@ def _parts(given: Input, depth: int, stack: ExitStack) -> Iterator[Part]:
         return iter(())
     if looks_inside and (detection.is_tar(head) or streams.suffixes(given.file)[0] == ".tar"):
         return _members(given, _deeper(given, depth))
-    if kind == "text" and looks_inside and (binary := detection.binary_kind(head)):
+    if kind == "text" and looks_inside and (binary := detection.other_than_text(head, given.file, source)):
         given.stats.add_each("binary", [f"{given.name} ({binary})"])
         return iter(())
     if not (FORMATS[kind].binary or (source.detect and detection.is_columnar(head))):

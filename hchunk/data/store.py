@@ -111,8 +111,9 @@ def _reach(cache: Cache, listing: Listing) -> int:
 
 
 def _stamp(file: File) -> Stamp:
-    if file.is_stdin or file.is_remote:  # An address on the Hub names its commit.
-        return Stamp(file.path, is_stream=file.is_stdin)
+    if file.is_stdin or file.is_remote:
+        path = f"hf://{file.checksum}/{file.relative}" if file.checksum else file.path
+        return Stamp(path, is_stream=file.is_stdin)
     try:
         found = os.stat(file.path)
     except OSError as error:

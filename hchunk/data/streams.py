@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import PurePath
 from typing import IO, Any
 
-from hchunk.data.file import File
+from hchunk.data.file import ON_THE_HUB, File
 from hchunk.errors import HchunkError
-from hchunk.hub import patiently
+from hchunk.hub import cause, patiently
 from hchunk.parallel import Advance
 
 if sys.version_info >= (3, 14):
@@ -125,21 +125,30 @@ def open_raw(file: File) -> Iterator[IO[bytes]]:
     if file.is_stdin:
         yield sys.stdin.buffer
     elif file.is_remote:
-        import fsspec
-
         try:
-            system, path = fsspec.url_to_fs(file.path)
-            with patiently(partial(system.open, path, "rb"), file.path) as stream:
-                read = stream.read  # A read that fails leaves the stream where it was.
-                stream.read = lambda count=-1: patiently(partial(read, count), file.path)
+            with _open_remote(file) as stream:
                 yield stream
         except (HchunkError, UnicodeError):
             raise
         except Exception as error:  # The HTTP libraries have kinds of their own.
-            raise HchunkError(f"{file.path}: cannot be fetched or read ({error!r}).") from error
+            raise HchunkError(f"{file.path}: cannot be fetched or read ({cause(error)}).") from error
     else:
         with open(file.path, "rb") as stream:
             yield stream
+
+
+def _open_remote(file: File) -> IO[bytes]:
+    import fsspec
+    from huggingface_hub import hf_hub_download
+
+    if file.download and (at := ON_THE_HUB.fullmatch(file.path)):
+        download = partial(hf_hub_download, at["name"], at["path"], repo_type="dataset", revision=at["commit"])
+        return open(patiently(download, file.path), "rb")
+    system, path = fsspec.url_to_fs(file.path)
+    stream = patiently(partial(system.open, path, "rb"), file.path)
+    read = stream.read  # A read that fails leaves the stream where it was.
+    stream.read = lambda count=-1: patiently(partial(read, count), file.path)
+    return stream
 
 
 def metered(raw: IO[bytes], advance: Advance, limit: int) -> Stream:

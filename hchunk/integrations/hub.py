@@ -40,10 +40,8 @@ class Repository:
         import huggingface_hub  # It is slow to import.
 
         if self.commit is None:
-            try:  # The download itself would wait for an answer without limit.
-                timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-                ask = partial(huggingface_hub.model_info, self.name, revision=self.revision, timeout=timeout)
-                patiently(ask, self.source)
+            try:  # The download itself would turn to the cache in silence.
+                patiently(partial(huggingface_hub.model_info, self.name, revision=self.revision), self.source)
             except Exception as error:  # The Hub's client also lets its HTTP library's errors through.
                 self._unreachable = cause(error)
         download = partial(

@@ -18,11 +18,14 @@ from hypothesis import strategies as st
 from warcio.warcwriter import BufferWARCWriter
 
 from hchunk import HchunkError
+from hchunk.config import DataConfig
 from hchunk.data import store
+from hchunk.data.corpus import read_corpus, with_own_splits
 from hchunk.data.formats import text
 from hchunk.data.streams import zstd
 from tests.data.helpers import COMPRESSORS, corpus_of, documents, read, read_with_warning, tar, write, write_records
 from tests.data.test_formats import WRITERS, arrow
+from tests.helpers import prose
 
 TEXTS = [b"one\r\n\r\n", b"WARC/1.0\r\n\xff", "三".encode() * 30_000]
 MEMBERS = {f"./d/{number}.txt": content for number, content in enumerate(TEXTS)}
@@ -181,14 +184,67 @@ def test_a_file_that_is_not_text_is_left_out_or_named(tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(9))
     with zipfile.ZipFile(tmp_path / "sheet.ods", "w") as file:
         file.writestr("a", "b")
-    with pytest.raises(HchunkError, match=r"is not text: .*ids\.npy \(an array of numbers\).*data\.format=text"):
+    with pytest.raises(HchunkError, match=r"is not text: .*ids\.npy \(token ids or other numbers\).*data\.format=text"):
         read(tmp_path / "ids.npy")
     write(tmp_path / "a.txt", b"a")
     assert read_with_warning(r"left out 2 files that are not text: .*ids\.npy .*sheet\.ods", tmp_path) == [b"a"]
     assert len(read_with_warning("2 files were taken byte for byte", tmp_path, format="text")) == 3
-    rng = np.random.default_rng(0)
-    for noise in (random.Random(0).randbytes(2000), rng.integers(50_000, size=999, dtype="<u2").tobytes()):
-        assert read_with_warning("do not look like text", write(tmp_path / "train.bin", noise)) == [noise]
+    for content in (random.Random(0).randbytes(2000), b"\0".join([b"a word"] * 300)):
+        assert read_with_warning("do not look like text", write(tmp_path / "noise", content)) == [content]
+
+
+def token_ids(vocabulary, dtype, count=3000):
+    return (np.random.default_rng(0).zipf(1.1, count) % vocabulary).astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("name", ["train.bin", "shard_0001", "part-0.dat.gz"])
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype"), [(4, "<u2"), (65, "<u2"), (50257, "<u2"), (32000, ">u2"), (200_000, "<u4"), (50257, "<i8")]
+)
+def test_token_ids_of_any_width_are_refused_whatever_their_name(tmp_path, name, vocabulary, dtype):
+    ids = token_ids(vocabulary, dtype)
+    path = write(tmp_path / name, gzip.compress(ids) if name.endswith(".gz") else ids)
+    with pytest.raises(HchunkError, match="token ids"):
+        read(path)
+    assert read(path, format="text") == [ids]
+
+
+@pytest.mark.parametrize(
+    "content", [token_ids(65, "u1"), b"464 2068 7586\n21831 18045\n", "letters".encode("utf-16-le") * 9]
+)
+def test_ids_that_only_their_name_gives_away_are_refused(tmp_path, content):
+    with pytest.raises(HchunkError, match="token ids"):
+        read(write(tmp_path / "train.ids", content))
+
+
+def test_text_is_not_taken_for_token_ids(tmp_path):
+    text = "Some words, 一些文字.\n" * 99
+    assert read(write(tmp_path / "wiki.train.tokens", text.encode())) == [text.encode()]
+    for encoding in ("utf-16", "utf-16-be", "utf-32-le"):
+        assert read(write(tmp_path / "a.dat", text.encode(encoding)), encoding=encoding) == [text.encode()]
+
+
+@pytest.mark.parametrize("shards", [["train.bin", "val.bin"], ["shard_0.npy", "shard_1.npy"]])
+def test_a_folder_of_token_ids_gives_the_text_beside_them_or_is_refused(tmp_path, shards):
+    for name in shards:
+        write(tmp_path / name, token_ids(500, "<u2"))
+    for name in ("prepare.py", "readme.md", "merges.txt", "tokenizer.json", "meta.pkl"):
+        write(tmp_path / name, b"not the corpus")
+    with pytest.raises(HchunkError, match="token ids"):
+        read(tmp_path)
+    write(tmp_path / "input.txt", text := prose(0, 900).encode())
+    corpus = read_corpus(with_own_splits(DataConfig(train=str(tmp_path))), 64)
+    assert corpus.train.total_bytes + corpus.validation.total_bytes == len(text)
+    assert re.search(rf"left out 2 files that are not text: \S*{shards[0]} \(token ids", " ".join(corpus.warnings))
+
+
+@pytest.mark.parametrize("name", ["msa.a3m", "msa.a2m", "msa.afa", "db_a3m.ffdata"])
+def test_alignments_are_read_as_sequences_with_the_nul_after_each(tmp_path, name):
+    rows = [b"--MKTAYIAKQRqisFVKSHFSRQ-", b"MKTAYIAKQRQISFVKSHFSRQ", b"GSHMLEDPVDAFQEG..KLLA"]
+    entries = b"#22\t1\n>101\n%s\n>ss_conf\n9876\n>hit\t55\t0.4\n%s\n\0>102\n%s\0" % tuple(rows)
+    assert read_with_warning(None, write(tmp_path / name, entries)) == [row.upper() for row in rows]
+    write(tmp_path / "db_a3m.ffindex", b"101\t0\t60\n")
+    assert len(read(tmp_path)) == len(rows)
 
 
 @pytest.mark.parametrize("content", [tar(MEMBERS), wet(TEXTS), LINES, b"@a\nAC\n+\nII\n"], ids=lambda content: "")

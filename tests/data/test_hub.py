@@ -1,3 +1,5 @@
+import shutil
+
 import datasets
 import fsspec
 import pyarrow
@@ -38,6 +40,14 @@ def test_a_name_a_config_and_a_split_choose_the_files(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     assert absolute("hub:set:fr") == f"hub:{folder}:fr"
     assert read("hub:set:fr") == [b"un"]
+
+
+def test_a_clone_of_one_split_of_one_config_is_enough(folder):
+    write(
+        folder / "README.md", CARD.replace(b"fr/*.jsonl", b"[{split: train, path: fr/a*}, {split: test, path: fr/b*}]")
+    )
+    shutil.rmtree(folder / "de")
+    assert read(f"hub:{folder}:fr") == [b"un"]
 
 
 def test_a_data_set_with_no_card_is_split_by_its_file_names_and_a_new_file_is_noticed(tmp_path):

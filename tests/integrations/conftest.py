@@ -1,5 +1,6 @@
 import hashlib
 import re
+import time
 from importlib import import_module
 from pathlib import Path
 from urllib.parse import parse_qs
@@ -12,15 +13,25 @@ STORED = Path(__file__).parents[1] / "stored/format-2"
 httpx = import_module("httpx" if huggingface_hub.__version__.startswith("1.") else "httpx2")  # The client's own.
 
 
+def contents(folder):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def each_once(status):
+    """For `Hub.refuse`: every request fails the first time that it is made."""
+    seen = set()
+    return lambda request: None if (key := (request.method, request.url)) in seen else seen.add(key) or status
+
+
 class Hub:
     """Answers the real client in place of the network. `folders` maps (name, revision) to a local folder."""
 
     def __init__(self):
-        self.folders, self.requests, self.fetched, self.down = {}, [], [], False
-        self.refuse = lambda request: None  # It may give the headers of a 429.
+        self.folders, self.requests, self.fetched, self.listed, self.down = {}, [], [], [], False
+        self.refuse = lambda request: None  # It may give a status, or the headers of a 429.
 
     def add(self, name, folder, revision="main"):
-        commit = hashlib.sha1(str(folder).encode()).hexdigest()
+        commit = hashlib.sha1(repr((folder, sorted(contents(folder).items()))).encode()).hexdigest()
         self.folders[name, revision] = self.folders[name, commit] = folder, commit
         return commit
 
@@ -28,21 +39,26 @@ class Hub:
         self.requests.append(request)
         if self.down:
             raise httpx.ConnectError("no route to the Hub")
-        if (headers := self.refuse(request)) is not None:
-            return httpx.Response(429, headers=headers)
+        if (refusal := self.refuse(request)) is not None:
+            return httpx.Response(refusal) if isinstance(refusal, int) else httpx.Response(429, headers=refusal)
         owner, name, *rest = re.sub(r"^(/api)?(/models|/datasets)?", "", request.url.path).strip("/").split("/")
         action, revision, *path = rest or ["revision", "main"]
         if not (found := self.folders.get((f"{owner}/{name}", revision))):
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         folder, commit = found
-        files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        files = contents(folder)
         tags = {file: hashlib.sha1(content).hexdigest() for file, content in files.items()}
         if action == "revision":
             siblings = [{"rfilename": file} for file in files]
             return httpx.Response(200, json={"id": f"{owner}/{name}", "sha": commit, "siblings": siblings})
         entries = [{"type": "file", "path": file, "size": len(files[file]), "oid": tags[file]} for file in files]
-        if action == "tree" and not path:
-            return httpx.Response(200, json=entries)
+        folders = sorted({str(parent) for file in files for parent in Path(file).parents[:-1]})
+        entries += [{"type": "directory", "path": folder, "oid": commit} for folder in folders]
+        if action == "tree" and (not path or "/".join(path) in folders):
+            depth = None if request.url.params.get("recursive", "").lower() == "true" else 1
+            below = [entry for entry in entries if Path(*path) in Path(entry["path"]).parents[:depth]]
+            self.listed += [entry["path"] for entry in below]
+            return httpx.Response(200, json=below)
         if action == "paths-info":
             wanted = parse_qs(request.read().decode())["paths"]
             return httpx.Response(200, json=[entry for entry in entries if entry["path"] in wanted])
@@ -58,8 +74,17 @@ class Hub:
 def hub(tmp_path, monkeypatch):
     hub = Hub()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HCHUNK_WORKERS", "1")  # Another process would ask the real Hub.
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub.answer)))
     yield hub
     huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The seconds slept so far, in a list of one."""
+    slept = [0]
+    monkeypatch.setattr(time, "sleep", lambda seconds: slept.__setitem__(0, slept[0] + seconds))
+    return slept

@@ -5,8 +5,9 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.hub import address
 from tests.cli.test_cli import cli
-from tests.integrations.conftest import STORED
+from tests.integrations.conftest import STORED, each_once
 
 TEXT = "some text to score"
 
@@ -42,12 +43,55 @@ def test_a_revision_and_an_arm_can_be_named(hub):
     assert [file for file in hub.fetched if "safetensors" in file] == ["hnet/model.safetensors"]
 
 
-@pytest.mark.parametrize("path", ["hnet", "runs/frist", "run/first/hnet", "./ann/model", "/ann/model", "ann b/c"])
-def test_a_mistyped_path_never_waits_for_the_hub(hub, tmp_path, path):
-    (tmp_path / "runs").mkdir()
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("hnet", "trials/frist", "run/first/hnet", "./ann/model", "/ann/model", "ann b/c", "ann/model/", "trails/one"),
+        *("runs/mine", "runs/mine:hnet", "out/model", "saved_models/a", "Checkpoints-2/a", "ann/model.safetensors"),
+    ],
+)
+def test_a_mistyped_path_is_never_sent_to_the_hub(hub, tmp_path, path):
+    (tmp_path / "trials/one").mkdir(parents=True)
     with pytest.raises(HchunkError, match=r"no such folder\.$"):
         hchunk.load(path)
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", "openai-community/gpt2", "Qwen/Qwen2.5-0.5B", "ann/Mistral-7B-v0.1@v1.0:sub/tokenizer.json", "a/tiny.en"],
+)
+def test_the_hubs_usual_names_do_not_look_like_paths(hub, tmp_path, name):
+    for folder in ("models/gpt2", "qwen2"):
+        (tmp_path / folder).mkdir(parents=True)
+    assert address(name).name == name.partition("@")[0]
+
+
+def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
+    commit = hub.add("runs/mine.v2", STORED / "hnet")
+    (tmp_path / "runs").mkdir()
+    assert bits("runs/mine.v2@main") == bits(f"runs/mine.v2@{commit}") == bits(STORED / "hnet")
+    assert not caplog.messages
+
+
+def test_one_503_at_any_request_does_not_fail_a_model_that_is_not_cached(hub, clock):
+    hub.add("ann/model", STORED / "hnet")
+    hub.refuse = each_once(503)
+    assert bits("ann/model") == bits(STORED / "hnet")
+    hub.refuse = lambda request: 503
+    assert bits("ann/model") == bits(STORED / "hnet")
+    with pytest.raises(HchunkError, match="503"):
+        hchunk.load("ann/other")
+
+
+@pytest.mark.parametrize("refused", ["/", "/resolve/"], ids=["private", "gated"])
+@pytest.mark.parametrize("status", [401, 403])
+@pytest.mark.parametrize("load", [hchunk.load, hchunk.load_tokenizer])
+def test_the_error_for_a_closed_repository_says_to_log_in(hub, refused, status, load):
+    hub.add(name := f"ann/{'long-' * 15}name", STORED / "hnet")
+    hub.refuse = lambda request: status if refused in request.url.path else None
+    with pytest.raises(HchunkError, match=f"{status}.*log in: hf auth login"):
+        load(name)
 
 
 def test_a_folder_wins_over_the_hub(hub, tmp_path):

@@ -15,7 +15,7 @@ def test_against_tells_a_model_on_the_hub_from_another_makers_tokenizer(hub, tmp
     for name, folder in {"ann/model": STORED / "hnet", "ann/run": STORED, "ann/other": other}.items():
         hub.add(name, folder)
     (tmp_path / "a.txt").write_text(prose(0, 50))
-    against = ["ann/model", "ann/run:hnet", "ann/other", "bpe"]
+    against = ["ann/model", "ann/run:hnet", "ann/other@main", "bpe"]
     rows = hchunk.compare_boundaries(hchunk.load(STORED / "hnet"), "a.txt", against=against)["agreement"]
     model, arm, tokenizer, own = (row["exact"]["f1"] for row in rows)
     assert model == arm == 1 > tokenizer == own

@@ -1,6 +1,9 @@
 """Data sets and tokenizers from the Hub, and its rate limit, through the real client."""
 
 import email.utils
+import json
+import logging
+import shutil
 import time
 
 import pytest
@@ -9,17 +12,26 @@ from huggingface_hub.hf_file_system import HfFileSystemFile
 
 import hchunk
 from hchunk import HchunkError
-from tests.data.helpers import read, read_with_warning, write, write_records
+from hchunk.data.cache import fingerprint
+from tests.cli.test_cli import cli
+from tests.data.helpers import corpus_of, read, read_with_warning, write, write_records
 from tests.helpers import TINY_BPE, prose
-from tests.integrations.conftest import STORED
+from tests.integrations.conftest import STORED, each_once
 
 TEXTS = [prose(seed, 5000) for seed in range(12)]
+GERMAN = [text.encode() for text in TEXTS[2:4]]
+CARD = b"""---
+configs:
+- {config_name: en, data_files: en/*}
+- {config_name: fr, data_dir: fr}
+- {config_name: de, default: true, data_files: [{split: train, path: de/a-*}, {split: test, path: de/b.jsonl}]}
+---
+"""
 
 
 @pytest.fixture
 def data_set(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr(HfFileSystemFile, "DEFAULT_BLOCK_SIZE", 1000)
     HfFileSystem.clear_instance_cache()
@@ -27,14 +39,6 @@ def data_set(hub, tmp_path, monkeypatch):
     write_records(tmp_path / "files/test.jsonl", [{"text": "held out"}])
     hub.add("owner/set", tmp_path / "files")
     return tmp_path / "files"
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """The seconds slept so far, in a list of one."""
-    slept = [0]
-    monkeypatch.setattr(time, "sleep", lambda seconds: slept.__setitem__(0, slept[0] + seconds))
-    return slept
 
 
 def test_a_data_set_with_a_script_and_a_card_is_read_at_its_revision(hub, data_set, tmp_path):
@@ -45,6 +49,119 @@ def test_a_data_set_with_a_script_and_a_card_is_read_at_its_revision(hub, data_s
     assert read_with_warning("set.py, which was not run", "hub:owner/set@v1:de") == [b"a", b"b"]
     assert "set.py" not in hub.fetched
     assert read("hub:owner/set::test") == [b"held out"]
+
+
+@pytest.fixture
+def carded(hub, data_set, tmp_path):
+    """A data set whose splits only its card tells apart."""
+    write(tmp_path / "carded/README.md", CARD)
+    for number, name in enumerate(["en/a", "fr/a", "de/a-0", "de/a-1", "de/b"]):
+        write_records(tmp_path / f"carded/{name}.jsonl", [{"text": TEXTS[number]}])
+    hub.add("owner/carded", tmp_path / "carded")
+    return tmp_path / "carded"
+
+
+def data_files(names):
+    return sorted(name for name in names if name.endswith(".jsonl"))
+
+
+@pytest.mark.parametrize("status", [429, 503, 403])
+def test_a_card_that_cannot_be_fetched_is_an_error_and_no_list_is_remembered(hub, carded, clock, status):
+    hub.refuse = lambda request: status if request.url.path.endswith("README.md") else None
+    with pytest.raises(HchunkError, match=str(status)):
+        read("hub:owner/carded")
+    hub.down = True
+    with pytest.raises(HchunkError, match="no route"):
+        read("hub:owner/carded")
+    hub.down, hub.refuse = False, lambda request: None
+    assert read("hub:owner/carded") == GERMAN
+
+
+def test_a_list_that_an_earlier_release_remembered_is_not_trusted(hub, carded, tmp_path):
+    wrong = [{"train": [str(carded / "de/b.jsonl")]}, {}, {}, ""]
+    write(tmp_path / f"cache/hub-{fingerprint([3, 'owner/carded', ''])}.json", json.dumps(wrong).encode())
+    hub.down = True
+    with pytest.raises(HchunkError, match="no route"):
+        read("hub:owner/carded")
+
+
+def test_one_503_at_any_request_does_not_fail_a_data_set(hub, carded, clock):
+    hub.refuse = each_once(503)
+    assert read("hub:owner/carded") == GERMAN
+
+
+@pytest.mark.parametrize("max_bytes", [None, 10**6])
+def test_finished_downloads_outlast_an_outage(hub, carded, clock, max_bytes):
+    hub.refuse = lambda request: 503 if request.url.path.endswith("a-1.jsonl") else None
+    with pytest.raises(HchunkError, match=r"a-1\.jsonl: cannot be fetched .*503"):
+        corpus_of("hub:owner/carded", max_bytes=max_bytes)
+    hub.refuse = lambda request: None
+    corpus_of("hub:owner/carded", max_bytes=max_bytes)
+    assert data_files(hub.fetched) == ["de/a-0.jsonl", "de/a-1.jsonl"]
+
+
+@pytest.mark.parametrize("max_bytes", [None, 9000], ids=["downloaded", "streamed"])
+def test_a_new_commit_costs_only_the_files_that_it_changes(hub, carded, tmp_path, max_bytes):
+    def commit(name, content):
+        folder = shutil.copytree(carded, tmp_path / f"with-{len(content)}")
+        write(folder / name, content)
+        hub.add("owner/carded", folder)
+        hub.fetched.clear()
+        return corpus_of("hub:owner/carded", max_bytes=max_bytes).hash
+
+    before = corpus_of("hub:owner/carded", max_bytes=max_bytes).hash
+    assert (commit("README.md", CARD + b"A typo mended."), hub.fetched) == (before, ["README.md"])
+    assert commit("de/a-0.jsonl", json.dumps({"text": TEXTS[9]}).encode()) != before
+    assert set(data_files(hub.fetched)) == {"de/a-0.jsonl"}
+
+
+def test_a_config_lists_only_its_own_files_and_only_once(hub, carded):
+    assert read("hub:owner/carded:de") == GERMAN
+    assert {name.partition("/")[0] for name in data_files(hub.listed)} == {"de"}
+    HfFileSystem.clear_instance_cache()  # As in a new process.
+    hub.requests.clear()
+    assert read("hub:owner/carded:de") == GERMAN
+    assert len(hub.requests) == 1
+
+
+def test_every_request_has_a_time_limit(hub, carded):
+    hub.add("owner/model", STORED / "hnet")
+    hchunk.load("owner/model")
+    read("hub:owner/carded")
+    assert sum("/tree/" in request.url.path for request in hub.requests) >= 2
+    assert all(all(request.extensions["timeout"].values()) for request in hub.requests)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval {} --data a.txt",
+        "eval hf:{} --data a.txt",
+        "eval MODEL --data hub:{}",
+        "boundaries MODEL a.txt --against {}",
+        "convert {} --out copy",
+        "tokenizer inspect {}",
+    ],
+)
+def test_every_command_announces_a_name_from_the_hub_and_sends_no_path(hub, data_set, tmp_path, caplog, command):
+    def run(name):
+        words = (STORED / "hnet" if word == "MODEL" else word.format(name) for word in command.split())
+        assert cli(*words).exit_code == 2
+
+    write(tmp_path / "a.txt", b"some text")
+    for path in ("runs/mine", "data/x.jsonl", "model.safetensors", "ann/tokenizer.model", "./x", "ann/set/"):
+        run(path)
+    assert not hub.requests
+    caplog.set_level(logging.INFO, "hchunk")
+    run("ann/nothing")
+    assert sum("ann/nothing is not a local path" in message for message in caplog.messages) == 1
+
+
+def test_a_data_set_whose_name_looks_like_a_path_is_told_how_to_say_so(hub, data_set):
+    hub.add("data/set", data_set)
+    with pytest.raises(HchunkError, match=r"write hub:data/set@main::test\.$"):
+        read("hub:data/set::test")
+    assert read("hub:data/set@main::test") == [b"held out"]
 
 
 def test_a_tokenizer_may_have_a_revision_and_a_folder(hub, tmp_path):
@@ -78,7 +195,7 @@ def test_the_wait_that_the_hub_asks_for_is_kept(hub, clock, headers):
 
 def test_a_corpus_outlasts_a_limit_that_begins_at_any_request(hub, data_set, clock):
     """Each request is refused for ten minutes, with no word of how long."""
-    lifted = {}
+    lifted, size = {}, len("".join(TEXTS).encode())  # The file is larger than its text, so it is streamed.
 
     def refuse(request):
         key = request.method, request.url.path, request.headers.get("range")
@@ -87,7 +204,7 @@ def test_a_corpus_outlasts_a_limit_that_begins_at_any_request(hub, data_set, clo
     hub.refuse = refuse
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hchunk.hub.MAX_WAIT_SECONDS", 10**6)
-        assert read("hub:owner/set") == [text.encode() for text in TEXTS]
+        assert read("hub:owner/set", max_bytes=size) == [text.encode() for text in TEXTS]
     assert sum(bool(part) for _, _, part in lifted) > 2
 
 

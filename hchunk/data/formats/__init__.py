@@ -24,6 +24,7 @@ class Format(NamedTuple):
     binary: bool = False
 
 
+_ALIGNED = (".a2m", ".a3m", ".afa")
 FORMATS = {
     "text": Format(read_text, ()),
     "lines": Format(read_lines, ()),
@@ -34,7 +35,7 @@ FORMATS = {
     "parquet": Format(read_parquet, (".parquet",), binary=True),
     "arrow": Format(read_arrow, (".arrow",), binary=True),
     "wet": Format(read_wet, (".wet", ".warc"), binary=True),
-    "fasta": Format(read_fasta, (".fa", ".fasta", ".fna", ".faa", ".fas", ".ffn", ".frn", ".fsa", ".mfa")),
+    "fasta": Format(read_fasta, (".fa", ".fasta", ".fna", ".faa", ".fas", ".ffn", ".frn", ".fsa", ".mfa", *_ALIGNED)),
     "fastq": Format(read_fastq, (".fq", ".fastq")),
 }
 # All others are text where `detect` is off, since runs of earlier releases find their text again by its hash.

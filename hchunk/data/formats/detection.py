@@ -1,17 +1,25 @@
 """Tells what a file holds from its first bytes, where its name does not say."""
 
+import codecs
 import json
 import re
 import tarfile
 
+import numpy as np
+
 from hchunk.config.data import Source
 from hchunk.data.file import File
 from hchunk.data.formats.conversations import CONVERSATION_FIELDS
-from hchunk.data.streams import HEAD, suffixes
+from hchunk.data.streams import HEAD, suffixes, wide_encoding
 from hchunk.text import decoded
 
 # A share of control characters that no text has. Random bytes have 10%.
 MAX_CONTROLS = 0.03
+NUMBERS = "token ids or other numbers"
+# What token ids are saved as. Some of these are also used for text, as .tokens is by WikiText.
+NUMBER_SUFFIXES = re.compile(
+    r"\.(bin|np[yz]|pth?|pkl|safetensors|h5|id[sx]|tok(ens)?|ds|me?m?map|(u|i|u?int)(8|16|32|64))"
+)
 
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
 _SIGNATURES = {
@@ -22,15 +30,15 @@ _SIGNATURES = {
     "sound, video or an image": rb"RIFF....(WAVE|WEBP|AVI )|OggS\0|fLaC\0|ID3[\2-\4]\0|\0\0\0.ftyp|\x1a\x45\xdf\xa3",
     "a program": rb"\x7fELF|\xca\xfe\xba\xbe|\xcf\xfa\xed\xfe|\0asm|MZ\x90\0",
     "a database": rb"SQLite format 3\0",
-    "an array of numbers": rb"\x93NUMPY|\x89HDF\r\n|GGUF.\0|MMIDIDX\0|....\0\0\0\0\{\"",
+    NUMBERS: rb"\x93NUMPY|\x89HDF\r\n|GGUF.\0|MMIDIDX\0|....\0\0\0\0\{\"",
     "a pickle": rb"\x80[\4\5]\x95",
     "a binary genome or alignment": rb"BAM\1|CRAM[\1-\4]|\x43\x27\x41\x1a",
 }
 _BINARY = re.compile(b"|".join(b"(?P<n%d>%s)" % pair for pair in enumerate(_SIGNATURES.values())), re.DOTALL)
 _START = rb"(?:\xef\xbb\xbf)?\s*"
 _COMMENTS = rb"(?:[;#][^\n]*\n\s*+)*+"
-_SEQUENCE = rb"(?:[A-Z]{20,}|[ACGTUNacgtun]{8,})\r?(?:\n|\Z)"
-_MORE_FASTA = rb"(?:[>;#][^\n]*+|[A-Za-z*.-]++|\s)*+\Z"  # A quoted e-mail starts with ">" too.
+_SEQUENCE = rb"(?:(?=(?:[a-z.-]*+[A-Z]){10})[A-Za-z*.-]{20,}|[ACGTUNacgtun]{8,})\r?(?:[\n\0]|\Z)"
+_MORE_FASTA = rb"(?:>ss_conf[^>]*+|[>;#][^\n]*+|[A-Za-z*.-]++|[\s\0])*+\Z"  # A quoted e-mail starts with ">" too.
 _FORMATS = {
     "parquet": re.compile(rb"PAR1\x15"),
     "arrow": re.compile(rb"ARROW1\0|\xff\xff\xff\xff.[\0-\x7f]\0\0\x10\0\0\0", re.DOTALL),
@@ -56,6 +64,28 @@ def binary_kind(head: bytes) -> str | None:
     """In words, what a file is that has the signature of something other than text."""
     found = _BINARY.match(head)
     return list(_SIGNATURES)[int(str(found.lastgroup)[1:])] if found else None
+
+
+def other_than_text(head: bytes, file: File, source: Source) -> str | None:
+    """In words, what a file is that cannot be taken as text."""
+    signed = binary_kind(head)
+    if resembled_format(head) or (signed and not NUMBER_SUFFIXES.fullmatch(suffixes(file)[0])):
+        return signed
+    return NUMBERS if _are_numbers(head, file, source) else signed
+
+
+def _are_numbers(head: bytes, file: File, source: Source) -> bool:
+    """Whether a file holds bare numbers, such as token ids, which have no signature."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and wide_encoding(head[:4096]):
+        return False
+    if NUMBER_SUFFIXES.fullmatch(suffixes(file)[0]):
+        return is_noise(head) or bool(re.fullmatch(rb"\d[\d\s,]*", head))
+    if source.encoding or file.card.encoding or len(head) < 256 or not is_noise(head) or wide_encoding(head[:4096]):
+        return False
+    # The first and the last of every four bytes are alike in text and in noise. In ids of 2, 4 or 8 bytes, one is
+    # a low byte and the other a high one, which is smaller. Chance alone makes a gap of 1.4 / sqrt(rows) deviations.
+    ends = np.frombuffer(head, np.uint8, len(head) // 4 * 4).reshape(-1, 4)[:, ::3]
+    return bool(np.ptp(ends.mean(0)) > ends.std() * max(0.25, 6 / len(ends) ** 0.5))
 
 
 def is_noise(head: bytes) -> bool:

@@ -13,12 +13,15 @@ from hchunk.text import encoded
 
 # Letters, and the signs for a gap and a stop.
 _SEQUENCE = string.ascii_letters.encode() + b"-.*"
+# HH-suite's records of secondary structure and its confidence, which stand among an alignment's sequences.
+_ANNOTATIONS = ("ss_dssp", "sa_dssp", "ss_pred", "ss_conf")
 
 Block = tuple[int, str, bytes]  # A record's number, its name, and some of its letters. Each record has one at least.
 
 
 def read_fasta(given: Input) -> Iterator[Part]:
-    return _sequences(given, _fasta_blocks(given))
+    skipped = _ANNOTATIONS if given.source.detect else ()
+    return _sequences(given, (block for block in _fasta_blocks(given) if block[1] not in skipped))
 
 
 def read_fastq(given: Input) -> Iterator[Part]:
@@ -48,6 +51,8 @@ def _fasta_blocks(given: Input) -> Iterator[Block]:
     text = io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape")
     number, name = 0, ""
     while block := text.read(BLOCK) + text.readline(BLOCK):
+        if given.source.detect:
+            block = block.replace("\0", "\n")  # ffindex ends each of its entries with one.
         is_plain = not any(mark in block for mark in marks)
         for at, piece in enumerate([block] if is_plain else header_or_comment.split(f"\n{block}")):
             if at % 2 == 0:
