@@ -19,7 +19,7 @@ from hchunk.integrations import hub
 from hchunk.model.folder import LanguageModel, load_model
 from hchunk.text import decoded
 from hchunk.tokenizers import Subwords
-from hchunk.tokenizers.sources import local_model, open_tokenizer
+from hchunk.tokenizers.sources import local_model, names_file, open_tokenizer
 
 SEGMENTS = "segments"
 _WORD = re.compile(r"\S+")
@@ -42,17 +42,13 @@ def open_reference(name: str, model: LanguageModel, precision: str, reading: Rea
         other = load_model(folder, model.device)
         return lambda ours: next(segment_texts(other, [ours.document.text], precision, None if shift else shift))
     path = Path(name).expanduser()
-    if path.is_file() and path.suffix.lower() != ".json":
+    if path.is_file() and not names_file(name):
         return Gold(str(path), reading)
     try:
         tokenizer = open_tokenizer(name)
     except HchunkError as error:
         raise HchunkError(f"{error} {_CHOICES}") from error
-    if tokenizer.loses:
-        raise HchunkError(
-            f"{name}: its tokens cannot be placed in the text, because {tokenizer.loses}. "
-            f"Try a copy from: hchunk tokenizer train source={name} byte_fallback=true --out FILE"
-        )
+    tokenizer.name = f"{name}: its tokens cannot be placed in the text. It"
     return _tokens(tokenizer, shift)
 
 

@@ -20,7 +20,7 @@ from hchunk.report.tables import with_notes
 
 app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)
 
-_WHICH = "A tokenizer.json, a model folder, or a name on the Hub."
+_WHICH = "A tokenizer's file or folder, or a name on the Hub. A tiktoken file needs its pattern: FILE#cl100k_base."
 Name = Annotated[str, Argument(metavar="TOKENIZER", help=_WHICH)]
 Names = Annotated[list[str], Argument(metavar="TOKENIZER", help=_WHICH)]
 File = Annotated[Path | None, Argument(help="Else standard input.")]
@@ -80,9 +80,11 @@ def encode(tokenizer: Name, file: File = None) -> None:
     """Print the ids of a file's exact bytes, as one JSON list."""
     with terminal.session():
         loaded = hchunk.load_tokenizer(tokenizer)
-        if loaded.loses:
-            logging.getLogger("hchunk").warning("%s loses bytes: %s.", tokenizer, loaded.loses)
-        print(json.dumps(loaded.encode(_read(file))))
+        ids = loaded.encode(text := _read(file))
+        if loaded.decode(ids) != text:
+            why = loaded.loses or "it changes the text"
+            logging.getLogger("hchunk").warning("%s loses bytes: %s.", tokenizer, why)
+        print(json.dumps(ids))
 
 
 @app.command()

@@ -35,7 +35,8 @@ class TokenizerConfig(Section):
     kind: Literal["bpe", "superbpe", "unigram", "wordpiece", "word", "char", "kmer"] = "bpe"
     """The tokenizer to train."""
     source: Name | None = None
-    """A tokenizer.json, a model folder or a Hub name, to take in place of training one."""
+    """A tokenizer's file or folder, or a Hub name, to take in place of training one. A tiktoken file needs its pattern,
+    as in `ranks.tiktoken#cl100k_base`."""
     vocab_size: Vocabulary = 8192
     """It includes the 256 bytes. There are no special tokens. If you give it with a `source`, a larger tokenizer is
     cut down to it."""
@@ -57,7 +58,7 @@ class TokenizerConfig(Section):
     k: Annotated[Count, Field(le=64)] = 6
     """The characters in a token of `kmer`."""
     byte_fallback: bool | None = None
-    """Spells unknown text in bytes. null is true for `word`, `char` and `kmer`, and false for a `source`."""
+    """Spells unknown text in bytes. null does so wherever that makes the tokenizer lossless."""
     cut_to: Vocabulary | None = None
     """Keeps a BPE's earliest merges, up to this many tokens. Under `auto`, null keeps a `source` whole."""
     trim: Annotated[Whole, Field(ge=0)] = 0

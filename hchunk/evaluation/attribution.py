@@ -174,12 +174,14 @@ def _score_noisy(
 
 def _score_retokenized(model: Scorer, windows: Windows, precision: str) -> dict[str, RetokenizedScore]:
     tokenizer, random = model.tokenizer, np.random.default_rng(0)
-    byte_ids = np.array([tokenizer.ids[bytes([value])] for value in range(256)])
+    byte_ids = np.array([tokenizer.ids.get(bytes([value]), -1) for value in range(256)])
     changes: dict[str, Callable[[Ids], Ids]] = {
         "a tenth of the tokens split": partial(split_in_two, tokenizer, share=0.1, random=random),
         "every token split": partial(split_in_two, tokenizer, share=1, random=random),
         "single bytes": lambda ids: byte_ids[list(b"".join(tokenizer.pieces[token] for token in ids))],
     }
+    if any((byte_ids[list(set(window))] < 0).any() for window in windows):  # A pretrained model can lack some bytes.
+        del changes["single bytes"]
     scores, size = {}, windows.total_bytes
     for name, change in changes.items():
         batches = ([change(ids) for ids in batch] for batch in encoded_batches(model, windows))

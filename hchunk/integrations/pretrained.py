@@ -29,30 +29,32 @@ from hchunk.integrations.hub import Repository
 from hchunk.model.devices import explaining_failures
 from hchunk.model.folder import is_convertible
 from hchunk.tokenizers import Ids, Subwords, load_tokenizer, spec
-from hchunk.tokenizers.edits import with_byte_fallback
+from hchunk.tokenizers.mending import without_nfc
+from hchunk.tokenizers.sources import FILE, FILES, file_in
 
 log = logging.getLogger("hchunk")
 
 PREFIX = "hf:"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", _INDEX]
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 def is_pretrained(source: str) -> bool:
     return source.startswith(PREFIX) and not os.path.lexists(source)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pretrained:
     """A model whose files are fetched and checked. Its weights stay on disk until `load`."""
 
     name: str
     config: Any
     weights: list[Path]
-    tokenizer: Subwords  # If the model's own loses bytes, this one has extra tokens for them.
-    known: int  # the number of ids that the model knows, which leaves out those extra tokens
+    tokenizer: Subwords
+    known: int  # the number of ids that both the model and its tokenizer have
     start: int  # the id that each window is scored after
-    positions: int | None  # the most tokens that the model reads at once
+    positions: int | None  # the most tokens that the model reads at once, which `load` may lower
 
     @classmethod
     def open(cls, name: str) -> "Pretrained":
@@ -61,20 +63,18 @@ class Pretrained:
             folder = fetch(_SMALL_FILES)
             config = _config(transformers, folder)
             text = config.get_text_config()
-            if not (folder / "tokenizer.json").is_file():
-                raise HchunkError("has no tokenizer.json. Save its tokenizer with save_pretrained, which writes one.")
-            stock = _without_added_tokens_from(text.vocab_size, load_tokenizer(folder / "tokenizer.json"))
-            with naming("its tokenizer loses bytes, so its bits per byte would be too low"):
-                tokenizer = with_byte_fallback(stock) if stock.loses else stock
-            known = min(stock.vocab_size, text.vocab_size)
-            start = _start(folder, text, stock, known)
-            limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len"))
+            tokenizer = _fitted(_tokenizer(folder, fetch), text.vocab_size)
+            tokenizer.name = f"{name}: its tokenizer"
+            known = min(tokenizer.vocab_size, text.vocab_size)
+            start = _start(folder, text, tokenizer, known)
+            limits = (getattr(text, key, None) for key in _POSITION_KEYS)
             positions = next((limit for limit in limits if limit and limit > 0), None)
             return cls(name, config, _weights(folder, fetch), tokenizer, known, start, positions)
 
     def load(self, device: torch.device) -> "Loaded":
         with naming(self.name), explaining_failures("Loading", "It is held in float32.", "--device cpu"):
             loaded = Loaded(self, _network(self.config, self.weights).to(device, torch.float32).eval(), device)
+            self.positions = min(_numbered_positions(loaded.network), default=self.positions)
             loaded.check_causal()
         return loaded
 
@@ -186,12 +186,29 @@ def _config(transformers: Any, folder: Path) -> Any:
     return config
 
 
-def _without_added_tokens_from(size: int, tokenizer: Subwords) -> Subwords:
-    """Tokens can be added to a tokenizer and not to its model. Their text is then spelled with the other tokens."""
-    if tokenizer.special.issuperset(range(size, tokenizer.vocab_size)):
+def _tokenizer(folder: Path, fetch: Callable[[list[str]], Path]) -> Subwords:
+    path = file_in(folder if (folder / FILE).is_file() else fetch(list(FILES)))
+    # Other classes renumber a SentencePiece model's tokens, or hold a tiktoken file's pattern in their code.
+    if path.name != FILE and path.suffix != ".txt":
+        kind = _json(settings).get("tokenizer_class") if (settings := folder / "tokenizer_config.json").exists() else ""
+        if not str(kind).startswith(("Llama", "Gemma")):
+            raise HchunkError(f"has no {FILE}. Save its tokenizer with save_pretrained, which writes one.")
+    return load_tokenizer(path)
+
+
+def _fitted(tokenizer: Subwords, size: int) -> Subwords:
+    """Skip NFC, and the tokens that were added to the tokenizer but not to its model. Others then spell their text."""
+    if not tokenizer.loses and tokenizer.special.issuperset(range(size, tokenizer.vocab_size)):
         return tokenizer
-    content = tokenizer.spec
-    return Subwords(content | {"added_tokens": [token for token in content["added_tokens"] if token["id"] < size]})
+    content = without_nfc(tokenizer.spec)
+    return Subwords.adopted(content | {"added_tokens": [one for one in content["added_tokens"] if one["id"] < size]})
+
+
+def _numbered_positions(network: torch.nn.Module) -> Iterator[int]:
+    """RoBERTa and its kin number positions from behind the padding's row, so they have fewer than their config says."""
+    for name, table in network.named_modules():
+        if isinstance(table, torch.nn.Embedding) and "position" in name and table.padding_idx is not None:
+            yield table.num_embeddings - table.padding_idx - 1
 
 
 def _start(folder: Path, config: Any, tokenizer: Subwords, known: int) -> int:

@@ -27,7 +27,7 @@ from hchunk.runs.stored_text import earlier_texts
 from hchunk.runs.warnings import about_arms, about_unused_keys, foreseen
 from hchunk.tokenizers import Ids, Subwords, Tokenizer
 from hchunk.tokenizers.dropout import Dropout
-from hchunk.tokenizers.making import admitted, anchored_source
+from hchunk.tokenizers.making import about_repairs, admitted, anchored_source
 from hchunk.training.arm import ArmPlan
 
 log = logging.getLogger("hchunk")
@@ -86,6 +86,7 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     for name, arm in given.items():
         warnings += about_unused_keys(name, arm)
         bpe, arm = tokenizers.get(name, baseline), _with_rate(name, arm, rate)
+        warnings += [f"{name}: {text}" for text in about_repairs(arm.tokenizer, bpe)] if arm.tokenizer else []
         arm = arm.model_copy(update={"tokenizer": arm.tokenizer and anchored_source(arm.tokenizer)})
         if matches_rows := arm.ngram_rows == MATCH:
             arm = _with_rows(arm, 1)  # The depth comes first, since a table costs no FLOPs.

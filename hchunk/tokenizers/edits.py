@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from hchunk.errors import HchunkError
 from hchunk.tokenizers import spec as specs
 from hchunk.tokenizers.base import Ids
-from hchunk.tokenizers.prefix import unconditional
 from hchunk.tokenizers.subwords import Subwords
 from hchunk.tokenizers.unigram import log_shares
 
@@ -108,23 +107,3 @@ def trim(tokenizer: Subwords, counts: Ids, min_count: int, *, with_residues: boo
     scores = log_shares({names[token]: float(counts[token]) for token in sorted(retained)})
     model = {"type": "Unigram", "unk_id": None, "vocab": list(scores.items()), "byte_fallback": False}
     return Subwords(specs.restricted(spec, retained) | {"model": model})
-
-
-def with_byte_fallback(tokenizer: Subwords) -> Subwords:
-    """Add a token for every byte, and drop NFC normalisation, which most text has had already."""
-    spec = tokenizer.spec
-    spec = specs.with_steps(
-        spec, "normalizer", [step for step in specs.steps(spec, "normalizer") if step["type"] != "NFC"]
-    )
-    if tokenizer.byte_level:
-        names = specs.ALPHABET
-    elif "byte_fallback" in spec["model"]:
-        names, spec = [f"<0x{value:02X}>" for value in range(256)], specs.with_model(spec, byte_fallback=True)
-        spec = specs.with_steps(spec, "decoder", [{"type": "ByteFallback"}, *specs.steps(spec, "decoder")])
-    else:
-        raise HchunkError(f"a {tokenizer.model} model that is not byte-level cannot fall back to bytes.")
-    known = specs.vocabulary(spec)
-    changed = Subwords(unconditional(specs.extended(spec, [name for name in names if name not in known])))
-    if changed.loses:
-        raise HchunkError(f"falling back to bytes is not enough to make it lossless: {changed.loses}.")
-    return changed

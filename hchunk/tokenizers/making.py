@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from hchunk.config import TokenizerConfig
 from hchunk.errors import HchunkError, naming
 from hchunk.tokenizers import bpe, edits, lists, unigram
-from hchunk.tokenizers.sources import load_tokenizer, local, locate
+from hchunk.tokenizers.mending import mended, repairs
+from hchunk.tokenizers.sources import anchored, load_source
 from hchunk.tokenizers.subwords import Subwords
 
 log = logging.getLogger("hchunk")
@@ -33,12 +33,15 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
     size = f", of {settings.expected_size:,} tokens" if settings.expected_size else ""
     task, name = "making the tokenizer", settings.source or settings.kind + size
     log.info("%s", name, extra={"task": task, "done": 0})  # The library's trainer tells nothing until it is done.
-    sample = list(texts) if needs_text(settings) else []
+    sample = list(texts)
     if settings.source:
-        tokenizer = load_tokenizer(locate(settings.source))
-        if settings.byte_fallback and tokenizer.loses:
-            with naming(f"{settings.source}: byte_fallback"):
-                tokenizer = edits.with_byte_fallback(tokenizer)
+        tokenizer = load_source(settings.source)
+        if tokenizer.loses and settings.byte_fallback is not False:
+            try:
+                tokenizer = mended(tokenizer, sample)
+            except HchunkError as error:  # It can still be edited and studied. `admitted` keeps it from an arm.
+                if settings.byte_fallback:
+                    raise HchunkError(f"{settings.source}: byte_fallback: {error}") from error
         if settings.source_limit:
             tokenizer = edits.limited(tokenizer, settings.source_limit)
     else:
@@ -47,18 +50,25 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
         with naming("cut_to"):
             tokenizer = edits.cut(tokenizer, settings.cut_to)
     if settings.trim or settings.trim_residues:
-        counts, _ = tokenizer.counts(sample)
+        counts = tokenizer.counts(sample).uses
         tokenizer = edits.trim(tokenizer, counts, settings.trim or 1, with_residues=settings.trim_residues)
     log.info("%s", name, extra={"task": task, "done": 1})
     return tokenizer
 
 
+def about_repairs(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
+    """Say how the tokenizer that `settings` gave was changed to spell every text, if it was."""
+    if settings.source and (source := load_source(settings.source)).loses and not tokenizer.loses:
+        yield f"hchunk {' and '.join(repairs(source, tokenizer))}, so that {settings.source} spells any text."
+
+
 def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
     """Return the tokenizer, or raise `HchunkError` if an arm cannot use it."""
     if tokenizer.loses:
+        advice = "Try byte_fallback: true, or study" if settings.byte_fallback is False else "You can still study"
         raise HchunkError(
             f"it loses bytes, so its bits per byte would be too low: {tokenizer.loses}. "
-            "Try byte_fallback: true, or study it with `hchunk tokenizer compare`."
+            f"{advice} it with `hchunk tokenizer compare`."
         )
     if settings.dropout and not len(tokenizer.merges):
         raise HchunkError("dropout skips merges, and this tokenizer has none.")
@@ -67,15 +77,13 @@ def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
 
 def anchored_source(settings: TokenizerConfig) -> TokenizerConfig:
     """The same settings, from any working directory."""
-    path = settings.source and local(settings.source)
-    return settings.model_copy(update={"source": os.path.abspath(path)}) if path else settings
+    return settings.model_copy(update={"source": anchored(settings.source)}) if settings.source else settings
 
 
 def identity(settings: TokenizerConfig) -> str:
     """A cache key for all that a tokenizer depends on, except its training text."""
-    content = (
-        hashlib.sha256(load_tokenizer(locate(settings.source)).to_json().encode()).hexdigest()
-        if settings.source
-        else ""
-    )
-    return settings.model_copy(update={"dropout": 0}).model_dump_json() + content
+    key = settings.model_copy(update={"dropout": 0}).model_dump_json()
+    if not settings.source:
+        return key
+    source = load_source(settings.source)
+    return key + hashlib.sha256(source.to_json().encode()).hexdigest() + (source.loses or "")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.tokenizers.spec import MARKER, Spec, has_marker, steps, with_steps
+from hchunk.tokenizers.spec import MARKER, Spec, applied, has_marker, steps, with_steps
 
 # Blank lines get none, so that a paragraph break stays one token.
 _LINE = r"\n(?=[^\r\n])"
@@ -76,16 +76,29 @@ class Prefix:
         return np.flatnonzero(first & (values == ord(" ")))
 
 
+def without_prefix(spec: Spec) -> Spec:
+    """Switch off whatever puts a space before the text, unless it also puts one before each word."""
+    normalizers, splitters = steps(spec, "normalizer"), steps(spec, "pre_tokenizer")
+    if len(kept := [step for step in normalizers if not _adds_prefix(step)]) < len(normalizers):
+        spec = with_steps(spec, "normalizer", kept)
+    for place, splitter in enumerate(splitters):
+        if splitter.get("add_prefix_space") and not place:
+            change: Spec = {"add_prefix_space": False}
+        elif splitter.get("prepend_scheme") in (("first",) if place else ("first", "always")):
+            change = {"prepend_scheme": "never"}
+        else:
+            continue
+        splitters[place] = splitter | change
+        decoders = [step | change if step["type"] == splitter["type"] else step for step in steps(spec, "decoder")]
+        spec = with_steps(with_steps(spec, "pre_tokenizer", splitters), "decoder", decoders)
+    return spec
+
+
+def _adds_prefix(normalizer: Spec) -> bool:
+    return any(applied("normalizer", normalizer, f"{start}a b") == ["  a b"] for start in (" ", MARKER))
+
+
 def unconditional(spec: Spec) -> Spec:
     """Turn the library's own prefix space into ours, if it has one only at the start of the text."""
-    splitters = steps(spec, "pre_tokenizer")
-    first = splitters[0] if splitters else {}
-    if first.get("type") == "ByteLevel" and first["add_prefix_space"]:
-        change: Spec = {"add_prefix_space": False}
-    elif first.get("type") == "Metaspace" and first["prepend_scheme"] != "never":
-        change = {"prepend_scheme": "never"}
-    else:
-        return spec
-    spec = with_steps(spec, "pre_tokenizer", [first | change, *splitters[1:]])
-    decoders = [step | change if step["type"] == first["type"] else step for step in steps(spec, "decoder")]
-    return Prefix(start=True).written_into(with_steps(spec, "decoder", decoders))
+    prefix, rest = Prefix.taken_from(spec)
+    return spec if (bare := without_prefix(rest)) is rest else Prefix(True, prefix.lines).written_into(bare)

@@ -1,43 +1,93 @@
-"""Loads a tokenizer.json from a file, a folder or the Hugging Face Hub. No code from any of them is run."""
+"""Loads a tokenizer from a file, a folder or the Hugging Face Hub. No code from any of them is run.
 
+A source may end in `#PATTERN`, for a file that does not say how to split text into words.
+"""
+
+import os
 import posixpath
+import re
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import tokenizers
 
 from hchunk import hub
 from hchunk.config.tokenizer import MAX_VOCABULARY
-from hchunk.errors import HchunkError
+from hchunk.errors import HchunkError, naming
 from hchunk.files import read_json
 from hchunk.tokenizers import spec as specs
-from hchunk.tokenizers.prefix import unconditional
-from hchunk.tokenizers.subwords import Subwords
+from hchunk.tokenizers.foreign import sentencepiece, tiktoken, vocab_merges
+from hchunk.tokenizers.subwords import Encoder, Subwords
 
 FILE = "tokenizer.json"
+# The file that stands for a folder is the first of these that it holds.
+_IN_FOLDER = (FILE, "tokenizer.model", "*merges.txt", "vocab.bpe", "*.tiktoken", "*.model", "*.spm")
+FILES = (*_IN_FOLDER, "*vocab.json", "encoder.json", vocab_merges.SETTINGS)
+_FORMATS = f"a {FILE}, a SentencePiece model, a tiktoken file, or a vocab.json with its merges.txt"
+
+
+def _split(source: str) -> tuple[str, str | None]:
+    """A source's place and its pattern. Either can hold a "#" of its own."""
+    for mark in re.finditer("#", "" if os.path.lexists(os.path.expanduser(source)) else source):
+        if os.path.lexists(os.path.expanduser(place := source[: mark.start()])) or hub.address(place):
+            return place, source[mark.end() :]
+    return source, None
 
 
 def local(source: str) -> Path | None:
     """The path that a source stands for, or None for a name on the Hub."""
-    return None if hub.address(source) else Path(source).expanduser()
+    return None if hub.address(place := _split(source)[0]) else Path(place).expanduser()
+
+
+def anchored(source: str) -> str:
+    """The same source, from any working directory."""
+    return os.path.abspath(path) + source.removeprefix(_split(source)[0]) if (path := local(source)) else source
+
+
+def names_file(source: str) -> bool:
+    """Whether a name ends as a tokenizer's file does."""
+    name = PurePosixPath(source)
+    return name.suffix.lower() == ".json" or any(map(name.match, FILES))
 
 
 def locate(source: str) -> Path:
-    if found := hub.address(source):
-        return _fetch(source, found)
-    path = Path(source).expanduser()
-    if not (path / FILE).exists() and (arms := sorted(path.glob(f"*/{FILE}"))):
-        raise HchunkError(f"{source}: has no {FILE}. Name one of: {', '.join(str(arm.parent) for arm in arms)}.")
-    return path / FILE if path.is_dir() else path
+    place, _ = _split(source)
+    path = _fetch(place, found) if (found := hub.address(place)) else Path(place).expanduser()
+    with naming(place):
+        return file_in(path) if path.is_dir() else path
+
+
+def file_in(folder: Path) -> Path:
+    """The file that a folder's tokenizer is loaded from."""
+    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_FOLDER)), [])
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise HchunkError(f"has several tokenizers. Name one of: {', '.join(path.name for path in found)}.")
+    if arms := sorted(folder.glob(f"*/{FILE}")):
+        raise HchunkError(f"has no {FILE}. Name one of: {', '.join(str(arm.parent) for arm in arms)}.")
+    raise HchunkError(f"has no {FILE}, and no other tokenizer. hchunk reads {_FORMATS}.")
 
 
 def _fetch(source: str, found: hub.Address) -> Path:
-    from huggingface_hub import hf_hub_download  # It is slow to import.
+    """Download a tokenizer's file, or else the folder's files of the other formats."""
+    import huggingface_hub  # It is slow to import.
 
-    file = found.folder if found.folder.endswith(".json") else posixpath.join(found.folder, FILE)
+    named = names_file(found.folder)
+    file = found.folder if named else posixpath.join(found.folder, FILE)
+    one = partial(huggingface_hub.hf_hub_download, found.name, file, revision=found.revision)
+    patterns = [posixpath.join(posixpath.dirname(file), pattern) for pattern in FILES]
+    others = partial(huggingface_hub.snapshot_download, found.name, revision=found.revision, allow_patterns=patterns)
     try:
-        return Path(hub.patiently(partial(hf_hub_download, found.name, file, revision=found.revision), source))
+        try:
+            path = Path(hub.patiently(one, source))
+            if not vocab_merges.pair(path):
+                return path
+        except huggingface_hub.errors.EntryNotFoundError:
+            if named:
+                raise
+        return Path(hub.patiently(others, source), found.folder)
     except HchunkError:
         raise
     except Exception as error:  # Those of the Hub's client, and of whichever HTTP library it uses.
@@ -46,22 +96,41 @@ def _fetch(source: str, found: hub.Address) -> Path:
         ) from error
 
 
-def load_tokenizer(path: Path) -> Subwords:
+def load_source(source: str) -> Subwords:
+    return load_tokenizer(locate(source), _split(source)[1])
+
+
+def load_tokenizer(path: Path, pattern: str | None = None) -> Subwords:
     """Load a file, ignoring its truncation, padding, dropout, and any special tokens that it puts around a text."""
     if not path.exists():
         hint = " A folder on the Hub is written OWNER/NAME:FOLDER." * (not Path(path.parts[0]).exists())
         raise HchunkError(f"{path}: no such file.{hint}")
     try:
-        spec = specs.spec_of(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
+        spec, library = _read(path, pattern)
         spec |= dict.fromkeys(("truncation", "padding", "post_processor"))
         if "dropout" in spec["model"]:
             spec = specs.with_model(spec, dropout=None)
         if not 0 <= max(specs.vocabulary(spec).values(), default=-1) < MAX_VOCABULARY:
             raise ValueError(f"it must have from 1 to {MAX_VOCABULARY:,} ids")
-        exact = Subwords(changed := unconditional(spec))
-        return Subwords(spec) if exact.loses and changed is not spec else exact
-    except Exception as error:  # The library raises plain Exceptions.
-        raise HchunkError(f"{path}: not a {FILE} that hchunk can read ({error}).") from error
+        return Subwords.adopted(spec, library)
+    except HchunkError as error:
+        raise HchunkError(f"{path}: {error}") from error
+    except Exception as error:  # The libraries raise plain Exceptions.
+        raise HchunkError(f"{path}: not {_FORMATS} that hchunk can read ({error}).") from error
+
+
+def _read(path: Path, pattern: str | None) -> tuple[specs.Spec, Encoder | None]:
+    """The content tells the format: Llama 2's tokenizer.model is SentencePiece's, and Llama 3's is tiktoken's."""
+    if files := vocab_merges.pair(path):
+        return vocab_merges.read(*files, pattern), None
+    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    if tiktoken.recognises(content):
+        return tiktoken.read(content, pattern), None
+    if pattern is not None:
+        raise HchunkError("only a tiktoken file or a merges.txt takes a #PATTERN. Leave it out.")
+    if sentencepiece.recognises(content):
+        return sentencepiece.read(content)
+    return specs.spec_of(tokenizers.Tokenizer.from_str(content.decode())), None
 
 
 def local_model(source: str) -> Path | None:
@@ -72,7 +141,8 @@ def local_model(source: str) -> Path | None:
 
 
 def local_files(tokenizers: Iterable[str]) -> list[str]:
-    return [str(locate(source)) for source in tokenizers if local(source)]
+    paths = [locate(source) for source in tokenizers if local(source)]
+    return [str(file) for path in paths for file in vocab_merges.pair(path) or [path]]
 
 
 def reads_bytes(source: str) -> bool:
@@ -85,4 +155,4 @@ def open_tokenizer(source: str) -> Subwords:
         file = Path(source, FILE)
         hint = f" For the tokenizer that it is compared with, name {file}." * file.expanduser().exists()
         raise HchunkError(f"{source}: this model reads bytes, so it has no tokens.{hint}")
-    return load_tokenizer(locate(source))
+    return load_source(source)

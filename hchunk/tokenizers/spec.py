@@ -59,6 +59,14 @@ def with_model(spec: Spec, **keys: Any) -> Spec:
     return spec | {"model": spec["model"] | keys}
 
 
+def applied(part: str, step: Spec | None, text: str) -> list[str]:
+    """The words that one normalizer or pre-tokenizer makes of a text, with a space for each mark."""
+    backend = backend_of({"model": {"type": "BPE", "vocab": {}, "merges": []}, part: step})
+    if backend.pre_tokenizer is not None:
+        return [word.replace(MARKER, " ") for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+    return [(text if backend.normalizer is None else backend.normalizer.normalize_str(text)).replace(MARKER, " ")]
+
+
 def is_byte_level(spec: Spec) -> bool:
     return any(step["type"] == "ByteLevel" for step in steps(spec, "pre_tokenizer"))
 
@@ -89,6 +97,8 @@ def piece_reader(spec: Spec) -> Callable[[str], bytes]:
     """From a token's name to its bytes. Where the start or the end of a word is marked, the mark becomes a space."""
     model, byte_level, marker = spec["model"], is_byte_level(spec), has_marker(spec)
     inner, last = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+    # A list of words leaves out the spaces between them.
+    spaced = model["type"] == "WordLevel" and applied("pre_tokenizer", spec["pre_tokenizer"], "ab c") == ["ab", "c"]
     is_special = {token["content"]: token["special"] for token in spec["added_tokens"]}
 
     def piece(name: str) -> bytes:
@@ -96,7 +106,7 @@ def piece_reader(spec: Spec) -> Callable[[str], bytes]:
             return bytes.fromhex(fallback[1])
         if name in is_special:
             return (name.replace(MARKER, " ") if marker and not is_special[name] else name).encode()
-        before = b" " if inner and not byte_level and not name.startswith(inner) else b""
+        before = b" " if spaced or (inner and not byte_level and not name.startswith(inner)) else b""
         after = b" " if last and name.endswith(last) else b""
         name = name.removeprefix(inner or "").removesuffix(last or "")
         return (

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import accumulate, groupby, tee
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -13,14 +14,22 @@ from hchunk.errors import HchunkError
 from hchunk.text import decoded, encoded
 from hchunk.tokenizers import spec as specs
 from hchunk.tokenizers.base import Ids, Tokenizer
-from hchunk.tokenizers.prefix import Prefix
+from hchunk.tokenizers.prefix import Prefix, unconditional, without_prefix
 from hchunk.tokenizers.spec import MARKER, Spec
 
 _NOT_UTF_8 = re.compile("([\udc80-\udcff]+)")
 # In SentencePiece's format, text can also spell its mark for a space, or the name of a byte.
 _NOT_SENTENCEPIECE = re.compile(f"([\udc80-\udcff{MARKER}]+|<(?=0x[0-9A-F]{{2}}>))")
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": MARKER}
-_PROBES = [b"a", b" a", b"a  b \n\n\tc\r\n ", b"x" * 600, bytes(range(256)), "É é, 学 🙂 12345 don't".encode()]
+# Text that tokenizers are apt to change. It stands in for the user's own where there is none yet.
+PROBES = ["a", " a", "a  b \n\n\tc\r\n ", "x" * 600, "É é, 学 🙂 12345 don't", "e\u0301 \ufb01\u00a0\u200b\uff0c"]
+
+Encoder = Callable[[list[str]], list[list[int]]]
+
+
+class Counts(NamedTuple):
+    uses: Ids  # of each token
+    unknown: int  # how often the text held something that has no token
+    loss: str | None  # why some of the text does not come back
 
 
 def runs(text: bytes, strays: re.Pattern[str] = _NOT_UTF_8) -> list[str]:
@@ -28,17 +37,30 @@ def runs(text: bytes, strays: re.Pattern[str] = _NOT_UTF_8) -> list[str]:
     return strays.split(decoded(text))
 
 
-def _batches(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
+def batches(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
     """Yield batches of about a megabyte, since the library takes a hundred times that to encode one."""
     texts, sizes = tee(texts)
     for _, batch in groupby(zip(accumulate(map(len, sizes)), texts, strict=True), lambda pair: pair[0] >> 20):
         yield [text for _, text in batch]
 
 
-class Subwords(Tokenizer):
-    """`loses` is None if every text round-trips, and else says why not."""
+def changes(normalizer: Spec, text: str) -> bool:
+    """Whether a normalizer does more to a text than mark its spaces."""
+    return specs.applied("normalizer", normalizer, text) != [text.replace(MARKER, " ")]
 
-    def __init__(self, spec: Spec) -> None:
+
+def _ids(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+class Subwords(Tokenizer):
+    """A tokenizer is judged text by text: `encode` raises rather than give ids that spell any other bytes.
+
+    `loses` says why it fails on some awkward text, or is None. `library` is the encoder of the format that `spec` was
+    converted from. It is not saved.
+    """
+
+    def __init__(self, spec: Spec, library: Encoder | None = None) -> None:
         self._json = specs.backend_of(specs.with_exact_added_tokens(spec)).to_str()
         spec = self.spec
         names, piece = specs.vocabulary(spec), specs.piece_reader(spec)
@@ -46,6 +68,7 @@ class Subwords(Tokenizer):
         for name, number in names.items():
             pieces[number] = piece(name)
         super().__init__(pieces)
+        self.name = "the tokenizer"  # in errors
         self.model: str = spec["model"]["type"]
         self.unknown = specs.unknown_id(spec)
         self.special = {token["id"] for token in spec["added_tokens"] if token["special"]}
@@ -54,31 +77,40 @@ class Subwords(Tokenizer):
         # A byte can have two tokens: its own, and SentencePiece's fallback, whose name is longer.
         by_length = sorted(names.items(), key=lambda item: -len(item[0]))
         self.ids = {pieces[number]: number for _, number in by_length if number not in self.special}
-        self.prefix, bare = Prefix.taken_from(spec)
+        self.missing_bytes = sum(bytes([value]) not in self.ids for value in range(256))
         self.byte_level = specs.is_byte_level(spec)
         self._strays = _NOT_UTF_8 if self.byte_level else _NOT_SENTENCEPIECE
-        self.loses = self._evident_loss(bare)
-        if self.loses is None:
-            self._backend = specs.backend_of(specs.without_specials(bare))
-            probes = _PROBES + [
-                f"a {token['content']} b".encode() for token in spec["added_tokens"] if not token["special"]
-            ]
-            if list(map(self.join, self._encode(probes))) != probes:
-                self.loses = "it changes the text as it splits it into words"
-        if self.loses:
-            if self.unknown is None:  # The library would drop in silence what it cannot encode.
-                key = {"unk_id": self.vocab_size} if self.model == "Unigram" else {"unk_token": "\0unknown"}
-                spec = specs.with_model(specs.extended(spec, ["\0unknown"]), **key)
-            self._backend = specs.backend_of(specs.without_specials(spec))
+        self._no_token = self.vocab_size if self.unknown is None else self.unknown
+        self._build_encoders(spec, library)
+        written = [f"a {token['content']} b" for token in spec["added_tokens"] if not token["special"]]
+        written += [step.get("pattern", {}).get("String", "") for step in self._normalizers]
+        self.loses = self.counts([*map(str.encode, PROBES + written), bytes(range(256))]).loss
 
-    def _evident_loss(self, bare: Spec) -> str | None:
-        if missing := sum(bytes([value]) not in self.ids for value in range(256)):
-            return f"{missing} of the 256 bytes have no token to fall back to"
-        if changes := [step["type"] for step in specs.steps(bare, "normalizer") if step != _MARK_SPACES]:
-            return f"its normalizer ({', '.join(changes)}) changes the text"
-        if self.model == "WordLevel":
-            return "a word outside its vocabulary becomes unknown"
-        return None
+    def _build_encoders(self, spec: Spec, library: Encoder | None) -> None:
+        """`_library` encodes as the file says. `_backend` adds no prefix space, so it can encode part of a text."""
+        complete = not self.missing_bytes and (self.model == "BPE" or (self.byte_level and self.model != "WordLevel"))
+        if self.unknown is None and not complete:  # The library would fail on what it cannot encode, or drop it.
+            key = {"unk_id": self.vocab_size} if self.model == "Unigram" else {"unk_token": "\0unknown"}
+            spec = specs.with_model(specs.extended(spec, ["\0unknown"]), **key)
+        self.prefix, rest = Prefix.taken_from(spec := specs.without_specials(spec))
+        self._backend = specs.backend_of(bare := without_prefix(rest))
+        self._normalizers = specs.steps(bare, "normalizer")
+        is_bare = bare is rest and not self.prefix.start
+        self._library = library or partial(_ids, self._backend if is_bare else specs.backend_of(spec))
+        self._attempts = [self._encode] if library is None else [self._encode_as_library, self._encode]
+        # There are many ways to ask for a prefix space, so this looks at what becomes of a word.
+        word = next((word for word in map(bytes.strip, self.ids) if word.isalnum()), b"a")
+        if not self.prefix.start and self._spells(self._library([word.decode()])[0], b" " + word):
+            self.prefix, self._attempts = Prefix(start=True), [self._encode_as_library, self._encode]
+
+    @classmethod
+    def adopted(cls, spec: Spec, library: Encoder | None = None) -> "Subwords":
+        """Take another maker's tokenizer. Its prefix space is rewritten as ours, if that changes no ids."""
+        theirs = cls(spec, library)
+        if (changed := unconditional(spec)) is spec or (ours := cls(changed, library)).loses:
+            return theirs
+        starts = list(map(chr, range(0x21, 0x7F)))
+        return ours if ours._library(starts) == theirs._library(starts) else theirs
 
     def __reduce__(self) -> tuple[type["Subwords"], tuple[Spec]]:
         return Subwords, (self.spec,)
@@ -98,16 +130,16 @@ class Subwords(Tokenizer):
         rows = [(ids[a], ids[b], ids[specs.joined(spec, a, b)]) for a, b in spec["model"].get("merges", ())]
         return np.array([row for row in rows if self.special.isdisjoint(row)], dtype=np.int64).reshape(-1, 3)
 
-    def encode(self, texts: Sequence[bytes]) -> list[Ids]:
-        if self.loses:
-            return [ids[ids < self.vocab_size] for ids in self._encode_lossily(texts)]
-        return super().encode(texts)
-
     def spell(self, texts: Sequence[bytes]) -> list[Ids]:
-        batch = self._encode(texts)
-        if list(map(self.join, batch)) != list(texts):
-            raise HchunkError("tokenizer.json changes the text that it encodes, so its scores would be wrong.")
-        return [np.array(ids, dtype=np.int64) for ids in batch]
+        exact = self._exact(texts)
+        if len(exact) < len(texts):
+            why = self._cause(next(text for place, text in enumerate(texts) if place not in exact))
+            raise HchunkError(f"{self.name} loses bytes of this text, so any result would be wrong: {why}.")
+        return [np.array(exact[place], dtype=np.int64) for place in range(len(texts))]
+
+    def encode_lossily(self, texts: Sequence[bytes]) -> list[Ids]:
+        """Like `encode`, but a text that would not come back gets the library's ids. These are never to be scored."""
+        return [ids[ids < self.vocab_size] for ids in self._closest(texts)[0]]
 
     def encode_words(self, texts: Sequence[bytes]) -> Iterator[tuple[Ids, Ids]]:
         """Each text's ids, and the places among them where the pre-tokenizer starts a word."""
@@ -127,38 +159,58 @@ class Subwords(Tokenizer):
                     words += [word or 0 for word in encoding.word_ids]
             yield np.array(ids, dtype=np.int64), np.flatnonzero(np.diff(words, prepend=-2))
 
+    def _closest(self, texts: Sequence[bytes]) -> tuple[list[Ids], bytes | None]:
+        """The ids of each text, exact or not, and the first text that does not come back."""
+        found = self._exact(texts := [self.prefix.add(text) for text in texts])
+        lost = {place: text for place, text in enumerate(texts) if place not in found}
+        found.update(zip(lost, self._encode_as_library(list(lost.values())), strict=True))
+        return [np.array(found[place], dtype=np.int64) for place in range(len(texts))], next(iter(lost.values()), None)
+
+    def _exact(self, texts: Sequence[bytes]) -> dict[int, list[int]]:
+        """The ids of those texts that they spell exactly, by each text's place."""
+        exact: dict[int, list[int]] = {}
+        for attempt in self._attempts:
+            left = [place for place in range(len(texts)) if place not in exact]
+            found = zip(left, attempt([texts[place] for place in left]), strict=True)
+            exact |= {place: ids for place, ids in found if self._spells(ids, texts[place])}
+        return exact
+
+    def _spells(self, ids: list[int], text: bytes) -> bool:
+        return self._no_token not in ids and self.join(ids) == text
+
+    def _cause(self, text: bytes) -> str:
+        """Say why a text does not come back, quoting at most one character of it."""
+        changers = [step["type"] for step in self._normalizers if changes(step, text.decode(errors="ignore"))]
+        if changers:
+            return f"its normalizer ({', '.join(changers)}) changes the text"
+        if self._no_token not in self._encode([text])[0]:
+            return "it changes the text as it splits it into words"
+        characters = list(map(encoded, dict.fromkeys(decoded(text))))
+        for character, ids in zip(characters, self._encode(characters), strict=True):
+            if self._no_token in ids:
+                return f"it has no token for {character!r}"
+        return "a word outside its vocabulary becomes unknown"
+
+    def _encode_as_library(self, texts: Sequence[bytes]) -> list[list[int]]:
+        return self._library([self.prefix.remove(text).decode(errors="replace") for text in texts])
+
     def _encode(self, texts: Sequence[bytes]) -> list[list[int]]:
         split = [runs(text, self._strays) for text in texts]
         readable = [run for text_runs in split for run in text_runs[::2]]
-        valid = iter(self._backend.encode_batch_fast(readable, add_special_tokens=False))
+        valid = iter(_ids(self._backend, readable))
         batch: list[list[int]] = [[] for _ in texts]
         for ids, text_runs in zip(batch, split, strict=True):
             for place, run in enumerate(text_runs):
-                ids += self._bytes(run) if place % 2 else next(valid).ids
+                ids += self._bytes(run) if place % 2 else next(valid)
         return batch
 
     def _bytes(self, run: str) -> list[int]:
-        return [self.ids[bytes([value])] for value in encoded(run)]
+        return [self.ids.get(bytes([value]), self._no_token) for value in encoded(run)]
 
-    def _encode_lossily(self, texts: Sequence[bytes]) -> list[Ids]:
-        found = self._backend.encode_batch_fast(
-            [text.decode(errors="replace") for text in texts], add_special_tokens=False
-        )
-        return [np.array(encoding.ids, dtype=np.int64) for encoding in found]
-
-    def counts(self, texts: Iterable[bytes]) -> tuple[Ids, int]:
-        """How often each token is used, and how often the text held something that has no token."""
-        counts = np.zeros(self.vocab_size + 1, dtype=np.int64)
-        for batch in _batches(texts):
-            ids = np.concatenate(self._encode_lossily(batch) if self.loses else self.encode(batch))
-            counts += np.bincount(ids, minlength=len(counts))
-        return counts[:-1], int(counts[-1 if self.unknown is None else self.unknown])
-
-    def decode(self, ids: Iterable[int]) -> bytes:
-        if self.loses and not self.byte_level:
-            return self._stock.decode(list(ids), skip_special_tokens=False).encode()
-        return super().decode(ids)
-
-    @cached_property
-    def _stock(self) -> tokenizers.Tokenizer:
-        return specs.backend_of(self.spec)
+    def counts(self, texts: Iterable[bytes]) -> Counts:
+        uses, loss = np.zeros(self.vocab_size + 1, dtype=np.int64), None
+        for batch in batches(texts):
+            ids, lost = self._closest(batch)
+            uses += np.bincount(np.concatenate(ids), minlength=len(uses))
+            loss = loss or (self._cause(lost) if lost else None)
+        return Counts(uses[:-1], int(uses[self._no_token]), loss)

@@ -47,13 +47,13 @@ class _Counts:
     units: Counter[int | bytes] = field(default_factory=Counter)  # tokens by their id, or chunks by their text
     size: int = 0
     unknown: int = 0
-    lossless: bool = True
+    loss: str | None = None
 
     def add(self, other: "_Counts") -> None:
         self.units.update(other.units)
         self.size += other.size
         self.unknown += other.unknown
-        self.lossless &= other.lossless
+        self.loss = self.loss or other.loss
 
     def result(self) -> Efficiency:
         tokens, bits = self.units.total() + self.unknown, unigram_bits(np.array(list(self.units.values())))
@@ -61,7 +61,7 @@ class _Counts:
             bytes=self.size,
             tokens=tokens,
             bytes_per_token=self.size / tokens if tokens else None,
-            unigram_bits_per_byte=bits / self.size if self.lossless else None,
+            unigram_bits_per_byte=None if self.loss else bits / self.size,
             unknown_rate=self.unknown / max(tokens, 1),
         )
 
@@ -77,7 +77,6 @@ class _Segmenter:
     count: Callable[[list[bytes]], _Counts]
     curve: str
     vocab_size: int | None = None
-    loses: str | None = None
 
 
 @public
@@ -130,10 +129,15 @@ def compare_tokenizers(
     reference = _reference_language(languages, reference, warnings)
     by_text = _count_texts(segmenters, paths, how(group=group), warnings)
     by_language = _count_groups(segmenters, (document for documents in languages.values() for document in documents))
+    counted = [*by_text.values(), *by_language.values()]
+    losses = {name: counts.loss for by_name in counted for name, counts in by_name.items() if counts.loss}
+    warnings += [
+        f"{name}: loses bytes, which flatters each count of its tokens: {why}." for name, why in losses.items()
+    ]
     compared = {
         name: ComparedTokenizer(
             vocab_size=segmenter.vocab_size,
-            loses=segmenter.loses,
+            loses=losses.get(name),
             curve=segmenter.curve,
             texts=_with_domain_costs({text: counts[name].result() for text, counts in by_text.items()}),
             languages=_with_premiums({text: counts[name].result() for text, counts in by_language.items()}, reference),
@@ -177,14 +181,12 @@ def _open(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator
         if smaller and not len(whole.merges):
             warnings.append(f"{source}: has no merges, so --size cannot cut it. Train it at each size.")
             smaller = []
-        if whole.loses:
-            warnings.append(f"{source}: loses bytes, which flatters each count of its tokens: {whole.loses}.")
         with naming(source):
             versions = {f"{source}@{size}": cut(whole, size) for size in smaller} | {source: whole}
         for name, version in versions.items():
             if _joins_words(whole) and not _joins_words(version):
                 warnings.append(f"{name}: the cut dropped every token of several words. Train a SuperBPE at each size.")
-            yield name, _Segmenter(partial(_count_tokens, version), curve, version.vocab_size, version.loses)
+            yield name, _Segmenter(partial(_count_tokens, version), curve, version.vocab_size)
 
 
 def _joins_words(tokenizer: Subwords) -> bool:
@@ -192,12 +194,11 @@ def _joins_words(tokenizer: Subwords) -> bool:
 
 
 def _count_tokens(tokenizer: Subwords, texts: list[bytes]) -> _Counts:
-    counts, unknown = tokenizer.counts(texts)
+    counts, unknown, loss = tokenizer.counts(texts)
     used = Counter[int | bytes](
         {token: int(counts[token]) for token in np.flatnonzero(counts).tolist() if token != tokenizer.unknown}
     )
-    lossless = not tokenizer.loses or (not unknown and list(map(tokenizer.decode, tokenizer.encode(texts))) == texts)
-    return _Counts(used, sum(map(len, texts)), unknown, lossless)
+    return _Counts(used, sum(map(len, texts)), unknown, loss)
 
 
 def _chunk_counter(folder: Path) -> Callable[[list[bytes]], _Counts]:

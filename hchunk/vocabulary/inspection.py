@@ -87,7 +87,7 @@ def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
         return list(map(token_text, pieces))
 
     texts = _noting_contexts(tokenizer, read_documents(paths, how, warnings), contexts)
-    counts, usage = _usage(tokenizer, texts, quote) if paths else (None, None)
+    counts, usage, loss = _usage(tokenizer, texts, quote) if paths else (None, None, tokenizer.loses)
     if usage and usage.tokens < MIN_USES * tokenizer.vocab_size:
         warnings.append("The text has under ten tokens for each in the vocabulary, so many go unused by chance.")
     space = _pairs(tokenizer, lambda token: token.removeprefix(b" "), counts)
@@ -99,7 +99,7 @@ def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
     return Inspection(
         name=source,
         vocab_size=tokenizer.vocab_size,
-        loses=tokenizer.loses,
+        loses=loss,
         space_pairs=len(space),
         space_share=len(space) / tokenizer.vocab_size,
         space_examples=[quote(pair) for pair in space[:EXAMPLES]],
@@ -117,7 +117,7 @@ def _noting_contexts(tokenizer: Subwords, documents: Iterable[Document], context
     room = SAMPLE_BYTES
     for _, text in parts(documents):
         if room > 0 and not text.isascii():
-            (ids,) = tokenizer.encode([sample := text[:SAMPLE_PART_BYTES]])
+            (ids,) = tokenizer.encode_lossily([sample := text[:SAMPLE_PART_BYTES]])
             sizes = tokenizer.sizes[ids]
             contexts.add(tokenizer.join(ids), (sizes.cumsum() - sizes).tolist())
             room -= len(sample)
@@ -162,8 +162,8 @@ def _similarity(embeddings: NDArray[np.float32], pairs: Ids) -> Similarity:
 
 def _usage(
     tokenizer: Subwords, texts: Iterable[bytes], quote: Callable[[Iterable[int]], list[str]]
-) -> tuple[Ids, Usage]:
-    """Return each token's count in the texts, and a summary of the counts."""
+) -> tuple[Ids, Usage, str | None]:
+    """Return each token's count in the texts, a summary of the counts, and why any text does not come back."""
     size = 0
 
     def measured() -> Iterator[bytes]:
@@ -172,7 +172,7 @@ def _usage(
             size += len(text)
             yield text
 
-    counts, unknown = tokenizer.counts(measured())
+    counts, unknown, loss = tokenizer.counts(measured())
     ordinary = np.setdiff1d(np.arange(tokenizer.vocab_size), list(tokenizer.special))
     unused, residue_ids = ordinary[counts[ordinary] == 0].tolist(), residues(tokenizer, counts)
     ranked = ordinary[(-counts[ordinary]).argsort(kind="stable")]
@@ -180,7 +180,7 @@ def _usage(
     tokens = max(1, int(falling.sum()) + unknown)
     ranks = np.unique(np.geomspace(1, max(1, n - len(unused)), CURVE_POINTS).round().astype(np.int64))
     other_unused = sorted(set(unused) - set(residue_ids), key=lambda token: (tokenizer.sizes[token] == 1, token))
-    return counts, Usage(
+    usage = Usage(
         bytes=size,
         tokens=tokens,
         unknown_rate=unknown / tokens,
@@ -194,3 +194,4 @@ def _usage(
         entropy_bits=unigram_bits(falling) / total,
         curve=np.stack([ranks, falling[ranks - 1]], axis=1).tolist(),
     )
+    return counts, usage, loss

@@ -33,7 +33,7 @@ class LanguageEfficiency(Efficiency):
 
 class ComparedTokenizer(Result):
     vocab_size: int | None  # None for an H-Net
-    loses: str | None
+    loses: str | None  # why some of these texts do not come back
     curve: str  # the name that the sizes of one tokenizer share in the plots
     texts: dict[str, TextEfficiency]
     languages: dict[str, LanguageEfficiency]

@@ -22,7 +22,7 @@ from hchunk.errors import HchunkError
 from hchunk.files import PathLike, write_text
 from hchunk.public import public
 from hchunk.tokenizers import Subwords, make_tokenizer
-from hchunk.tokenizers.making import needs_text
+from hchunk.tokenizers.making import about_repairs, needs_text
 from hchunk.tokenizers.sources import local_files, open_tokenizer
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Tokenizer:
 
     @property
     def loses(self) -> str | None:
-        """Why `decode` may not give back the bytes that `encode` was given, or None if it always does."""
+        """Why `decode` may not give back the bytes that `encode` was given, or None if awkward texts come back."""
         return self._subwords.loses
 
     def __repr__(self) -> str:
@@ -64,7 +64,7 @@ class Tokenizer:
     @public
     def encode(self, text: bytes | str) -> list[int]:
         """Return the ids of `text`. A str is read as UTF-8. No special token is added, and no text gives one."""
-        return self._subwords.encode([as_bytes(text)])[0].tolist()
+        return self._subwords.encode_lossily([as_bytes(text)])[0].tolist()
 
     @public
     def decode(self, ids: Iterable[int]) -> bytes:
@@ -84,7 +84,8 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     """Load a tokenizer. No code from the source is run.
 
     Args:
-        source: A tokenizer.json, a folder that holds one, or a name on the Hugging Face Hub.
+        source: A tokenizer.json, a SentencePiece model, a tiktoken file or a merges.txt, a folder that holds one, or a
+            name on the Hugging Face Hub. A tiktoken file needs its pattern, as in "ranks.tiktoken#cl100k_base".
 
     Raises:
         HchunkError: The tokenizer is missing or cannot be read, or the source is a model that reads bytes.
@@ -137,8 +138,10 @@ def train_tokenizer(
     origins = listed(settings.source or ()) if from_model is None else listed(from_model) * Path(from_model).is_dir()
     path = None if out is None else writable(out, paths + local_files(origins), how, overwrite=overwrite)
     if from_model is None:
-        sample = _sample(settings, paths, how) if needs_text(settings) else []
+        sample = _sample(settings, paths, how) if paths else []
         trained, report = make_tokenizer(settings, sample), None
+        for notice in about_repairs(settings, trained):
+            log.warning("%s", notice)
     else:
         trained, report = _distilled(from_model, settings, checked_shift(shift), paths, how)
     if trained.vocab_size < settings.expected_size:
