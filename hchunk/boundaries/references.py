@@ -69,7 +69,7 @@ def _model_folder(name: str) -> Path | None:
     """The folder, if `name` is an hchunk model. Any other repository on the Hub stands for its tokenizer."""
     if not (repository := hub.Repository.named(name)) or "/" not in repository.name:
         return local_model(name)
-    is_ours = bool(repository.folder)  # It names one of a run's models.
+    is_ours = bool(repository.folder) and not names_file(repository.folder)  # It names one of a run's models.
     with suppress(HchunkError):
         is_ours = is_ours or bool(local_model(str(repository.fetch(["config.json"]))))
     return hub.model_folder(name) if is_ours else None

@@ -60,6 +60,7 @@ def new_plot(x_label: str, y_label: str, size: tuple[float, float] = (4, 3.1)) -
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+    axes.ticklabel_format(useOffset=False)  # Else values near 1 are labelled by their distance from it.
     return figure, axes
 
 

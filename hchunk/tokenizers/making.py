@@ -59,7 +59,8 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
 def about_repairs(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
     """Say how the tokenizer that `settings` gave was changed to spell every text, if it was."""
     if settings.source and (source := load_source(settings.source)).loses and not tokenizer.loses:
-        yield f"hchunk {' and '.join(repairs(source, tokenizer))}, so that {settings.source} spells any text."
+        done = " and ".join(repairs(source, tokenizer)) or "let unknown words fall back to bytes"
+        yield f"hchunk {done}, so that the tokenizer spells any text."
 
 
 def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:

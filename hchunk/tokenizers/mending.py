@@ -1,6 +1,7 @@
 """Makes another maker's tokenizer spell every text, as an arm's must: its model can be given any text later."""
 
 import string
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from hchunk.errors import HchunkError
@@ -71,7 +72,8 @@ def repairs(before: Subwords, after: Subwords) -> Iterator[str]:
     """Say what `mended` did to a tokenizer."""
     if before.missing_bytes > after.missing_bytes:
         yield f"added a token for each of the {before.missing_bytes} bytes that had none"
+    bare = without_prefix(before.spec), without_prefix(after.spec)
     for part in ("normalizer", "pre_tokenizer"):
-        old, new = (specs.steps(without_prefix(one.spec), part) for one in (before, after))
-        if dropped := dict.fromkeys(step["type"] for step in old if step not in new):
+        old, new = (Counter(step["type"] for step in specs.steps(spec, part)) for spec in bare)
+        if dropped := old - new:
             yield f"dropped a {part.replace('_', '-')} that can change text ({', '.join(dropped)})"

@@ -22,7 +22,7 @@ from hchunk.tokenizers.subwords import Encoder, Subwords
 
 FILE = "tokenizer.json"
 # The file that stands for a folder is the first of these that it holds.
-_IN_FOLDER = (FILE, "tokenizer.model", "*merges.txt", "vocab.bpe", "*.tiktoken", "*.model", "*.spm")
+_IN_FOLDER = (FILE, "tokenizer.model", "*merges.txt", "vocab.bpe", "*.tiktoken", "*.model", "*.model.v*", "*.spm")
 FILES = (*_IN_FOLDER, "*vocab.json", "encoder.json", vocab_merges.SETTINGS)
 _FORMATS = f"a {FILE}, a SentencePiece model, a tiktoken file, or a vocab.json with its merges.txt"
 

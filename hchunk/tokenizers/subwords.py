@@ -98,9 +98,11 @@ class Subwords(Tokenizer):
         is_bare = bare is rest and not self.prefix.start
         self._library = library or partial(_ids, self._backend if is_bare else specs.backend_of(spec))
         self._attempts = [self._encode] if library is None else [self._encode_as_library, self._encode]
-        # There are many ways to ask for a prefix space, so this looks at what becomes of a word.
-        word = next((word for word in map(bytes.strip, self.ids) if word.isalnum()), b"a")
-        if not self.prefix.start and self._spells(self._library([word.decode()])[0], b" " + word):
+        # There are many ways to ask for a prefix space, so this looks at what becomes of some words.
+        words = [word for piece in self.ids if (word := decoded(piece).strip()).isalnum()]
+        words = words[:: 1 + len(words) // 100]
+        spaced = (f" {word}".encode() for word in words)
+        if not self.prefix.start and any(map(self._spells, self._library(words), spaced)):
             self.prefix, self._attempts = Prefix(start=True), [self._encode_as_library, self._encode]
 
     @classmethod

@@ -14,6 +14,7 @@ from hchunk.vocabulary.tables import short_names
 
 MARKERS = "osD^vPX*"
 MAX_PLOTS = 30  # texts or languages in a section
+MIN_REACH = 0.05  # of an axis to either side of its middle, so that a flat curve looks flat
 MEASURES: dict[str, Callable[[Efficiency], float | None]] = {
     "bytes per token": lambda text: text.bytes_per_token,
     "unigram bits per byte": lambda text: text.unigram_bits_per_byte,
@@ -43,7 +44,9 @@ def _curves(result: TokenizerComparison) -> Curves:
 
 def size_plots(result: TokenizerComparison) -> dict[str, dict[str, bytes]]:
     """Return the plots against the vocabulary's size, by the title of their section, and then by their caption."""
-    curves, sections = _curves(result), {}
+    curves, sections = _curves(result), dict[str, dict[str, bytes]]()
+    if all(len(sizes) == 1 for sizes in curves.values()):
+        return {}
     if texts := list(short_names(list(next(iter(result.tokenizers.values())).texts)).items()):
         sections["Against vocabulary size"] = {
             f"{short}: {measure}": _by_size(curves, measure, text)
@@ -75,6 +78,9 @@ def _by_size(curves: Curves, measure: str, name: str, *, is_language: bool = Fal
             axes.axhline(points[0][1], label=label, color=colour(number), linestyle="--")
         elif points:
             axes.plot(*zip(*points, strict=True), label=label, **_style(number))
+    low, high = axes.get_ylim()
+    middle = (low + high) / 2
+    axes.set_ylim(min(low, middle * (1 - MIN_REACH)), max(high, middle * (1 + MIN_REACH)))
     if axes.lines:
         figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
     return svg(figure)

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken, normalizers
 
 import hchunk
@@ -16,7 +17,18 @@ from hchunk.integrations.pretrained import Pretrained
 from tests.cli.test_cli import cli
 from tests.helpers import AWKWARD, prose, write_jsonl
 from tests.integrations.conftest import STORED
-from tests.tokenizers.cases import gemma, saved, sentencepiece, stock_bpe
+from tests.tokenizers.cases import (
+    VERBATIM,
+    alphabet,
+    gemma,
+    prefix_by_normalizer,
+    ranks,
+    saved,
+    sentencepiece,
+    sentencepiece_model,
+    stock_bpe,
+    tiktoken_file,
+)
 
 TEXT = prose(5, 60)
 POSITIONS = 80
@@ -102,8 +114,12 @@ def test_no_text_is_special_and_no_byte_is_lost(tiny, tmp_path):
     assert score(folder, b"caf\xe9\xff the", tmp_path)[0] == pytest.approx(loop(network, ids), rel=1e-5)
 
 
-def test_a_window_beyond_its_positions_is_scored_whole_with_a_warning(tiny, tmp_path):
+@pytest.mark.parametrize("padding", [None, 1, 3])
+def test_a_window_beyond_its_positions_is_scored_whole_with_a_warning(padding, tiny, tmp_path):
     folder, network, tokenizer = tiny
+    if padding:  # RoBERTa's first position comes behind the padding's id.
+        keys = {"is_decoder": True, "pad_token_id": padding, "max_position_embeddings": POSITIONS + padding + 1}
+        network = build(folder := tmp_path / "roberta", tokenizer, "roberta", **keys)
     ids = tokenizer.encode(TEXT).ids
     assert len(ids) > 1.5 * POSITIONS
 
@@ -149,8 +165,44 @@ def test_a_lossy_tokenizer_is_used_only_where_it_loses_nothing(tiny, folder, tmp
         score(folder, "the Z", tmp_path)
 
     saved(stock_bpe(normalizer=normalizers.Lowercase()), folder)
-    with pytest.raises(HchunkError, match=r"loses bytes.*Lowercase"):
-        score(folder, "the", tmp_path)
+    assert score(folder, "the", tmp_path)[0] == score(tiny[0], "the", tmp_path)[0]
+    with pytest.raises(HchunkError, match=rf"hf:{folder}: its tokenizer loses bytes.*Lowercase"):
+        score(folder, "The", tmp_path)
+
+
+@pytest.mark.parametrize(("make", "text"), [(alphabet, "GATTACA"), (prefix_by_normalizer, " ab  a\n学")])
+def test_a_tokenizer_that_spells_this_text_is_scored_with_its_own_ids(make, text, tiny, folder, tmp_path):
+    saved(tokenizer := make(), folder)
+    bits, _ = score(folder, text, tmp_path, by="tokenization")
+    assert bits == pytest.approx(loop(tiny[1], tokenizer.encode(text).ids), rel=1e-5)
+
+
+def test_a_model_needs_no_tokenizer_json_if_its_other_files_give_its_ids(tiny, folder, tmp_path):
+    (folder / "tokenizer.json").unlink()
+    tiny[2].model.save(str(folder))
+    assert score(folder, "the rat", tmp_path)[0] == score(tiny[0], "the rat", tmp_path)[0]
+    library = SentencePieceProcessor(str(sentencepiece_model(folder, byte_fallback=True, **VERBATIM)))
+    edit(folder / "tokenizer_config.json", tokenizer_class="XGLMTokenizer")  # It renumbers the pieces.
+    with pytest.raises(HchunkError, match=r"has no tokenizer\.json"):
+        score(folder, "the rat", tmp_path)
+    edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", bos_token="<s>")
+    assert score(folder, "the rat", tmp_path)[0] == pytest.approx(loop(tiny[1], library.encode("the rat"), start=1))
+
+
+def test_a_repository_with_no_tokenizer_json_gives_its_other_files_and_no_weights(hub, tmp_path):
+    for name in ("pieces", "merges", "ranks"):
+        (folder := tmp_path / "upload" / name).mkdir(parents=True)
+        (folder / "model.safetensors").write_text("weights")
+        hub.add(f"ann/{name}", folder)
+    library = SentencePieceProcessor(str(sentencepiece_model(tmp_path / "upload/pieces")))
+    (stock := stock_bpe()).model.save(str(tmp_path / "upload/merges"))
+    tiktoken_file(tmp_path / "upload/ranks/a.tiktoken")
+    for source in ("ann/pieces", "ann/pieces:tokenizer.model"):
+        assert hchunk.load_tokenizer(source).encode(TEXT) == library.encode(TEXT)
+    for source in ("ann/merges:vocab.json", "ann/merges"):
+        assert hchunk.load_tokenizer(source).encode(TEXT) == stock.encode(TEXT).ids
+    assert hchunk.load_tokenizer("ann/ranks#gpt2").encode("Z") == [ranks()[b"Z"]]
+    assert "model.safetensors" not in hub.fetched
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """Tokenizers of every kind, ours and those of other makers."""
 
+import base64
+import io
 from functools import cache
 
 import pytest
 import tokenizers
 from hypothesis import strategies as st
+from sentencepiece import SentencePieceTrainer
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from hchunk import HchunkError
@@ -101,6 +104,55 @@ def stock_bpe(*, all_bytes=True, add_prefix_space=False, normalizer=None):
     )
     backend.train_from_iterator([prose(0)], trainer)
     return backend
+
+
+def alphabet():
+    """As a model of DNA has it: a token for each base, and none for any other byte."""
+    ids = {name: number for number, name in enumerate(["<s>", "[UNK]", *"ACGT"])}
+    backend = tokenizers.Tokenizer(models.WordLevel(ids, "[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    backend.add_special_tokens(["<s>", "[UNK]"])
+    return backend
+
+
+def prefix_by_normalizer():
+    """Metaspace adds no prefix to a text that starts with a space, so a normalizer doubles that space."""
+    backend = sentencepiece("Unigram", metaspace=True)
+    doubled = normalizers.Replace(tokenizers.Regex("\\A▁"), "▁▁")
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(" ", "▁"), doubled])
+    return backend
+
+
+def late_metaspace(scheme="first"):
+    """Its token for a first digit is one that the text with a space in front would not get."""
+    names = ["<unk>", *(f"<0x{value:02X}>" for value in range(256)), *"▁ab47", "▁a", "▁7"]
+    ids = {name: number for number, name in enumerate(names)}
+    backend = tokenizers.Tokenizer(models.BPE(ids, [("▁", "a"), ("▁", "7")], unk_token="<unk>", byte_fallback=True))
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return backend
+
+
+VERBATIM = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+LINES = [*(prose(seed, 40) for seed in range(30)), *["    def f(x):  return x + 1000", HINDI, "學而時習之"] * 9]
+
+
+def sentencepiece_model(folder, **keys):
+    content, keys = io.BytesIO(), {"vocab_size": 380, "hard_vocab_limit": False, "minloglevel": 2} | keys
+    SentencePieceTrainer.train(sentence_iterator=iter(LINES), model_writer=content, num_threads=1, **keys)
+    (folder / "tokenizer.model").write_bytes(content.getvalue())
+    return folder / "tokenizer.model"
+
+
+def ranks():
+    """Those of a BPE that merges across words, so that its ids depend on the pattern."""
+    return {piece: rank for rank, piece in enumerate(trained(pretokenizer="none").pieces)}
+
+
+def tiktoken_file(path, tokens=None, end=b"\n"):
+    lines = (b"%s %d" % (base64.b64encode(token), rank) for token, rank in (tokens or ranks()).items())
+    path.write_bytes(end.join(lines) + end)
+    return path
 
 
 def saved(backend, folder):

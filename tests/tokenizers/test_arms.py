@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,7 +23,16 @@ from hchunk.model.folder import LanguageModel, load_model
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
-from tests.tokenizers.cases import LOSSLESS, saved, sentencepiece, trained
+from tests.tokenizers.cases import (
+    LOSSLESS,
+    VERBATIM,
+    saved,
+    sentencepiece,
+    sentencepiece_model,
+    stock_bpe,
+    tiktoken_file,
+    trained,
+)
 
 BODY = "layout: [T3], width: [32], ngram_rows: 1024"
 
@@ -71,6 +81,39 @@ def test_a_foreign_tokenizer_trains_and_its_folder_needs_no_source(config, tmp_p
     assert model.boundaries(" ab <s>") == [[0, 3, 4, 6]]
     stock = tokenizers.Tokenizer.from_file("run/bpe/tokenizer.json")
     assert stock.encode(" ab a").ids == hchunk.load_tokenizer("run/bpe").encode(" ab a")
+
+
+SOURCES = {
+    "sentencepiece": lambda folder: str(sentencepiece_model(folder, vocab_size=150, **VERBATIM)),
+    "tiktoken": lambda folder: f"{tiktoken_file(folder / 'ranks.tiktoken')}#cl100k_base",
+    "vocab-merges": lambda folder: stock_bpe(all_bytes=False).model.save(str(folder))[0],
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_an_arm_of_any_format_trains_scores_generates_and_converts(name, config, tmp_path):
+    source, out, text = SOURCES[name](tmp_path), tmp_path / "run", prose(3, 9)[:-2]
+    overrides = ["arms.hnet=null", f"arms.bpe.tokenizer={{source: '{source}'}}", "flops=2e8"]
+    results = hchunk.train(config, overrides, out=out)
+    assert results["arms"]["bpe"]["bytes_scored"] == results["corpus"]["validation"]["bytes"]
+    assert ("bpe: hchunk added a token for each of" in str(results["warnings"])) == (name != "tiktoken")
+    assert hchunk.train(config, overrides, out=out)["arms"] == results["arms"]
+    model, ids = hchunk.load(out / "bpe"), hchunk.load_tokenizer(source).encode(text)
+    assert hchunk.load_tokenizer(out / "bpe").encode(text) == ids
+    assert model.score(b" \xff\0Z\n").ends[-1] == 5
+    assert len(model.generate(text + " ", 12, seed=0)) == 12
+    converted = hchunk.convert(out / "bpe", out=tmp_path / "hf", to="transformers")
+    assert tokenizers.Tokenizer.from_file(str(converted / "tokenizer.json")).encode(text).ids[1:] == ids
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_boundaries_are_compared_against_any_format(name, tmp_path):
+    source, data = SOURCES[name](tmp_path), write_jsonl(tmp_path / "a.jsonl", [prose(3, 30)[:-2]])
+    hchunk.train_tokenizer([], {"source": source}, out=tmp_path / "copy.json")
+    model = hchunk.load(Path(__file__).parents[1] / "stored/format-2/hnet")
+    own, copy = hchunk.compare_boundaries(model, data, against=[source, str(tmp_path / "copy.json")])["agreement"]
+    assert own["exact"] == copy["exact"]
+    assert own["exact"]["f1"] > 0
 
 
 def test_a_tokenizer_that_loses_bytes_is_refused(config):

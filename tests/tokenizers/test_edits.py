@@ -53,7 +53,7 @@ def test_trimming_keeps_the_steps_to_a_common_token_unless_residues_go_too():
 @pytest.mark.parametrize("kind", ["unigram", "wordpiece", "word"])
 def test_other_kinds_lose_just_their_rare_tokens(kind):
     whole, trimmed = trained(kind=kind), trained(kind=kind, trim=10)
-    counts, _ = whole.counts(TEXTS)
+    counts = whole.counts(TEXTS).uses
     assert merged(trimmed) == {piece for piece in merged(whole) if counts[whole.ids[piece]] >= 10} != merged(whole)
     assert trimmed.loses is None
 

@@ -21,7 +21,7 @@ from tests.tokenizers.cases import ANY_BYTES, HINDI, LOSSLESS, TEXTS, trained
 
 
 def cut_up(tokenizer, text):
-    return [tokenizer.pieces[token].decode() for token in tokenizer.encode([text.encode()])[0]]
+    return [tokenizer.pieces[token].decode() for token in tokenizer.encode_lossily([text.encode()])[0]]
 
 
 def words(text, **keys):

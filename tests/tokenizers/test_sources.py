@@ -53,11 +53,11 @@ def test_saved_truncation_padding_and_dropout_are_ignored(tmp_path):
 
 @pytest.mark.parametrize(
     ("keys", "cause", "unknown"),
-    [({"all_bytes": False}, "bytes have no token", 3), ({"normalizer": normalizers.NFC()}, "(NFC)", 0)],
+    [({"all_bytes": False}, "no token for", 3), ({"normalizer": normalizers.NFC()}, "(NFC)", 0)],
 )
-def test_byte_fallback_mends_missing_bytes_and_nfc(tmp_path, keys, cause, unknown):
+def test_missing_bytes_and_nfc_are_mended_by_default(tmp_path, keys, cause, unknown):
     path = saved(stock_bpe(**keys), tmp_path)
-    lossy, mended = (make_tokenizer(TokenizerConfig(source=str(path), byte_fallback=on), []) for on in (None, True))
+    lossy, mended = (make_tokenizer(TokenizerConfig(source=str(path), byte_fallback=on), []) for on in (False, None))
     assert cause in lossy.loses
     assert lossy.counts(["tea 学".encode()])[1] == unknown
     text = "e\u0301 学".encode()
@@ -101,6 +101,6 @@ def test_a_lossy_tokenizer_encodes_as_stock_and_counts_its_unknowns(name):
     path, text = from_hub(name), "Tokenizers  lose 🙂 and 🙃."
     tokenizer, stock = load_tokenizer(path), tokenizers.Tokenizer.from_file(str(path))
     assert tokenizer.loses
-    assert tokenizer.encode([text.encode()])[0].tolist() == stock.encode(text, add_special_tokens=False).ids
+    assert tokenizer.encode_lossily([text.encode()])[0].tolist() == stock.encode(text, add_special_tokens=False).ids
     assert tokenizer.counts([text.encode()])[1] == 2
-    assert (tokenizer.special - {tokenizer.unknown}).isdisjoint(tokenizer.encode([b"</s> [CLS]"])[0].tolist())
+    assert (tokenizer.special - {tokenizer.unknown}).isdisjoint(tokenizer.encode_lossily([b"</s> [CLS]"])[0].tolist())

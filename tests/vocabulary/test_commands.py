@@ -186,7 +186,20 @@ def test_an_hnet_stands_in_with_its_chunks(run, folder):
     rate = len(text) / len(hchunk.load(run / "hnet").boundaries(text)[-1])
     assert "parallel: eng.txt" in done.stdout
     assert re.search(rf"hnet .* {rate:.3f} *\n", done.stdout)
-    assert (folder / "page.html").read_text().count("<img") == 3 + 3 + 1 + 2
+    assert (folder / "page.html").read_text().count("<img") == 1  # Neither has several sizes to plot.
+
+
+def test_a_curve_of_sizes_is_plotted_on_an_axis_that_shows_its_values(folder, monkeypatch):
+    figures = []
+    monkeypatch.setattr("hchunk.vocabulary.plots.svg", lambda figure: figures.append(figure) or b"")
+    (folder / "flat.txt").write_text("Z" * 2000 + " " + prose(0, 1))
+    hchunk.compare_tokenizers("bpe.json", "flat.txt", sizes=[256], out="page.html")
+    assert len(figures) == 2
+    figures[0].draw_without_rendering()
+    (axes,) = figures[0].axes
+    assert 1 == axes.lines[0].get_ydata()[0] < axes.lines[0].get_ydata()[1] < 1.01
+    labels = [float(label.get_text()) for label in axes.get_yticklabels()]
+    assert 0.9 < min(labels) < 0.97 < 1.03 < max(labels) < 1.1
 
 
 def test_cutting_away_every_token_of_several_words_is_flagged_and_blanks_are_no_words(folder):

@@ -21,7 +21,7 @@ NAMED = {
     "llama3": _joined("gpt4"),
     "qwen": _joined("gpt4", DIGITS["single"]),
 }
-_ADVICE = f'Name it behind a "#", as in SOURCE#cl100k_base. Write the regular expression itself, or one of: {", ".join(NAMED)}.'
+_ADVICE = f"Write SOURCE#PATTERN, where PATTERN is the regular expression itself, or one of: {', '.join(NAMED)}."
 # An escape, a class or one character, and any count behind it that gives nothing back.
 _ATOM = re.compile(r"(\\[pPx]\{[^}]*\}|\\.|\[\^?(?:\\.|\[[^]]*\]|[^]])+\]|.)(\{[\d,]+\}\+)?", re.DOTALL)
 

@@ -35,7 +35,7 @@ def read(vocabulary: Path, merges: Path, pattern: str | None) -> specs.Spec:
         raise HchunkError(f"needs its {missing.name} beside it.")
     ids = json.loads(vocabulary.read_bytes())
     lines = merges.read_text(encoding="utf-8-sig").split("\n")
-    pairs = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    pairs = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
     made = {*specs.ALPHABET, *map("".join, pairs)}
     if not set("".join(made)).issubset(specs.ALPHABET) or any(name.endswith("</w>") for name in made):
         raise HchunkError(
