@@ -58,10 +58,13 @@ def locate(source: str) -> Path:
         return file_in(path) if path.is_dir() else path
 
 
+def _candidates(folder: Path) -> list[Path]:
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_FOLDER)), [])
+
+
 def file_in(folder: Path) -> Path:
     """The file that a folder's tokenizer is loaded from."""
-    found = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_FOLDER)), [])
-    if len(found) == 1:
+    if len(found := _candidates(folder)) == 1:
         return found[0]
     if found:
         raise HchunkError(f"has several tokenizers. Name one of: {', '.join(path.name for path in found)}.")
@@ -82,12 +85,11 @@ def _fetch(source: str, found: hub.Address) -> Path:
     try:
         try:
             path = Path(hub.patiently(one, source))
-            if not vocab_merges.pair(path):
-                return path
         except huggingface_hub.errors.EntryNotFoundError:
-            if named:
+            if named or not _candidates(folder := Path(hub.patiently(others, source), found.folder)):
                 raise
-        return Path(hub.patiently(others, source), found.folder)
+            return folder
+        return Path(hub.patiently(others, source), file) if vocab_merges.pair(path) else path
     except HchunkError:
         raise
     except Exception as error:  # Those of the Hub's client, and of whichever HTTP library it uses.

@@ -23,6 +23,7 @@ from hchunk.model.folder import LanguageModel, load_model
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
+from tests.runs.test_resume import before_step, crash
 from tests.tokenizers.cases import (
     LOSSLESS,
     VERBATIM,
@@ -91,13 +92,18 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_an_arm_of_any_format_trains_scores_generates_and_converts(name, config, tmp_path):
+def test_an_arm_of_any_format_resumes_scores_generates_and_converts(name, config, tmp_path):
     source, out, text = SOURCES[name](tmp_path), tmp_path / "run", prose(3, 9)[:-2]
     overrides = ["arms.hnet=null", f"arms.bpe.tokenizer={{source: '{source}'}}", "flops=2e8"]
+    with pytest.MonkeyPatch.context() as patch:
+        before_step(3, crash, patch)
+        with pytest.raises(SystemError):
+            hchunk.train(config, [*overrides, "checkpoint_every=1"], out=out)
     results = hchunk.train(config, overrides, out=out)
     assert results["arms"]["bpe"]["bytes_scored"] == results["corpus"]["validation"]["bytes"]
     assert ("bpe: hchunk added a token for each of" in str(results["warnings"])) == (name != "tiktoken")
-    assert hchunk.train(config, overrides, out=out)["arms"] == results["arms"]
+    whole = hchunk.train(config, overrides, out=tmp_path / "whole")
+    assert results["arms"]["bpe"]["bits_per_byte"] == whole["arms"]["bpe"]["bits_per_byte"]
     model, ids = hchunk.load(out / "bpe"), hchunk.load_tokenizer(source).encode(text)
     assert hchunk.load_tokenizer(out / "bpe").encode(text) == ids
     assert model.score(b" \xff\0Z\n").ends[-1] == 5
