@@ -1,11 +1,13 @@
 import json
 import random
+from itertools import pairwise
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hchunk.config import ArmConfig, TokenizerConfig
+from hchunk.data.cutting import cut
 from hchunk.model.folder import LanguageModel
 from hchunk.model.ngrams import most_informative
 from hchunk.tokenizers import make_tokenizer
@@ -114,3 +116,10 @@ class Dtypes(TorchDispatchMode):
 
 def positions(lengths):
     return torch.cat([torch.arange(length) for length in lengths])
+
+
+def router_starts(model, text):
+    """The router's own starts with each window of training read alone, as the files in tests/stored have them."""
+    edges = cut(text := text.encode(), model.module.context)
+    found = [(at, model.boundaries(text[at:end], shift=0)) for at, end in pairwise(edges)]
+    return [[at + start for at, own in found for start in own[stage]] for stage in range(len(found[0][1]))]

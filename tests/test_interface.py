@@ -125,7 +125,7 @@ def test_a_list_is_read_in_batches_and_gives_what_each_text_gives(model, monkeyp
     passes = []
     with model.module.embedding.register_forward_hook(lambda *_: passes.append(1)):
         together = zip(model.score(texts), model.boundaries(iter(texts)), model.embed(tuple(texts)), strict=True)
-    assert len(passes) <= 3
+    assert len(passes) <= 4  # An H-Net's vectors take two.
     for (score, starts, found), (own_score, own_starts, own) in zip(together, alone, strict=True):
         assert (score.ends.tolist(), starts) == (own_score.ends.tolist(), own_starts)
         np.testing.assert_allclose(score.bits, own_score.bits, atol=1e-3)
@@ -170,7 +170,8 @@ def test_frames_hold_the_same_numbers(model, run):
     assert starts.to_pandas().start.tolist() == model.embed(text).to_pandas().start.tolist() == starts[0]
     assert model.to_pandas().parameters.sum() == sum(weight.numel() for weight in model.module.parameters())
     plain = [list(stage) for stage in starts]
-    assert (type(pickle.loads(pickle.dumps(starts))), copy.deepcopy(starts)) == (list, plain)
+    for copied in (pickle.loads(pickle.dumps(starts)), copy.deepcopy(starts), starts.copy()):
+        assert (copied, copied.text) == (plain, text.encode())
     assert (repr(starts), json.dumps(starts), yaml.safe_dump(starts)) == (
         repr(plain),
         json.dumps(plain),
@@ -180,6 +181,7 @@ def test_frames_hold_the_same_numbers(model, run):
     assert results.to_pandas().bits_per_byte.to_dict() == {
         name: arm.bits_per_byte for name, arm in results.arms.items()
     }
+    assert pickle.loads(pickle.dumps(results)).arms["bpe"].bits_per_byte == results.arms["bpe"].bits_per_byte
     assert results.to_pandas("comparisons").difference.tolist() == [results.comparisons[0].difference]
     assert all(warning in " ".join(repr(results).split()) for warning in results.warnings)
     del results["arms"]
@@ -207,6 +209,8 @@ def test_frames_hold_the_same_numbers(model, run):
         (lambda it: hchunk.train(it.config, [], "out"), "These go by name: out, data."),
         (lambda it: hchunk.plan({}), 'config: the key "data" is missing'),
         (lambda it: hchunk.plan(it.config, {"flop": 1}), 'Did you mean "flops"'),
+        (lambda it: hchunk.plan(it.config, ["a." * 3000 + "b=1"]), "no key has more than 32 parts"),
+        (lambda it: hchunk.sweep(it.config, {"a." * 3000 + "b": [1, 2]}, out="out"), "no key has more than 32 parts"),
         (lambda it: hchunk.plan(it.config, {"seed": print}), "seed: a config cannot hold"),
         (lambda it: hchunk.plan(it.config, data=["a", 3.5]), "data[1] should be a string or bytes, not 3.5."),
         (lambda it: hchunk.plan(it.config, data=[{"body": "a"}]), 'data[0]: no field "text" (it has: body)'),
@@ -222,15 +226,20 @@ def test_a_wrong_argument_is_named(call, message, run):
         call(SimpleNamespace(model=hchunk.load(run / "hnet"), config=run.parent / "tiny.yaml"))
 
 
-def test_every_argument_of_every_public_function_refuses_an_arbitrary_object(run):
+def test_every_argument_of_every_public_function_refuses_another_type(run):
     model, tokenizer = hchunk.load(run / "hnet"), hchunk.load_tokenizer(run / "bpe")
     functions = [getattr(hchunk, name) for name in hchunk.__all__ if name.islower() and name != "register"]
     functions += [model.score, model.boundaries, model.embed, model.generate, tokenizer.encode, tokenizer.decode]
     for function in functions:
         for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.annotation not in (bool, bool | None):
+            wrong = [object()]
+            if parameter.annotation in (bool, bool | None):
+                wrong += ["false", 1]
+            if parameter.annotation in (int, float, int | None):
+                wrong += ["7", True]
+            for value in wrong:
                 with pytest.raises(HchunkError, match=f"^{function.__name__}: {name} should be") as raised:
-                    function(**{name: object()})
+                    function(**{name: value})
                 assert isinstance(raised.value, TypeError)
 
 

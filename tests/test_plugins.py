@@ -30,7 +30,7 @@ from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
 from hchunk.runs.planning import make_plan
 from hchunk.training.metrics import read_metrics
 from tests.generation.test_cache import both_ways
-from tests.helpers import TINY_BPE, arm_keys, prose, random_model, write_config
+from tests.helpers import TINY_BPE, arm_keys, prose, random_model, router_starts, write_config
 from tests.runs.test_resume import before_step, crash
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -109,7 +109,7 @@ def test_a_stored_model_with_plugins_gives_the_same_numbers(guide):
     registry.load_file(guide)
     model = hchunk.load(folder, device="cpu")
     assert model.score(expected["text"]).bits.sum() == pytest.approx(expected["bits"], rel=1e-5)
-    assert model.boundaries(expected["text"]) == expected["starts"]
+    assert router_starts(model, expected["text"]) == expected["starts"]
 
 
 def test_a_rule_is_sized_by_its_own_starts_and_has_no_target(config, guide):

@@ -45,11 +45,16 @@ def test_chunks_that_cut_characters_are_readable_and_the_json_stays_exact(tmp_pa
     keys = arm_keys("C", 1) | {"chunker": {"kind": "stride", "bytes_per_chunk": 6}}
     model = Model(random_model(**keys), "float32")
     (tmp_path / "a.txt").write_text(text := "學而" * 12)
-    assert model.boundaries(text)[0][:3] == [0, 5, 11]
-    result = hchunk.compare_boundaries(model, tmp_path / "a.txt", against="characters")
+    assert model.boundaries(text, shift=0)[0][:3] == [0, 5, 11]
+    result = hchunk.compare_boundaries(model, tmp_path / "a.txt", against="characters", shift=0)
     assert result.stages[0].commonest[0] == {"text": r"\x8c學\xe8\x80", "count": 11}
     assert "┆" not in json.dumps(result, ensure_ascii=False)
-    for shown in (repr(result), repr(copy.deepcopy(result)), result._repr_html_(), model.embed(text)._repr_html_()):
+    for shown in (
+        repr(result),
+        repr(copy.deepcopy(result)),
+        result._repr_html_(),
+        model.embed(text, shift=0)._repr_html_(),
+    ):
         assert ("[┆而學而┆]" in shown, "\\x" in shown, "marks a cut" in shown) == (True, False, True)
 
 

@@ -1,5 +1,4 @@
 import copy
-import io
 import json
 import pickle
 
@@ -45,13 +44,14 @@ def test_fields_and_keys_are_one(result):
     assert arm == {"bits": 2, "target": None, "seeds": [0]}
 
 
-def test_a_copy_keeps_its_types_and_a_pickle_names_no_class(result):
-    class NoClasses(pickle.Unpickler):
-        def find_class(self, module, name):
-            assert (module, name) == ("builtins", "dict")
-            return dict
+def test_a_pickle_whose_class_has_moved_opens_as_a_dict(result):
+    moved = pickle.loads(pickle.dumps(result).replace(b"test_results.Run", b"test_results.Ran"))
+    assert (moved, type(moved)) == (PLAIN, dict)
 
-    assert NoClasses(io.BytesIO(pickle.dumps(result))).load() == PLAIN
+
+def test_a_copy_and_a_pickle_keep_their_types(result):
+    for copied in (pickle.loads(pickle.dumps(result)), result.copy(), copy.copy(result), result | {}):
+        assert (copied, copied.arms["a"].bits) == (PLAIN, 1.5)
     copied = copy.deepcopy(result)
     copied.arms["a"].bits = 9
     assert result == PLAIN

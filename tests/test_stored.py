@@ -9,6 +9,7 @@ import pytest
 import hchunk
 from hchunk.config.loading import read_config
 from hchunk.files import FORMAT_VERSION
+from tests.helpers import router_starts
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -20,7 +21,7 @@ def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_
     assert list(scored) == list(read_config(run / "config.yaml").arms) == list(expected["arms"])
     for name, arm in expected["arms"].items():
         assert scored[name]["bits_per_byte"] * scored[name]["bytes_scored"] == pytest.approx(arm["bits"], rel=1e-5)
-        assert hchunk.load(run / name, device="cpu").boundaries(expected["text"]) == arm["starts"]
+        assert router_starts(hchunk.load(run / name, device="cpu"), expected["text"]) == arm["starts"]
 
 
 def test_a_converted_model_of_format_6_gives_the_same_numbers():
@@ -28,7 +29,7 @@ def test_a_converted_model_of_format_6_gives_the_same_numbers():
     expected = json.loads((folder / "expected.json").read_text())
     model, arm = hchunk.load(folder / "official", device="cpu"), expected["arms"]["official"]
     assert model.score(expected["text"]).bits.sum() == pytest.approx(arm["bits"], rel=1e-5)
-    assert model.boundaries(expected["text"]) == arm["starts"]
+    assert router_starts(model, expected["text"]) == arm["starts"]
 
 
 @pytest.mark.parametrize("name", ["ours", "for-transformers"])

@@ -18,7 +18,7 @@ from hchunk.pages import templates
 from hchunk.text import decoded, printable
 from hchunk.tokenizers import Ids
 
-PAGE_BYTES = 2048
+PAGE_BYTES = SECTION_BYTES = 2048
 MAX_POINTS = 100
 OPENING_CHARACTERS = 30  # of each document, in the list of them
 # Each uses only those before it.
@@ -37,7 +37,7 @@ def explorer_page(
     documents: list[tuple[str, str]] = []  # each one's id and first words
 
     def numbered() -> Iterator[tuple[int, int, Data]]:
-        for section in route(model, parts, precision, shift, PAGE_BYTES, partial(_costs, model, precision)):
+        for section in route(model, parts, precision, shift, SECTION_BYTES, partial(_costs, model, precision)):
             if not (document := section.document).offset:
                 documents.append((str(document.id), " ".join(decoded(document.text).split())[:OPENING_CHARACTERS]))
             yield len(documents) - 1, len(document.text), _section(model, section, shift)

@@ -5,6 +5,7 @@ The file's first line holds the excerpt. Each later line is a `Point`, recorded 
 """
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,9 +16,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from hchunk.boundaries.segmentation import Segmented, segment_texts, stage_count
+from hchunk.boundaries.segmentation import Segmented, route, stage_count
 from hchunk.boundaries.stitching import shifted
 from hchunk.data.documents import Document
+from hchunk.data.formats.base import Part
 from hchunk.data.windows import pieces
 from hchunk.errors import HchunkError
 from hchunk.files import MAX_JSON_BYTES, RESULTS_VERSION, read_bounded, unversioned, write_text
@@ -28,6 +30,8 @@ from hchunk.text import decoded, encoded
 
 FILE = "history.jsonl"
 EXCERPT_BYTES = 500
+
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def history_file(model: Path) -> Path:
@@ -48,7 +52,8 @@ class Point(BaseModel):
     step: int
     flops: int
     starts: Annotated[list[list[int]], Field(min_length=1)]
-    probabilities: list[list[Annotated[float, Field(ge=0, le=1)]]]
+    probabilities: list[list[Probability]]
+    first: list[Probability] | float = 0  # each stage's at the first byte, which the forced start hides; from format 9
 
     def on(self, model: LanguageModel, excerpt: Document, shift: int | None) -> Segmented:
         """Apply the starts to the excerpt. Raises `ValueError` if they cannot be its starts."""
@@ -60,7 +65,7 @@ class Point(BaseModel):
             row[candidates] = probabilities
             row[starts] = row[starts].clip(min=0.501)  # They were rounded.
             candidates = starts
-        values[:, 0] = 0
+        values[:, 0] = self.first
         values = shifted(model, excerpt.text, values, shift)
         values[:, 0] = 1
         return Segmented.of(model, excerpt, values)
@@ -90,10 +95,13 @@ class Recorder:
         return cls(path, excerpt)
 
     def record(self, model: LanguageModel, step: int, flops: int) -> None:
-        (segmented,) = segment_texts(model, [self.excerpt.text], shift=0)
-        probabilities = [stage.round(3).tolist() for stage in segmented.probabilities]
+        (found,) = route(model, [Part("", self.excerpt.text, None)], "float32", 0, math.inf)
+        segmented, first = Segmented.of(model, self.excerpt, found.shifted), found.values[:, 0].tolist()
+        rounded = [stage.round(3).tolist() for stage in segmented.probabilities]
         # Not validated: if the weights are not finite, the next training step reports it.
-        point = Point.model_construct(step=step, flops=flops, starts=segmented.starts, probabilities=probabilities)
+        point = Point.model_construct(
+            step=step, flops=flops, starts=segmented.starts, probabilities=rounded, first=first
+        )
         with self.path.open("a") as file:
             print(point.model_dump_json(), file=file, flush=True)
             os.fsync(file.fileno())

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.errors import HchunkError
+from hchunk.tokenizers.sources import REFERENCE as REFERENCE
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-REFERENCE = "reference_tokenizer.json"  # A byte model does not read it: its boundaries are compared with these tokens.
 FILES = CONFIG, WEIGHTS, TOKENIZER, REFERENCE
 
 

@@ -3,8 +3,8 @@
 
 const ROW = 24, NESTING = 3, LANE = 5, TICK = 4, GAP = 14;  // pixels
 const RIGHT_TO_LEFT = /^(?!\p{Nd})[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
-// Ligatures are part of how these scripts are spelled. In others they only blur where a chunk ends, so they are off.
-const JOINED = /^(?![\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}])\p{L}/u;
+// In Arabic and many other scripts, ligatures are part of the spelling. In these three they only blur where a chunk ends.
+const JOINED = /^[^\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}]/u;
 
 /** One text with its boundaries. `data` has offsets in bytes, from the start of this text. */
 class Panel {
@@ -40,7 +40,7 @@ class Panel {
         Object.assign(cell, {node: paragraph.appendChild(escape).firstChild, from: 0});
         node = null;
       } else {
-        if (joined !== (joined = JOINED.test(cell.text))) node = null;
+        if (/^\p{L}/u.test(cell.text) && joined !== (joined = JOINED.test(cell.text))) node = null;
         node ??= (joined ? paragraph.appendChild(make("span", "joined")) : paragraph).appendChild(new Text());
         Object.assign(cell, {node, from: node.length});
         node.appendData(cell.text);

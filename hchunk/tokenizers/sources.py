@@ -21,6 +21,7 @@ from hchunk.tokenizers.foreign import sentencepiece, tiktoken, vocab_merges
 from hchunk.tokenizers.subwords import Encoder, Subwords
 
 FILE = "tokenizer.json"
+REFERENCE = "reference_tokenizer.json"  # A byte model does not read it: its boundaries are compared with these tokens.
 # The file that stands for a folder is the first of these that it holds.
 _IN_FOLDER = (FILE, "tokenizer.model", "*merges.txt", "vocab.bpe", "*.tiktoken", "*.model", "*.model.v*", "*.spm")
 FILES = (*_IN_FOLDER, "*vocab.json", "encoder.json", vocab_merges.SETTINGS)
@@ -154,7 +155,7 @@ def reads_bytes(source: str) -> bool:
 
 def open_tokenizer(source: str) -> Subwords:
     if reads_bytes(source):
-        file = Path(source, FILE)
+        file = Path(source, REFERENCE if Path(source, REFERENCE).expanduser().exists() else FILE)
         hint = f" For the tokenizer that it is compared with, name {file}." * file.expanduser().exists()
         raise HchunkError(f"{source}: this model reads bytes, so it has no tokens.{hint}")
     return load_source(source)

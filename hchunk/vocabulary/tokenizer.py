@@ -4,12 +4,11 @@ import logging
 import operator
 from collections.abc import Iterable, Mapping
 from itertools import starmap
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hchunk.arguments import checked_shift, listed
 from hchunk.config import Config, Reading, TokenizerConfig
-from hchunk.config.data import Source
+from hchunk.config.data import SPLITS, Source
 from hchunk.config.loading import as_override, overridden, validate
 from hchunk.data.arguments import as_bytes, reading
 from hchunk.data.balance import tokenizer_sample
@@ -23,7 +22,7 @@ from hchunk.files import PathLike, write_text
 from hchunk.public import public
 from hchunk.tokenizers import Subwords, make_tokenizer
 from hchunk.tokenizers.making import about_repairs, needs_text
-from hchunk.tokenizers.sources import local_files, open_tokenizer
+from hchunk.tokenizers.sources import local_files, local_model, open_tokenizer
 
 if TYPE_CHECKING:
     from hchunk.boundaries.distillation import DistillationReport
@@ -123,7 +122,8 @@ def train_tokenizer(
         The tokenizer. A distilled one has a `report`.
 
     Raises:
-        HchunkError: A key is unknown or does not apply, the text or the model cannot be read, or `out` is an input.
+        HchunkError: A key is unknown or does not apply, the text or the model cannot be read, or `out` may not be
+            replaced.
     """
     written = starmap(as_override, overrides.items()) if isinstance(overrides, Mapping) else listed(overrides)
     settings = validate(TokenizerConfig, overridden({}, written), "tokenizer")
@@ -134,9 +134,8 @@ def train_tokenizer(
         raise HchunkError("--shift moves a model's starts, so it needs --from-model.")
     if from_model is None and needs_text(settings) and not paths:
         raise HchunkError("Name at least one file or folder of text.")
-    # A model that is not a folder has no file here to overwrite: it is on the Hub, or loading it will fail.
-    origins = listed(settings.source or ()) if from_model is None else listed(from_model) * Path(from_model).is_dir()
-    path = None if out is None else writable(out, paths + local_files(origins), how, overwrite=overwrite)
+    inputs = [*paths, *local_files(listed(settings.source or ())), *(() if paths else _own_sources(from_model))]
+    path = None if out is None else writable(out, inputs, how, overwrite=overwrite)
     if from_model is None:
         sample = _sample(settings, paths, how) if paths else []
         trained, report = make_tokenizer(settings, sample), None
@@ -149,6 +148,16 @@ def train_tokenizer(
     if path:
         write_text(path, trained.to_json())
     return Tokenizer(trained, report)
+
+
+def _own_sources(model: PathLike | None) -> list[Source]:
+    """The corpus of a local model, which distilling reads where it is given no other text."""
+    if model is None or not (folder := local_model(*listed(model))):
+        return []
+    from hchunk.model.folder import read_model_config  # It imports torch.
+
+    origin = read_model_config(folder).origin
+    return [source for split in SPLITS for source in origin.data.sources(split)] if origin else []
 
 
 def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: int = DEFAULT_CONTEXT) -> list[bytes]:

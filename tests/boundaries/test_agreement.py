@@ -18,7 +18,6 @@ import hchunk
 from hchunk import HchunkError, Model
 from hchunk.boundaries.agreement import agreement
 from hchunk.boundaries.segmentation import Segmented
-from hchunk.data.cutting import cut, pieces
 from hchunk.data.documents import Document
 from hchunk.model.folder import read_model_config, save_model
 from tests.cli.test_cli import cli
@@ -28,10 +27,9 @@ TEXTS = [prose(5, 60), "學而 時習之\u3000不亦 <b> é\n" * 9]
 GOLD = [{"text": "ab 中文好 cd", "segments": ["a", "b", " ", "中文", "好", " ", "cd"]}]
 
 
-def row(text, ours, theirs, windows=(0,), their_windows=(0,)):
-    document = Document("", text)
-    other = Segmented(document, list(their_windows), [sorted({*theirs, *their_windows})], [])
-    return agreement([Segmented(document, list(windows), [sorted({*ours, *windows})], [])], {"x": lambda _: other})[0]
+def row(text, ours, theirs):
+    found, other = (Segmented(Document("", text), [sorted({0, *starts})], []) for starts in (ours, theirs))
+    return agreement([found], {"x": lambda _: other})[0]
 
 
 def scores(ours, theirs):
@@ -44,11 +42,11 @@ def spaces():
     return Model(random_model(**arm_keys("C", 1, "space")), "float32")
 
 
-@given(st.integers(1, 30).flatmap(lambda n: st.tuples(st.just(n), *[st.sets(st.integers(0, n - 1))] * 4)))
+@given(st.integers(1, 30).flatmap(lambda n: st.tuples(st.just(n), *[st.sets(st.integers(0, n - 1))] * 2)))
 def test_each_shift_scores_as_a_plain_loop_does(case):
-    size, ours, theirs, windows, their_windows = case
-    found = row(b"x" * size, ours, theirs, {0, *windows}, {0, *their_windows})
-    free = set(range(1, size)) - windows - their_windows
+    size, ours, theirs = case
+    found = row(b"x" * size, ours, theirs)
+    free = set(range(1, size))
     for shift in range(-4, 5):
         pairs = [(at in ours, at + shift in theirs) for at in free if at + shift in free]
         either = sum(a + b for a, b in pairs)
@@ -65,7 +63,7 @@ def test_the_random_chunkers_score_the_mean_over_every_choice_of_starts():
 
 
 def test_forced_starts_alone_score_nothing():
-    assert row(b"x" * 9, (), (), (0, 4), (0, 4))["exact"] == {"precision": None, "recall": None, "f1": None}
+    assert row(b"x" * 9, (), ())["exact"] == {"precision": None, "recall": None, "f1": None}
 
 
 def test_the_result_has_its_keys_and_a_score_that_is_none_keeps_its_key(spaces, tmp_path):
@@ -78,11 +76,11 @@ def test_the_result_has_its_keys_and_a_score_that_is_none_keeps_its_key(spaces, 
 
 def test_a_start_at_each_space_is_a_byte_before_each_word(spaces, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [prose(1, 200).rstrip(".\n")])
-    (found,) = hchunk.compare_boundaries(spaces, data, against="words")["agreement"]
+    (found,) = hchunk.compare_boundaries(spaces, data, against="words", shift=0)["agreement"]
     assert found["exact"]["f1"] == 0
     assert found["best_shift"] == {"shift": 1, "precision": 1, "recall": 1, "f1": 1}
-    (shifted,) = hchunk.compare_boundaries(spaces, data, against="words", shift=1)["agreement"]
-    assert (shifted["exact"]["precision"], shifted["best_shift"]["shift"]) == (1, 0)
+    (shifted,) = hchunk.compare_boundaries(spaces, data, against="words")["agreement"]
+    assert (shifted["exact"]["f1"], shifted["best_shift"]["shift"]) == (1, 0)
 
 
 def test_the_command_shifts_the_export_and_the_comparison(run, spaces, tmp_path):
@@ -97,8 +95,7 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
     stock, other = tokenizers.Tokenizer.from_file(str(run / "bpe/tokenizer.json")), hchunk.load(run / "hnet")
 
     def tokens(text):
-        names = [name for window in pieces(text.encode(), 96) for name in stock.encode(window.decode()).tokens]
-        return np.cumsum([0, *map(len, names[:-1])])
+        return [len(text[:start].encode()) for start, _ in stock.encode(text).offsets]
 
     expected = {
         "words": lambda text: [len(text[: space.end()].encode()) for space in re.finditer(r"\s+(?=\S)", text)],
@@ -113,9 +110,8 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
     for found in result["agreement"]:
         ours, theirs = set(), set()
         for text in TEXTS:
-            forced = {*cut(text.encode(), 96), *cut(text.encode(), 64 if found["against"].endswith("hnet") else 96)}
-            ours |= {(text, at) for at in model.boundaries(text)[found["stage"] - 1] if at not in forced}
-            theirs |= {(text, at) for at in expected[found["against"]](text) if at not in forced}
+            ours |= {(text, at) for at in model.boundaries(text)[found["stage"] - 1] if at}
+            theirs |= {(text, at) for at in expected[found["against"]](text) if at}
         assert found["exact"] == pytest.approx(scores(ours, theirs))
 
     for stage, figures in enumerate(result["stages"]):
@@ -123,7 +119,10 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
         assert dict(figures["lengths"]) == Counter(map(len, chunks))
         assert figures["mean"] == pytest.approx(result["bytes"] / len(chunks))
         assert figures["median"] == median_low(map(len, chunks))
-        assert figures["inside_characters"] == pytest.approx(np.mean([chunk[0] & 0xC0 == 0x80 for chunk in chunks]))
+        assert figures["inside_characters"] == 0
+        raw = [t.encode()[at] for t in TEXTS for at in model.boundaries(t, shift=0)[stage]]
+        inside = hchunk.compare_boundaries(model, data, shift=0).stages[stage].inside_characters
+        assert inside == pytest.approx(np.mean([byte & 0xC0 == 0x80 for byte in raw]))
         assert [chunk["count"] for chunk in figures["commonest"]] == sorted(Counter(chunks).values())[::-1][:100]
 
 
@@ -203,8 +202,7 @@ def test_the_command_prints_tables_or_what_the_call_gives(run, tmp_path):
         ("a.txt --against a.txt", 'has no "segments"'),
         ("a.txt --against lossy.json", "its tokens cannot be placed in the text"),
         ("a.txt --shift 5", "from -4 to 4"),
-        ("a.txt --shift 1 --probabilities", "--shift cannot go with --probabilities"),
-        ("a.txt --shift 1 --format html", "or the format html"),
+        ("a.txt --history", "--history needs the format html"),
         ("a.txt --chunks --format text", "need the format jsonl or parquet"),
     ],
 )

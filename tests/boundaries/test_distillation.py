@@ -92,10 +92,9 @@ def test_mistakes_are_refused_and_the_models_own_file_is_kept(run, data, tmp_pat
         "kind does not apply to --from-model": {"from_model": folder, "overrides": ["kind=bpe"]},
         "needs --from-model": {"shift": 1},
         "from -4 to 4": {"from_model": folder, "shift": 5},
-        "is also an input": {"from_model": folder, "out": folder / "tokenizer.json"},
+        "is a file of a model": {"from_model": folder, "out": folder / "tokenizer.json", "overwrite": True},
     }.items():
         with pytest.raises(HchunkError, match=message):
             hchunk.train_tokenizer(data, **arguments)
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace("corpus.jsonl", "gone.jsonl"))
     with pytest.raises(HchunkError, match="its training text is not at hand, so name some text"):
         hchunk.train_tokenizer(from_model=folder)

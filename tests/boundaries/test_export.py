@@ -1,3 +1,4 @@
+import hashlib
 import json
 import tracemalloc
 from itertools import pairwise
@@ -14,9 +15,6 @@ import hchunk
 from hchunk import HchunkError, Model
 from hchunk.boundaries import export
 from hchunk.data.characters import character_starts
-from hchunk.data.cutting import cut
-from hchunk.data.formats.base import Part
-from hchunk.data.sections import sections
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 
 TEXTS = [*AWKWARD.values(), prose(1, 40).encode() + b"".join(AWKWARD.values())]
@@ -31,8 +29,7 @@ def owners(text):
 
 
 def with_sections_of(size, monkeypatch):
-    for name, entry in export.FORMATS.items():
-        monkeypatch.setitem(export.FORMATS, name, entry._replace(section_bytes=size))
+    monkeypatch.setattr(export, "SECTION_BYTES", size)
 
 
 @pytest.fixture(scope="module")
@@ -54,40 +51,44 @@ def test_a_byte_that_is_not_utf_8_is_a_character_of_its_own(text):
     assert character_starts(text).tolist() == [numbers.index(number) for number in sorted(set(numbers))]
 
 
-@given(st.lists(mixed.filter(bool), min_size=1, max_size=3), st.integers(1, 50), st.integers(8, 24), st.integers(1, 40))
-def test_sections_have_the_windows_and_characters_of_their_document(texts, block, context, size):
-    parts = [
-        Part(n, text[at : at + block], None, at > 0)
-        for n, text in enumerate(texts)
-        for at in range(0, len(text), block)
-    ]
-    found = list(sections(parts, context, size))
-    assert max(len(section.text) for section in found) <= size + context
-    for number, text in enumerate(texts):
-        own = [section for section in found if section.id == number]
-        assert b"".join(section.text for section in own) == text
-        assert [section.offset + at for section in own for at in cut(section.text, context)[:-1]] == cut(text, context)[
-            :-1
-        ]
-        assert sum(len(character_starts(section.text)) for section in own) == len(character_starts(text))
-
-
+@pytest.mark.parametrize("shift", [None, 0, 2])
 @pytest.mark.parametrize("size", [100, 2**16])
-def test_chunks_join_back_and_a_start_moves_to_the_front_of_its_character(model, data, tmp_path, monkeypatch, size):
+def test_slicing_a_document_at_its_starts_gives_its_chunks(model, data, tmp_path, monkeypatch, size, shift):
     with_sections_of(size, monkeypatch)
-    hchunk.export_boundaries(model, data, out=tmp_path / "out.jsonl", **EVERYTHING)
+    hchunk.export_boundaries(model, data, out=tmp_path / "out.jsonl", shift=shift, **EVERYTHING)
     lines = (tmp_path / "out.jsonl").read_text().splitlines()
     for line, text in zip(map(json.loads, lines), TEXTS, strict=True):
         string, numbers = text.decode("utf-8", "surrogateescape"), owners(text)
         assert (line["length"], line["character_length"]) == (len(text), len(string))
-        assert (line["starts"], line["windows"]) == (model.boundaries(text), cut(text, 96)[:-1])
+        assert line["starts"] == model.boundaries(text, shift=shift)
+        assert line["starts"][1] == model.embed(text, shift=shift).spans[:, 0].tolist()
+        assert line["windows"] == line["character_windows"] == [0]
         assert [at for at, p in enumerate(line["probabilities"][0]) if p > 0.5] == line["starts"][0]
-        assert line["character_windows"] == [numbers[at] for at in line["windows"]]
         for starts, characters, chunks in zip(line["starts"], line["character_starts"], line["chunks"], strict=True):
             assert characters == sorted({numbers[at] for at in starts})
-            assert chunks == [string[a:b] for a, b in pairwise([*characters, None])]
-            assert "".join(chunks).encode("utf-8", "surrogateescape") == text
-    assert len(line["character_starts"][0]) < len(line["starts"][0])
+            spelled = [chunk.encode("utf-8", "surrogateescape") for chunk in chunks]
+            assert spelled == [text[a:b] for a, b in pairwise([*starts, None])]
+            assert shift == 0 or chunks == [string[a:b] for a, b in pairwise([*characters, None])]
+    assert (len(line["character_starts"][0]) < len(line["starts"][0])) == (shift == 0)
+
+
+def test_every_format_records_the_model_its_checksum_and_the_settings(run, data, tmp_path):
+    model, checksum = (
+        hchunk.load(run / "hnet"),
+        hashlib.sha256((run / "hnet/model.safetensors").read_bytes()).hexdigest(),
+    )
+    for suffix in ("jsonl", "parquet", "txt", "html"):
+        hchunk.export_boundaries(model, data, out=tmp_path / f"out.{suffix}", shift=2, max_bytes=500)
+    expected = {"hchunk": hchunk.__version__, "model": "hnet", "checksum": checksum, "precision": "float32"}
+    expected |= {"shift": 2, "reading": {"max_bytes": 500}}
+    assert all(json.loads(line)["made_with"] == expected for line in (tmp_path / "out.jsonl").read_text().splitlines())
+    assert json.loads(pyarrow.parquet.read_schema(tmp_path / "out.parquet").metadata[b"made_with"]) == expected
+    for name in ("out.txt", "out.html"):
+        assert f"hnet (SHA-256 {checksum}): precision float32, shift 2, max_bytes 500." in (tmp_path / name).read_text()
+
+    model.module.head.weight.data += 1
+    hchunk.export_boundaries(model, data, out=tmp_path / "changed.jsonl")
+    assert checksum not in (tmp_path / "changed.jsonl").read_text()
 
 
 @pytest.mark.parametrize("name", ["out.txt", "out.parquet"])
@@ -95,7 +96,9 @@ def test_sections_change_nothing_that_is_written(model, data, tmp_path, monkeypa
     written = []
     for size in (100, 2**16):
         with_sections_of(size, monkeypatch)
-        hchunk.export_boundaries(model, data, out=tmp_path / name, **(EVERYTHING if "parquet" in name else {}))
+        hchunk.export_boundaries(
+            model, data, out=tmp_path / name, overwrite=True, **(EVERYTHING if "parquet" in name else {})
+        )
         written.append((tmp_path / name).read_bytes())
     assert written[0] == written[1]
 
@@ -109,7 +112,7 @@ def test_parquet_opens_in_datasets_and_pandas_with_the_exact_text(model, data, t
     frame = pandas.read_parquet(tmp_path / "out.parquet")
     lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     for row, other, line, text in zip(rows, frame.itertuples(), lines, TEXTS, strict=True):
-        for key in set(line) - {"id", "chunks", "probabilities"}:
+        for key in set(line) - {"id", "chunks", "probabilities", "made_with"}:
             assert row[key] == line[key]
         assert [stage.tolist() for stage in other.starts] == line["starts"]
         if text.decode(errors="ignore").encode() == text:
@@ -135,7 +138,7 @@ def test_a_longer_document_takes_no_more_memory(tmp_path, monkeypatch):
     for words in (100, 8_000, 32_000):
         (tmp_path / "in.txt").write_text(prose(0, words))
         tracemalloc.start()
-        hchunk.export_boundaries(model, tmp_path / "in.txt", out=tmp_path / "out.jsonl", **EVERYTHING)
+        hchunk.export_boundaries(model, tmp_path / "in.txt", out=tmp_path / "out.jsonl", overwrite=True, **EVERYTHING)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.25 * peaks[1]

@@ -5,13 +5,14 @@ import time
 import pytest
 
 import hchunk
-from hchunk.boundaries.history import FILE, Recorder, read_history
+from hchunk.boundaries.history import Recorder, read_history
 from hchunk.training.metrics import read_metrics
 from tests.helpers import write_config
 from tests.runs.test_resume import before_step, crash
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
+FILE = "hnet.history.jsonl"
 KEYS = [
     "arms.bpe=null",
     "arms.hnet.layout=[C1, [T1], C1]",
@@ -31,18 +32,19 @@ def config(tmp_path_factory):
 @pytest.fixture(scope="module")
 def whole(config):
     hchunk.train(config, KEYS, out=config.parent / "whole")
-    return config.parent / "whole/hnet"
+    return config.parent / "whole"
 
 
 def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run):
-    points = read_history(run / "hnet")
+    points = read_history(hchunk.load(run / "hnet")._inner, None)
     curve = [row for row in read_metrics(run / "hnet") if "validation_bits_per_byte" in row]
     assert [(point.step, point.flops) for point, _ in points] == [(row["step"], row["flops"]) for row in curve]
     last = points[-1][1]
-    assert points[0][1].starts != last.starts == hchunk.load(run / "hnet").boundaries(last.document.text)
+    (final,) = hchunk.load(run / "hnet").boundaries(last.document.text)
+    assert points[0][1].starts != last.starts == [final]
     sample = json.loads((run / "results.json").read_text())["arms"]["hnet"]["sample"]
     assert sample.replace("¦", "").encode() == last.document.text
-    assert not (run / "bpe" / FILE).exists()
+    assert not (run / "bpe.history.jsonl").exists()
 
 
 def test_recording_changes_no_weight_and_costs_no_seconds(config, whole, tmp_path, monkeypatch):
@@ -52,7 +54,7 @@ def test_recording_changes_no_weight_and_costs_no_seconds(config, whole, tmp_pat
     results = hchunk.train(config, KEYS, out=tmp_path)
     assert len(hours) == 6
     assert results["arms"]["hnet"]["seconds"] < 3600
-    assert (tmp_path / "hnet/model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+    assert (tmp_path / "hnet/model.safetensors").read_bytes() == (whole / "hnet/model.safetensors").read_bytes()
 
 
 def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, monkeypatch):
@@ -60,12 +62,12 @@ def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, monkeypatch)
         before_step(8, crash, patch)
         with pytest.raises(SystemError):
             hchunk.train(config, KEYS, out=tmp_path)
-    steps = [point.step for point, _ in read_history(tmp_path / "hnet")]
+    steps = [json.loads(line)["step"] for line in (tmp_path / FILE).read_text().splitlines()[1:]]
     assert steps[0] <= 4 < steps[-1]
-    with (tmp_path / "hnet" / FILE).open("a") as file:
+    with (tmp_path / FILE).open("a") as file:
         file.write('{"step":3,"flo')
     hchunk.train(config, KEYS, out=tmp_path)
-    assert (tmp_path / "hnet" / FILE).read_bytes() == (whole / FILE).read_bytes()
+    assert (tmp_path / FILE).read_bytes() == (whole / FILE).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -78,10 +80,8 @@ def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, monkeypatch)
         lambda text: text.replace('"format_version": 1', '"format_version": 99'),
     ],
 )
-def test_a_damaged_record_is_left_out_of_the_page_with_a_warning(whole, tmp_path, caplog, damage):
-    folder = shutil.copytree(whole, tmp_path / "hnet")
-    (folder / FILE).write_text(damage((folder / FILE).read_text()))
-    (tmp_path / "a.txt").write_text("some text")
-    hchunk.export_boundaries(hchunk.load(folder), tmp_path / "a.txt", out=tmp_path / "page.html")
-    assert f"{FILE}: cannot be read" in caplog.text
-    assert "has no record of its boundaries" in (tmp_path / "page.html").read_text(encoding="utf-8")
+def test_a_damaged_record_is_named(whole, tmp_path, damage):
+    run = shutil.copytree(whole, tmp_path / "run")
+    (run / FILE).write_text(damage((run / FILE).read_text()))
+    with pytest.raises(hchunk.HchunkError, match=f"{FILE}: cannot be read"):
+        hchunk.export_boundaries(hchunk.load(run / "hnet"), [b"some text"], out=tmp_path / "page.html", history=True)

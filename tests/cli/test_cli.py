@@ -81,7 +81,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
     scored = json.loads(cli("eval", run / "hnet", "--data", a, "--data", b, "--field", "body", "--json").stdout)
     assert scored["arms"]["hnet"]["bytes_scored"] == 16
     lines = cli("boundaries", run / "bpe", a, b, "--field", "body").stdout.splitlines()
-    assert [list(json.loads(line)) for line in lines] == [["id", "length", "starts", "windows"]] * 2
+    assert [list(json.loads(line)) for line in lines] == [["id", "length", "starts", "windows", "made_with"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
         ("boundaries {run}/hnet {run}/config.yaml --format xml", "not one of jsonl, parquet, text, html"),
         ("boundaries {run}/hnet {run}/config.yaml --format parquet", "needs --out"),
         ("boundaries {run}/hnet nothing --format html", "no such file"),
-        ("boundaries {run}/hnet {run}/config.yaml --out {run}/bpe", "is a folder, and --out must be a file"),
+        ("boundaries {run}/hnet {run}/config.yaml --out {run}/bpe", "is a folder, where a file would be written"),
         ("boundaries {run}/bpe {run}/config.yaml --probabilities", "needs a model with a chunker"),
     ],
 )

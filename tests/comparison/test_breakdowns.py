@@ -83,7 +83,7 @@ def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
     held, extra = write_records(tmp_path / "held.jsonl", RECORDS), write_jsonl(tmp_path / "x.jsonl", [prose(300, 300)])
     plain = write(tmp_path / "plain.txt", prose(999, 20).encode())
     train = f"data.train=[{tmp_path / 'corpus.jsonl'}, {{path: {extra}, weight: 1}}]"
-    overrides = [train, f"data.validation=[{{path: {held}, group: lang}}, {plain}]", *SMALL]
+    overrides = [train, f"data.validation=[{{path: {held}, group: lang}}, {plain}]", "quote=true", *SMALL]
     results = hchunk.train(config, overrides, out=tmp_path / "run")
     arm, (_, small) = results["arms"]["bpe"], results["mixture"]
     assert arm["epochs"] == small["epochs"]["bpe"] == pytest.approx(arm["bytes_trained"] / 2 / len(prose(300, 300)))

@@ -98,9 +98,9 @@ def no_figures(monkeypatch):
 
 
 def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp_path, no_figures):
-    write_json(tmp_path / "report.json", {})
+    write_json(tmp_path / "report.json", {}, 1)
     (tmp_path / "crossovers.csv").write_text("of an earlier report")
-    results = hchunk.evaluate(run, report=tmp_path)
+    results = hchunk.evaluate(run, report=tmp_path, overwrite=True)
     assert (results["scaling"]["pairs"], (tmp_path / "crossovers.csv").exists()) == ([], False)
     corpus = yaml.safe_load((run / "config.yaml").read_text())["data"]["train"][0]
     with open(corpus) as file:

@@ -77,19 +77,19 @@ def test_groups_stay_on_one_side_and_a_huge_one_is_trained_on(tmp_path):
     }
 
 
-def test_of_a_few_large_groups_the_smallest_is_held_out_and_named(tmp_path):
+def test_of_a_few_large_groups_the_smallest_is_held_out_with_a_warning(tmp_path):
     corpus, held = grouped(tmp_path, [40, 30, 50])
     assert held == {1}
-    assert "validation is 1 of 3 groups (r1: 25." in corpus.warnings[0]
+    assert "validation is 1 of 3 groups (25." in corpus.warnings[0]
     with pytest.raises(HchunkError, match='only one group, "r0"'):
         grouped(tmp_path, [40])
 
 
 @pytest.mark.parametrize(
     ("sizes", "message"),
-    [([600, 400] + [1] * 12, "13 of 14 groups (r1: 39."), ([300, 200] + [3] * 12, "largest (r0: 5")],
+    [([600, 400] + [1] * 12, "13 of 14 groups (39."), ([300, 200] + [3] * 12, "largest (5")],
 )
-def test_held_out_groups_that_are_unlike_the_corpus_are_named_with_their_share(tmp_path, sizes, message):
+def test_held_out_groups_that_are_unlike_the_corpus_are_given_by_their_share(tmp_path, sizes, message):
     assert message in grouped(tmp_path, sizes)[0].warnings[0]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from hchunk.cli import app
 from hchunk.generation import batch, prediction
 from hchunk.generation.settings import Settings
 from hchunk.model.sequences import pack
+from hchunk.text import printable
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -88,7 +90,7 @@ def test_a_stream_finds_the_chunks_that_boundaries_finds_and_leaves_the_callers_
     for step in batch.stream(model._inner, prompt, Settings(max_bytes=50, seed=0), "float32"):
         assert torch.is_grad_enabled()
         new.append(step)
-    for stage, starts in enumerate(model.boundaries(prompt + bytes(value for value, _ in new))):
+    for stage, starts in enumerate(model.boundaries(prompt + bytes(value for value, _ in new), shift=0)):
         found = [at for at, (_, stages) in enumerate(new, len(prompt)) if stages > stage]
         assert found == [at for at in starts if at >= len(prompt)] != []
 
@@ -165,3 +167,16 @@ def test_a_mistake_gets_one_message_and_no_text(flags, message):
     done = command(STORED / "format-2/hnet", "a", *flags)
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("prompt", ["", "one ", "one two"])
+def test_the_marks_of_a_stream_are_the_default_boundaries(prompt):
+    model = Model(random_model(**arm_keys("C", 1, "space")), "float32")
+    model.module.head.weight.data[[byte for byte in range(256) if chr(byte) not in "ab "]] = 0
+    model.module.head.weight.data *= 50
+    shown = "".join(model.stream(prompt, 40, temperature=0.5, top_k=2, seed=0, marks=True))
+    new = model.generate(prompt, 40, temperature=0.5, top_k=2, seed=0)
+    starts = [at - len(prompt) for at in model.boundaries(prompt.encode() + new)[0] if at >= max(1, len(prompt))]
+    pieces = (new[a:b].decode("utf-8", "surrogateescape") for a, b in pairwise([0, *starts, None]))
+    assert len(starts) > 1
+    assert shown == "¦".join(map(printable, pieces))

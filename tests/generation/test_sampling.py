@@ -80,6 +80,4 @@ def test_a_stream_cannot_drive_a_terminal():
 
 def test_marks_stand_in_front_of_characters_and_the_texts_own_are_escaped():
     stages = [1, 2, 0, 0, 1, 0, 1, 0, 1, 0, 0]
-    assert (
-        "".join(stream_characters(zip("abc學而¦".encode(), stages, strict=True), marks=True)) == "¦a‖bc┆學¦┆而\\u00a6"
-    )
+    assert "".join(stream_characters(zip("abc學而¦".encode(), stages, strict=True), marks=True)) == "¦a‖bc¦學¦而\\u00a6"

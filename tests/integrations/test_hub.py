@@ -25,7 +25,8 @@ def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path):
     assert sorted(hub.fetched) == ["config.json", "model.safetensors", "tokenizer.json"]
 
     (tmp_path / "a.txt").write_text(TEXT)
-    assert cli("boundaries", "ann/model", "a.txt").stdout == cli("boundaries", folder, "a.txt").stdout != ""
+    exported = cli("boundaries", "ann/model", "a.txt").stdout
+    assert exported.replace('"ann/model"', '"upload"') == cli("boundaries", folder, "a.txt").stdout != exported
 
     hub.down = True
     assert bits("ann/model") == bits(STORED / "hnet")

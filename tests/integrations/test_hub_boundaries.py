@@ -33,5 +33,5 @@ def test_distilling_an_arm_on_the_hub_can_replace_an_earlier_file(hub, tmp_path)
     hub.add("ann/run", STORED)
     (tmp_path / "a.txt").write_text(prose(0, 200))
     (tmp_path / "out.json").write_text("earlier")
-    hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/run:hnet", out="out.json")
+    hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/run:hnet", out="out.json", overwrite=True)
     assert hchunk.load_tokenizer("out.json").vocab_size == 260

@@ -62,9 +62,9 @@ def test_every_byte_boundary_and_vector_is_that_of_the_official_model(name, dtyp
         assert [chunks.starts.tolist() for chunks in stages] == loop.selected
         offsets = np.arange(-1, len(text))
         for stage, (selected, inner) in enumerate(zip(loop.selected, loop.inner, strict=True)):
-            offsets, found = offsets[selected], model.embed(text, stage)
+            offsets, found = offsets[selected], model.embed(text, stage, shift=0)
             by_start = dict(zip(offsets.clip(min=0).tolist(), inner.tolist(), strict=True))  # The later one wins.
-            assert model.boundaries(text)[stage] == found.spans[:, 0].tolist() == list(by_start)
+            assert model.boundaries(text, shift=0)[stage] == found.spans[:, 0].tolist() == list(by_start)
             assert_allclose(found.vectors, list(by_start.values()), atol=1e-3)
     new = model.generate(TEXT, 6, temperature=0)
     best = model.module(pack([np.array(list(TEXT + new))])).logits.argmax(1)

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from hchunk import Model
-from hchunk.boundaries.segmentation import segment
+from hchunk.boundaries.segmentation import segment_texts
 from hchunk.config.layout import blocks
-from hchunk.data.documents import Document
 from hchunk.evaluation.scoring import score_batch
 from hchunk.model.blocks import BLOCKS
 from hchunk.model.chunkers import CHUNKERS
@@ -73,5 +72,5 @@ def test_a_window_scores_the_same_alone_packed_and_at_any_batch_size(arm):
     alone = bits(1)
     for size in (2, 5):
         np.testing.assert_allclose(bits(size), alone, atol=2e-4)
-    packed = segment(model, [Document("", window) for window in windows])
+    packed = segment_texts(model, windows)
     assert [text.starts for text in packed] == [Model(model, "float32").boundaries(window) for window in windows]

@@ -18,10 +18,9 @@ def test_a_model_folder_works_alone(run, tmp_path, arm):
     assert sorted(file.name for file in moved.iterdir()) == [
         "README.md",
         "config.json",
-        *["history.jsonl"] * (arm == "hnet"),
         "metrics.csv",
         "model.safetensors",
-        *["tokenizer.4.0.0.json"] * (arm == "hnet"),
+        *["reference_tokenizer.json"] * (arm == "hnet"),
         "tokenizer.json",
         *["tokenizer_config.json"] * (arm == "hnet"),
     ]

@@ -60,7 +60,7 @@ def test_ngram_rows_follow_the_stored_hash():
 
 
 def boundaries(text, stages, **chunker):
-    return Model(random_model(**arm_keys("C", stages) | {"chunker": chunker}), "float32").boundaries(text)
+    return Model(random_model(**arm_keys("C", stages) | {"chunker": chunker}), "float32").boundaries(text, shift=0)
 
 
 def test_space_starts_a_chunk_at_the_first_byte_after_a_word():

@@ -8,12 +8,12 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 
 import hchunk
 from hchunk import Model
-from hchunk.data.cutting import pieces
 from tests.boundaries.browser import DESKTOP, PHONE
-from tests.helpers import TINY_BPE, arm_keys, prose, random_model
+from tests.helpers import arm_keys, prose, random_model
 
 MARKUP = '</script><script>document.title = "ran"</script><img src="x"><!-- &amp; {{ 7 * 7 }}'
 ARABIC = "يولد جميع الناس"
@@ -27,9 +27,9 @@ def model():
     return Model(random_model(**arm_keys("C", 2)), "float32")
 
 
-def page_of(model, folder, *texts):
+def page_of(model, folder, *texts, **keys):
     pyarrow.parquet.write_table(pyarrow.table({"id": [MARKUP] * len(texts), "text": texts}), folder / "in.parquet")
-    hchunk.export_boundaries(model, folder / "in.parquet", out=folder / "page.html")
+    hchunk.export_boundaries(model, folder / "in.parquet", out=folder / "page.html", **keys)
     return folder / "page.html"
 
 
@@ -88,8 +88,9 @@ def test_markup_stays_text_and_hidden_bytes_are_shown(browser, page):
 def test_the_boxes_are_the_models_chunks_nested_and_the_tokens(browser, page, model):
     browser.open(page)
     assert [starts(browser, ".stage-1"), starts(browser, ".stage-2")] == model.boundaries(TEXT)
-    tokens = [TINY_BPE.pieces[token] for ids in TINY_BPE.encode(pieces(TEXT, 96)) for token in ids]
-    assert [TEXT[a:b] for a, b in pairwise([*starts(browser, ".token"), None])] == tokens
+    assert [starts(browser, ".token")] == Model(random_model(**arm_keys("T", 0, tokenizer={})), "float32").boundaries(
+        TEXT
+    )
     outer = boxes(browser, ".stage-2")
     for box in boxes(browser, ".stage-1"):
         assert any(
@@ -118,17 +119,17 @@ def test_the_tokens_lie_right_beneath_the_same_text_at_any_width(browser, page, 
 
 def test_pointing_at_a_byte_gives_its_probabilities_and_its_cost(browser, page, model, tmp_path):
     hchunk.export_boundaries(model, page.parent / "in.parquet", out=tmp_path / "out.jsonl", probabilities=True)
-    line, bits = json.loads((tmp_path / "out.jsonl").read_text()), model.score(TEXT).bits
+    line, bits = json.loads((tmp_path / "out.jsonl").read_text()), model.score(TEXT[:96]).bits
     inner = dict(zip(line["starts"][0], line["probabilities"][1], strict=True))
     browser.open(page)
     # Arabic runs from the right, so a letter's first byte is on that side.
-    cases = [("ج", 0.8, 0), ("ج", 0.2, 1), ("而", 0.1, 0), ("而", 0.5, 1), ("而", 0.9, 2), ("&", 0.5, 0), ("f", 0.5, 0)]
+    cases = [("ج", 0.8, 0), ("ج", 0.2, 1), ("而", 0.1, 0), ("而", 0.5, 1), ("而", 0.9, 2), ("<", 0.5, 0)]
     for text, share, place in cases:
         at = TEXT.index(text.encode()) + place
         second = f"{inner[at]:.3f}" if at in inner else ""
-        expected = [str(at), f"{TEXT[at]:02x}", f"{line['probabilities'][0][at]:.3f}", second, f"{bits[at]:.2f}"]
+        expected = [str(at), f"{TEXT[at]:#04x}", f"{line['probabilities'][0][at]:.3f}", second, f"{bits[at]:.2f}"]
         assert point_at(browser, text, share) == expected
-    assert point_at(browser, "\\xe9")[:2] == [str(TEXT.index(b"\xe9 ")), "e9"]
+    assert point_at(browser, "\\xe9")[:2] == [str(TEXT.index(b"\xe9 ")), "0xe9"]
     assert point_at(browser, "ي", 0.8)[2:4] == ["forced", "forced"]
     family = TEXT.index("👩".encode())
     assert family + 8 <= int(point_at(browser, "👩‍👩‍👧")[0]) <= family + 10
@@ -140,8 +141,8 @@ def test_pointing_at_a_byte_gives_its_probabilities_and_its_cost(browser, page, 
 def test_a_start_that_the_cap_forces_is_drawn_and_the_page_says_why_its_p_is_1(browser, tmp_path):
     keys = arm_keys("C", 1) | {"chunker": {"kind": "stride", "bytes_per_chunk": 99, "max_length": 3}}
     browser.open(page_of(Model(random_model(**keys), "float32"), tmp_path, "abcdefghi"))
-    assert starts(browser, ".stage-1") == [0, 2, 5, 8]  # The start symbol is the first chunk's first position.
-    assert point_at(browser, "f")[2] == "1.000"
+    assert starts(browser, ".stage-1") == [0, 3, 6]
+    assert point_at(browser, "g")[2] == "1.000"
     assert "after 3 positions, p is 1" in browser.query(".note", "e.textContent")[0]
 
 
@@ -156,7 +157,7 @@ def test_arabic_is_one_run_of_text_from_the_right(browser, page):
 def test_the_pages_of_a_token_model_hold_the_whole_text(browser, run, tmp_path):
     model, texts, shown = hchunk.load(run / "bpe"), ["zq " + prose(1, 500), "short"], ""
     browser.open(page_of(model, tmp_path, *texts))
-    assert point_at(browser, "z") == ["0", "7a", f"{model.score(texts[0]).bits[0]:.2f}"]
+    assert point_at(browser, "z") == ["0", "0x7a", f"{model.score(texts[0]).bits[0]:.2f}"]
     pages = int(browser.query("#pages", "e.textContent")[0])
     for _ in range(pages):
         shown += "".join(browser.query(".layer", "e.textContent"))
@@ -174,10 +175,10 @@ def test_a_folder_of_an_earlier_release_opens_without_the_course_of_training(bro
 
 def test_a_chunk_that_cuts_a_character_is_quoted_in_whole_characters(browser, tmp_path):
     keys = arm_keys("C", 1) | {"chunker": {"kind": "stride", "bytes_per_chunk": 6}}
-    browser.open(page_of(Model(random_model(**keys), "float32"), tmp_path, "學而時習之"))
+    browser.open(page_of(Model(random_model(**keys), "float32"), tmp_path, "學而時習之", shift=0))
     assert starts(browser, ".stage-1") == [0, 5, 11]
     point_at(browser, "時")
-    assert browser.query("#tip p", "e.textContent") == ["chunk: ┆而時習┆", "BPE: ┆時┆"]
+    assert browser.query("#tip p", "e.textContent") == ["chunk: ┆而時習┆", "token: ┆時┆"]
 
 
 def test_costs_above_8_bits_differ_in_colour_and_the_legend_gives_the_scale(browser, tmp_path):
@@ -192,3 +193,20 @@ def test_costs_above_8_bits_differ_in_colour_and_the_legend_gives_the_scale(brow
     green = browser.query(".shade", "255 - e.style.opacity * (255 - e.style.background.split(',')[1])")
     for (cheap, light), (dear, dark) in pairwise(sorted(zip(bits, green, strict=True))):
         assert light - dark >= 2 * (dear - cheap) - 1
+
+
+def test_arabic_keeps_its_ligatures_and_latin_has_none(browser, model, tmp_path):
+    browser.open(page_of(model, tmp_path, "fi لا لأ لإ"))
+    ligatures = "[e.textContent, getComputedStyle(e).fontVariantLigatures]"
+    assert browser.query(f"{OWN_TEXT} span", ligatures) == [["لا لأ لإ", "normal"]]
+    assert browser.query(OWN_TEXT, ligatures)[0][1] == "no-common-ligatures"
+
+
+def test_a_cost_is_that_of_a_byte_with_text_before_it_all_along_a_document(browser, tmp_path):
+    model, text = random_model(**arm_keys("C", 0)), prose(4, 90).encode()
+    browser.open(page_of(Model(model, "float32"), tmp_path, text))
+    logits = model.network(torch.tensor([-1, *text[:-1]])).logits  # A convolution sees less than the windows overlap.
+    expected = torch.nn.functional.cross_entropy(logits, torch.tensor(list(text)), reduction="none") / math.log(2)
+    assert browser.query("script.section", "JSON.parse(e.textContent).bits") == [
+        pytest.approx(expected.tolist(), abs=0.01)
+    ]

@@ -25,7 +25,7 @@ def page(run, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hchunk.boundaries.explorer.PAGE_BYTES", 200)  # The first page has three documents.
         texts = write_jsonl(folder / "in.jsonl", TEXTS)
-        hchunk.export_boundaries(hchunk.load(run / "hnet"), texts, out=folder / "page.html")
+        hchunk.export_boundaries(hchunk.load(run / "hnet"), texts, out=folder / "page.html", history=True)
     return folder / "page.html"
 
 
@@ -48,13 +48,13 @@ def is_in_view(browser, box):
 
 
 def test_the_slider_follows_clicks_drags_touches_and_keys(browser, page, run, width):
-    points = [point for point, _ in read_history(run / "hnet")]
+    steps, points = zip(*read_history(hchunk.load(run / "hnet")._inner, None), strict=True)
     assert len({tuple(point.starts[0]) for point in points}) == 3
 
     def shown():
         (number,) = (at for at, point in enumerate(points) if point.starts[0] == starts(browser, "#excerpt .stage-1"))
         assert starts(browser, ".lane.current") == points[number].starts[0]
-        assert browser.query("#moment", "e.textContent")[0].startswith(f"Step {points[number].step},")
+        assert browser.query("#moment", "e.textContent")[0].startswith(f"Step {steps[number].step},")
         return number
 
     browser.open(page, width)
@@ -113,7 +113,7 @@ def test_after_back_the_controls_match_the_view(browser, page, served, tmp_path,
     choose(browser, "#shade", "ArrowDown")
     choose(browser, "#point", "Home")
     browser.wheel(100, 500, 100)
-    browser.hover(*middle(browser.box("main .forced"), 0.9))
+    browser.hover(*middle(browser.box("main .shade")))
     before = view()
     assert (before[0][::2], before[0][3], pointed(browser)) == (["p", "2"], "0", 0)
     (tmp_path / "other.html").write_text("<!doctype html>")
@@ -168,3 +168,31 @@ def test_the_view_follows_the_keys_down_the_page_and_on_to_the_next(browser, pag
     browser.press("ArrowLeft")
     assert (controls(browser)[2], pointed(browser)) == ("1", len(LINES) - 1)
     assert is_in_view(browser, browser.box(".cursor"))
+
+
+def test_the_text_stays_still_when_the_bar_gets_the_focus(browser, page, width):
+    browser.open(page, width)
+    choose(browser, "#document", "ArrowDown", "ArrowDown")
+    browser.settle()
+    assert (before := browser.run("scrollY")) > 0
+    browser.click(middle(browser.box("#shading label"), 0.05))
+    browser.press("Escape")
+    browser.run("document.querySelector('#next').focus()")
+    browser.settle()
+    assert browser.run("scrollY") == before
+
+
+def test_a_document_can_be_chosen_again_and_the_training_has_a_legend_of_its_own(browser, page, width):
+    browser.open(page, width)
+    choose(browser, "#document", "ArrowDown", "ArrowDown")
+    browser.settle()
+    start = browser.run("scrollY")
+    browser.click(middle(browser.box("nav a")))
+    browser.settle()
+    legends = browser.query(".scale", "getComputedStyle(e).visibility == 'visible' && e.textContent")
+    assert (legends, bool(browser.query("#excerpt .shade", "1"))) == ([False, "01 probability of a start"], True)
+    # A browser reports a choice only if it is another option than the one that is selected.
+    assert browser.query("#document option:checked", "[e.value, e.hidden]") == [["2", True]]
+    choose(browser, "#document", "ArrowUp")
+    browser.settle()
+    assert (browser.run("scrollY"), controls(browser)[1]) == (start, "2")

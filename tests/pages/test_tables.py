@@ -16,6 +16,13 @@ CUT_OFF = """[...document.querySelectorAll("td, tbody th")].filter(cell => {
     const {left, right, width} = text.getBoundingClientRect();
     return width ? left < room.left - 1 || right > room.right + 1 : cell.matches("td") && cell.textContent;
 }).map(cell => cell.textContent)"""
+BROKEN_NUMBERS = """[...document.querySelectorAll(".grid td")].flatMap(cell =>
+    [...cell.textContent.matchAll(/(?<!\\S)[+-]?[0-9][0-9.,e%+-]*(?!\\S)/g)].filter(({0: number, index}) => {
+        const text = new Range();
+        text.setStart(cell.firstChild, index);
+        text.setEnd(cell.firstChild, index + number.length);
+        return new Set([...text.getClientRects()].filter(box => box.width).map(box => box.top)).size > 1;
+    }).map(([number]) => number))"""
 
 
 def check(browser, page, width):
@@ -23,6 +30,7 @@ def check(browser, page, width):
     assert browser.query("td", "1")
     assert browser.run("document.documentElement.scrollWidth") <= width
     assert browser.run(CUT_OFF) == []
+    assert browser.run(BROKEN_NUMBERS) == []
     # Either the row of headings shows, or each figure has its own.
     labelled = "e.closest('table').tHead.offsetHeight > 0 || getComputedStyle(e, '::before').content != 'none'"
     assert all(browser.query(".grid td[data-heading]", labelled))
@@ -49,6 +57,7 @@ def test_each_page_shows_its_figures(browser, pages, width):
     assert len(pages) == 4
     for page in pages:
         check(browser, page, width)
+        assert not {"a", "b", "behind", "ahead", "in", "at"} & set(browser.query("[data-heading]", "e.dataset.heading"))
 
 
 @pytest.mark.parametrize("width", [DESKTOP, 700, PHONE])

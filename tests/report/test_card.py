@@ -46,7 +46,7 @@ def test_users_text_stays_text(stored):
     page = MarkdownIt().enable("table").render(card.text)
     assert not any(tag in page for tag in ("<img", "<a ", "<em", "<hr", "<code>d", "\x1b"))
     assert (page.count("<h1"), page.count("<table")) == (1, 1)
-    assert unescape(page).count(HOSTILE.replace("\n", " ").replace("\x1b", "\\x1b")) == 3
+    assert unescape(page).count(HOSTILE.replace("\n", " ").replace("\x1b", "\\x1b")) == 2
     assert card.data.eval_results[0].dataset_name.endswith(HOSTILE.replace("\x1b", "\\x1b"))
 
 
@@ -63,8 +63,7 @@ def test_no_private_path_is_shown(stored):
     card = card_with(stored, "/home/secret dir: skipped 2 documents.", "hnet: only 9 steps.", train=sources)
     assert "secret" not in card.content
     assert "books.jsonl, code, notes.txt, web.txt, bucket, set:de, hub:owner/set:de" in card.text
-    assert "only 9 steps" in card.text
-    assert "results.json: 1." in card.text
+    assert "results.json: 2." in card.text
 
 
 def test_sources_of_one_name_are_told_apart(stored):
@@ -83,9 +82,9 @@ def test_only_a_card_that_nobody_edited_is_brought_up_to_date(stored, edit, capl
     edited, untouched = run / "bpe/README.md", run / "hnet/README.md"
     edited.write_bytes(mine := edit(edited.read_bytes()))
     untouched.write_bytes(untouched.read_bytes().replace(b"\n", b"\r\n"))  # as git checks it out on Windows
-    write_cards(run, results.replace(warnings=["something new"]))
+    write_cards(run, results.replace(warnings=["new"] * 17))
     assert edited.read_bytes() == mine
-    assert "something new" in untouched.read_text()
+    assert "results.json: 17." in untouched.read_text()
     assert f"{edited} has been edited" in caplog.text
 
 

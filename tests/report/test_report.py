@@ -34,10 +34,9 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_report_is_one_file_with_the_verdict_the_plots_and_the_boundaries(run):
+def test_the_report_is_one_file_with_the_verdict_and_the_plots(run):
     page, results = Page(run / "report.html"), json.loads((run / "results.json").read_text())
     assert verdicts(worse_first(Verdicts.parse(results)))[0] in page.text
-    assert page.text.count(results["arms"]["hnet"]["sample"].replace("¦", "")) == 2
     plots = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,"), validate=True) for link in page.links]
     for plot, label in zip(plots, [b"training FLOPs", b"training seconds", b"bytes per chunk"], strict=True):
         assert all(text in plot for text in (label, b"bpe", b"hnet"))
@@ -59,7 +58,7 @@ def test_the_verdict_follows_the_interval(difference, low, high, start):
 
 
 def cut(text, *starts):
-    return Segmented(Document("", text), [0], list(starts), [])
+    return Segmented(Document("", text), list(starts), [])
 
 
 def test_marks_show_stages_and_starts_inside_characters():
@@ -92,7 +91,8 @@ def test_jsonl_and_parquet_hold_the_models_boundaries(run, data, tmp_path):
     rows = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
     assert [line["id"] for line in lines] == [7, "<b>", str(data / "b.txt")]
     for line, row, text in zip(lines, rows, [prose(1).encode(), MARKUP.encode(), b"raw \xff\x1b bytes"], strict=True):
-        assert list(line) == ["id", "length", "starts", "windows", "probabilities"]
+        assert list(line) == ["id", "length", "starts", "windows", "probabilities", "made_with"]
+        del line["made_with"]
         assert (line["length"], line["starts"]) == (len(text), model.boundaries(text))
         assert [at for at, p in enumerate(line["probabilities"][0]) if p > 0.5] == line["starts"][0]
         assert row == line | {
@@ -118,8 +118,8 @@ def test_a_failed_export_loses_nothing(run, data, tmp_path):
     out.write_text("earlier")
     (data / "c.jsonl").write_text("{broken")
     with pytest.raises(HchunkError, match=r"c\.jsonl, line 1"):
-        hchunk.export_boundaries(model, data, out=out)
-    with pytest.raises(HchunkError, match="is also an input"):
-        hchunk.export_boundaries(model, tmp_path, out=out)
+        hchunk.export_boundaries(model, data, out=out, overwrite=True)
+    with pytest.raises(HchunkError, match="is part of an input"):
+        hchunk.export_boundaries(model, tmp_path, out=out, overwrite=True)
     assert out.read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out.jsonl"]

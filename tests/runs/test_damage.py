@@ -75,7 +75,7 @@ def cut(path):
         (remove, ["results.json", "hnet/tokenizer.json"]),
         (remove, ["report.html", "bpe/README.md", "bpe/tokenizer.json", "hnet/tokenizer_config.json"]),
         (cut, ["results.json"]),
-        (cut, ["report.html", "hnet/tokenizer.4.0.0.json"]),
+        (cut, ["report.html", "hnet/reference_tokenizer.json"]),
     ],
 )
 def test_train_rebuilds_what_follows_from_the_models(corpus, whole, out, damage, names, caplog):
@@ -107,10 +107,10 @@ def test_train_names_what_it_cannot_rebuild_and_changes_nothing(corpus, out, dam
 def test_an_arm_whose_folder_was_removed_is_trained_again_and_lost_records_are_named(corpus, whole, out, caplog):
     remove(out / "bpe")
     cut(out / "hnet/metrics.csv")
-    remove(out / "hnet/history.jsonl")
+    remove(out / "hnet.history.jsonl")
     hchunk.train(CONFIG, keys(corpus), out=out)
     assert (out / "bpe/model.safetensors").read_bytes() == (whole / "bpe/model.safetensors").read_bytes()
-    assert all(f"{out / name}: " in caplog.text for name in ("bpe", "hnet/metrics.csv", "hnet/history.jsonl"))
+    assert all(f"{out / name}: " in caplog.text for name in ("bpe", "hnet/metrics.csv", "hnet.history.jsonl"))
 
 
 def test_lost_results_are_not_rebuilt_over_other_text_or_another_runs_model(corpus, out, tmp_path):

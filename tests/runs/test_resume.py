@@ -178,15 +178,15 @@ def test_a_run_whose_terminal_closes_saves_its_step_or_under_nohup_goes_on(confi
 def test_side_files_that_are_cut_or_gone_cost_only_their_own_rows(config, whole, broken, caplog, monkeypatch):
     lines = (broken / "hnet/metrics.csv").read_bytes().splitlines(keepends=True)
     (broken / "hnet/metrics.csv").write_bytes(b"".join(lines[:4])[:-3] + bytes(99))
-    (broken / "hnet/history.jsonl").write_bytes(b'{"form' + bytes(99))
+    (broken / "hnet.history.jsonl").write_bytes(b'{"form' + bytes(99))
     (broken / "bpe/metrics.csv").unlink()
     pages = []
     monkeypatch.setattr("hchunk.runs.results.report_page", lambda *given: pages.append(given) or "</html>")
     hchunk.train(config, SHORT, out=broken)
     assert f"{broken / 'hnet/metrics.csv'}: the rows of 4 of 6 steps are lost" in caplog.text
     assert [row["step"] for row in read_metrics(broken / "hnet")] == [1, 2, *range(7, steps(whole, "hnet") + 1)]
-    for name in ("model.safetensors", "history.jsonl"):
-        assert (broken / "hnet" / name).read_bytes() == (whole / "hnet" / name).read_bytes()
+    for name in ("hnet/model.safetensors", "hnet.history.jsonl"):
+        assert (broken / name).read_bytes() == (whole / name).read_bytes()
     ((_, shown, metrics, *_),) = pages
     assert [warning.split(":")[0] for warning in shown.warnings[-2:]] == ["bpe/metrics.csv", "hnet/metrics.csv"]
     ends = [rows[-1]["validation_bits_per_byte"] for rows in (metrics["bpe"], read_metrics(whole / "bpe"))]
@@ -217,8 +217,8 @@ def test_damage_to_a_checkpoints_header_is_found(broken, old, new):
 
 def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(config, broken):
     newest = checkpoint.checkpoints(broken / "hnet")[0]
-    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\": 9"))
-    with pytest.raises(HchunkError, match=r"format_version 9.*Upgrade"):
+    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\":99"))
+    with pytest.raises(HchunkError, match=r"format_version 99.*Upgrade"):
         hchunk.train(config, SHORT, out=broken)
 
 
@@ -366,6 +366,7 @@ def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path
     arms = hchunk.train(run / "config.yaml", [f"data.train={corpus}"], out=run)["arms"]
     assert hchunk.evaluate(run / "bpe").arms["bpe"].bits_per_byte == pytest.approx(arms["bpe"].bits_per_byte)
     assert read_metrics(run / "hnet")[:10] == first_rows
+    assert not (run / "hnet/history.jsonl").exists()
     for name, expected in json.loads((run / "expected.json").read_text()).items():
         assert {key: arms[name][key] for key in expected} == pytest.approx(expected, rel=1e-3)
 

@@ -21,13 +21,16 @@ def results_of(run):
 def test_a_run_holds_what_the_contract_lists(run):
     assert sorted(entry.name for entry in run.iterdir()) == [
         "bpe",
+        "bpe.paths.json",
         "config.yaml",
         "hnet",
+        "hnet.history.jsonl",
+        "hnet.paths.json",
         "report.html",
         "results.json",
     ]
     results = results_of(run)
-    assert (results["format_version"], json.loads((run / "hnet/config.json").read_text())["format_version"]) == (1, 8)
+    assert (results["format_version"], json.loads((run / "hnet/config.json").read_text())["format_version"]) == (1, 9)
     assert {"comparisons", "warnings", "corpus", "versions", "hardware"} < set(results)
     assert results["hardware"].items() >= {"device_type": "cpu", "path": "reference", "precision": "float32"}.items()
     for arm in results["arms"].values():

@@ -184,7 +184,7 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
 
 def test_a_cached_score_serves_only_the_same_weights_windows_and_release(grown, tmp_path, monkeypatch):
     folder = shutil.copytree(grown.out / "flops=1e8,seed=1/bpe", tmp_path / "bpe")
-    origin = read_model_config(folder).origin
+    origin = read_model_config(grown.out / "flops=1e8,seed=1/bpe").origin
 
     def windows(split="validation", context=64):
         return held_out({grown.out / "flops=1e8,seed=1/bpe": origin}, context, split, [])[0]

@@ -92,7 +92,7 @@ def test_a_vocabulary_with_its_merges_gives_the_ids_of_tokenizers(name, tmp_path
     library = ByteLevelBPETokenizer(*stock_bpe().model.save(str(tmp_path)))
     assert ids_of(tmp_path / name) == ([library.encode(text).ids for text in TEXTS],) * 2
     assert load_source(str(tmp_path / name)).special == {library.token_to_id("<|endoftext|>")}
-    with pytest.raises(HchunkError, match="would be overwritten"):
+    with pytest.raises(HchunkError, match="is part of an input"):
         hchunk.train_tokenizer([], {"source": str(tmp_path / name)}, out=tmp_path / "vocab.json")
 
 

@@ -30,9 +30,9 @@ def read_fastq(given: Input) -> Iterator[Part]:
 
 def _sequences(given: Input, records: Iterator[Block]) -> Iterator[Part]:
     def checked(block: Block) -> Block:
-        _, name, letters = block
+        number, _, letters = block
         if others := letters.translate(None, _SEQUENCE):
-            given.stats.add("not letters", f'{given.name}, record "{name}"', len(others))
+            given.stats.add("not letters", f"{given.name}, record {number}", len(others))
         return block
 
     options = given.source.fasta
