@@ -105,7 +105,8 @@ def _next_start(model: LanguageModel, window: bytes) -> int:
     earliest, latest = int(EARLIEST * len(window)), int(LATEST * len(window))
     words = np.ndarray(latest - earliest, "<u8", window + bytes(8), earliest, strides=(1,))
     at = _front(window, earliest + int((words * np.uint64(0x9E3779B97F4A7C15)).argmin()))
-    if model.arm.tokenizer:  # Else k-mers, which count from a window's start, would fall out of step.
+    # A plain list of tokens may be one of k-mers, which count from a window's start, and must not fall out of step.
+    if model.arm.tokenizer and model.bpe.model != "Unigram" and not len(model.bpe.merges):
         starts = model.tokenizer.starts(*model.tokenizer.encode([window]))
         at = int(starts[starts <= at][-1]) or at
     return max(1, at)
