@@ -1,6 +1,7 @@
 """Keep this machine's folders out of pages, which are made to be shared. Results and the terminal keep whole paths.
 
-An absolute path is cut to its last part, or to as many parts as tell it from the other paths on the page.
+A path is cut to its last part, or to as many parts as tell it from the other paths on the page. A relative
+path is known by its first two parts, which exist.
 """
 
 import copy
@@ -9,7 +10,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 Content = TypeVar("Content")
@@ -18,13 +18,14 @@ Parts = tuple[str, ...]
 # Where a word begins: a root, which the two slashes of an address are not, or else the start of a relative path.
 _START = re.compile(
     r"""(?<![^\s"'`(\[{=,:])
-    (?: (?:(?:file://)?/ | (?P<windows>[A-Za-z]:[\\/] | \\\\)) (?=[^\s/\\]) | (?=(?P<relative>\w+/[^\s/,:]+)) )""",
+    (?: (?:(?:file://)?/ | (?P<windows>[A-Za-z]:[\\/] | \\\\)) (?=[^\s/\\]) | (?=(?P<relative>[\w.~-]+/[^\s/,:]+)) )""",
     re.VERBOSE,
 )
 _STEP, _WINDOWS_STEP = re.compile(r"([^/\n]*)/"), re.compile(r"([^/\\\n]*)[/\\]")
 # Any other text before a slash may be a folder's name, or may be the rest of the sentence.
 _SURELY_A_FOLDER = re.compile(r"""[^\s:]*(?<!["'`(\[{=,])""")
 _LAST_PART = re.compile(r"""[(\[{@]?[^\s"'`()\[\]{},;:@]*(?<!\.)""")
+_BEHIND_A_PATH = re.compile(r"""["'`)\]};@#].*|\.$""")
 # In front of an end that would else pass for another name.
 CUT = "…/"
 
@@ -41,7 +42,7 @@ def shortest_ends(paths: Iterable[Parts], taken: Collection[Parts] = ()) -> dict
 
 
 def shareable(content: Content) -> Content:
-    """A copy of a string, or of results, lists and tuples of them, with each absolute path shortened.
+    """A copy of a string, or of results, lists and tuples of them, with each path shortened.
 
     The keys of a dict stay distinct. The fields that a result lists in `_quoted` are users' text, and stay as they are.
     """
@@ -51,7 +52,7 @@ def shareable(content: Content) -> Content:
         (keys if is_key else texts).add(text)
         return text
 
-    _rewritten(content, note)
+    rewritten(content, note)
     texts |= keys
     # A key is a name and no sentence, so its folders are known even if they are gone.
     folders = {folder for key in keys for folder in _folders_in(key)}
@@ -64,7 +65,7 @@ def shareable(content: Content) -> Content:
         return text
 
     clashing = {path.parts for text, paths in found.items() if shortened(text) in texts for path in paths}
-    return _rewritten(content, lambda text, _: shortened(text, clashing))
+    return rewritten(content, lambda text, _: shortened(text, clashing))
 
 
 class _Path(NamedTuple):
@@ -80,17 +81,25 @@ def _folders_in(name: str) -> Iterator[str]:
         yield from (path[: step.start()] for step in re.finditer(r"[/\\]", path))
 
 
+def _is_local(start: str) -> bool:
+    """Files that share no folder are grouped by their paths below the root, which say as much as whole ones."""
+    return os.path.exists(os.path.expanduser(_BEHIND_A_PATH.sub("", start))) or os.path.isdir(f"/{start}")
+
+
 def _paths(text: str, folders: Collection[str]) -> Iterator[_Path]:
     """Nothing in a sentence says where a path with spaces ends, so such a folder must be in `folders`, or exist."""
     end = 0
     for root in _START.finditer(text):
-        # Files that share no folder are grouped by their paths below the root, which say as much as whole ones.
-        if root.start() < end or (root["relative"] and not os.path.isdir(f"/{root['relative']}")):
+        if root.start() < end or (root["relative"] and not _is_local(root["relative"])):
             continue
         (start, end), parts = root.span(), re.findall("[A-Za-z]:", root["windows"] or "")
         while step := (_WINDOWS_STEP if root["windows"] else _STEP).match(text, end):
             folder = text[start : step.end(1)]
-            if not (_SURELY_A_FOLDER.fullmatch(step[1]) or folder in folders or os.path.exists(Path("/", folder))):
+            if not (
+                _SURELY_A_FOLDER.fullmatch(step[1])
+                or folder in folders
+                or any(map(os.path.exists, (folder, f"/{folder}")))
+            ):
                 break
             end = step.end()
             parts.append(step[1])
@@ -104,19 +113,20 @@ def _paths(text: str, folders: Collection[str]) -> Iterator[_Path]:
         yield _Path(start, end, tuple(posixpath.normpath("/".join(parts).lstrip("/")).split("/")))
 
 
-def _rewritten(value: Any, rewrite: Callable[[str, bool], str], is_key: bool = False) -> Any:
+def rewritten(value: Any, rewrite: Callable[[str, bool], str], is_key: bool = False) -> Any:
+    """A copy with `rewrite` applied to each string. It is also told whether that string is a key."""
     if isinstance(value, str):
         return rewrite(value, is_key)
     if isinstance(value, dict):
         quoted, result = getattr(value, "_quoted", ()), copy.copy(value)
         result.clear()
         for key, item in value.items():
-            name = _rewritten(key, rewrite, is_key=True)
+            name = rewritten(key, rewrite, is_key=True)
             while name in result:  # One path, spelled in two ways.
                 name += " "
-            result[name] = item if key in quoted else _rewritten(item, rewrite)
+            result[name] = item if key in quoted else rewritten(item, rewrite)
         return result
     if isinstance(value, list | tuple):
-        items = [_rewritten(item, rewrite) for item in value]
+        items = [rewritten(item, rewrite) for item in value]
         return getattr(value, "_make", type(value))(items)  # A named tuple has `_make`.
     return value

@@ -88,3 +88,11 @@ def test_a_token_that_looks_like_a_path_is_shown_whole(tmp_path):
     hchunk.train_tokenizer(tmp_path / "a.txt", ["pretokenizer=none", "vocab_size=268"], out=tmp_path / "t.json")
     (found,) = hchunk.inspect_tokenizers(tmp_path / "t.json", tmp_path / "a.txt")
     assert "[/usr/bin/env↵]" in found._repr_html_()
+
+
+def test_a_relative_path_is_cut_if_it_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-ward/2024").mkdir(parents=True)
+    (tmp_path / "my-ward/t.json").touch()
+    sentence = "my-ward/2024/a.txt: bits/byte of owner/name, my-ward/t.json@300 and ./my-ward/t.json."
+    assert shareable(sentence) == "a.txt: bits/byte of owner/name, t.json@300 and t.json."

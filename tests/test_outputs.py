@@ -47,7 +47,9 @@ def test_a_file_is_replaced_only_on_request_and_some_never(folder, command):
     before = contents(folder)
     never = dict.fromkeys(["corpus/train.jsonl", "corpus/test.jsonl", "link", "twin"], "is part of an input")
     models = ["run/hnet/model.safetensors", "run/bpe/tokenizer.json", "run/hnet/reference_tokenizer.json", "settings"]
-    never |= dict.fromkeys(models, "is a file of a model") | {"run/results.json": "is a file of a run"}
+    never |= dict.fromkeys(models, "is a file of a model") | dict.fromkeys(
+        ["run/results.json", "run/report.html"], "is a file of a run"
+    )
     for out, message in never.items():
         assert f"{out}: {message}" in cli(*command.split(), "--out", out, "--overwrite").stderr
     assert "notes: exists already" in cli(*command.split(), "--out", "notes").stderr
@@ -57,9 +59,13 @@ def test_a_file_is_replaced_only_on_request_and_some_never(folder, command):
     assert [path.name for path, content in contents(folder).items() if before[path] != content] == ["notes"]
 
 
-def test_distilling_never_replaces_the_models_own_corpus(run):
-    with pytest.raises(hchunk.HchunkError, match="is part of an input"):
-        hchunk.train_tokenizer(from_model=run / "hnet", out=run.parent / "corpus.jsonl", overwrite=True)
+def test_a_models_own_corpus_is_never_replaced(folder):
+    shutil.copy(corpus := json.loads(Path("run/hnet.paths.json").read_text())["paths"][0], "own.jsonl")
+    Path("run/hnet.paths.json").write_text(
+        Path("run/hnet.paths.json").read_text().replace(corpus, str(folder / "own.jsonl"))
+    )
+    for command in ("tokenizer train --from-model run/hnet", "boundaries run/hnet notes"):
+        assert "a model's corpus" in cli(*command.split(), "--out", "own.jsonl", "--overwrite").stderr
 
 
 def test_a_report_is_replaced_only_on_request_and_never_its_own_input(folder):

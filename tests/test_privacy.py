@@ -10,7 +10,9 @@ import tokenizers
 
 import hchunk
 from hchunk.data.languages import is_language
+from hchunk.model.private_paths import without_paths
 from tests.helpers import TINY_BPE, prose, write_config
+from tests.sweeps.test_sweep import Inline
 
 FOLDER, ADDRESS = "hidden-ward", "Elm Street"
 STORED = Path(__file__).parent / "stored"
@@ -119,4 +121,54 @@ def test_converting_an_earlier_folder_gives_one_that_is_safe_to_upload(tmp_path)
 
 def test_only_the_whole_name_of_a_language_is_known_to_be_public():
     assert all(map(is_language, ["en", "zho_Hans", "pt-BR", "deu.txt", "Bengali", "fra.jsonl.gz"]))
-    assert not any(map(is_language, ["12 Elm St", "ann@example.org", "john_de", "ward/eng.txt", "Smith", "en 7"]))
+    assert not any(
+        map(
+            is_language,
+            ["12 Elm St", "ann@example.org", "john_de", "ward/eng.txt", "Smith", "en 7", "ben.smith", "kim.com"],
+        )
+    )
+
+
+def test_a_name_on_the_hub_stays_in_a_models_config_and_no_path_or_address_does():
+    public, hidden = ["hub:owner/set:de:train", "builtin:python"], ["/a/b", "hub:/a/b", "https://me:word@host/a"]
+    kept = without_paths({"origin": {"data": {"train": public + hidden}}})["origin"]["data"]["train"]
+    assert kept == public + ["(private)"] * 3
+    for source, is_kept in {"gpt2": 1, "owner/name@main:bpe": 1, "/a/b.json": 0, "C:\\a\\b.json": 0, "~/a": 0}.items():
+        assert (
+            without_paths({"arm": {"tokenizer": {"source": source}}})["arm"]["tokenizer"]["source"] == source
+        ) == is_kept
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_copies_of_models_with_unlike_starts_get_no_verdict_and_a_copy_borrows_anothers_text(private, run, tmp_path):
+    keys = {"data.train": "builtin:python", "data.max_bytes": 20_000, "flops": 2e8, "curve.points": 1}
+    for name, start in (("little", private / "bpe"), ("much", run / "bpe")):
+        hchunk.train("finetune", keys | {"start_from": start}, out=tmp_path / "runs" / name)
+        shutil.copytree(tmp_path / "runs" / name / "tuned", tmp_path / name)
+    withheld = hchunk.evaluate([tmp_path / "little", tmp_path / "much"]).withheld
+    assert any("much has a head start" in cause for cause in withheld)
+
+    copy = shutil.copytree(run / "bpe", tmp_path / "copy")
+    for data in ((), [prose(700).encode()]):
+        assert not any("cannot be read" in cause for cause in hchunk.evaluate([copy, run / "hnet"], data).withheld)
+
+
+def test_a_sweep_over_paths_shows_none_in_its_names_tables_or_plots(private, tmp_path, monkeypatch):
+    monkeypatch.chdir(private.parents[1])
+    monkeypatch.setattr("hchunk.runs.results.report_page", lambda *_: "</html>")
+    monkeypatch.setattr("hchunk.sweeps.dispatch.Worker", Inline)
+    other = shutil.copy(private.parent / "mine.json", private.parent / "other.json")
+    grid = {"arms.bpe.tokenizer": {}, "arms.bpe.tokenizer.source": [f"{FOLDER}/mine.json", other], "flops": 2e8}
+    hchunk.sweep(private.parent / "tiny.yaml", grid | {"arms.hnet": None}, out=tmp_path, jobs=1)
+    published = [tmp_path / "ranking.csv", *(file for file in tmp_path.glob("report/*") if file.name != "report.json")]
+    assert leaks(private, *published) == list(tmp_path.glob(f"*{FOLDER}*")) == []
+    assert "tokenizer.source=other.json" in (tmp_path / "report/flops.svg").read_text()
+
+
+@pytest.mark.parametrize("quote", [False, True])
+def test_a_comparison_of_tokenizers_names_groups_only_on_request(private, tmp_path, monkeypatch, quote):
+    monkeypatch.chdir(private.parents[1])
+    page, text = tmp_path / "page.html", f"{FOLDER}/data/notes.jsonl"
+    hchunk.compare_tokenizers(f"{FOLDER}/mine.json", text, group="address", out=page, quote=quote)
+    assert leaks(private, page) == [("page.html", ADDRESS)] * quote
+    assert ("notes.jsonl: group 4" in page.read_text()) != quote

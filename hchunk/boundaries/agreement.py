@@ -118,11 +118,16 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
     return [count.result(*key) for key, count in counts.items()]
 
 
-def token_agreement(segmentations: Iterable[Segmented], tokenizer: Tokenizer) -> PrecisionRecall:
-    """Score the starts of one stage against a tokenizer's, both in whole characters."""
-    return agreement(segmentations, {"tokens": lambda ours: ours.tokenized(tokenizer, whole_characters=True)})[0].exact
+def tokens_of(tokenizer: Tokenizer, model: LanguageModel, shift: int | None) -> Reference:
+    """A tokenizer's tokens, written down as the model's chunks are with that `shift`, so that like cuts are equal."""
+
+    def reference(ours: Segmented) -> Segmented:
+        tokens = ours.tokenized(tokenizer, whole_characters=shift != 0)
+        return tokens.spaces_last() if model.arm.chunker and shift is None else tokens
+
+    return reference
 
 
 def bpe_agreement(model: LanguageModel, windows: Iterable[bytes]) -> float | None:
     """The F1 of the innermost stage's starts against those of the tokenizer in the model's folder."""
-    return token_agreement((found.spaces_first() for found in segment_texts(model, windows)), model.bpe).f1
+    return agreement(segment_texts(model, windows), {"bpe": tokens_of(model.bpe, model, None)})[-1].exact.f1

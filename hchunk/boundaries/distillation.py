@@ -2,9 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
 
-from hchunk.boundaries.agreement import PrecisionRecall, token_agreement
+from hchunk.boundaries.agreement import PrecisionRecall, agreement, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import TokenizerConfig
 from hchunk.model.folder import LanguageModel
@@ -44,8 +43,8 @@ def distil(
     if not (training := [window for window in windows if window not in excluded]):
         training, held_out = windows, []
     chunks: Counter[bytes] = Counter()
-    for done, segmented in enumerate(_innermost(model, training, shift)):
-        chunks.update(segmented.chunks(-1))
+    for done, segmented in enumerate(segment_texts(model, training, shift=shift)):
+        chunks.update((_spaces_first(segmented) if shift is None else segmented).chunks(-1))
         if done % 100 == 0:
             progress = {"task": "chunking", "done": done / len(training)}
             log.info("%s different chunks", f"{len(chunks):,}", extra=progress)
@@ -56,10 +55,11 @@ def distil(
 
     log.info("Training a BPE of the same size, to compare with")
     bpe = make_tokenizer(TokenizerConfig(vocab_size=distilled.vocab_size), training)
-    segmentations, size = list(_innermost(model, held_out, shift)), sum(map(len, held_out))
+    segmentations, size = list(segment_texts(model, held_out, shift=shift)), sum(map(len, held_out))
 
     def fit(tokenizer: Subwords) -> TokenizerFit:
-        tokens, scores = sum(map(len, tokenizer.encode(held_out))), token_agreement(segmentations, tokenizer)
+        tokens = sum(map(len, tokenizer.encode(held_out)))
+        scores = agreement(segmentations, {"tokens": tokens_of(tokenizer, model, shift)})[-1].exact
         return TokenizerFit(vocab_size=tokenizer.vocab_size, bytes_per_token=size / tokens, **scores)
 
     rate = size / sum(len(segmented.starts[-1]) for segmented in segmentations)
@@ -68,7 +68,7 @@ def distil(
     )
 
 
-def _innermost(model: LanguageModel, windows: list[bytes], shift: int | None) -> Iterator[Segmented]:
-    """By default a token takes the space in front of its word. A tokenizer that has it behind trains a worse model."""
-    for found in segment_texts(model, windows, shift=shift):
-        yield found.spaces_first() if shift is None else found.with_starts(found.starts[-1])
+def _spaces_first(segmented: Segmented) -> Segmented:
+    """Give a chunk's last space to the next chunk. A tokenizer that has it behind the word trains a worse model."""
+    text = segmented.document.text
+    return segmented.with_starts(sorted({at - (text[max(0, at - 1) : at] == b" ") for at in segmented.starts[-1]}))

@@ -31,7 +31,7 @@ from hchunk.data.outputs import writable
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
 from hchunk.files import naming_failed_write, replacing
-from hchunk.model.folder import LanguageModel
+from hchunk.model.folder import LanguageModel, corpus_of
 from hchunk.results import Result
 from hchunk.text import decoded, encoded, printable
 from hchunk.version import __version__
@@ -115,7 +115,7 @@ def export(
     if out is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
     if out:
-        writable(out, sources, reading, overwrite="overwrite" in flags)
+        writable(out, sources, reading, corpus_of(model.folder), overwrite="overwrite" in flags)
 
     warnings: list[str] = []
     parts = read_sources(sources, reading, warnings)

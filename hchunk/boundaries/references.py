@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 
-from hchunk.boundaries.agreement import Reference
+from hchunk.boundaries.agreement import Reference, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import Reading
 from hchunk.data.characters import character_starts
@@ -18,7 +18,6 @@ from hchunk.errors import HchunkError
 from hchunk.integrations import hub
 from hchunk.model.folder import LanguageModel, load_model
 from hchunk.text import decoded
-from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.sources import local_model, names_file, open_tokenizer
 
 SEGMENTS = "segments"
@@ -37,9 +36,11 @@ def open_reference(name: str, model: LanguageModel, precision: str, reading: Rea
     if builtin := {"words": _words, "characters": _characters}.get(name):
         return builtin
     if name == "bpe":
-        return _tokens(model.bpe, shift)
+        return tokens_of(model.bpe, model, shift)
     if folder := _model_folder(name):
         other = load_model(folder, model.device)
+        if other.arm.tokenizer:
+            return tokens_of(other.bpe, model, shift)
         return lambda ours: next(segment_texts(other, [ours.document.text], precision, None if shift else shift))
     path = Path(name).expanduser()
     if path.is_file() and not names_file(name):
@@ -49,7 +50,7 @@ def open_reference(name: str, model: LanguageModel, precision: str, reading: Rea
     except HchunkError as error:
         raise HchunkError(f"{error} {_CHOICES}") from error
     tokenizer.name = f"{name}: its tokens cannot be placed in the text. It"
-    return _tokens(tokenizer, shift)
+    return tokens_of(tokenizer, model, shift)
 
 
 def _words(ours: Segmented) -> Segmented:
@@ -59,10 +60,6 @@ def _words(ours: Segmented) -> Segmented:
 
 def _characters(ours: Segmented) -> Segmented:
     return ours.with_starts(ours.characters.tolist())
-
-
-def _tokens(tokenizer: Subwords, shift: int | None) -> Reference:
-    return lambda ours: ours.tokenized(tokenizer, whole_characters=shift != 0)
 
 
 def _model_folder(name: str) -> Path | None:

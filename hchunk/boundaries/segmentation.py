@@ -57,10 +57,11 @@ class Segmented:
         starts = tokenizer.starts(*tokenizer.encode([self.document.text])).tolist()
         return self.with_starts(self.characters[self.in_characters(starts)].tolist() if whole_characters else starts)
 
-    def spaces_first(self) -> "Segmented":
-        """The innermost stage, with a chunk's last space given to the next chunk, as tokenizers have it."""
+    def spaces_last(self) -> "Segmented":
+        """Tokens take the space in front of a word, and chunks end in it. Give it to the token before, to compare."""
         text = self.document.text
-        return self.with_starts(sorted({at - (text[max(0, at - 1) : at] == b" ") for at in self.starts[-1]}))
+        moved = {at + (0 < at < len(text) - 1 and text[at] == 32 != text[at + 1]) for at in self.starts[-1]}
+        return self.with_starts(sorted(moved))
 
 
 def stage_count(model: LanguageModel) -> int:

@@ -92,5 +92,7 @@ def _embed(model: LanguageModel, batch: list[Ids], stage: int, precision: str) -
             yield at[own] - first, vectors[own]
         else:  # A unit that is spelled in several tokens has the vector of the last.
             firsts, _ = model.tokenizer.units(ids)
-            yield 1 + model.tokenizer.starts(ids), vectors[first + np.append(firsts[1:], len(ids))]
+            lasts = first + np.append(firsts[1:], len(ids))
+            # The start symbol's column gets the first token's too, for a shift that moves that token's start.
+            yield np.append(0, 1 + model.tokenizer.starts(ids)), vectors[np.append(lasts[0], lasts)]
         first += 1 + len(ids)

@@ -21,6 +21,7 @@ from hchunk.cli.options import (
     Overwrite,
     Plugins,
     Precision,
+    Quote,
     Separator,
 )
 
@@ -51,7 +52,7 @@ def evaluate(
         Option(metavar="DIR", help="Write a scaling report, of each arm's best setting on validation for each budget."),
     ] = None,
     overwrite: Overwrite = False,
-    quote: Annotated[bool, Option("--quote", help="Let the report's page name the groups.")] = False,
+    quote: Quote = False,
     group: Annotated[
         str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
     ] = None,

@@ -24,6 +24,7 @@ Plugins = Annotated[
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the output if it exists. An input or a model's file is never replaced.")
 ]
+Quote = Annotated[bool, Option("--quote", help="Let the page name the groups, and not number them.")]
 Shift = Annotated[
     int | None,
     Option(

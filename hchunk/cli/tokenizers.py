@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import DataFormat, Encoding, Field, Json, Overwrite, Plugins, Separator
+from hchunk.cli.options import DataFormat, Encoding, Field, Json, Overwrite, Plugins, Quote, Separator
 from hchunk.display import warned
 from hchunk.errors import HchunkError
 from hchunk.report.boundary_tables import distillation_table
@@ -145,6 +145,7 @@ def compare(
     as_json: Json = False,
     out: Page = None,
     overwrite: Overwrite = False,
+    quote: Quote = False,
     group: Group = None,
     field: Field = "text",
     data_format: DataFormat = "auto",
@@ -160,6 +161,7 @@ def compare(
             parallel=parallel or (),
             reference=reference,
             sizes=size or (),
+            quote=quote,
             out=out,
             overwrite=overwrite,
             field=field,

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from hchunk.arguments import PRECISIONS, OneOrMore, listed, one_of
@@ -13,7 +12,6 @@ from hchunk.comparison.scaling_report import scaling_report
 from hchunk.comparison.selection import select_settings
 from hchunk.comparison.text import count_frequent_words, given_text, held_out_text
 from hchunk.config import Context, Section
-from hchunk.config.data import SPLITS, Source
 from hchunk.config.loading import validate
 from hchunk.data.cache import Cache
 from hchunk.data.in_memory import Data, as_sources
@@ -28,6 +26,7 @@ from hchunk.files import PathLike
 from hchunk.integrations.pretrained import Pretrained
 from hchunk.loading import Model
 from hchunk.model.devices import pick_device
+from hchunk.model.folder import corpus_of
 from hchunk.public import public
 from hchunk.report.folder import ReportFolder, check_report_folder
 from hchunk.report.views import evaluation_view
@@ -105,10 +104,11 @@ def evaluate(
         raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
     _check_local(found, needs_held_out=not paths, needs_report=report is not None)
     if report is not None:
-        own = (found.origins[name].data.sources(split) for name in found.local for split in SPLITS)
-        inputs = chain((Source.of(path, how.reading) for path in paths + words), *own)
-        runs = list(filter(None, map(run_of, found.local.values())))
-        check_report_folder(Path(report), inputs, runs, overwrite=overwrite)
+        # A report inside a sweep's folder is left out of the corpus, as all of that folder is.
+        runs = filter(None, map(run_of, found.local.values()))
+        is_inside = any(Path(report).resolve().is_relative_to(run) for run in runs)
+        corpus = [] if is_inside else [source for folder in found.local.values() for source in corpus_of(folder)]
+        check_report_folder(Path(report), paths + words, how.reading, corpus, overwrite=overwrite)
     elif overwrite or quote:
         raise HchunkError("--overwrite and --quote need --report.")
     is_study = all(isinstance(one, str) and Path(one, STUDY).is_file() for one in arguments)

@@ -21,7 +21,7 @@ from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
 from hchunk.evaluation.pools import about_choosing, find_pools
 from hchunk.runs.folder import run_of, stored_results
-from hchunk.runs.stored_text import held_out, search_training, training_text
+from hchunk.runs.stored_text import first_located, held_out, search_training, training_text
 from hchunk.runs.warnings import about_starts
 
 # How much of the training text is enough to rank its words.
@@ -62,7 +62,7 @@ def held_out_text(models: Models, split: str | None, context: int, warnings: lis
     origins = {folder: models.origins[name] for name, folder in models.local.items()}
     whole, split = held_out(origins, context, split, warnings)
     unseen = _less_training(models, whole, split, warnings)
-    folder, origin = next(iter(origins.items()))
+    folder, origin = first_located(origins)
     names, sources, run = source_names(origin.data, split), origin.data.sources_of(split), run_of(folder)
     return ScoredText(f"the {split} split", *unseen, names, sources, [run] if run else [])
 

@@ -117,7 +117,8 @@ def without_token_ids(ids: list[File], files: list[File], stats: ReadStats) -> l
         return files
     others = list(filterfalse(set(ids).__contains__, files))
     sides = {file for file in others if not is_text(file) or _OF_A_TOKENIZER.search(file.relative)}
-    if len(sides) == len(others):
+    # A token has at most 8 bytes as an id, and at least one as text. Less text than that is a log or a note.
+    if 8 * _size([file for file in others if file not in sides]) < _size(ids) or len(sides) == len(others):
         return ids
     stats.add_each("binary", (f"{file.path} ({NUMBERS})" for file in ids))
     return without(sides, others, stats)

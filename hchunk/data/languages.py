@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import PurePath
 
+from hchunk.data.formats.base import NO_GROUP
+
 # An ISO 639 code, with any script or region behind it: zho_Hans, pt-BR, zh-cn.
 _TAG = re.compile(
     r"(?<![a-z])(?:[a-z]{2}(?:[_-][a-z]{4})?[_-][a-z]{2}|[a-z]{2,3}(?:[_-](?-i:[A-Z][a-z]{3}|[A-Z]{2}))*)(?![a-z])",
@@ -53,10 +55,12 @@ def count_languages(groups: Collection[str]) -> int:
 
 
 def is_language(group: str) -> bool:
-    """Whether a group's whole name, less a file's suffixes, is a language's code or name."""
-    stem = re.sub(r"(\.[a-z]{2,7}){1,2}$", "", group)
-    return (
-        not re.search(r"[\d@/\\]", stem)
-        and (bool(_TAG.fullmatch(stem)) or stem.isalpha())
-        and bool(count_languages([stem]))
-    )
+    """Whether a group's whole name, less the suffixes of a text file, is a language's code or name."""
+    stem = re.sub(r"(\.(txt|jsonl?|[ct]sv|parquet|gz|xz|zst|bz2))+$", "", group)
+    return bool((_TAG.fullmatch(stem) or stem.isalpha()) and count_languages([stem]))
+
+
+def shown_names(groups: Collection[str]) -> dict[str, str]:
+    """What a page calls each group. A name can be an address or a person's, so only languages keep theirs."""
+    are_languages = all(is_language(group) for group in groups if group != NO_GROUP)
+    return {group: group if are_languages else f"group {number}" for number, group in enumerate(groups, 1)}

@@ -1,7 +1,7 @@
 """The one rule for the files that commands write: it never replaces an input, or a model's or a run's file."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,40 +19,51 @@ MODEL_FILES = (
     *("*config.json", "*tokenizer*.json", "*.model", "*.index.json", "*tokens*.json", "vocab.*", "merges.txt"),
     *("README.md", "metrics.csv", "history.jsonl"),
 )
-RUN_FILES = ("*.yaml", "results.json", "unfinished.json", "sweep.json", "study.json", "*.paths.json", "*.history.jsonl")
+RUN_FILES = (
+    *("*.yaml", "results.json", "unfinished.json", "sweep.json", "study.json", "*.paths.json", "*.history.jsonl"),
+    *("report.html", "ranking.csv"),
+)
 
 
-def writable(out: PathLike, inputs: Iterable[str | Source], how: Reading, *, overwrite: bool) -> Path:
-    """Check `out` before the work starts, and make its folder. `inputs` are all the texts and files that are read."""
-    check_replaceable([path := Path(out)], (Source.of(entry, how) for entry in inputs), overwrite=overwrite)
+def writable(
+    out: PathLike, inputs: Iterable[str], how: Reading, corpus: Iterable[Source] = (), *, overwrite: bool
+) -> Path:
+    """Check `out` before the work starts, and make its folder. See `check_replaceable`."""
+    check_replaceable([path := Path(out)], inputs, how, corpus, overwrite=overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
 def check_replaceable(
     paths: list[Path],
-    inputs: Iterable[Source],
-    leave_out: Sequence[Path] = (),
+    inputs: Iterable[str],
+    how: Reading,
+    corpus: Iterable[Source],
     *,
     overwrite: bool,
     option: str = "--out",
 ) -> None:
-    """Raise `HchunkError` unless each of the files is new, or may be replaced. A pipe or a device is only written to.
+    """Raise `HchunkError` unless each file is new, or may be replaced. A pipe or a device is only written to.
 
-    The folders in `leave_out` are no part of an input's folder that they lie in.
+    `inputs` are the texts and files that the command was given, and `corpus` is what its models were trained on.
     """
     if folder := next(filter(Path.is_dir, paths), None):
         raise HchunkError(f"{folder}: is a folder, where a file would be written. Choose another {option}.")
     if not (existing := list(filter(Path.is_file, paths))):
         return
-    read = _places(inputs, leave_out)
+    # A folder that is given counts whole: a split that this command leaves out is corpus too.
+    inputs = list(inputs)
+    named = (os.path.expanduser(name.name if (name := hub.parse(entry)) else entry) for entry in inputs)
+    files = _files([*(Source.of(entry, how) for entry in inputs), *corpus])
+    read = set(filter(None, map(_identity, [*named, *files, *registry.loaded_files()])))
     for path in existing:
         if owner := _owner(path.absolute()) or _owner(path.resolve()):
             raise HchunkError(f"{path}: is a file of a {owner}, and is never replaced. Choose another {option}.")
-        is_left_out = any(path.resolve().is_relative_to(folder.resolve()) for folder in leave_out)
-        around = [] if is_left_out else [*path.resolve().parents, *Path(os.path.abspath(path)).parents]
+        around = [*path.resolve().parents, *Path(os.path.abspath(path)).parents]
         if not read.isdisjoint(map(_identity, [path, *around])):
-            raise HchunkError(f"{path}: is part of an input, and is never replaced. Choose another {option}.")
+            raise HchunkError(
+                f"{path}: is part of an input or of a model's corpus, and is never replaced. Choose another {option}."
+            )
     if not overwrite:
         raise HchunkError(f"{existing[0]}: exists already. Choose another {option}, or replace it with --overwrite.")
 
@@ -68,15 +79,12 @@ def _owner(path: Path) -> str | None:
     return "run" if is_run and any(map(path.match, RUN_FILES)) else None
 
 
-def _places(sources: Iterable[Source], leave_out: Sequence[Path]) -> set[tuple[int, int]]:
-    """The files that are read, and the folders that are named: a split that this command leaves out is corpus too."""
-    places: list[PathLike | int] = [*registry.loaded_files()]
-    for source in sources:
-        named = hub.parse(source.path)
-        places.append(os.path.expanduser(named.name if named else source.path))
+def _files(sources: list[Source]) -> Iterator[str | int]:
+    """The local files of the sources, with 0 for standard input."""
+    for source in {repr(source): source for source in sources}.values():
         with suppress(HchunkError):  # Reading it will say what is wrong.
-            places += [0 if file.is_stdin else file.path for file in list_sources([source], leave_out)[0].files]
-    return set(filter(None, map(_identity, places)))
+            if not (name := hub.parse(source.path)) or name.is_local:
+                yield from (0 if file.is_stdin else file.path for file in list_sources([source])[0].files)
 
 
 def _identity(place: PathLike | int) -> tuple[int, int] | None:

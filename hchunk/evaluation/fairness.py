@@ -13,6 +13,7 @@ from hchunk.data.groups import FEW_DOCUMENTS
 from hchunk.data.windows import Windows
 from hchunk.evaluation.copies import about_repeats
 from hchunk.evaluation.intervals import clusters
+from hchunk.model.private_paths import HIDDEN
 from hchunk.text import invalid_bytes
 
 MANY_EPOCHS = 4
@@ -107,7 +108,9 @@ def _same_compute(entrants: Mapping[str, Entrant]) -> Iterator[str]:
     starts = {name: start.flops if (start := entrant.arm.start_from) else 0 for name, entrant in entrants.items()}
     models = {start and start.model for start in (entrant.arm.start_from for entrant in entrants.values())}
     known = [flops for flops in starts.values() if flops is not None]
-    if len(models) > 1 and (len(known) < len(starts) or max(known) > (1 + 2 * FLOPS_TOLERANCE) * min(known)):
+    # Outside its run, a model does not say which one it started from.
+    may_differ = len(models) > 1 or (HIDDEN in models and len(entrants) > 1)
+    if may_differ and (len(known) < len(starts) or max(known) > (1 + 2 * FLOPS_TOLERANCE) * min(known)):
         name = max(starts, key=lambda name: float("inf") if starts[name] is None else starts[name] or 0)
         yield f"{name} has a head start, so the compute is not equal. Give all arms a like start_from, or none."
 

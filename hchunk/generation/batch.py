@@ -127,8 +127,8 @@ class Batch:
         piece = tokenizer.pieces[unit]
         known, text = (tokenizer.prefix.after(row.last, part) for part in (piece[: row.overlap], piece))
         if not self.model.arm.layout.stages:
-            stages = int(not known)
-        row.new.add(text[len(known) :], stages if row.window else 0)
+            stages = int(bool(row.window) and not known)
+        row.new.add(text[len(known) :], stages)
         row.window += text[len(known) :]
         row.last, row.overlap, row.stale = piece[-1:], 0, len(row.window) >= self.model.network.context
 

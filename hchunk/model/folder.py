@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hchunk.config import ArmConfig, Context, Section
 from hchunk.config.arm import MATCH
+from hchunk.config.data import SPLITS, Source
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.files import read_json, read_plain_json, replacing, unversioned, utf8_path, write_json, write_text
@@ -25,7 +26,7 @@ from hchunk.model.embedding import Embedding
 from hchunk.model.network import Network
 from hchunk.model.origin import Origin
 from hchunk.model.parts import with_options
-from hchunk.model.private_paths import save_paths, with_paths, without_paths
+from hchunk.model.private_paths import save_paths, with_private_paths, without_paths
 from hchunk.model.sequences import pack
 from hchunk.results import Result
 from hchunk.tokenizers import Bytes, Ids, Subwords, Tokenizer, load_tokenizer
@@ -205,7 +206,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     content = read_plain_json(path := folder / CONFIG)
     if is_convertible(content):
         raise HchunkError(f"{folder}: is in another format. Convert it: hchunk convert {folder} --out DIR")
-    config = validate(ModelConfig, with_paths(folder, unversioned(content, path)), str(path))
+    config = validate(ModelConfig, with_private_paths(folder, unversioned(content, path)), str(path))
     check(folder, content, [CONFIG])
     return config
 
@@ -214,6 +215,12 @@ def read_origin(folder: Path) -> Origin:
     if (origin := read_model_config(folder).origin) is None:
         raise HchunkError(f"{folder}: was converted, so hchunk does not know how it was trained, or on what.")
     return origin
+
+
+def corpus_of(folder: Path | None) -> list[Source]:
+    """The sources of every split of a model's run. There are none if it was converted, or if its folder is gone."""
+    origin = read_model_config(folder).origin if folder and is_model(folder) else None
+    return [source for split in SPLITS for source in origin.data.sources(split)] if origin else []
 
 
 def read_buildable_config(folder: Path) -> ModelConfig:

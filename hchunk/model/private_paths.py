@@ -4,17 +4,21 @@ config.json has a placeholder for each. The paths themselves lie beside the fold
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hchunk.config.data import BUILT_IN, SPLITS
+from hchunk.config.data import SPLITS
 from hchunk.errors import HchunkError
 from hchunk.files import read_json, write_json
 
 HIDDEN = "(private)"
 FILE = "paths.json"
+# A run makes each local path absolute, so these name no place on its machine.
+_PUBLIC_CORPUS = re.compile(r"(builtin|hub):\w[\w.@:/-]*")
+_TOKENIZER_ON_HUB = re.compile(r"\w[\w.-]*(/[\w.-]+)?([@#:][^\\].*)?")
 
 Content = dict[str, Any]  # of a config.json
 
@@ -28,7 +32,8 @@ def beside(model: Path, name: str) -> Path:
 def without_paths(content: Content) -> Content:
     content = copy.deepcopy(content)
     for holder, key in _places(content):
-        holder[key] = holder[key] if holder[key] in BUILT_IN else HIDDEN
+        public = _TOKENIZER_ON_HUB if key == "source" else _PUBLIC_CORPUS
+        holder[key] = holder[key] if public.fullmatch(holder[key]) else HIDDEN
     return content
 
 
@@ -39,7 +44,7 @@ def save_paths(model: Path, content: Content) -> None:
         write_json(beside(model, FILE), {"checksums": content["checksums"], "paths": paths})
 
 
-def with_paths(model: Path, content: Content) -> Content:
+def with_private_paths(model: Path, content: Content) -> Content:
     """The content with its paths, if the model is still in its run, under whatever name."""
     content = copy.deepcopy(content)
     with suppress(AttributeError, TypeError):  # Validation will say what is wrong with it.

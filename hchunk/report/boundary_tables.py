@@ -48,8 +48,6 @@ def _agreement(result: "BoundaryComparison", staged: bool) -> TextTable:
         f"On {size(result.bytes)} in {result.documents:,} documents, whose first bytes do not count. "
         + f"Every figure is taken after --shift {result.shift}. " * (result.shift is not None)
         + "A shift of +1 moves each of the model's starts a byte later. The random chunkers have the model's rate."
-        + " A best shift of -1 is usual against tokens: they begin with the space that a chunk ends in."
-        * (result.shift is None and any(row.best_shift.shift == -1 for row in result.agreement))
     )
     return TextTable("Agreement", rows, note)
 

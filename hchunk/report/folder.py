@@ -1,9 +1,10 @@
 """Writes the folder of `hchunk eval --report`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from hchunk.config import Reading
 from hchunk.config.data import Source
 from hchunk.data.outputs import check_replaceable
 from hchunk.evaluation.result_files import Evaluation
@@ -25,11 +26,11 @@ class ReportFolder(NamedTuple):
     quote: bool  # whether its page may name the groups
 
 
-def check_report_folder(out: Path, inputs: Iterable[Source], runs: Sequence[Path], *, overwrite: bool) -> None:
-    """Raise `HchunkError` unless the report may be written. `runs` are no part of the `inputs` that they lie in."""
+def check_report_folder(out: Path, inputs: list[str], how: Reading, corpus: list[Source], *, overwrite: bool) -> None:
+    """Raise `HchunkError` unless the report may be written. See `check_replaceable`."""
     check_output_folder(out, "--report", reusable=holds_results(out / REPORT_JSON), holding="earlier report")
     files = [out / name for name in (REPORT_JSON, "index.html", "documents.csv", *_TABLES, *_PLOTS)]
-    check_replaceable(files, inputs, runs, overwrite=overwrite, option="--report")
+    check_replaceable(files, inputs, how, corpus, overwrite=overwrite, option="--report")
 
 
 def write_report(

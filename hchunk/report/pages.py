@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from hchunk.boundaries.marks import split
 from hchunk.boundaries.segmentation import Segmented
-from hchunk.data.formats.base import NO_GROUP
-from hchunk.data.languages import is_language
+from hchunk.data.languages import shown_names
 from hchunk.evaluation.result_files import Evaluation, RunResults
 from hchunk.local_paths import shareable
 from hchunk.pages import templates
@@ -80,10 +79,7 @@ def scaling_page(
 
 
 def _numbered_groups(results: Whole) -> Whole:
-    """A group's name can be an address or a person's. Only languages keep theirs."""
-    if all(map(is_language, results.groups.keys() - {NO_GROUP})):
-        return results
-    return results.replace(groups={f"group {at}": part for at, part in enumerate(results.groups.values(), 1)})
+    return results.replace(groups={shown: results.groups[name] for name, shown in shown_names(results.groups).items()})
 
 
 def _spelled_out(table: TextTable) -> TextTable:

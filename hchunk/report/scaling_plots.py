@@ -7,6 +7,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from hchunk.evaluation.results import Scaling, Verdict
 from hchunk.evaluation.scaling import Series, gap
 from hchunk.evaluation.scoring import Floats
+from hchunk.local_paths import shareable
 from hchunk.report.plots import LABELS, colour, new_plot, plain_label
 from hchunk.report.scaling_tables import UNITS, fair_pairs
 from hchunk.report.tables import amount
@@ -25,11 +26,17 @@ def scaling_plots(results: Verdict, scaling: Scaling, series: dict[str, list[Ser
     return plots
 
 
+def _label(scaling: Scaling, arm: str) -> str:
+    """An arm's name can hold a path, as in a sweep over tokenizers."""
+    arms = list(scaling.points)
+    return plain_label(shareable(arms)[arms.index(arm)])
+
+
 def _scores(results: Verdict, scaling: Scaling, measure: str, curves: list[Series]) -> Figure:
     plot, pools = _Plot(scaling, measure, curves, LABELS["validation_bits_per_byte"]), results.pools
     for arm, points in scaling.points.items():
         x, y = [point[measure] for point in points], [point.bits_per_byte for point in points]
-        plot.axes.plot(x, y, "o", markersize=4.5, color=plot.colours[arm], label=plain_label(arm))
+        plot.axes.plot(x, y, "o", markersize=4.5, color=plot.colours[arm], label=_label(scaling, arm))
         for point in points:
             if pool := pools.get(point.name):
                 seeds = [results.arms[model].bits_per_byte for model in pool.models]
@@ -42,13 +49,13 @@ def _scores(results: Verdict, scaling: Scaling, measure: str, curves: list[Serie
 
 def _gaps(results: Verdict, scaling: Scaling, measure: str, curves: list[Series]) -> Figure:
     first, *others = curves
-    plot = _Plot(scaling, measure, curves, f"gap to {plain_label(first.arm)}, % of its bits per byte")
+    plot = _Plot(scaling, measure, curves, f"gap to {_label(scaling, first.arm)}, % of its bits per byte")
     axes, x, visible = plot.axes, plot.grid(), [0.0]
-    axes.axhline(0, color=plot.colours[first.arm], linewidth=1, label=plain_label(first.arm))
+    axes.axhline(0, color=plot.colours[first.arm], linewidth=1, label=_label(scaling, first.arm))
     for series in others:
         value, half = np.array([gap(series, first, at)[:2] for at in x]).T
         middle, low, high = (100 * np.expm1((value + side * half.clip(max=1)).clip(-9, 9)) for side in (0, -1, 1))
-        plot.draw(x, middle, series.arm, [first, series], plain_label(series.arm))
+        plot.draw(x, middle, series.arm, [first, series], _label(scaling, series.arm))
         measured = np.array([first.spans(at) and series.spans(at) for at in x]) & np.isfinite(half)
         axes.fill_between(
             x, low, high, where=measured.tolist(), color=plot.colours[series.arm], alpha=0.15, linewidth=0
@@ -71,7 +78,7 @@ class _Plot:
 
     def __init__(self, scaling: Scaling, measure: str, curves: list[Series], y_label: str) -> None:
         self.figure, self.axes = new_plot(LABELS[measure], y_label, (5.2, 4.1))
-        self.curves = curves
+        self.scaling, self.curves = scaling, curves
         self.colours = {arm: colour(number) for number, arm in enumerate(scaling.points)}
         self.crossovers = [
             (pair.a, pair.crossover.at, pair.crossover)
@@ -97,7 +104,7 @@ class _Plot:
         axes.set_xscale("log")
         left, right = axes.get_xlim()
         for arm, at, crossover in self.crossovers:
-            whose = f" of {plain_label(arm)}" if len(self.curves) > 2 else ""
+            whose = f" of {_label(self.scaling, arm)}" if len(self.curves) > 2 else ""
             label = f"crossover{whose}: {amount(at)}"
             axes.axvline(at, color=GREY, linestyle=":", linewidth=1.2, label=label)
             if len(self.crossovers) == 1 and (low := crossover.low) and (high := crossover.high) and high <= right:

@@ -28,8 +28,17 @@ def training_text(folder: Path) -> Windows:
     return train
 
 
+def first_located(origins: dict[Path, Origin]) -> tuple[Path, Origin]:
+    """The first model that knows where its text is, or else the first."""
+    return min(origins.items(), key=lambda item: _is_hidden(item[1]))
+
+
+def _is_hidden(origin: Origin) -> bool:
+    return any(source.path == HIDDEN for split in SPLITS for source in origin.data.sources(split))
+
+
 def _located(origin: Origin) -> DataConfig:
-    if any(source.path == HIDDEN for split in SPLITS for source in origin.data.sources(split)):
+    if _is_hidden(origin):
         raise HchunkError(f"Only its run knows where that text is, by the file ARM.{PATHS} beside the model's folder.")
     return origin.data
 
@@ -69,7 +78,7 @@ def held_out(origins: dict[Path, Origin], context: int, split: str | None, warni
     With no `split`, it is the test split if there is one. Raises `HchunkError` if the models held out different text,
     or if it is lost or has changed.
     """
-    folder, origin = next(iter(origins.items()))
+    folder, origin = first_located(origins)
     if split is not None and one_of(HELD_OUT, "split", split) == "test" and origin.data.verdict_split != "test":
         raise HchunkError(f"{folder}: its run has no data.test. Give the text with --data.")
     if split == "validation":  # A model that has a test split stores only that one's hash, so the texts are read.
@@ -119,10 +128,14 @@ def search_training(folders: dict[str, Path], windows: Windows, own_cache: Cache
         by_text.setdefault(read_origin(folder).train_hash, []).append(name)
     texts, lost = {}, dict[str, str]()
     for names in by_text.values():
-        try:
-            texts[tuple(names)] = training_text(folders[names[0]])
-        except (HchunkError, OSError) as error:
-            lost |= dict.fromkeys(names, str(error))
+        for name in names:  # A copy outside its run cannot find the text, but another model may.
+            try:
+                texts[tuple(names)] = training_text(folders[name])
+                break
+            except (HchunkError, OSError) as error:
+                cause = str(error)
+        else:
+            lost |= dict.fromkeys(names, cause)
     starts = {arm.start_from: arm for arm in (read_model_config(folder).arm for folder in folders.values())}
     earlier = [text for arm in starts.values() for text in earlier_texts(arm) or ()]
     found = unseen(windows, [*texts.values(), *earlier], Cache.shared(), own_cache)

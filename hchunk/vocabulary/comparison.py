@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -16,12 +16,12 @@ from hchunk.arguments import OneOrMore, listed
 from hchunk.config import STDLIB, Reading
 from hchunk.data.arguments import reading
 from hchunk.data.documents import Document, read_documents
-from hchunk.data.languages import english
+from hchunk.data.languages import english, shown_names
 from hchunk.data.outputs import writable
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError, naming
 from hchunk.files import PathLike, write_text
-from hchunk.local_paths import shareable
+from hchunk.local_paths import rewritten, shareable
 from hchunk.pages import templates
 from hchunk.public import public
 from hchunk.tokenizers import Subwords
@@ -89,6 +89,7 @@ def compare_tokenizers(
     sizes: Iterable[int] = (),
     out: PathLike | None = None,
     overwrite: bool = False,
+    quote: bool = False,
     field: str = "text",
     data_format: str = "auto",
     group: str | None = None,
@@ -106,6 +107,7 @@ def compare_tokenizers(
         sizes: Also cut each BPE down to these vocabulary sizes.
         out: An HTML file to write, with plots.
         overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
+        quote: Let the page name the groups of `data`, which it otherwise numbers unless they are languages.
         field, data_format, group, encoding, separator: How to read the text, as in the config's `data` section.
 
     Returns:
@@ -146,8 +148,17 @@ def compare_tokenizers(
     }
     result = TokenizerComparison(tokenizers=compared, reference=reference, warnings=warnings)
     if page:
-        write_text(page, _page(shareable(result)))
+        write_text(page, _page(shareable(result if quote else _numbered_groups(result, paths, by_text))))
     return result
+
+
+def _numbered_groups(result: TokenizerComparison, paths: list[str], texts: Collection[str]) -> TokenizerComparison:
+    names: dict[str, str] = {}
+    for prefix in (f"{path}: " for path in paths):
+        groups = [text.removeprefix(prefix) for text in texts if text.startswith(prefix)]
+        names |= {prefix + group: prefix + shown for group, shown in shown_names(groups).items()}
+    pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
+    return rewritten(result, lambda text, _: pattern.sub(lambda found: names[found[0]], text)) if names else result
 
 
 def _page(result: TokenizerComparison) -> str:

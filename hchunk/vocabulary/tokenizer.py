@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hchunk.arguments import checked_shift, listed
 from hchunk.config import Config, Reading, TokenizerConfig
-from hchunk.config.data import SPLITS, Source
+from hchunk.config.data import Source
 from hchunk.config.loading import as_override, overridden, validate
 from hchunk.data.arguments import as_bytes, reading
 from hchunk.data.balance import tokenizer_sample
@@ -134,8 +134,8 @@ def train_tokenizer(
         raise HchunkError("--shift moves a model's starts, so it needs --from-model.")
     if from_model is None and needs_text(settings) and not paths:
         raise HchunkError("Name at least one file or folder of text.")
-    inputs = [*paths, *local_files(listed(settings.source or ())), *(() if paths else _own_sources(from_model))]
-    path = None if out is None else writable(out, inputs, how, overwrite=overwrite)
+    inputs = paths + local_files(listed(settings.source or ()))
+    path = None if out is None else writable(out, inputs, how, _corpus(from_model), overwrite=overwrite)
     if from_model is None:
         sample = _sample(settings, paths, how) if paths else []
         trained, report = make_tokenizer(settings, sample), None
@@ -150,14 +150,12 @@ def train_tokenizer(
     return Tokenizer(trained, report)
 
 
-def _own_sources(model: PathLike | None) -> list[Source]:
-    """The corpus of a local model, which distilling reads where it is given no other text."""
-    if model is None or not (folder := local_model(*listed(model))):
+def _corpus(model: PathLike | None) -> list[Source]:
+    if model is None:
         return []
-    from hchunk.model.folder import read_model_config  # It imports torch.
+    from hchunk.model.folder import corpus_of  # It imports torch.
 
-    origin = read_model_config(folder).origin
-    return [source for split in SPLITS for source in origin.data.sources(split)] if origin else []
+    return corpus_of(local_model(*listed(model)))
 
 
 def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: int = DEFAULT_CONTEXT) -> list[bytes]:

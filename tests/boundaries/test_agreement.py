@@ -95,12 +95,14 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
     stock, other = tokenizers.Tokenizer.from_file(str(run / "bpe/tokenizer.json")), hchunk.load(run / "hnet")
 
     def tokens(text):
-        return [len(text[:start].encode()) for start, _ in stock.encode(text).offsets]
+        starts = (start for start, _ in stock.encode(text).offsets)
+        return [len(text[: at + bool(re.match(" [^ ]", text[at:]))].encode()) for at in starts]
 
     expected = {
         "words": lambda text: [len(text[: space.end()].encode()) for space in re.finditer(r"\s+(?=\S)", text)],
         "characters": lambda text: [len(text[:at].encode()) for at in range(len(text))],
         str(run / "bpe/tokenizer.json"): tokens,
+        str(run / "bpe"): tokens,
         str(run / "hnet"): lambda text: other.boundaries(text)[0],
     }
     result = hchunk.compare_boundaries(model, data, against=expected)

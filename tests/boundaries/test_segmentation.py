@@ -147,5 +147,14 @@ def test_k_mers_keep_their_step_from_window_to_window():
 def test_agreement_is_f1_without_the_forced_starts():
     model = random_model(**arm_keys("C", 1, "space"))
     model = type(model)(model.arm, model.network, make_tokenizer(TokenizerConfig(), [b"aa bb cc"]))
-    # The chunker starts at 2 and 5; the BPE, which has not seen " xy", at 2, 5, 6 and 7.
-    assert bpe_agreement(model, [b"aa bb xy"]) == pytest.approx(2 * 2 / (2 + 4))
+    # The chunks start at 3 and 6. The BPE has not seen " xy", so with spaces last its tokens start at 3, 6 and 7.
+    assert bpe_agreement(model, [b"aa bb xy"]) == pytest.approx(2 * 2 / (2 + 3))
+
+
+@pytest.mark.parametrize("keys", [arm_keys("T", 0, tokenizer={}), arm_keys("T", 0), arm_keys("C", 2)])
+def test_every_chunk_has_a_vector_at_every_shift(keys):
+    model = Model(random_model(**keys), "float32")
+    for shift in range(-4, 5):
+        found = model.embed(SHORT + TEXT[:250], shift=shift)
+        assert found.spans[:, 0].tolist() == model.boundaries(SHORT + TEXT[:250], shift=shift)[-1]
+        assert len(np.unique(found.vectors, axis=0)) > 0.5 * len(found)

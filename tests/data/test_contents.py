@@ -228,10 +228,11 @@ def test_text_is_not_taken_for_token_ids(tmp_path):
 def test_a_folder_of_token_ids_gives_the_text_beside_them_or_is_refused(tmp_path, shards):
     for name in shards:
         write(tmp_path / name, token_ids(500, "<u2"))
-    for name in ("prepare.py", "readme.md", "merges.txt", "tokenizer.json", "meta.pkl"):
+    for name in ("prepare.py", "readme.md", "merges.txt", "tokenizer.json", "meta.pkl", "prepare.log"):
         write(tmp_path / name, b"not the corpus")
     with pytest.raises(HchunkError, match="token ids"):
         read(tmp_path)
+    (tmp_path / "prepare.log").unlink()
     write(tmp_path / "input.txt", text := prose(0, 900).encode())
     corpus = read_corpus(with_own_splits(DataConfig(train=str(tmp_path))), 64)
     assert corpus.train.total_bytes + corpus.validation.total_bytes == len(text)

@@ -171,11 +171,10 @@ def test_a_mistake_gets_one_message_and_no_text(flags, message):
 
 @pytest.mark.parametrize("prompt", ["", "one ", "one two"])
 def test_the_marks_of_a_stream_are_the_default_boundaries(prompt):
-    model = Model(random_model(**arm_keys("C", 1, "space")), "float32")
-    model.module.head.weight.data[[byte for byte in range(256) if chr(byte) not in "ab "]] = 0
-    model.module.head.weight.data *= 50
-    shown = "".join(model.stream(prompt, 40, temperature=0.5, top_k=2, seed=0, marks=True))
-    new = model.generate(prompt, 40, temperature=0.5, top_k=2, seed=0)
+    model = Model(random_model(**arm_keys("C", 1) | {"chunker": {"kind": "stride", "bytes_per_chunk": 1.1}}), "float32")
+    model.module.head.weight.data[128:] = 0  # ASCII then has the likeliest bytes, so no character is left unfinished.
+    shown = "".join(model.stream(prompt, 40, temperature=0, marks=True))
+    new = model.generate(prompt, 40, temperature=0)
     starts = [at - len(prompt) for at in model.boundaries(prompt.encode() + new)[0] if at >= max(1, len(prompt))]
     pieces = (new[a:b].decode("utf-8", "surrogateescape") for a, b in pairwise([0, *starts, None]))
     assert len(starts) > 1
