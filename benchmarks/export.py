@@ -36,7 +36,16 @@ def main(model: str, source: str, *megabytes: str) -> None:
         with tempfile.TemporaryDirectory() as name:
             write_inputs(Path(name), source, int(float(size) * 1e6))
             for data, out in CASES:
-                command = ["-m", "hchunk", "boundaries", model, f"{name}/{data}", "--out", f"{name}/{out}"]
+                command = [
+                    "-m",
+                    "hchunk",
+                    "boundaries",
+                    model,
+                    f"{name}/{data}",
+                    "--out",
+                    f"{name}/{out}",
+                    "--overwrite",
+                ]
                 _, status, used = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *command], os.environ), 0)
                 assert not status
                 seconds = used.ru_utime + used.ru_stime
