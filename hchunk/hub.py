@@ -24,7 +24,7 @@ Answer = TypeVar("Answer")
 TOO_MANY_REQUESTS = 429
 MAX_WAIT_SECONDS = 3600
 OUTAGES = (500, 502, 503, 504)
-MAX_OUTAGE_SECONDS = 30
+MAX_OUTAGE_SECONDS, SECONDS_BETWEEN_TRIES = 30, 4
 # Where the Hub does not say how long to wait, the wait doubles from the first of these to the second.
 GUESSED_SECONDS = (5, 300)
 
@@ -106,9 +106,10 @@ def patiently(call: Callable[[], Answer], subject: str) -> Answer:
                 ) from error
             status = (answered := _answered(error)) and answered.response.status_code
             waited = max(waited, time.monotonic() - started)  # The client waits too.
-            wait = min(max(waited, GUESSED_SECONDS[0]), GUESSED_SECONDS[1])
+            wait: float = SECONDS_BETWEEN_TRIES
             if status == TOO_MANY_REQUESTS:
-                wait = max(1, _asked_wait(answered.response.headers) or wait)
+                guess = min(max(waited, GUESSED_SECONDS[0]), GUESSED_SECONDS[1])
+                wait = max(1, _asked_wait(answered.response.headers) or guess)
                 if waited + wait > MAX_WAIT_SECONDS:
                     raise HchunkError(
                         f"{subject}: the Hub still answers 429 (too many requests) after {duration(waited)}, and the "
