@@ -41,7 +41,7 @@ def save_paths(model: Path, content: Content) -> None:
     """`content` has the paths, and the checksums by which the model finds them again."""
     paths = [holder[key] for holder, key in _places(content)]
     if _stored(model, content) != paths or not beside(model, FILE).exists():  # A finished run may be read-only.
-        write_json(beside(model, FILE), {"checksums": content["checksums"], "paths": paths})
+        write_json(beside(model, FILE), {"checksums": content.get("checksums"), "paths": paths})
 
 
 def with_private_paths(model: Path, content: Content) -> Content:
@@ -49,18 +49,16 @@ def with_private_paths(model: Path, content: Content) -> Content:
     content = copy.deepcopy(content)
     with suppress(AttributeError, TypeError):  # Validation will say what is wrong with it.
         places = list(_places(content))
-        if any(holder[key] == HIDDEN for holder, key in places) and len(paths := _stored(model, content)) == len(
-            places
-        ):
-            for (holder, key), path in zip(places, paths, strict=True):
-                holder[key] = path if holder[key] == HIDDEN else holder[key]
+        paths = _stored(model, content) if any(holder[key] == HIDDEN for holder, key in places) else []
+        for (holder, key), path in zip(places, paths, strict=True) if len(paths) == len(places) else ():
+            holder[key] = path if holder[key] == HIDDEN else holder[key]
     return content
 
 
 def _stored(model: Path, content: Content) -> list[str]:
     for file in [beside(model, FILE), *sorted(model.resolve().parent.glob(f"*.{FILE}"))]:
         with suppress(HchunkError, KeyError):
-            if (stored := read_json(file))["checksums"] == content["checksums"]:
+            if (stored := read_json(file))["checksums"] == content.get("checksums"):
                 return stored["paths"]
     return []
 
