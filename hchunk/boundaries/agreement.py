@@ -109,9 +109,9 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
     for ours in segmentations:
         size = len(ours.document.text)
         characters, our_stages = _mask(ours.characters, size), [_mask(starts, size) for starts in ours.starts]
+        unforced = ~_mask([0], size)
         for name, reference in references.items():
             theirs = reference(ours)
-            unforced = ~_mask([0], size)
             for their_stage, their_starts in enumerate(theirs.starts, 1):
                 for stage, our_mask in enumerate(our_stages, 1):
                     counts[name, their_stage, stage].add(our_mask, _mask(their_starts, size), unforced, characters)

@@ -107,13 +107,14 @@ def compare(
 
     def counted() -> Iterator[Segmented]:
         for section in segment(model, parts, precision, shift, section_bytes):
-            result.documents = result.windows = result.documents + (not section.document.offset)
+            result.documents += not section.document.offset
             result.bytes += len(section.document.text)
             for stage in stages:
                 stage.add(section)
             yield section
 
     result.agreement = agreement(counted(), references)
+    result.windows = result.documents
     result.stages = [stage.result() for stage in stages]
     if error := max(stage.max_error for stage in stages):
         result.warnings.append(

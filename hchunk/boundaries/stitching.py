@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from hchunk.data.characters import character_starts
+from hchunk.data.characters import character_front, character_starts
 from hchunk.data.documents import Document
 from hchunk.data.formats.base import Part
 from hchunk.data.windows import batched
@@ -89,22 +89,17 @@ def _windows(model: LanguageModel, parts: Iterable[Part]) -> Iterator[Window]:
             name, offset, text = part.id, 0, b""
         text, at = text + part.text, 0
         while len(text) - at > context:
-            window = text[at : _front(text, at + context)]
+            window = text[at : character_front(text, at + context)]
             yield Window(number := number + 1, name, offset + at, window, is_last=False)
             at += _next_start(model, window)
         offset, text = offset + at, text[at:]
-
-
-def _front(text: bytes, at: int) -> int:
-    """Where the character that holds this byte begins."""
-    return next((front for front in range(at, max(-1, at - 4), -1) if text[front] & 0xC0 != 0x80), at)
 
 
 def _next_start(model: LanguageModel, window: bytes) -> int:
     """Of the places that may start the next window, the one whose eight bytes have the lowest hash."""
     earliest, latest = int(EARLIEST * len(window)), int(LATEST * len(window))
     words = np.ndarray(latest - earliest, "<u8", window + bytes(8), earliest, strides=(1,))
-    at = _front(window, earliest + int((words * np.uint64(0x9E3779B97F4A7C15)).argmin()))
+    at = character_front(window, earliest + int((words * np.uint64(0x9E3779B97F4A7C15)).argmin()))
     # A plain list of tokens may be one of k-mers, which count from a window's start, and must not fall out of step.
     if model.arm.tokenizer and model.bpe.model != "Unigram" and not len(model.bpe.merges):
         starts = model.tokenizer.starts(*model.tokenizer.encode([window]))

@@ -150,6 +150,10 @@ class DataConfig(Reading):
         return [Source.of(entry, self, splits, held_out) for entry in getattr(self, split) or ()]
 
     @property
+    def all_sources(self) -> list[Source]:
+        return [source for split in SPLITS for source in self.sources(split)]
+
+    @property
     def verdict_split(self) -> str:
         return "test" if self.test or self.holdout_test else "validation"
 

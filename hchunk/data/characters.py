@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hchunk.data.arrays import Ints
+from hchunk.data.arrays import Buffer, Ints
 from hchunk.text import decoded
 
 
@@ -11,3 +11,8 @@ def character_starts(text: bytes) -> Ints:
     codes = np.frombuffer(decoded(text).encode("utf-32-le", "surrogatepass"), "<u4")
     sizes = np.where(codes >> 8 == 0xDC, 1, np.digitize(codes, [0, 0x80, 0x800, 0x10000]))
     return sizes.cumsum() - sizes
+
+
+def character_front(text: Buffer, at: int) -> int:
+    """Where the character that holds this byte begins."""
+    return next((front for front in range(at, max(-1, at - 4), -1) if text[front] & 0xC0 != 0x80), at)

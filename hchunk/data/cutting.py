@@ -7,6 +7,7 @@ import numpy as np
 
 from hchunk.data import arrays
 from hchunk.data.arrays import Buffer, Ints
+from hchunk.data.characters import character_front
 from hchunk.data.table import Documents
 
 
@@ -31,7 +32,7 @@ def _inner_edges(text: Buffer, edge: int, stop: int, limit: int) -> Iterator[int
         elif tail[-1] & 0xC0 != 0x80:
             edge = end
         else:
-            edge = next((at for at in range(end - 1, end - 4, -1) if text[at] & 0xC0 != 0x80), end)
+            edge = character_front(text, end)
         yield edge
 
 

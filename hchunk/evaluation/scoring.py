@@ -120,7 +120,3 @@ def score_texts(model: LanguageModel, texts: Sequence[bytes], precision: str = "
         sizes = np.concatenate([np.diff(part.ends, prepend=0) for part in parts])
         scores.append(Score(np.concatenate([part.bits for part in parts]), sizes.cumsum(), text))
     return scores
-
-
-def score_text(model: LanguageModel, text: bytes, precision: str = "float32") -> Score:
-    return score_texts(model, [text], precision)[0]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hchunk.config import ArmConfig, Context, Section
 from hchunk.config.arm import MATCH
-from hchunk.config.data import SPLITS, Source
+from hchunk.config.data import Source
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.files import read_json, read_plain_json, replacing, unversioned, utf8_path, write_json, write_text
@@ -220,7 +220,7 @@ def read_origin(folder: Path) -> Origin:
 def corpus_of(folder: Path | None) -> list[Source]:
     """The sources of every split of a model's run. There are none if it was converted, or if its folder is gone."""
     origin = read_model_config(folder).origin if folder and is_model(folder) else None
-    return [source for split in SPLITS for source in origin.data.sources(split)] if origin else []
+    return origin.data.all_sources if origin else []
 
 
 def read_buildable_config(folder: Path) -> ModelConfig:

@@ -12,7 +12,7 @@ from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment_texts
-from hchunk.config.data import BUILT_IN, SPLITS
+from hchunk.config.data import BUILT_IN
 from hchunk.data.corpus import CorpusSizes, source_names
 from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.result_files import RunResults, TrainedArm
@@ -105,8 +105,7 @@ def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
 
 def _may_quote(plan: Plan) -> bool:
     """A built-in corpus is public."""
-    sources = (source.path for split in SPLITS for source in plan.config.data.sources(split))
-    return plan.config.quote or all(path in BUILT_IN for path in sources)
+    return plan.config.quote or all(source.path in BUILT_IN for source in plan.config.data.all_sources)
 
 
 def _curve(plan: Plan) -> list[bytes]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hchunk.arguments import one_of
 from hchunk.config import ArmConfig, DataConfig
-from hchunk.config.data import HELD_OUT, SPLITS
+from hchunk.config.data import HELD_OUT
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import read_split
 from hchunk.data.overlap import Overlap, Unseen, unseen
@@ -34,7 +34,7 @@ def first_located(origins: dict[Path, Origin]) -> tuple[Path, Origin]:
 
 
 def _is_hidden(origin: Origin) -> bool:
-    return any(source.path == HIDDEN for split in SPLITS for source in origin.data.sources(split))
+    return any(source.path == HIDDEN for source in origin.data.all_sources)
 
 
 def _located(origin: Origin) -> DataConfig:

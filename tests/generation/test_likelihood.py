@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hchunk.data.windows import pieces
-from hchunk.evaluation.scoring import score_text, tally
+from hchunk.evaluation.scoring import score_texts, tally
 from hchunk.generation.likelihood import likelihoods, totals
 from hchunk.model.folder import load_model
 from hchunk.model.sequences import START
@@ -26,7 +26,7 @@ def ask(model, context, continuation):
 
 
 def nats(model, text, after=0):
-    score = score_text(model, text)
+    score = score_texts(model, [text])[0]
     return -score.bits[score.ends > after].sum() * math.log(2)
 
 
@@ -40,7 +40,7 @@ def chance(model, ids):
 
 
 def spans(model, context, continuation):
-    return len(context) not in score_text(model, context + continuation).ends
+    return len(context) not in score_texts(model, [context + continuation])[0].ends
 
 
 @settings(max_examples=15)

@@ -18,7 +18,7 @@ from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config.loading import read_config
 from hchunk.data.balance import tokenizer_sample
 from hchunk.data.documents import Document
-from hchunk.evaluation.scoring import score_text, tally
+from hchunk.evaluation.scoring import score_texts, tally
 from hchunk.model.folder import LanguageModel, load_model
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
@@ -63,7 +63,7 @@ def test_every_byte_is_charged_once(name):
     tokenizer, text = trained(**LOSSLESS[name]), b" one\n two\n\nQ\n" + b"\x01\n" * 40 + b"".join(AWKWARD.values())
     arm = ArmConfig.model_validate({"layout": ["T1"], "width": [8], "tokenizer": {}, "ngrams": []})
     model = LanguageModel.build(arm, tokenizer, 2048, "cpu")  # Its head is zero, so each token costs the same.
-    score, (ids,) = score_text(model, text), tokenizer.encode([text])
+    score, (ids,) = score_texts(model, [text])[0], tokenizer.encode([text])
     assert score.bits.sum() == pytest.approx(len(ids) * math.log2(tokenizer.vocab_size))
     assert score.ends[-1] == tally(model, [text]).bytes == len(text)
     assert (np.diff(score.ends, prepend=0) > 0).all()
@@ -171,7 +171,7 @@ def test_new_embeddings_are_the_means_of_their_old_pieces(run):
         torch.testing.assert_close(rows(new), torch.stack([rows(old)[ids].mean(0) for ids in parts]))
     assert not new.network.embedding.ngrams.any()
     same = planned(config, f"arms.bpe.start_from.model={run / 'bpe'}").arms["bpe"].initial_model()
-    assert score_text(same, b"the same").bits.tolist() == score_text(old, b"the same").bits.tolist()
+    assert score_texts(same, [b"the same"])[0].bits.tolist() == score_texts(old, [b"the same"])[0].bits.tolist()
     with pytest.raises(HchunkError, match=r"arms\.bpe\.start_from: .* has layout \[T3\]"):
         planned(config, "arms.bpe.layout=[T2]", f"arms.bpe.start_from.model={run / 'bpe'}")
 
