@@ -25,7 +25,7 @@ from hchunk.generation import batch, prediction
 from hchunk.generation.settings import Settings
 from hchunk.integrations.hub import Repository, open_model
 from hchunk.local_paths import shareable
-from hchunk.model.folder import LanguageModel, Level
+from hchunk.model.folder import LanguageModel, Level, corpus_of
 from hchunk.public import public
 from hchunk.report.boundary_tables import comparison_view
 from hchunk.text import printable
@@ -301,7 +301,10 @@ def export_boundaries(
     wanted = [name for name, is_set in (flags | {"overwrite": overwrite}).items() if is_set]
     name = model._hub_name or model._folder.resolve().name
     made = Provenance.of(model._inner, name, model._precision, checked_shift(shift), how)
-    export(model._inner, made, as_sources(data, how, "data"), how, None if out is None else Path(out), format, wanted)
+    path = None if out is None else Path(out)
+    # The paths in the config of a model from the Hub are those of someone else's machine.
+    corpus = corpus_of(model._inner.folder) if path and not model._hub_name else []
+    export(model._inner, made, as_sources(data, how, "data"), how, path, format, wanted, corpus)
 
 
 @public

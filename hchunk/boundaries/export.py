@@ -25,13 +25,14 @@ from hchunk.boundaries.explorer import explorer_page
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment
 from hchunk.config import Reading
+from hchunk.config.data import Source
 from hchunk.data.documents import read_sources
 from hchunk.data.formats.base import Part
 from hchunk.data.outputs import writable
 from hchunk.data.windows import batched
 from hchunk.errors import HchunkError
 from hchunk.files import naming_failed_write, replacing
-from hchunk.model.folder import LanguageModel, corpus_of
+from hchunk.model.folder import LanguageModel
 from hchunk.results import Result
 from hchunk.text import decoded, encoded, printable
 from hchunk.version import __version__
@@ -101,8 +102,9 @@ def export(
     out: Path | None,
     format: str | None,
     flags: Collection[str],
+    corpus: list[Source],
 ) -> None:
-    """Do the work of `hchunk.export_boundaries`. `flags` names its arguments that are true."""
+    """Do the work of `hchunk.export_boundaries`. `flags` names its true arguments. `corpus` is the model's own."""
     by_suffix = {entry.suffix: name for name, entry in FORMATS.items()}
     name = one_of(FORMATS, "format", format or by_suffix.get(out.suffix.lower() if out else "", "jsonl"))
     writer = FORMATS[name]
@@ -115,7 +117,7 @@ def export(
     if out is None and name == "parquet":
         raise HchunkError("The format parquet needs --out FILE.")
     if out:
-        writable(out, sources, reading, corpus_of(model.folder), overwrite="overwrite" in flags)
+        writable(out, sources, reading, corpus, overwrite="overwrite" in flags)
 
     warnings: list[str] = []
     parts = read_sources(sources, reading, warnings)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -35,3 +36,16 @@ def test_distilling_an_arm_on_the_hub_can_replace_an_earlier_file(hub, tmp_path)
     (tmp_path / "out.json").write_text("earlier")
     hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/run:hnet", out="out.json", overwrite=True)
     assert hchunk.load_tokenizer("out.json").vocab_size == 260
+
+
+def test_an_export_never_looks_at_the_corpus_that_a_model_on_the_hub_names(hub, tmp_path):
+    (out := tmp_path / "out.jsonl").write_text("earlier")
+    folder = shutil.copytree(STORED / "hnet", tmp_path / "upload")
+    config = json.loads((folder / "config.json").read_text())
+    config["origin"]["data"]["train"] = [str(out)]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(hchunk.HchunkError, match="a model's corpus"):
+        hchunk.export_boundaries(hchunk.load(folder), [b"some text"], out=out, overwrite=True)
+    hub.add("ann/model", folder)
+    hchunk.export_boundaries(hchunk.load("ann/model"), [b"some text"], out=out, overwrite=True)
+    assert json.loads(out.read_text())["length"] == 9
