@@ -16,8 +16,8 @@ import numpy as np
 import tokenizers
 
 from hchunk.config import Reading
-from hchunk.data.documents import read_documents
-from hchunk.data.windows import pieces
+from hchunk.data.corpus.documents import read_documents
+from hchunk.data.corpus.windows import pieces
 from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.dropout import Sampler, mark_words
 from hchunk.tokenizers.sources import load_tokenizer, locate

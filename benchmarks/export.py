@@ -11,7 +11,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from hchunk.config import Reading
-from hchunk.data.documents import read_documents
+from hchunk.data.corpus.documents import read_documents
 
 DOCUMENT = 2000
 CASES = [

@@ -11,8 +11,8 @@ import numpy as np
 
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache
-from hchunk.data.store import read_store
-from hchunk.data.windows import stored_windows
+from hchunk.data.corpus.store import read_store
+from hchunk.data.corpus.windows import stored_windows
 from hchunk.evaluation.intervals import Estimates, clusters
 
 DRAWS, CONTEXT, TRUTH = 2000, 16, 0.1

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import hchunk
 from hchunk.evaluation.intervals import seed_spread
-from hchunk.model.folder import read_model_config
+from hchunk.model.storage.folder import read_model_config
 from hchunk.runs.folder import runs_in
 
 if __name__ == "__main__":

@@ -11,54 +11,54 @@ from hchunk.errors import HchunkError
 from hchunk.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from hchunk.bench.suite import benchmark as benchmark
-    from hchunk.comparison.evaluate import evaluate as evaluate
+    from hchunk.bench.benchmark import benchmark as benchmark
+    from hchunk.boundaries.compare_boundaries import compare_boundaries as compare_boundaries
+    from hchunk.boundaries.export_boundaries import export_boundaries as export_boundaries
     from hchunk.data.pruning import list_cache as list_cache
     from hchunk.data.pruning import prune_cache as prune_cache
-    from hchunk.evaluation.score import Score as Score
-    from hchunk.integrations.conversion import convert as convert
-    from hchunk.integrations.edits import accept as accept
+    from hchunk.evaluation.evaluate import evaluate as evaluate
+    from hchunk.evaluation.scoring import Score as Score
+    from hchunk.integrations.accept import accept as accept
+    from hchunk.integrations.convert import convert as convert
     from hchunk.loading import Model as Model
-    from hchunk.loading import compare_boundaries as compare_boundaries
-    from hchunk.loading import export_boundaries as export_boundaries
     from hchunk.loading import load as load
-    from hchunk.registry import register as register
+    from hchunk.model.plugins.registry import register as register
     from hchunk.runs.check import check as check
-    from hchunk.runs.run import train as train
-    from hchunk.runs.summary import plan as plan
-    from hchunk.runs.summary import prepare as prepare
+    from hchunk.runs.plan import plan as plan
+    from hchunk.runs.plan import prepare as prepare
+    from hchunk.runs.train import train as train
     from hchunk.sweeps.study import study as study
     from hchunk.sweeps.sweep import sweep as sweep
-    from hchunk.vocabulary.comparison import compare_tokenizers as compare_tokenizers
-    from hchunk.vocabulary.inspection import inspect_tokenizers as inspect_tokenizers
-    from hchunk.vocabulary.tokenizer import Tokenizer as Tokenizer
-    from hchunk.vocabulary.tokenizer import load_tokenizer as load_tokenizer
-    from hchunk.vocabulary.tokenizer import train_tokenizer as train_tokenizer
+    from hchunk.tokenizers.compare_tokenizers import compare_tokenizers as compare_tokenizers
+    from hchunk.tokenizers.inspect_tokenizers import inspect_tokenizers as inspect_tokenizers
+    from hchunk.tokenizers.tokenizer import Tokenizer as Tokenizer
+    from hchunk.tokenizers.tokenizer import load_tokenizer as load_tokenizer
+    from hchunk.tokenizers.tokenizer import train_tokenizer as train_tokenizer
 
 _MODULES = {
     "Model": "loading",
-    "Score": "evaluation.score",
-    "accept": "integrations.edits",
-    "benchmark": "bench.suite",
-    "Tokenizer": "vocabulary.tokenizer",
+    "Score": "evaluation.scoring",
+    "Tokenizer": "tokenizers.tokenizer",
+    "accept": "integrations.accept",
+    "benchmark": "bench.benchmark",
     "check": "runs.check",
-    "compare_boundaries": "loading",
-    "compare_tokenizers": "vocabulary.comparison",
-    "convert": "integrations.conversion",
-    "evaluate": "comparison.evaluate",
-    "export_boundaries": "loading",
-    "inspect_tokenizers": "vocabulary.inspection",
+    "compare_boundaries": "boundaries.compare_boundaries",
+    "compare_tokenizers": "tokenizers.compare_tokenizers",
+    "convert": "integrations.convert",
+    "evaluate": "evaluation.evaluate",
+    "export_boundaries": "boundaries.export_boundaries",
+    "inspect_tokenizers": "tokenizers.inspect_tokenizers",
     "list_cache": "data.pruning",
     "load": "loading",
-    "load_tokenizer": "vocabulary.tokenizer",
-    "plan": "runs.summary",
-    "prepare": "runs.summary",
+    "load_tokenizer": "tokenizers.tokenizer",
+    "plan": "runs.plan",
+    "prepare": "runs.plan",
     "prune_cache": "data.pruning",
-    "register": "registry",
+    "register": "model.plugins.registry",
     "study": "sweeps.study",
     "sweep": "sweeps.sweep",
-    "train": "runs.run",
-    "train_tokenizer": "vocabulary.tokenizer",
+    "train": "runs.train",
+    "train_tokenizer": "tokenizers.tokenizer",
 }
 
 _SUBMODULES = ("nn", "plugins")

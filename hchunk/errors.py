@@ -1,7 +1,12 @@
-"""The error for a problem that the user can mend."""
+"""The error for a problem that the user can mend.
 
+Imports the libraries of an optional extra.
+"""
+
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class HchunkError(Exception):
@@ -23,3 +28,11 @@ def naming(subject: str) -> Iterator[None]:
         yield
     except HchunkError as error:
         raise HchunkError(f"{subject}: {error}") from error
+
+
+def require(module: str, extra: str) -> Any:
+    """Import and return `module`. Raises HchunkError, naming the `extra` to install, if that fails."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise HchunkError(f"{module} cannot be imported ({error}). Run: pip install 'hchunk[{extra}]'") from error

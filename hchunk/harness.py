@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hchunk.data.arguments import as_bytes
-from hchunk.files import PathLike
+from hchunk.errors import require
 from hchunk.generation.likelihood import likelihoods, totals
-from hchunk.integrations.extras import require
 from hchunk.loading import load
+from hchunk.support.files import PathLike
 
 require("lm_eval.models", "harness")  # It registers the harness's own types, which are left out if ours is first.
 

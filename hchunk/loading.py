@@ -7,36 +7,28 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
-from hchunk.arguments import PRECISIONS, OneOrMore, checked_shift, listed, one_of
-from hchunk.boundaries.comparison import BoundaryComparison, compare
-from hchunk.boundaries.export import Provenance, export
-from hchunk.boundaries.marks import predicted, stream_characters
+from hchunk.boundaries.marks import Boundaries, predicted, stream_characters
 from hchunk.boundaries.segmentation import segment_texts, stage_count
-from hchunk.boundaries.starts import Boundaries
 from hchunk.boundaries.vectors import Embeddings, embed
 from hchunk.config.loading import validate
-from hchunk.data.arguments import as_bytes, reading
-from hchunk.data.in_memory import Data, as_sources
-from hchunk.display import as_html, view
+from hchunk.data.arguments import as_bytes
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Floats, Score, score_texts
-from hchunk.files import PathLike
 from hchunk.generation import batch, prediction
-from hchunk.generation.settings import Settings
+from hchunk.generation.sampling import Settings
 from hchunk.integrations.hub import Repository, open_model
-from hchunk.local_paths import shareable
-from hchunk.model.folder import LanguageModel, Level, corpus_of
-from hchunk.public import public
-from hchunk.report.boundary_tables import comparison_view
-from hchunk.text import printable
+from hchunk.model.storage.folder import LanguageModel, Level
+from hchunk.report.display import as_html
+from hchunk.support.arguments import PRECISIONS, checked_shift, one_of, public
+from hchunk.support.files import PathLike
+from hchunk.support.local_paths import shareable
+from hchunk.support.text import printable
 
 if TYPE_CHECKING:
     import pandas
 
 Text = bytes | str
 Item = TypeVar("Item")
-
-view.register(BoundaryComparison, comparison_view)
 
 
 class Model:
@@ -249,96 +241,3 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "float32") ->
     name = os.fspath(path)
     from_hub = "/" in name and Repository.named(name)
     return Model(open_model(name, device), precision, name if from_hub else None)
-
-
-@public
-def export_boundaries(
-    model: Model,
-    data: Data,
-    *,
-    out: PathLike | None = None,
-    overwrite: bool = False,
-    format: str | None = None,
-    probabilities: bool = False,
-    characters: bool = False,
-    chunks: bool = False,
-    history: bool = False,
-    shift: int | None = None,
-    field: str = "text",
-    data_format: str = "auto",
-    encoding: str | None = None,
-    separator: str | None = None,
-    exclude: OneOrMore = (),
-    max_bytes: int | None = None,
-    fasta_upper: bool = True,
-    fasta_split_at_n: int | None = None,
-) -> None:
-    """Write where a model starts its chunks or tokens in each document.
-
-    Args:
-        model: A model from `hchunk.load`.
-        data: Files, folders, globs, "hub:NAME", or "-" for standard input. Or texts: a `datasets.Dataset`, or a list of
-            bytes or records. Strings count as texts only if one cannot be a path, as when it has a line break.
-        out: The file to write. The default is standard output.
-        overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
-        format: "jsonl", "parquet", "text" or "html". The default follows the suffix of `out`, or else is "jsonl".
-        probabilities: Add the router's probabilities.
-        characters: Add offsets in characters.
-        chunks: Add the text of the chunks.
-        history: In the format "html", add the chunks over the course of training. That quotes some validation text.
-        shift: By default a chunk is the text that one step of the main network predicts, in whole characters. 0 gives
-            the router's own positions, or a token model's exact tokens. Any other number, from -4 to 4, moves those so
-            many bytes later, and then to the front of their character.
-        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
-            as in the config's `data` section.
-
-    Raises:
-        HchunkError: The text cannot be read, `out` may not be replaced or cannot be written, or the format
-            cannot hold what was asked for.
-    """
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
-    flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks, "history": history}
-    wanted = [name for name, is_set in (flags | {"overwrite": overwrite}).items() if is_set]
-    name = model._hub_name or model._folder.resolve().name
-    made = Provenance.of(model._inner, name, model._precision, checked_shift(shift), how)
-    path = None if out is None else Path(out)
-    # The paths in the config of a model from the Hub are those of someone else's machine.
-    corpus = corpus_of(model._inner.folder) if path and not model._hub_name else []
-    export(model._inner, made, as_sources(data, how, "data"), how, path, format, wanted, corpus)
-
-
-@public
-def compare_boundaries(
-    model: Model,
-    data: Data = (),
-    *,
-    against: OneOrMore = (),
-    shift: int | None = None,
-    field: str = "text",
-    data_format: str = "auto",
-    encoding: str | None = None,
-    separator: str | None = None,
-    exclude: OneOrMore = (),
-    max_bytes: int | None = None,
-    fasta_upper: bool = True,
-    fasta_split_at_n: int | None = None,
-) -> BoundaryComparison:
-    """Score a model's boundaries against others, and count its chunks.
-
-    Args:
-        model: A model from `hchunk.load`.
-        data: The text, as for `export_boundaries`. The default is the text of the first gold file in `against`.
-        against: Each is "words", "characters", "bpe", a tokenizer, a model, or a file of gold segmentations.
-        shift: As for `export_boundaries`.
-        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
-            as in the config's `data` section.
-
-    Returns:
-        The dict that `hchunk boundaries --against ... --json` prints.
-
-    Raises:
-        HchunkError: The text or a reference cannot be read, or a gold segmentation does not fit its text.
-    """
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
-    sources = as_sources(data, how, "data")
-    return compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))

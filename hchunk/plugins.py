@@ -3,10 +3,10 @@
 Subclass one of the first five, and give the class a name with `hchunk.register`. docs/extending.md is the guide.
 """
 
-from hchunk.model.auxiliary import AuxiliaryLoss, LossSpec, Predictions
 from hchunk.model.blocks.base import Layer, Linear, Shape
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec, Rule
 from hchunk.model.chunkers.router import Router
+from hchunk.model.plugins.losses import AuxiliaryLoss, LossSpec, Predictions
 from hchunk.model.sequences import Chunks, Sequences
 
 __all__ = ["AuxiliaryLoss", "Chunker", "Layer", "Router", "Rule"]

@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hchunk.config import ArmConfig, TokenizerConfig
-from hchunk.data.cutting import cut
-from hchunk.model.folder import LanguageModel
-from hchunk.model.ngrams import most_informative
+from hchunk.data.corpus.cutting import cut
+from hchunk.model.embedding import most_informative
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import make_tokenizer
-from hchunk.training.paths import Setup
+from hchunk.training.paths.setup import Setup
 
 REFERENCE = Setup(device_type="cpu", path="reference", precision="float32")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk import registry
+from hchunk.model.plugins import registry
 from tests.helpers import prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")

@@ -21,11 +21,11 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config import Reading
 from hchunk.config.loading import as_override, overridden, read_config, read_yaml
-from hchunk.data.documents import read_documents
-from hchunk.data.in_memory import as_sources
+from hchunk.data.corpus.documents import read_documents
+from hchunk.data.sources.in_memory import as_sources
 from hchunk.runs.arguments import run_arguments
 from hchunk.sweeps import dispatch
-from hchunk.sweeps.grid import choices
+from hchunk.sweeps.points import choices
 from tests.helpers import AWKWARD, prose, write_jsonl
 from tests.integrations.conftest import hub  # noqa: F401
 from tests.sweeps.test_sweep import SMALL, Inline, no_figures  # noqa: F401

@@ -25,8 +25,10 @@ COMMANDS = [
 @pytest.fixture
 def folder(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hchunk.vocabulary.inspection._page", lambda results: "<html>")  # Plots are slow to draw.
-    monkeypatch.setattr("hchunk.report.scaling_plots.scaling_plots", lambda *_: {})
+    monkeypatch.setattr(
+        "hchunk.tokenizers.inspect_tokenizers._page", lambda results: "<html>"
+    )  # Plots are slow to draw.
+    monkeypatch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
     shutil.copytree(run, "run")
     os.mkdir("corpus")
     for seed, split in enumerate(["train", "test"], 700):

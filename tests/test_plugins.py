@@ -18,14 +18,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 import hchunk
-from hchunk import HchunkError, registry
+from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.config.loading import read_config
 from hchunk.model.chunkers.base import ChunkerSpec
-from hchunk.model.folder import LanguageModel, load_model
-from hchunk.model.plugin_checks import check_plugins
+from hchunk.model.plugins import registry
+from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.sequences import pack
+from hchunk.model.storage.folder import LanguageModel, load_model
 from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
 from hchunk.runs.planning import make_plan
 from hchunk.training.metrics import read_metrics

@@ -10,7 +10,7 @@ import tokenizers
 
 import hchunk
 from hchunk.data.languages import is_language
-from hchunk.model.private_paths import without_paths
+from hchunk.model.storage.origin import without_paths
 from tests.helpers import TINY_BPE, prose, write_config
 from tests.sweeps.test_sweep import Inline
 
@@ -91,7 +91,7 @@ def test_a_page_quotes_other_text_only_on_request(private, tmp_path):
 
 @pytest.mark.parametrize("quote", [False, True])
 def test_a_reports_page_and_tables_hold_no_path(private, tmp_path, monkeypatch, quote):
-    monkeypatch.setattr("hchunk.report.scaling_plots.scaling_plots", lambda *_: {})
+    monkeypatch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
     texts = [private.parent / name for name in ("a.txt", "b.jsonl")]
     texts[0].write_text(prose(700, 60))
     texts[1].write_text(json.dumps({"text": prose(701, 60), "address": ADDRESS}))

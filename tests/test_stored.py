@@ -8,7 +8,7 @@ import pytest
 
 import hchunk
 from hchunk.config.loading import read_config
-from hchunk.files import FORMAT_VERSION
+from hchunk.support.files import FORMAT_VERSION
 from tests.helpers import router_starts
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from hchunk.bench.timing import seconds
 from hchunk.config import TrainingConfig
 from hchunk.model.blocks.base import Shape
-from hchunk.model.folder import LanguageModel
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.training.optimizer import build_optimizers
-from hchunk.training.paths import Setup
+from hchunk.training.paths.setup import Setup
 
 SECONDS = 3.0
 

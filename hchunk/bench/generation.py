@@ -8,11 +8,10 @@ import torch
 
 from hchunk.generation.batch import generating
 from hchunk.generation.prediction import prefill
-from hchunk.generation.sampling import choose
-from hchunk.generation.settings import Settings
-from hchunk.model.cache import Cache
-from hchunk.model.folder import LanguageModel
-from hchunk.results import Result
+from hchunk.generation.sampling import Settings, choose
+from hchunk.model.decoding import DecodingState
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.results import Result
 from hchunk.tokenizers import Ids
 
 log = logging.getLogger("hchunk")
@@ -59,7 +58,7 @@ def _rounds(model: LanguageModel, ids: Ids, size: int, length: int) -> list[floa
     def passages(units: int) -> Ids:
         return ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(units), mode="wrap")
 
-    caches = [Cache.empty(size, model.device) for _ in range(2)]
+    caches = [DecodingState.empty(size, model.device) for _ in range(2)]
     for cache, read in zip(caches, (0, length - steps), strict=True):
         prefill(model, list(passages(read)), cache)
     rounds: list[list[float]] = []
@@ -69,7 +68,7 @@ def _rounds(model: LanguageModel, ids: Ids, size: int, length: int) -> list[floa
     return np.sum(rounds[1:], axis=0).tolist()
 
 
-def _seconds(model: LanguageModel, rows: Ids, cache: Cache) -> float:
+def _seconds(model: LanguageModel, rows: Ids, cache: DecodingState) -> float:
     """The seconds that it takes to decode `rows` one unit at a time, from a copy of `cache`."""
     cache, settings, draws = cache.copy(list(range(len(rows)))), Settings(max_bytes=0), [0.5] * len(rows)
     cache.rows.tolist()  # Waits for the device, as each `choose` does.

@@ -4,7 +4,7 @@ from hchunk.bench.generation import GenerationFigures
 from hchunk.bench.operations import KernelFigures
 from hchunk.bench.steps import StepFigures
 from hchunk.model.devices import Hardware
-from hchunk.results import Result, Versioned
+from hchunk.support.results import Result, Versioned
 
 
 class BenchHardware(Hardware):

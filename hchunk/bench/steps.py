@@ -12,9 +12,9 @@ import torch
 from torch.profiler import profile
 
 from hchunk.bench.timing import seconds
-from hchunk.results import Result
+from hchunk.support.results import Result
 from hchunk.training.arm import ArmPlan
-from hchunk.training.paths import Setup
+from hchunk.training.paths.setup import Setup
 from hchunk.training.timing import held_model, repeat, timed_step
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World

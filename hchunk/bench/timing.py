@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from hchunk.training.graphs import Recorder
+from hchunk.training.paths.graphs import Recorder
 
 SECONDS = 0.3  # for each figure, once it has MIN_REPEATS
 MIN_REPEATS = 5

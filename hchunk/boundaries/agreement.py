@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hchunk.boundaries.segmentation import Segmented, segment_texts
-from hchunk.model.folder import LanguageModel
-from hchunk.results import Result
-from hchunk.tokenizers import Ids, Tokenizer
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.results import Result
+from hchunk.tokenizers import Codec, Ids
 
 # The shifts reach across any one character. Of two that score the same, the earlier one is the best.
 SHIFTS = (0, 1, -1, 2, -2, 3, -3, 4, -4)
@@ -118,7 +118,7 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
     return [count.result(*key) for key, count in counts.items()]
 
 
-def tokens_of(tokenizer: Tokenizer, model: LanguageModel, shift: int | None) -> Reference:
+def tokens_of(tokenizer: Codec, model: LanguageModel, shift: int | None) -> Reference:
     """A tokenizer's tokens, written down as the model's chunks are with that `shift`, so that like cuts are equal."""
 
     def reference(ours: Segmented) -> Segmented:

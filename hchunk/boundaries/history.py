@@ -1,7 +1,7 @@
 """Record and read ARM.history.jsonl, the router's starts in one excerpt over the course of training.
 
 The excerpt is validation text, so the file lies in the run's folder, and not in the model's.
-The file's first line holds the excerpt. Each later line is a `Point`, recorded when the validation curve gains one.
+The file's first line holds the excerpt. Each later line is a `Snapshot`, recorded when the validation curve gains one.
 """
 
 import json
@@ -18,15 +18,15 @@ from pydantic import BaseModel, Field, ValidationError
 
 from hchunk.boundaries.segmentation import Segmented, route, stage_count
 from hchunk.boundaries.stitching import shifted
-from hchunk.data.documents import Document
-from hchunk.data.formats.base import Part
-from hchunk.data.windows import pieces
+from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.windows import pieces
+from hchunk.data.formats.base import DocumentPart
 from hchunk.errors import HchunkError
-from hchunk.files import MAX_JSON_BYTES, RESULTS_VERSION, read_bounded, unversioned, write_text
-from hchunk.model.folder import LanguageModel
-from hchunk.model.private_paths import beside
-from hchunk.results import Versioned
-from hchunk.text import decoded, encoded
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.storage.origin import beside
+from hchunk.support.files import MAX_JSON_BYTES, RESULTS_VERSION, read_bounded, unversioned, write_text
+from hchunk.support.results import Versioned
+from hchunk.support.text import decoded, encoded
 
 FILE = "history.jsonl"
 EXCERPT_BYTES = 500
@@ -48,7 +48,7 @@ class Header(Versioned):
     text: str
 
 
-class Point(BaseModel):
+class Snapshot(BaseModel):
     step: int
     flops: int
     starts: Annotated[list[list[int]], Field(min_length=1)]
@@ -72,14 +72,14 @@ class Point(BaseModel):
 
 
 @dataclass(frozen=True)
-class Recorder:
+class HistoryRecorder:
     """Appends points to a model folder's history."""
 
     path: Path
     excerpt: Document
 
     @classmethod
-    def resuming(cls, folder: Path, excerpt: Document, saved_steps: int) -> "Recorder":
+    def resuming(cls, folder: Path, excerpt: Document, saved_steps: int) -> "HistoryRecorder":
         """Open the history, and drop its points after `saved_steps`, since training repeats those steps.
 
         A history that has begun keeps its own excerpt.
@@ -95,11 +95,11 @@ class Recorder:
         return cls(path, excerpt)
 
     def record(self, model: LanguageModel, step: int, flops: int) -> None:
-        (found,) = route(model, [Part("", self.excerpt.text, None)], "float32", 0, math.inf)
+        (found,) = route(model, [DocumentPart("", self.excerpt.text, None)], "float32", 0, math.inf)
         segmented, first = Segmented.of(model, self.excerpt, found.shifted), found.values[:, 0].tolist()
         rounded = [stage.round(3).tolist() for stage in segmented.probabilities]
         # Not validated: if the weights are not finite, the next training step reports it.
-        point = Point.model_construct(
+        point = Snapshot.model_construct(
             step=step, flops=flops, starts=segmented.starts, probabilities=rounded, first=first
         )
         with self.path.open("a") as file:
@@ -107,23 +107,23 @@ class Recorder:
             os.fsync(file.fileno())
 
 
-def _complete_points(lines: list[bytes]) -> Iterator[Point]:
+def _complete_points(lines: list[bytes]) -> Iterator[Snapshot]:
     """Stop at the first damaged line: a process that is killed can leave half of one."""
     for line in lines:
         try:
-            yield Point.model_validate_json(line)
+            yield Snapshot.model_validate_json(line)
         except ValidationError:
             return
 
 
-def read_history(model: LanguageModel, shift: int | None) -> list[tuple[Point, Segmented]]:
+def read_history(model: LanguageModel, shift: int | None) -> list[tuple[Snapshot, Segmented]]:
     """Return each point with its boundaries. Raises `HchunkError` if the model has no history, or a damaged one."""
     if not (model.arm.chunker and model.folder and (path := history_file(model.folder)).is_file()):
         raise HchunkError(f"--history needs an H-Net in the folder of its run, with ARM.{FILE} beside it.")
     try:
         header, *lines = read_bounded(path, MAX_JSON_BYTES).splitlines()
         excerpt = Document("", encoded(str(unversioned(json.loads(header), path, RESULTS_VERSION)["text"])))
-        return [(point, point.on(model, excerpt, shift)) for point in map(Point.model_validate_json, lines)]
+        return [(point, point.on(model, excerpt, shift)) for point in map(Snapshot.model_validate_json, lines)]
     except (HchunkError, OSError, ValueError, LookupError, RecursionError) as error:
         cause = str(error).partition("\n")[0].removeprefix(f"{path}: ").rstrip(".")
         raise HchunkError(f"{path}: cannot be read ({cause}). Leave out --history.") from error

@@ -11,13 +11,13 @@ from pathlib import Path
 from hchunk.boundaries.agreement import Reference, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import Reading
-from hchunk.data.characters import character_starts
-from hchunk.data.documents import read_sources, to_bytes
-from hchunk.data.formats.base import Part
+from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.documents import read_sources, to_bytes
+from hchunk.data.formats.base import DocumentPart
 from hchunk.errors import HchunkError
 from hchunk.integrations import hub
-from hchunk.model.folder import LanguageModel, load_model
-from hchunk.text import decoded
+from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.support.text import decoded
 from hchunk.tokenizers.sources import local_model, names_file, open_tokenizer
 
 SEGMENTS = "segments"
@@ -96,7 +96,7 @@ class Gold:
         return ours.with_starts([at for at in next(self.starts[whole]) if at < len(text)])
 
 
-def _gold_starts(record: Part, place: str) -> Iterator[int]:
+def _gold_starts(record: DocumentPart, place: str) -> Iterator[int]:
     """Yield the byte offset of each of a record's segments. They may leave out the whitespace between them."""
     try:
         segments = json.loads(record.group or "")

@@ -8,14 +8,14 @@ from itertools import pairwise, tee
 
 import numpy as np
 
-from hchunk.boundaries.stitching import Section, Window, read_sections
-from hchunk.data.characters import character_starts
-from hchunk.data.documents import Document
-from hchunk.data.formats.base import Part
+from hchunk.boundaries.stitching import Stretch, Window, read_sections
+from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.documents import Document
+from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, inference
-from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.tokenizers import Ids, Tokenizer
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.tokenizers import Codec, Ids
 
 # Given some windows and their ids, one more row for each: see `stitching.Reader`.
 Extra = Callable[[list[Window], list[Ids]], Iterable[Floats]]
@@ -52,7 +52,7 @@ class Segmented:
         """The same document, with one stage of other starts."""
         return replace(self, starts=[starts], probabilities=[])
 
-    def tokenized(self, tokenizer: Tokenizer, *, whole_characters: bool = False) -> "Segmented":
+    def tokenized(self, tokenizer: Codec, *, whole_characters: bool = False) -> "Segmented":
         """The same document, cut by a tokenizer."""
         starts = tokenizer.starts(*tokenizer.encode([self.document.text])).tolist()
         return self.with_starts(self.characters[self.in_characters(starts)].tolist() if whole_characters else starts)
@@ -70,7 +70,7 @@ def stage_count(model: LanguageModel) -> int:
 
 
 def segment(
-    model: LanguageModel, parts: Iterable[Part], precision: str, shift: int | None, size: float = math.inf
+    model: LanguageModel, parts: Iterable[DocumentPart], precision: str, shift: int | None, size: float = math.inf
 ) -> Iterator[Segmented]:
     """Yield the boundaries of each document that has text, in sections of about `size` bytes.
 
@@ -84,19 +84,19 @@ def segment_texts(
 ) -> Iterator[Segmented]:
     """Yield each text's boundaries, whole."""
     texts, ahead = tee(texts)
-    found = segment(model, (Part("", text, None) for text in ahead), precision, shift)
+    found = segment(model, (DocumentPart("", text, None) for text in ahead), precision, shift)
     for text in texts:
         yield next(found) if text else Segmented.of(model, Document("", b""), np.zeros((stage_count(model), 0)))
 
 
 def route(
     model: LanguageModel,
-    parts: Iterable[Part],
+    parts: Iterable[DocumentPart],
     precision: str,
     shift: int | None,
     size: float,
     extra: Extra | None = None,
-) -> Iterator[Section]:
+) -> Iterator[Stretch]:
     """`segment` as arrays, whose last row can be the caller's own."""
 
     def read(windows: list[Window]) -> list[Floats]:

@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from hchunk.data.characters import character_front, character_starts
-from hchunk.data.documents import Document
-from hchunk.data.formats.base import Part
-from hchunk.data.windows import batched
+from hchunk.data.corpus.cutting import character_front, character_starts
+from hchunk.data.corpus.documents import Document
+from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, batch_bytes
 from hchunk.kernels.attention import without_cudnn
-from hchunk.model.folder import LanguageModel
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.workers import batched
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -44,7 +44,7 @@ class Window(NamedTuple):
 Reader = Callable[[list[Window]], list[Floats]]
 
 
-class Section(NamedTuple):
+class Stretch(NamedTuple):
     """A document or a part of it, which begins with a start of every stage. Its arrays are [rows, bytes]."""
 
     document: Document
@@ -53,8 +53,8 @@ class Section(NamedTuple):
 
 
 def read_sections(
-    model: LanguageModel, parts: Iterable[Part], read: Reader, shift: int | None, size: float
-) -> Iterator[Section]:
+    model: LanguageModel, parts: Iterable[DocumentPart], read: Reader, shift: int | None, size: float
+) -> Iterator[Stretch]:
     """Yield the documents in sections of about `size` bytes. Their starts do not depend on that size."""
     batches = batched(_windows(model, parts), batch_bytes(model), lambda window: len(window.text))
     threads = torch.get_num_threads() if model.device.type == "cpu" else 1
@@ -79,10 +79,10 @@ def shifted(model: LanguageModel, text: bytes, values: Floats, shift: int | None
     return moved
 
 
-def _windows(model: LanguageModel, parts: Iterable[Part]) -> Iterator[Window]:
+def _windows(model: LanguageModel, parts: Iterable[DocumentPart]) -> Iterator[Window]:
     context, number, offset, text = model.network.context, 0, 0, b""
     name: str | int = ""
-    for part in chain(parts, [Part("", b"", None)]):
+    for part in chain(parts, [DocumentPart("", b"", None)]):
         if not part.continues:
             if text:
                 yield Window(number := number + 1, name, offset, text, is_last=True)
@@ -143,7 +143,7 @@ def _handed_over(model: LanguageModel, windows: Iterator[tuple[Window, Floats]])
 
 def _sections(
     model: LanguageModel, windows: Iterator[tuple[Window, Floats]], shift: int | None, size: float
-) -> Iterator[Section]:
+) -> Iterator[Stretch]:
     innermost = max(0, model.arm.layout.stages - 1)
     for window, values in windows:
         if not window.offset:  # `given` is how much of `held` the section before has covered.
@@ -165,6 +165,6 @@ def _sections(
                 due *= 2
                 continue
             end = int(ends[-1])
-        yield Section(Document(window.id, text[given:end], offset=offset), whole[:, given:end], moved[:, given:end])
+        yield Stretch(Document(window.id, text[given:end], offset=offset), whole[:, given:end], moved[:, given:end])
         kept = max(0, end - MARGIN)
         held, columns, offset, given, due = held[kept:], [whole[:, kept:]], offset + end - given, end - kept, size

@@ -10,13 +10,12 @@ from numpy.typing import NDArray
 
 from hchunk.boundaries.segmentation import route
 from hchunk.boundaries.stitching import Window
-from hchunk.data.formats.base import Part
-from hchunk.display import as_html
-from hchunk.evaluation.score import span_frame
-from hchunk.evaluation.scoring import Floats, inference
-from hchunk.model.folder import LanguageModel
+from hchunk.data.formats.base import DocumentPart
+from hchunk.evaluation.scoring import Floats, inference, span_frame
 from hchunk.model.sequences import pack
-from hchunk.readable import about_signs, in_context
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.report.display import as_html
+from hchunk.support.readable import about_signs, in_context
 from hchunk.tokenizers import Ids
 
 if TYPE_CHECKING:
@@ -72,7 +71,7 @@ def embed(
             vectors.update(zip(numbers.tolist(), own, strict=True))
             yield row
 
-    found = route(model, (Part("", text, None) for text in texts), precision, shift, math.inf, numbered)
+    found = route(model, (DocumentPart("", text, None) for text in texts), precision, shift, math.inf, numbered)
     width = model.arm.width[stage + 1 if model.arm.layout.stages else 0]
     for text in texts:
         values = next(found).shifted if text else np.zeros((stage + 1, 0))

@@ -11,7 +11,7 @@ import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import Device, Plugins, Precision
 from hchunk.errors import HchunkError
-from hchunk.text import decoded, printable
+from hchunk.support.text import decoded, printable
 
 app = typer.Typer()
 

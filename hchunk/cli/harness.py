@@ -29,9 +29,9 @@ def harness(
 ) -> None:
     """Run tasks of lm-evaluation-harness on a model. It needs hchunk[harness]."""
     # These import torch.
-    from hchunk.integrations.extras import require
+    from hchunk.errors import require
     from hchunk.integrations.hub import model_folder
-    from hchunk.model.folder import read_buildable_config
+    from hchunk.model.storage.folder import read_buildable_config
 
     with terminal.session(plugin) as reporter:
         if taken := [argument for argument in arguments if argument.partition("=")[0] in _MODEL_OPTIONS]:

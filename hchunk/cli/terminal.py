@@ -16,10 +16,10 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from hchunk import registry
-from hchunk.display import View, as_text, view
 from hchunk.errors import HchunkError
-from hchunk.text import printable
+from hchunk.model.plugins import registry
+from hchunk.report.display import View, as_text, view
+from hchunk.support.text import printable
 
 SECONDS_BETWEEN_LINES = 3
 MAX_SILENT_SECONDS = 4

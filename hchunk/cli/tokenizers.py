@@ -13,9 +13,9 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import DataFormat, Encoding, Field, Json, Overwrite, Plugins, Quote, Separator
-from hchunk.display import warned
 from hchunk.errors import HchunkError
 from hchunk.report.boundary_tables import distillation_table
+from hchunk.report.display import warned
 from hchunk.report.tables import with_notes
 
 app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from hchunk.config.base import Count, Name, Positive, Section, Share, Size, Sizes, Weight, Whole, listed, one_or_more
+from hchunk.config.base import ByLevel, Count, Name, Positive, Section, Share, Size, Weight, Whole, listed, one_or_more
 from hchunk.config.layout import Layout
 from hchunk.config.recipes import RATE_FOLLOWS_TEXT, RecipeName, recipe_of
 from hchunk.config.tokenizer import TokenizerConfig
@@ -24,7 +24,7 @@ Blocks = Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda 
 BY_LEVEL = ("attention_window", "rotary_share", "state_size", "expansion")
 
 MATCH = 0  # What `ngram_rows: match` is until a plan has filled it in.
-Rows = Annotated[
+NgramRows = Annotated[
     Count,
     Field(le=2**30),
     WrapValidator(lambda rows, check: MATCH if rows == "match" else check(rows)),
@@ -87,7 +87,7 @@ class ArmConfig(Section):
     layout: Blocks
     """`[stack]` or `[encoder, [inner layout], decoder]`, where a stack is letters with counts, such as `C1W2`. One
     count may be `*`, which matches the first arm's FLOPs per byte."""
-    width: Sizes
+    width: ByLevel
     """By level, outermost first. Each is a multiple of 8."""
     tokenizer: TokenizerConfig | None = None
     """Makes it a token arm. `{}` is a byte-level BPE."""
@@ -98,7 +98,7 @@ class ArmConfig(Section):
     """A set of defaults, from the table below, in place of the run's. A key that you give still wins."""
     ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 6, 8]
     """The orders of the n-grams that add to the embedding, or `[]` for none."""
-    ngram_rows: Rows = 262_144
+    ngram_rows: NgramRows = 262_144
     """The rows of their table. `match` takes as many as give the arm the first arm's number of parameters."""
     ngram_table: Literal["hashed", "selected"] = "hashed"
     """`hashed` lets all n-grams share the table. `selected` gives it to the most informative ones of the training
@@ -111,9 +111,9 @@ class ArmConfig(Section):
     """If false, widths change by the paper's padding and slicing, and may not shrink inwards."""
     identity_skip: bool = True
     """Adds the encoder's output itself to the skip path."""
-    heads: Sizes | None = None
+    heads: ByLevel | None = None
     """By level. null gives the widest heads of at most 64. A head's width is a multiple of 8, at most 256."""
-    mlp_width: Sizes | None = None
+    mlp_width: ByLevel | None = None
     """By level. null leaves it to `mlp_ratio`."""
     mlp_ratio: Annotated[float, Field(gt=0, le=64)] | None = None
     """The MLP's width over the level's, to a multiple of 8. null is 8/3, rounded up to a multiple of 64."""

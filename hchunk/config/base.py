@@ -34,7 +34,7 @@ def one_or_more(item: Any) -> GetPydanticSchema:
 Whole = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(gt=0)]
 Size = Annotated[Count, Field(le=65_536)]
-Sizes = Annotated[list[Size], BeforeValidator(listed)]
+ByLevel = Annotated[list[Size], BeforeValidator(listed)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]

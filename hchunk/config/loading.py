@@ -20,10 +20,10 @@ from hchunk.config import Config
 from hchunk.config.inheritance import with_inherited
 from hchunk.config.migrations import as_begun
 from hchunk.config.recipes import renamed
-from hchunk.config.sizes import Dial
+from hchunk.config.sizes import SizeTable
 from hchunk.config.starts import with_starts
 from hchunk.errors import ArgumentError, HchunkError, naming
-from hchunk.files import PathLike, read_bounded
+from hchunk.support.files import PathLike, read_bounded
 
 Checked = TypeVar("Checked", bound=BaseModel)
 
@@ -118,8 +118,10 @@ class Template(NamedTuple):
             tree = with_starts(tree)
         return validate(Config, tree, self.name)
 
-    def dial(self) -> Dial:
-        return validate(Dial, {key: self.tree[key] for key in Dial.model_fields if key in self.tree}, self.name)
+    def dial(self) -> SizeTable:
+        return validate(
+            SizeTable, {key: self.tree[key] for key in SizeTable.model_fields if key in self.tree}, self.name
+        )
 
 
 def read_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:

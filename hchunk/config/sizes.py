@@ -17,7 +17,7 @@ from hchunk.errors import HchunkError
 MAIN = "C1T*"  # the main network of an arm that gives no layout
 
 
-class Row(NamedTuple):
+class SizeRow(NamedTuple):
     """What suits one budget."""
 
     flops: Positive
@@ -36,14 +36,14 @@ class Row(NamedTuple):
     adamw_lr: Positive
 
 
-class Dial(Section):
+class SizeTable(Section):
     flops: Positive
-    sizes: Annotated[list[Row], Field(min_length=1, max_length=256)]
+    sizes: Annotated[list[SizeRow], Field(min_length=1, max_length=256)]
     size: Whole = 0
 
     @field_validator("sizes")
     @classmethod
-    def _check_order(cls, rows: list[Row]) -> list[Row]:
+    def _check_order(cls, rows: list[SizeRow]) -> list[SizeRow]:
         if [row.flops for row in rows] != sorted({row.flops for row in rows}):
             raise ValueError("each row's budget must be larger than the one before")
         return rows
@@ -77,7 +77,7 @@ class Dial(Section):
         return filled
 
 
-def _batch_size(row: Row, context: Any) -> int:
+def _batch_size(row: SizeRow, context: Any) -> int:
     """A step has the row's number of bytes, whatever the context."""
     try:
         return max(1, round(row.batch_size * row.context / float(context)))
@@ -85,7 +85,7 @@ def _batch_size(row: Row, context: Any) -> int:
         return row.batch_size
 
 
-def _arm(arm: dict[str, Any], row: Row, *, first: bool) -> dict[str, Any]:
+def _arm(arm: dict[str, Any], row: SizeRow, *, first: bool) -> dict[str, Any]:
     tokenizer = arm.get("tokenizer")
     outer = f"C{row.byte_depth}"
     layout = _at_depth(arm.get("layout", [MAIN] if tokenizer is not None else [outer, [MAIN], outer]), row.depth)
@@ -119,7 +119,7 @@ def _at_depth(layout: Any, depth: int) -> Any:
     return layout.replace("*", str(depth)) if isinstance(layout, str) else layout
 
 
-def _widths(row: Row, stages: int) -> list[int]:
+def _widths(row: SizeRow, stages: int) -> list[int]:
     """From the bytes' width to the main network's, in equal ratios."""
     ratio = row.width / row.byte_width
     return [*(8 * round(row.byte_width * ratio ** (level / stages) / 8) for level in range(stages)), row.width]

@@ -6,7 +6,7 @@ from typing import Any
 
 from hchunk.config.inheritance import merged
 from hchunk.errors import HchunkError
-from hchunk.files import read_json, read_plain_json
+from hchunk.support.files import read_json, read_plain_json
 
 # These say how the earlier model was trained, and not what it is.
 NOT_INHERITED = ("training", "level_multipliers", "start_from")

@@ -1,9 +1,9 @@
 """Check the public functions' arguments that say which text to read, and how."""
 
-from hchunk.arguments import OneOrMore, listed
 from hchunk.config import Reading
 from hchunk.config.loading import validate
-from hchunk.data.documents import to_bytes
+from hchunk.data.corpus.documents import to_bytes
+from hchunk.support.arguments import OneOrMore, listed
 
 
 def as_bytes(text: bytes | str) -> bytes:

@@ -1,4 +1,9 @@
-"""Folders that are built once, by one process, and appear whole or not at all. Nothing in them is pickled."""
+"""Folders that are built once, by one process, and appear whole or not at all. Nothing in them is pickled.
+
+Each process lists the entries of the cache that it uses, so that pruning spares them for as long as it lives.
+
+The file that marks an entry of the cache as whole, and holds the checksums that tell whether it still is.
+"""
 
 import atexit
 import functools
@@ -10,19 +15,141 @@ import os
 import re
 import shutil
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from hchunk.data.claims import claim
-from hchunk.data.manifest import MANIFEST, checked_facts, checksum, write_manifest
-from hchunk.data.manifest import Facts as Facts
+import xxhash
+
 from hchunk.errors import HchunkError
-from hchunk.locks import Lock
+from hchunk.support.locks import Lock
 from hchunk.version import __version__
+
+PREFIX = "claims-"
+
+
+class _Claims:
+    """One process's list. The lock beside it tells others that the process is alive."""
+
+    def __init__(self, root: Path) -> None:
+        self.path, self.names, self.process = root / f"{PREFIX}{uuid.uuid4().hex}", set[str](), os.getpid()
+        self.lock = Lock.take(self.path.with_suffix(".lock"))
+        atexit.register(self.drop)
+
+    def add(self, name: str) -> None:
+        if name not in self.names:
+            with self.path.open("a") as file:
+                file.write(f"{name}\n")
+            self.names.add(name)
+
+    def drop(self) -> None:
+        if self.lock and self.process == os.getpid():
+            _remove(self.path, self.lock)
+
+
+_own: dict[tuple[Path, int], _Claims] = {}
+_one_thread = threading.Lock()
+
+
+def claim(root: Path, name: str) -> None:
+    """Call this before looking for the entry."""
+    key = root, os.getpid()
+    with _one_thread, suppress(OSError):  # A cache may be read-only.
+        if not (key in _own and _own[key].path.exists()):  # The folder may have been emptied meanwhile.
+            _own[key] = _Claims(root)
+        _own[key].add(name)
+
+
+def claimed(root: Path) -> set[str]:
+    names: set[str] = set()
+    for path in _lists(root):
+        with suppress(FileNotFoundError):
+            names.update(path.read_text().split())
+    return names
+
+
+def drop_dead_claims(root: Path) -> None:
+    """Remove the lists that killed processes left."""
+    for path in _lists(root):
+        with suppress(OSError):  # Another user's list counts as alive.
+            if lock := Lock.take(path.with_suffix(".lock")):
+                _remove(path, lock)
+
+
+def _lists(root: Path) -> list[Path]:
+    return list(root.glob(PREFIX + "[0-9a-f]" * 32))
+
+
+def _remove(path: Path, lock: Lock) -> None:
+    with suppress(OSError), lock:
+        path.unlink(missing_ok=True)
+        path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+MANIFEST = "manifest.json"  # Its time is when the entry was last used.
+CHECKED = "checked"  # Its time is when every file was last read.
+# A larger file takes long to read, so it is read only if it was written to or copied, or after this many seconds.
+ALWAYS_CHECKED_BYTES = 2**28
+SECONDS_TRUSTED = 7 * 86_400
+
+Metadata = dict[str, Any]
+
+
+def write_manifest(folder: Path, facts: Metadata, label: str) -> None:
+    files = {str(file.relative_to(folder)): checksum(file) for file in folder.rglob("*") if file.is_file()}
+    content = {"files": files, "facts": facts, "label": label}
+    (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _of_json(json.loads(json.dumps(content)))}))
+    for name in (*files, MANIFEST):  # Else a machine that loses power could keep the name and not the bytes.
+        with (folder / name).open("rb+") as stream:
+            os.fsync(stream.fileno())
+    (folder / CHECKED).touch()
+
+
+def checked_facts(folder: Path) -> Metadata | None:
+    """What the entry's builder returned, or None if the entry is missing or damaged."""
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+        if _of_json({key: content[key] for key in ("files", "facts", "label")}) != content["checksum"]:
+            return None
+        checked = (folder / CHECKED).stat().st_mtime if (folder / CHECKED).exists() else 0
+        due = {name: total for name, total in content["files"].items() if _is_due(folder / name, checked)}
+        if any(checksum(folder / name) != total for name, total in due.items()):
+            (folder / CHECKED).unlink(missing_ok=True)
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with suppress(OSError):  # A cache may be read-only.
+        os.utime(folder / MANIFEST)
+        if len(due) == len(content["files"]):
+            (folder / CHECKED).touch()
+    return content["facts"]
+
+
+def label_of(folder: Path) -> str:
+    try:
+        return str(json.loads((folder / MANIFEST).read_bytes())["label"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
+
+
+def _is_due(file: Path, checked: float) -> bool:
+    found = file.stat()
+    return found.st_size <= ALWAYS_CHECKED_BYTES or not max(found.st_ctime, time.time() - SECONDS_TRUSTED) < checked
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
+
+
+def _of_json(content: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
 
 log = logging.getLogger("hchunk")
 
@@ -66,9 +193,9 @@ def fingerprint(inputs: object) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
-    facts: Facts  # what its builder returned
+    facts: Metadata  # what its builder returned
 
 
 @dataclass(frozen=True)
@@ -102,12 +229,12 @@ class Cache:
             claim(self.root, name.partition(".")[0])
         return self.root / name
 
-    def find(self, kind: Kind, inputs: object) -> Entry | None:
+    def find(self, kind: Kind, inputs: object) -> CacheEntry | None:
         """The entry, or None if it is missing or one of its files has been deleted or changed."""
         folder = self.claim(self._folder(kind, inputs).name)
-        return None if (facts := checked_facts(folder)) is None else Entry(folder, facts)
+        return None if (facts := checked_facts(folder)) is None else CacheEntry(folder, facts)
 
-    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Facts], label: str = "") -> Entry:
+    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Metadata], label: str = "") -> CacheEntry:
         """Find the entry, or have `build` fill an empty folder with it.
 
         `inputs` is all that it depends on, as JSON. `label` stands beside it when the cache is listed.
@@ -152,7 +279,7 @@ def _lock(path: Path, kind: Kind) -> Lock:
     return lock
 
 
-def _build(folder: Path, build: Callable[[Path], Facts], label: str) -> None:
+def _build(folder: Path, build: Callable[[Path], Metadata], label: str) -> None:
     if (folder / MANIFEST).exists():
         log.warning("%s in the cache is damaged, so it is made again.", folder)
     for stale in (folder, *folder.parent.glob(f"{folder.name}.*.partial")):

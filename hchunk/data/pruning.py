@@ -4,21 +4,17 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
-from hchunk.data.cache import ENTRY, cache_folder
-from hchunk.data.claims import PREFIX, claimed, drop_dead_claims
-from hchunk.data.manifest import MANIFEST, label_of
-from hchunk.display import View, view
+from hchunk.data.cache import ENTRY, MANIFEST, PREFIX, cache_folder, claimed, drop_dead_claims, label_of
 from hchunk.errors import HchunkError
-from hchunk.locks import Lock
-from hchunk.public import public
-from hchunk.results import Result
-from hchunk.text import size
+from hchunk.report.display import view
+from hchunk.report.run_tables import cache_view
+from hchunk.support.arguments import public
+from hchunk.support.locks import Lock
+from hchunk.support.results import Result
 
 DAY = 86_400
-MAX_SHOWN = 15
 
 
 class CacheEntry(Result):
@@ -36,6 +32,9 @@ class CacheContents(Result):
     folder: str
     entries: list[CacheEntry]  # the largest first
     removed: list[CacheEntry] | None = None
+
+
+view.register(CacheContents, cache_view)
 
 
 @public
@@ -128,31 +127,3 @@ def _remove(root: Path, name: str, paths: list[Path]) -> bool:
     except (PermissionError, FileNotFoundError):  # It is another user's, or another process has just removed it.
         return False
     return True
-
-
-@view.register
-def _cache_view(contents: CacheContents) -> View:
-    entries = contents.entries
-    if contents.removed is not None:
-        yield f"Removed {_amount(contents.removed)}."
-    yield f"{contents.folder} holds {_amount(entries)}."
-    if in_use := [entry for entry in entries if entry.in_use]:
-        yield f"Live processes use {_amount(in_use)}."
-    if texts := [entry for entry in entries if entry.kind == "texts"]:
-        yield f"Texts from Python are {_amount(texts)}. They may have no other copy, so pruning them takes --texts."
-    rows = [
-        [
-            f"{entry.name[: len(entry.kind) + 9]}  {entry.source}",
-            size(entry.bytes),
-            "in use" if entry.in_use else f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
-        ]
-        for entry in entries[:MAX_SHOWN]
-    ]
-    if rest := entries[MAX_SHOWN:]:
-        rows.append([f"{len(rest):,} smaller ones", size(sum(entry.bytes for entry in rest)), ""])
-    yield rows and [["entry", "size", "last used"], *rows]
-
-
-def _amount(entries: list[CacheEntry]) -> str:
-    noun = "entry" if len(entries) == 1 else "entries"
-    return f"{size(sum(entry.bytes for entry in entries))} in {len(entries):,} {noun}"

@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from hchunk.data.file import ON_THE_HUB, File
 from hchunk.errors import HchunkError
-from hchunk.hub import cause, patiently
-from hchunk.parallel import Advance
+from hchunk.support.hub import cause, patiently
+from hchunk.support.workers import Advance
 
 if sys.version_info >= (3, 14):
     from compression import zstd

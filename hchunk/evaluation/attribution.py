@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hchunk.data.windows import Windows, batched, pieces
+from hchunk.data.corpus.windows import Windows, pieces
 from hchunk.evaluation import labels
 from hchunk.evaluation.intervals import Estimates, clusters
-from hchunk.evaluation.noise import NOISES
+from hchunk.evaluation.labels import NOISES
 from hchunk.evaluation.pools import Pool
 from hchunk.evaluation.results import Breakdown, NoisyScore, PartLoss, RetokenizedScore
 from hchunk.evaluation.scoring import Floats, Score, Scorer, Tally, as_arm, encoded_batches, score_batch, tally
-from hchunk.text import decoded, encoded
+from hchunk.support.text import decoded, encoded
+from hchunk.support.workers import batched
 from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.dropout import split_in_two
 

@@ -1,20 +1,83 @@
 """The rules of a fair comparison that can be checked with no scores, so that a plan checks them as a verdict does.
 
 Each function yields the causes for which there is no verdict. A cause is whole sentences, and names what mends it.
+
+Counts the scored documents that are copies, and finds the repeats that the intervals do not allow for.
+
+The strongest stock tokenizer for a corpus, which an H-Net has to meet before it is called ahead or level.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
-from hchunk.config import ArmConfig, DataConfig
+import numpy as np
+
+from hchunk.config import ArmConfig, DataConfig, TokenizerConfig
 from hchunk.config.data import SCORED
-from hchunk.data.groups import FEW_DOCUMENTS
-from hchunk.data.windows import Windows
-from hchunk.evaluation.copies import about_repeats
+from hchunk.config.tokenizer import KEYS
+from hchunk.data.corpus.corpus import is_small
+from hchunk.data.corpus.holdout import FEW_DOCUMENTS
+from hchunk.data.corpus.overlap import PASSAGE, folded, hashes_everywhere
+from hchunk.data.corpus.table import Ints
+from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.intervals import clusters
-from hchunk.model.private_paths import HIDDEN
-from hchunk.text import invalid_bytes
+from hchunk.evaluation.results import Verdict
+from hchunk.model.storage.origin import HIDDEN
+from hchunk.support.text import invalid_bytes
+
+# From this share of the bytes on, copies get a warning in place of a note.
+MANY_COPIES = 0.01
+# A text that holds everything twice has half the variance that it should. Boilerplate stays well under this.
+MANY_REPEATS = 0.4
+# More text than this is sampled, in evenly spaced stretches, which bounds the memory.
+MAX_CHECKED, STRETCHES = 2**23, 128
+SAMPLED_BITS = 3  # Repeats are counted on one passage in 2**3.
+_ALL = slice(None)
+
+
+def count_copies(windows: Windows, which: Ints | slice = _ALL) -> int:
+    """How many of the documents of the windows `which` repeat an earlier one of them."""
+    return len(np.unique(windows.owners[which][windows.in_copies(which)]))
+
+
+def about_copies(windows: Windows) -> tuple[list[str], list[str]]:
+    """The notes, and the warnings."""
+    if not (copies := count_copies(windows)):
+        return [], []
+    total, share = len(np.unique(windows.owners)), windows.sizes[windows.in_copies(_ALL)].sum() / windows.total_bytes
+    sentence = (
+        f"{copies:,} of the {total:,} scored documents {'is a copy' if copies == 1 else 'are copies'} of another, "
+        f"which leaves {total - copies:,} distinct. Copies count in the scores, but are resampled together for the "
+        "intervals."
+    )
+    if share < MANY_COPIES:
+        return [sentence], []
+    return [], [f"{sentence} They are {share:.0%} of the bytes: remove them to weigh each text once."]
+
+
+def about_repeats(windows: Windows) -> Iterator[str]:
+    """Only whole copies are resampled together, and not near copies, nor the repeats inside one long document."""
+    if (share := repeated_share(windows, clusters(windows))) >= MANY_REPEATS:
+        yield (
+            f"About {share:.0%} of the scored text repeats earlier passages, so the intervals may be too narrow. "
+            "Remove near copies, or give them one data.group."
+        )
+
+
+def repeated_share(windows: Windows, parts: Ints) -> float:
+    """About what share of a text repeats a passage from an earlier part of it. `parts` has each window's part."""
+    places = (windows.sizes.cumsum() - windows.sizes) % -(-windows.total_bytes // STRETCHES)
+    which = np.flatnonzero(places < MAX_CHECKED // STRETCHES)
+    texts = list(map(folded, windows.take(which)))
+    hashes = hashes_everywhere(b"".join(texts), PASSAGE)
+    # Choosing by the hash takes all of a passage's occurrences or none.
+    chosen = np.flatnonzero(hashes >> np.uint64(64 - SAMPLED_BITS) == 0)
+    part = parts[which][np.cumsum(list(map(len, texts))).searchsorted(chosen, "right")]
+    _, firsts, passages = np.unique(hashes[chosen], return_index=True, return_inverse=True)
+    return float(np.mean(part != part[firsts][passages])) if len(chosen) else 0.0
+
 
 MANY_EPOCHS = 4
 FEW_STEPS = 50
@@ -141,3 +204,47 @@ def _same_aids(entrants: Mapping[str, Entrant]) -> Iterator[str]:
         # Beside arms of both kinds that have it, one that lacks it is a control.
         if having and not mixes_units(entrants[name].arm for name in having):
             yield f"Only {', '.join(having)} has {aid}, which helps any arm. Set {key} for all arms, or for none."
+
+
+# k is the least that gives this many k-mers. On DNA that is 3, a codon.
+KMERS = 64
+
+
+def rival_tokenizer(letters: bytes | None) -> TokenizerConfig:
+    """For a text of this alphabet. The vocabulary of k-mers has room for the shorter ones that end a text."""
+    if not (letters and is_small(letters)):
+        return TokenizerConfig(kind="unigram")
+    k = next(k for k in count(1) if len(letters) ** k >= KMERS)
+    return TokenizerConfig(kind="kmer", k=k, vocab_size=256 + sum(len(letters) ** size for size in range(2, k + 1)))
+
+
+def kind_of(tokenizer: TokenizerConfig) -> str:
+    """k-mers of another length are another kind, since most lengths suit neither the text nor the vocabulary."""
+    return "source" if tokenizer.source else f"{tokenizer.k}-mer" if tokenizer.kind == "kmer" else tokenizer.kind
+
+
+def has_rival(kinds: Iterable[str], letters: bytes | None) -> bool:
+    return kind_of(rival_tokenizer(letters)) in kinds
+
+
+def rival_of(arm: ArmConfig, vocab_size: int, letters: bytes | None) -> ArmConfig:
+    """A token arm whose tokenizer has `vocab_size` tokens, with the rival's tokenizer and about as many parameters."""
+    assert arm.tokenizer
+    rival = rival_tokenizer(letters)
+    own = {key: value for key, value in arm.tokenizer.model_dump().items() if key in KEYS[rival.kind]}
+    if own.get("pretokenizer") == "none":
+        del own["pretokenizer"]
+    # k-mers keep their whole vocabulary, even if it is the larger: with some missing, they are spelled in bytes.
+    size = rival.vocab_size if rival.kind == "kmer" else vocab_size
+    tokenizer = TokenizerConfig.model_validate(own | rival.model_dump(exclude_unset=True) | {"vocab_size": size})
+    # A token has a row in the embedding and one in the head, which the table of n-grams takes over.
+    rows = max(1, arm.ngram_rows + 2 * (vocab_size - size))
+    return arm.model_copy(update={"tokenizer": tokenizer, "ngram_rows": rows})
+
+
+def bytes_contend(verdict: Verdict, names: Iterable[str]) -> bool:
+    """Whether some of these arms read tokens, and the best of those is not clearly ahead of all that read bytes."""
+    ranked = sorted(names, key=lambda name: verdict.arms[name].bits_per_byte)
+    best = next((name for name in ranked if verdict.arms[name].reads_tokens), None)
+    others = (name for name in ranked if not verdict.arms[name].reads_tokens)
+    return best is not None and not all(verdict.is_ahead(best, other) for other in others)

@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 import scipy  # It imports a submodule at its first use, so only an interval pays for `scipy.special`.
 
-from hchunk.data.arrays import Keys
-from hchunk.data.groups import FEW_DOCUMENTS
-from hchunk.data.holdout import HOLDOUT_BLOCKS
-from hchunk.data.windows import Windows
+from hchunk.data.corpus.holdout import FEW_DOCUMENTS, HOLDOUT_BLOCKS
+from hchunk.data.corpus.table import Keys
+from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.pools import Pool
 from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS, Difference
 from hchunk.evaluation.scoring import Floats

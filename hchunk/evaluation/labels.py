@@ -1,14 +1,19 @@
-"""Sorts the bytes of a text into the parts that a model's loss is divided among."""
+"""Sorts the bytes of a text into the parts that a model's loss is divided among.
+
+Adds typos of four kinds to a text.
+"""
 
 import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from random import Random
 
 import numpy as np
 
-from hchunk.text import decoded
+from hchunk.support.text import decoded
 from hchunk.tokenizers import Ids
 
 # As in Chung and Kim, arXiv 2508.15390.
@@ -89,3 +94,45 @@ def by_token(window: bytes, ends: Ids) -> Ids:
     first = (letters == 0) & (np.diff(letters, prepend=-1) != 0)
     sizes = np.diff(ends, prepend=0)
     return np.minimum.reduceat(np.where(first, 0, np.where(letters < 5, 1, 2)), ends - sizes).repeat(sizes)
+
+
+# The share of the words, or of the spaces, that get a typo.
+RATE = 0.05
+
+Spans = Iterable[tuple[int, int]]
+
+
+def _misspell(word: str, random: Random) -> str:
+    """Drop a letter, double it, or swap it with the next."""
+    at = random.randrange(len(word))
+    head, letter, tail = word[:at], word[at], word[at + 1 :]
+    return random.choice([head + tail, head + 2 * letter + tail, head + tail[:1] + letter + tail[1:]])
+
+
+def _swap_case(word: str, random: Random) -> str:
+    """Put the first letter, or all of them, in the other case."""
+    return random.choice([word[0].swapcase() + word[1:], word.swapcase()])
+
+
+def _spaces(text: str) -> Spans:
+    return (match.span() for match in re.finditer(" ", text))
+
+
+def _add_typos(
+    find: Callable[[str], Spans], change: Callable[[str, Random], str], text: str, random: Random
+) -> tuple[str, int]:
+    parts, done = list[str](), 0
+    for start, end in find(text):
+        if random.random() < RATE and (changed := change(text[start:end], random)) != text[start:end]:
+            parts += [text[done:start], changed]
+            done = end
+    return "".join(parts) + text[done:], len(parts) // 2
+
+
+# Each function returns the changed text and the number of typos in it.
+NOISES: dict[str, Callable[[str, Random], tuple[str, int]]] = {
+    "typos": partial(_add_typos, word_spans, _misspell),
+    "case": partial(_add_typos, word_spans, _swap_case),
+    "dropped spaces": partial(_add_typos, _spaces, lambda space, random: ""),
+    "doubled spaces": partial(_add_typos, _spaces, lambda space, random: "  "),
+}

@@ -13,10 +13,10 @@ from typing import Any
 from hchunk.config import Config
 from hchunk.config.loading import MAX_BYTES, read_config
 from hchunk.errors import HchunkError
-from hchunk.files import read_bounded
-from hchunk.model.checksums import TOKENIZER, json_checksum
-from hchunk.model.folder import ModelConfig, read_model_config
-from hchunk.model.origin import Origin
+from hchunk.model.storage.checksums import TOKENIZER, json_checksum
+from hchunk.model.storage.folder import ModelConfig, read_model_config
+from hchunk.model.storage.origin import Origin
+from hchunk.support.files import read_bounded
 
 # Keys of `training` that change the result only by rounding.
 EFFORT = {"micro_batch", "activation_checkpointing"}

@@ -1,10 +1,10 @@
 """The two whole results: what `hchunk.evaluate` returns, and a run's results.json."""
 
-from hchunk.data.corpus import CorpusSizes, MixedSource
-from hchunk.data.overlap import Overlap
+from hchunk.data.corpus.corpus import CorpusSizes, MixedSource
+from hchunk.data.corpus.overlap import Overlap
 from hchunk.evaluation.results import ArmScore, Scaling, Verdicts
-from hchunk.model.folder import Sizes
-from hchunk.results import Result
+from hchunk.model.storage.folder import ModelSize
+from hchunk.support.results import Result
 
 
 class Evaluation(Verdicts):
@@ -26,7 +26,7 @@ class Spending(Result):
     seconds: float
 
 
-class TrainedArm(Sizes, Spending, ArmScore):
+class TrainedArm(ModelSize, Spending, ArmScore):
     setups: list[str] | None = None  # absent in format 1
     target_bytes_per_unit: float | None
     bpe_agreement: float | None

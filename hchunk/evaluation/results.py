@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from hchunk.results import Result, Versioned
+from hchunk.support.results import Result, Versioned
 
 # The values of `covers`, which says what sources of variation an interval accounts for.
 SAMPLE = "held-out sample"
@@ -200,7 +200,7 @@ class RankedSetting(Result):
     edited: list[str] | None = None  # those of the models that have an accepted edit, if any has
 
 
-class Point(Result):
+class CurvePoint(Result):
     """An arm's best setting at one budget. The figures are means over its seeds."""
 
     name: str  # of the model or the pool
@@ -273,6 +273,6 @@ class CurvePair(Pair):
 
 class Scaling(Result):
     text: str  # the name of the scored text
-    points: dict[str, list[Point]]  # by arm, in the order of their budgets
+    points: dict[str, list[CurvePoint]]  # by arm, in the order of their budgets
     curves: dict[str, dict[str, FittedCurve]]  # by measure of compute, and then by arm
     pairs: list[CurvePair]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from hchunk.data.windows import Windows
+from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.results import Scale, Verdict
 from hchunk.evaluation.scored_models import ScoredModels
 

@@ -1,26 +1,65 @@
-"""Scores several models on the same windows, with one model in memory at a time."""
+"""Scores several models on the same windows, with one model in memory at a time.
 
+Caches a model's loss on each validation window in its folder, so that a sweep scores it just once.
+"""
+
+import hashlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from hchunk.config import ArmConfig
-from hchunk.data.arrays import Ints
-from hchunk.data.windows import Windows
+from hchunk.data.corpus.table import Ints
+from hchunk.data.corpus.windows import Windows
+from hchunk.errors import HchunkError
 from hchunk.evaluation.attribution import Attribution, AttributionRequest, attribute
-from hchunk.evaluation.cached_scores import cached_scores
-from hchunk.evaluation.fairness import Entrant
+from hchunk.evaluation.fairness import Entrant, kind_of
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
-from hchunk.evaluation.rival import kind_of
 from hchunk.evaluation.scoring import Scorer, Tally, tally
 from hchunk.evaluation.warnings import about_model, about_router, collapse
-from hchunk.model.folder import LanguageModel, Sizes, has_stored_weights, load_model, read_model_config
-from hchunk.model.origin import Origin
+from hchunk.model.storage.checksums import CONFIG, checksums
+from hchunk.model.storage.folder import LanguageModel, ModelSize, has_stored_weights, load_model, read_model_config
+from hchunk.model.storage.origin import Origin
+from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, utf8_path
+from hchunk.version import __version__
+
+FILE_NAME = "validation.safetensors"
+
+
+def cache_scores(folder: Path, windows: Windows, tally: Tally) -> None:
+    """Store `tally`, which must have been computed in float32."""
+    columns = {"bits": tally.bits, "units": tally.units, "positions": np.array(tally.positions)}
+    with replacing(folder / FILE_NAME) as scratch:
+        save_file(columns, scratch, _fingerprint(folder, windows, columns.values()))
+
+
+def cached_scores(folder: Path, windows: Windows) -> Tally | None:
+    """The stored tally. It is None if the file is damaged, or is of other weights, windows or another release."""
+    try:
+        with utf8_path(folder / FILE_NAME) as path, safe_open(path, "numpy") as file:
+            bits, units, positions = columns = list(map(file.get_tensor, ("bits", "units", "positions")))
+            if file.metadata() != _fingerprint(folder, windows, columns):
+                return None
+    except (OSError, SafetensorError, HchunkError):
+        return None
+    return Tally(bits, windows.total_bytes, positions.tolist(), units)
+
+
+def _fingerprint(folder: Path, windows: Windows, columns: Iterable[NDArray[np.generic]]) -> dict[str, str]:
+    scores = hashlib.sha256(b"".join(column.dtype.str.encode() + column.tobytes() for column in columns)).hexdigest()
+    model = checksums(folder, read_plain_json(folder / CONFIG))
+    release = f"{__version__}, format {FORMAT_VERSION}"
+    return {"text": windows.hash, "context": str(windows.context), "hchunk": release, "scores": scores} | model
+
 
 log = logging.getLogger("hchunk")
 
@@ -55,7 +94,7 @@ class ScoredModels:
     attributions: dict[str, Attribution]  # empty without `--by`
     folders: dict[str, Path]
     origins: dict[str, Origin]
-    sizes: dict[str, Sizes]
+    sizes: dict[str, ModelSize]
     token_models: dict[str, str]  # of those that hchunk trained, each with its tokenizer's kind
     vocabularies: dict[str, int]  # the number of tokens, for each model that reads them
     pools: dict[str, Pool]

@@ -1,32 +1,149 @@
-"""Bits per byte: the summed loss in bits, over the text's own length in bytes."""
+"""Bits per byte: the summed loss in bits, over the text's own length in bytes.
+
+What `Model.score` returns.
+
+Charges a token model for the event that a byte model pays for: that the text starts with a window's bytes.
+
+A window's own tokens also say that a token ends with it. That costs a 3-mer model 24 bits on a read of 151 bases,
+since it has hardly ever seen a token of one base. So the probability of a window is summed over the ways to cover its
+end: the window's own tokens up to some edge, and then any one token that begins with the bytes that are left.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Protocol
+from itertools import chain, islice, pairwise
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from hchunk.data.windows import batched, pieces
+from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.windows import pieces
 from hchunk.errors import HchunkError
-from hchunk.evaluation.ends import OpenEnded
-from hchunk.evaluation.score import Floats as Floats
-from hchunk.evaluation.score import Score as Score
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.devices import explaining_failures
-from hchunk.model.folder import LanguageModel
-from hchunk.tokenizers import Ids, Tokenizer
+from hchunk.model.sequences import pack
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.report.display import MAX_SHOWN_BYTES, marked_html
+from hchunk.support.text import decoded
+from hchunk.support.workers import batched
+from hchunk.tokenizers import Codec, Ids
+
+if TYPE_CHECKING:
+    import pandas
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Score:
+    """`bits[i]` is the cost of the unit `text[ends[i - 1] : ends[i]]`: a byte, or a token. The first starts at 0."""
+
+    bits: Floats
+    ends: Ids
+    text: bytes = b""
+
+    @property
+    def bits_per_byte(self) -> float:
+        """It is NaN for an empty text."""
+        return float(self.bits.sum() / self.ends[-1]) if len(self.ends) else math.nan
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row a unit: its `start`, `end`, `text` and `bits`."""
+        return span_frame(self.text, np.stack([np.append(0, self.ends)[:-1], self.ends], axis=1)).assign(bits=self.bits)
+
+    def __repr__(self) -> str:
+        return f"<Score: {self._summary()}>"
+
+    def _summary(self) -> str:
+        size = int(self.ends[-1]) if len(self.ends) else 0
+        tokens = f" in {len(self.ends):,} tokens" * (len(self.ends) < size)
+        return f"{self.bits_per_byte:.4f} bits a byte, over {size:,} bytes{tokens}"
+
+    def _repr_html_(self) -> str:
+        """Units that share a character are shown together."""
+        text = shown_part(self.text)
+        edges = np.intersect1d(np.append(0, self.ends), np.append(character_starts(text), len(text)))
+        bits = np.diff(np.append(0, self.bits.cumsum())[self.ends.searchsorted(edges, "right")])
+        most = (bits / np.diff(edges)).max(initial=1)
+        pieces = (
+            (decoded(text[a:b]), f"background: rgba(213, 94, 0, {0.7 * cost / (b - a) / most:.2f})", f"{cost:.2f} bits")
+            for (a, b), cost in zip(pairwise(edges), bits, strict=True)
+        )
+        return marked_html(pieces, f"{self._summary()}. The deepest colour is {most:.1f} bits a byte.", len(self.text))
+
+
+def shown_part(text: bytes) -> bytes:
+    """As much of a text as a notebook shows, in whole characters."""
+    if len(text) <= MAX_SHOWN_BYTES:
+        return text
+    starts = character_starts(text[: MAX_SHOWN_BYTES + 4])
+    return text[: starts[starts <= MAX_SHOWN_BYTES][-1]]
+
+
+def span_frame(text: bytes, spans: Ids) -> "pandas.DataFrame":
+    r"""A row for each `[start, end]`. In its `text`, a byte that is no whole character is written as \xNN."""
+    import pandas
+
+    parts = [text[start:end].decode(errors="backslashreplace") for start, end in spans.tolist()]
+    return pandas.DataFrame({"start": spans[:, 0], "end": spans[:, 1], "text": parts})
+
+
+@dataclass(frozen=True)
+class OpenEnded:
+    """A token model, as a `Scorer` whose windows may end inside a token."""
+
+    model: LanguageModel
+
+    @property
+    def tokenizer(self) -> Codec:
+        return self.model.tokenizer
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
+        """The tokens that could be covered share the gain in proportion to their costs, so none falls below zero."""
+        output = self.model.network(pack(batch).to(self.device))
+        log_p, targets = output.logits.float().log_softmax(1), np.concatenate(batch)
+        nats = -_gathered(log_p, np.arange(len(targets)), targets)
+        ends = np.cumsum([len(ids) for ids in batch]).tolist()
+        ways = [dict(_ways(self.tokenizer, ids, end)) for ids, end in zip(batch, ends, strict=True)]
+        rows, tokens = [row for own in ways for row in own], [tokens for own in ways for tokens in own.values()]
+        counts = np.array(list(map(len, tokens)))
+        last_tokens = _gathered(log_p, np.repeat(rows, counts), np.concatenate(tokens))
+        covered = dict(zip(rows, np.logaddexp.reduceat(last_tokens, counts.cumsum() - counts), strict=True))
+        for own, end in zip(ways, ends, strict=True):
+            first = min(own)
+            total = -np.logaddexp.reduce([covered[row] - nats[first:row].sum() for row in own])
+            nats[first:end] *= max(total, 0) / (nats[first:end].sum() or 1)
+        return torch.from_numpy(nats), output.levels
+
+
+def _ways(tokenizer: Codec, ids: Ids, end: int) -> Iterator[tuple[int, Ids]]:
+    """Each row at which one token can cover the rest of a window, with those tokens. Its rows stop at `end`."""
+    rest = b""
+    for back, token in enumerate(ids[::-1], 1):
+        if len(rest := tokenizer.pieces[token] + rest) > tokenizer.longest:
+            return
+        if len(tokens := tokenizer.covering(rest)):
+            yield end - back, tokens
+
+
+def _gathered(log_p: Tensor, rows: Ids, tokens: Ids) -> Floats:
+    return log_p[torch.from_numpy(rows), torch.from_numpy(tokens)].cpu().double().numpy()
 
 
 class Scorer(Protocol):
     """What scoring needs of a model. A `LanguageModel` has it, and so has a pretrained model of transformers'."""
 
     @property
-    def tokenizer(self) -> Tokenizer: ...
+    def tokenizer(self) -> Codec: ...
 
     @property
     def device(self) -> torch.device: ...

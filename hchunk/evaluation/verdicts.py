@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.data.arrays import Ints
+from hchunk.data.corpus.holdout import FEW_DOCUMENTS
+from hchunk.data.corpus.table import Ints, group_key
+from hchunk.data.corpus.windows import Windows
 from hchunk.data.formats.base import NO_GROUP
-from hchunk.data.groups import FEW_DOCUMENTS
-from hchunk.data.table import group_key
-from hchunk.data.windows import Windows
 from hchunk.evaluation.attribution import part_estimates
-from hchunk.evaluation.copies import about_copies, count_copies
+from hchunk.evaluation.fairness import about_copies, count_copies
 from hchunk.evaluation.judge import Conditions, Judge, Subsets
 from hchunk.evaluation.pools import about_pools
 from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Verdict, Verdicts

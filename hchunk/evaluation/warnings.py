@@ -7,8 +7,8 @@ from hchunk.config import ArmConfig
 from hchunk.evaluation.fairness import PARAMETER_TOLERANCE
 from hchunk.evaluation.scoring import Tally
 from hchunk.model.chunkers import config_keys
-from hchunk.model.folder import LanguageModel
-from hchunk.model.origin import Origin
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.storage.origin import Origin
 
 RATE_TOLERANCE = 0.05
 

@@ -10,13 +10,18 @@ import torch
 from torch import Tensor
 
 from hchunk.evaluation.scoring import inference
-from hchunk.generation.prediction import prefill, prefix_log_probabilities, window
-from hchunk.generation.sampling import choose
-from hchunk.generation.settings import Settings
-from hchunk.generation.token_prefixes import TokenPrefix, narrowed, token_prefixes
-from hchunk.model.cache import Cache
+from hchunk.generation.prediction import (
+    TokenPrefix,
+    narrowed,
+    prefill,
+    prefix_log_probabilities,
+    token_prefixes,
+    window,
+)
+from hchunk.generation.sampling import Settings, choose
+from hchunk.model.decoding import DecodingState
 from hchunk.model.devices import explaining_failures
-from hchunk.model.folder import LanguageModel
+from hchunk.model.storage.folder import LanguageModel
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Batch:
             for number, (new, prompt) in enumerate(zip(self.continuations, prompts, strict=True), first)
             if not new.done
         ]
-        self._cache = Cache.empty(len(self._rows), model.device)
+        self._cache = DecodingState.empty(len(self._rows), model.device)
         self._logits = torch.zeros(len(self._rows), model.tokenizer.vocab_size, device=model.device)
         self._mute = torch.from_numpy(model.tokenizer.mute).to(model.device)
 

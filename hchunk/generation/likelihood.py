@@ -14,17 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hchunk.data.windows import batched, pieces
+from hchunk.data.corpus.windows import pieces
 from hchunk.evaluation.scoring import batch_bytes, inference, tally
 from hchunk.generation.sampling import check_finite
-from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.tokenizers import Ids, Tokenizer
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.workers import batched
+from hchunk.tokenizers import Codec, Ids
 
-Pair = tuple[bytes, bytes]  # a context and its continuation
+Request = tuple[bytes, bytes]  # a context and its continuation
 
 
-def likelihoods(model: LanguageModel, pairs: Iterable[Pair], precision: str) -> Iterator[tuple[float, bool]]:
+def likelihoods(model: LanguageModel, pairs: Iterable[Request], precision: str) -> Iterator[tuple[float, bool]]:
     """Yield each continuation's log probability, and whether every unit of it is the model's first choice.
 
     It adds up the scores of each request's windows. A batch can span several requests.
@@ -45,7 +46,7 @@ def totals(model: LanguageModel, texts: Iterable[bytes], precision: str) -> Iter
         yield from (-math.log(2) * sum(islice(bits, len(own))) for own in windows)
 
 
-def _windows(context: bytes, continuation: bytes, limit: int) -> list[Pair]:
+def _windows(context: bytes, continuation: bytes, limit: int) -> list[Request]:
     """Cut the continuation into pieces, and pair each with as much of the text before it as fits in `limit` bytes.
 
     If the whole does not fit, a piece takes at most half a window, which leaves the other half for its context.
@@ -64,7 +65,7 @@ def _windows(context: bytes, continuation: bytes, limit: int) -> list[Pair]:
 class _Join:
     """A context and its continuation, as the ids of the context alone and of the whole."""
 
-    tokenizer: Tokenizer
+    tokenizer: Codec
     context: Ids
     whole: Ids
     spaced: bool  # whether the continuation starts with whitespace
@@ -123,7 +124,7 @@ class _Join:
         return bool((best == self.whole[first:]).all())
 
 
-def _score(model: LanguageModel, pairs: list[Pair], precision: str) -> list[tuple[float, bool]]:
+def _score(model: LanguageModel, pairs: list[Request], precision: str) -> list[tuple[float, bool]]:
     ids = model.tokenizer.encode([text for context, piece in pairs for text in (context, context + piece)])
     joins = [
         _Join(model.tokenizer, context, whole, piece[:1].isspace())

@@ -1,20 +1,85 @@
-"""Run a model over a text, and find the probabilities of what comes next."""
+"""Run a model over a text, and find the probabilities of what comes next.
+
+List the token prefixes of a text: the token sequences that a longer text which begins with it can begin with.
+
+After "Once up", the next byte may start a token, or lie inside " upon". A model that is shown only the text's own
+tokenization rules the second out, since it has learned that " up" is never followed by "on".
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hchunk.data.windows import cut
+from hchunk.data.corpus.windows import cut
 from hchunk.evaluation.scoring import Floats, batch_bytes
 from hchunk.generation.sampling import check_finite
-from hchunk.generation.token_prefixes import TokenPrefix, token_prefixes
-from hchunk.model.cache import Cache
-from hchunk.model.folder import LanguageModel
+from hchunk.model.decoding import DecodingState
 from hchunk.model.sequences import pack
-from hchunk.tokenizers import Ids
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.tokenizers import Codec, Ids
+
+# A pre-tokenizer looks ahead: spaces split by what follows them, and digits can be grouped from the right.
+PROBES = [b"a", b"0", b"00"]
+
+
+@dataclass(frozen=True, eq=False)
+class TokenPrefix:
+    """Whole tokens `ids`, and then any one of `tokens`, which holds the rest of the text and the next byte."""
+
+    ids: Ids
+    overlap: int  # how many bytes of that last token belong to the text
+    tokens: Ids
+    next_bytes: Ids  # for each of `tokens`
+
+
+def token_prefixes(tokenizer: Codec, text: bytes) -> list[TokenPrefix]:
+    """No token sequence begins with two of the prefixes, so their probabilities add. A byte model has exactly one."""
+    prefixes = []
+    # Whether a prefix space comes next can depend on the byte after it, so there can be two stems.
+    for stem, next_bytes in tokenizer.prefix.stems(text).items():
+        for ids, rest in _beginnings(tokenizer, stem):
+            tokens, values = tokenizer.extensions(rest)
+            if (allowed := np.isin(values, next_bytes)).any():
+                prefixes.append(TokenPrefix(ids, len(rest), tokens[allowed], values[allowed]))
+    return prefixes
+
+
+def narrowed(prefixes: list[TokenPrefix], index: int) -> TokenPrefix:
+    """Pick one last token, by its index in all the prefixes' `tokens` joined. Return its prefix, with it alone."""
+    for prefix in prefixes:
+        if index < len(prefix.tokens):
+            break
+        index -= len(prefix.tokens)
+    return TokenPrefix(prefix.ids, prefix.overlap, prefix.tokens[index, None], prefix.next_bytes[index, None])
+
+
+def _beginnings(tokenizer: Codec, stem: bytes) -> list[tuple[Ids, bytes]]:
+    """Wherever the next byte's token can start, list the tokenizations up to there, each with the bytes left over."""
+    first = max(0, len(stem) + 1 - tokenizer.longest)
+    places = {at for at in range(first, len(stem) + 1) if len(tokenizer.extensions(stem[at:])[0])}
+    texts = [stem[:at] for at in places] + [stem + probe for probe in _character_ends(stem) or PROBES]
+    beginnings = set()
+    for ids in tokenizer.spell(texts):
+        tokens, edges = ids.tolist(), [0, *tokenizer.sizes[ids].cumsum().tolist()]
+        beginnings |= {(edge, *tokens[:count]) for count, edge in enumerate(edges) if edge in places}
+    return [(np.array(ids, dtype=np.int64), stem[at:]) for at, *ids in sorted(beginnings)]
+
+
+def _character_ends(text: bytes) -> list[bytes]:
+    """If the text ends inside a character, list one way to finish it for each possible next byte.
+
+    A tokenizer merges only whole characters, so it has to be shown the end.
+    """
+    for back in range(1, min(3, len(text)) + 1):
+        if text[-back] & 0xC0 != 0x80:
+            missing = sum(text[-back] >= lead for lead in (0xC2, 0xE0, 0xF0)) + 1 - back
+            return [bytes([value, *[0x80] * (missing - 1)]) for value in range(0x80, 0xC0) if missing > 0]
+    return []
+
 
 # Each token prefix needs its own copy of the cache, and a run of spaces can have a hundred prefixes.
 PREFIXES_AT_ONCE = 16
@@ -26,7 +91,7 @@ def window(text: bytes, context: int) -> bytes:
     return text[next(edge for edge in edges if len(text) - edge < context) :]
 
 
-def prefill(model: LanguageModel, rows: Sequence[Ids], cache: Cache) -> Tensor:
+def prefill(model: LanguageModel, rows: Sequence[Ids], cache: DecodingState) -> Tensor:
     """Fill each row of the cache from its ids, and return the next unit's logits: [B, vocabulary]."""
     count = max(1, batch_bytes(model) // (1 + max(map(len, rows))))
     parts = torch.arange(len(rows), device=model.device).split(count)
@@ -38,14 +103,14 @@ def prefix_log_probabilities(model: LanguageModel, prefixes: list[TokenPrefix]) 
     """One value for each prefix and each of its last tokens, given the ids that all the prefixes begin with."""
     columns = zip(*(prefix.ids.tolist() for prefix in prefixes), strict=False)
     shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
-    trunk = Cache.empty(1, model.device)
+    trunk = DecodingState.empty(1, model.device)
     logits = prefill(model, [prefixes[0].ids[:shared]], trunk)
     groups = (prefixes[at : at + PREFIXES_AT_ONCE] for at in range(0, len(prefixes), PREFIXES_AT_ONCE))
     return torch.cat([log_p for group in groups for log_p in _branches(model, group, shared, trunk, logits)])
 
 
 def _branches(
-    model: LanguageModel, prefixes: list[TokenPrefix], shared: int, trunk: Cache, logits: Tensor
+    model: LanguageModel, prefixes: list[TokenPrefix], shared: int, trunk: DecodingState, logits: Tensor
 ) -> list[Tensor]:
     """Step through each prefix's own ids, from a copy of `trunk`, the cache after the shared ids."""
     cache, tails = trunk.copy([0] * len(prefixes)), [prefix.ids[shared:] for prefix in prefixes]

@@ -1,13 +1,29 @@
-"""Sample one unit for each row of logits."""
+"""Sample one unit for each row of logits.
+
+The settings of `Model.generate` and `Model.stream`, with their limits.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from hchunk.config.base import Count, Section, Weight, Whole
 from hchunk.errors import HchunkError
-from hchunk.generation.settings import Settings
+
+
+class Settings(Section):
+    max_bytes: Annotated[Whole, Field(ge=0)]
+    temperature: Weight = 1
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    seed: Annotated[Whole, Field(ge=0)] | None = None
+    stop: list[Annotated[bytes, Field(min_length=1)]] = Field(default_factory=list)
+    batch_size: Count = 32
+
 
 # Weights are added up as integers: float32 would lose the rare choices, and Apple's GPUs have no float64.
 RESOLUTION = 2**32

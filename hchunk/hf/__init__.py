@@ -3,7 +3,7 @@
 `hchunk convert MODEL --to transformers` writes the folders that they open. The names in `__all__` are public.
 """
 
-from hchunk.integrations.extras import require
+from hchunk.errors import require
 
 _transformers = require("transformers", "hf")
 

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from hchunk.errors import HchunkError
-from hchunk.files import PathLike, read_json, read_plain_json
-from hchunk.hub import address, cause, patiently
 from hchunk.model.devices import pick_device
-from hchunk.model.folder import LanguageModel, arms_in, is_convertible, is_model, load_model
+from hchunk.model.storage.folder import LanguageModel, arms_in, is_convertible, is_model, load_model
+from hchunk.support.files import PathLike, read_json, read_plain_json
+from hchunk.support.hub import address, cause, patiently
 
 log = logging.getLogger("hchunk")
 

@@ -12,8 +12,8 @@ from hchunk.config.base import Count, Size, Whole, one_or_more
 from hchunk.config.layout import Layout
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError
-from hchunk.files import read_plain_json
 from hchunk.kernels.convolution import TAPS
+from hchunk.support.files import read_plain_json
 
 CONTEXT = 8192  # bytes, as in the paper's training
 MAX_WINDOW = 8 * CONTEXT  # A wider one sees every position anyway.

@@ -21,13 +21,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from hchunk.errors import HchunkError, naming
+from hchunk.errors import HchunkError, naming, require
 from hchunk.evaluation.scoring import Tally, inference
-from hchunk.files import MAX_JSON_BYTES, read_bounded, utf8_path
-from hchunk.integrations.extras import require
 from hchunk.integrations.hub import Repository
 from hchunk.model.devices import explaining_failures
-from hchunk.model.folder import is_convertible
+from hchunk.model.storage.folder import is_convertible
+from hchunk.support.files import MAX_JSON_BYTES, read_bounded, utf8_path
 from hchunk.tokenizers import Ids, Subwords, load_tokenizer, spec
 from hchunk.tokenizers.mending import without_nfc
 from hchunk.tokenizers.sources import FILE, FILES, file_in

@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError
-from hchunk.files import FORMAT_VERSION, read_plain_json, replacing, unversioned, write_text
-from hchunk.model.checksums import FILES, WEIGHTS, check, with_checksums
-from hchunk.model.folder import LanguageModel, ModelConfig, with_weights
-from hchunk.model.parts import with_options
-from hchunk.model.private_paths import without_paths
+from hchunk.model.plugins.parts import with_options
+from hchunk.model.storage.checksums import FILES, WEIGHTS, check, with_checksums
+from hchunk.model.storage.folder import LanguageModel, ModelConfig, with_weights
+from hchunk.model.storage.origin import without_paths
+from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, unversioned, write_text
 from hchunk.tokenizers import load_tokenizer
-from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
+from hchunk.tokenizers.edits import transformers_settings, with_start_token, without_start_token
 
 MODEL_TYPE = "hchunk"
 PREFIX = "network."  # of the weights' names

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hchunk.model.cache import Cache, Step
-from hchunk.model.ngrams import MODULUS, hashes, symbols
+from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.embedding import MODULUS, hashes, symbols
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -47,7 +47,7 @@ class Copier(nn.Module):
         boost = (x * F.embedding(match.rank, self.trust)).sum(1) * (match.rank > 0)
         return logits.scatter_add_(1, match.guess.clamp(min=0)[:, None], boost[:, None].to(logits.dtype))
 
-    def remember(self, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, sequences: Sequences, cache: DecodingState) -> None:
         cache.keep_last(self, sequences.ids, sequences, self.orders[-1] - 1)
         cache.keep_all(self, hashes(sequences.ids, sequences.position, self.orders).T, sequences)
 

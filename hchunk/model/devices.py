@@ -16,8 +16,8 @@ import torch
 
 from hchunk.errors import HchunkError
 from hchunk.kernels.backend import VARIABLE, fast_gpu, uses_triton
-from hchunk.registry import raised_by_plugin
-from hchunk.results import Result
+from hchunk.model.plugins.registry import raised_by_plugin
+from hchunk.support.results import Result
 
 log = logging.getLogger("hchunk")
 

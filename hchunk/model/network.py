@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
-from hchunk.model.auxiliary import LossSpec
 from hchunk.model.blocks.base import Head
-from hchunk.model.cache import Cache, Step
 from hchunk.model.copying import Copier, Match
+from hchunk.model.decoding import DecodingState, Step
 from hchunk.model.embedding import Embedding
-from hchunk.model.parts import build
+from hchunk.model.plugins.losses import LossSpec
+from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import START, Capacity, Chunks, Sequences
 from hchunk.model.stage import Stage, build_stage
 from hchunk.tokenizers import Ids
@@ -71,7 +71,7 @@ class Network(nn.Module):
     def logits(self, x: Tensor, match: Match | None) -> Tensor:
         return self.copier.boost_(self.head(x), x, match) if self.copier and match else self.head(x)
 
-    def prefill(self, ids: Tensor, cache: Cache) -> Tensor:
+    def prefill(self, ids: Tensor, cache: DecodingState) -> Tensor:
         """Starts the cache's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
         sequences = self._sequences(ids)
         self.embedding.remember(sequences, cache)
@@ -81,7 +81,7 @@ class Network(nn.Module):
         x = self.stage.prefill(x, sequences, cache)
         return self.logits(x[last], match and Match(match.rank[last], match.guess[last])).float()
 
-    def advance(self, ids: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+    def advance(self, ids: Tensor, cache: DecodingState) -> tuple[Tensor, Tensor]:
         """One more unit a row, [B] -> the next unit's logits, and [B], how many stages start a chunk at this one"""
         step = Step.at(self.stage, ids, cache)
         match = self.copier.advance(step) if self.copier else None

@@ -8,9 +8,9 @@ from hchunk.kernels.pool import pool, pooled_with
 from hchunk.kernels.spread import smoothed, spread
 from hchunk.model.blocks import Stack
 from hchunk.model.blocks.base import Linear
-from hchunk.model.cache import Cache, Step
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
-from hchunk.model.parts import build
+from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
 
@@ -56,7 +56,7 @@ class Stage(nn.Module):
         x = x + self.skip(h)
         return x + h if self.identity_skip else x
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
         """The forward pass, after which `advance` can carry each sequence on."""
         h = self.encoder.prefill(x, sequences, cache)
         self.chunker.remember(h, sequences, cache)
@@ -101,7 +101,7 @@ class Innermost(nn.Module):
     def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:
         return self.stack(x, sequences), []
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
         cache[self] = sequences.offsets.diff().long()
         return self.stack.prefill(x, sequences, cache)
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hchunk.display import View, warned
-from hchunk.readable import about_signs
+from hchunk.report.display import View, warned
 from hchunk.report.tables import TextTable, with_notes
-from hchunk.text import size
+from hchunk.support.readable import about_signs
+from hchunk.support.text import size
 
 if TYPE_CHECKING:  # These import torch.
     from hchunk.boundaries.agreement import PrecisionRecall
-    from hchunk.boundaries.comparison import BoundaryComparison, ChunkStatistics
+    from hchunk.boundaries.compare_boundaries import BoundaryComparison, ChunkStatistics
     from hchunk.boundaries.distillation import DistillationReport
 
 COMMONEST_SHOWN = 20

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import yaml
 
-from hchunk.data import hub
+from hchunk.data.sources import hub
 from hchunk.evaluation.result_files import RunResults
-from hchunk.files import write_text
-from hchunk.local_paths import Parts, shortest_ends
-from hchunk.model.folder import ModelConfig, read_model_config
+from hchunk.model.storage.folder import ModelConfig, read_model_config
 from hchunk.report.tables import table, verdicts
-from hchunk.text import printable, size
+from hchunk.support.files import write_text
+from hchunk.support.local_paths import Parts, shortest_ends
+from hchunk.support.text import printable, size
 
 log = logging.getLogger("hchunk")
 

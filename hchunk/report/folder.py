@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from hchunk.config import Reading
 from hchunk.config.data import Source
-from hchunk.data.outputs import check_replaceable
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import Scaling
 from hchunk.evaluation.scaling import Series
-from hchunk.files import RESULTS_VERSION, check_output_folder, holds_results, replacing, write_json, write_text
-from hchunk.local_paths import shareable
+from hchunk.report.outputs import check_replaceable
 from hchunk.report.pages import scaling_page
 from hchunk.report.scaling_tables import TABLE_NAMES, UNITS, scaling_tables
 from hchunk.report.table_files import latex, write_csv
+from hchunk.support.files import RESULTS_VERSION, check_output_folder, holds_results, replacing, write_json, write_text
+from hchunk.support.local_paths import shareable
 
 REPORT_JSON = "report.json"
 _TABLES = [f"{name}.{kind}" for name in TABLE_NAMES for kind in ("csv", "tex")]
@@ -44,8 +44,7 @@ def write_report(
 
     `series` has the curves for each measure of compute, and `documents` the rows of documents.csv.
     """
-    from hchunk.report.plots import pdf, svg  # matplotlib is slow to import, and only a report needs it.
-    from hchunk.report.scaling_plots import scaling_plots
+    from hchunk.report.plots import pdf, scaling_plots, svg  # matplotlib is slow to import, and only a report needs it.
 
     (out := folder.path).mkdir(parents=True, exist_ok=True)
     write_json(out / REPORT_JSON, results, RESULTS_VERSION)  # First, since it marks the folder as a report's.

@@ -6,12 +6,12 @@ from hchunk.boundaries.marks import split
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.data.languages import shown_names
 from hchunk.evaluation.result_files import Evaluation, RunResults
-from hchunk.local_paths import shareable
-from hchunk.pages import templates
 from hchunk.report.answer import answer, at_top_budget, findings
-from hchunk.report.loss_tables import loss_tables
 from hchunk.report.standings import Whole, about_curves, caveats, opening, standings, worse_first
 from hchunk.report.tables import TextTable, breakdowns, by_pool, mixture_table, table, verdicts
+from hchunk.report.templates import templates
+from hchunk.report.views import loss_tables
+from hchunk.support.local_paths import shareable
 
 # A card on a phone shows each heading alone with its value, so these of the CSV files are spelled out.
 HEADINGS = {

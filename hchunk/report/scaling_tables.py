@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from hchunk.evaluation.results import ArmScore, Comparison, Point, RankedSetting, Scaling, Verdict, beats_uniform
+from hchunk.evaluation.results import ArmScore, Comparison, CurvePoint, RankedSetting, Scaling, Verdict, beats_uniform
 from hchunk.report.standings import about_intervals, share_interval
 from hchunk.report.tables import Columns, TextTable, amount, millions
 
@@ -85,7 +85,7 @@ def ladder_table(results: Verdict, scaling: Scaling) -> TextTable:
     columns: Columns = {"FLOPs": amount, "arm": str, "reads": str, "bits per byte": "{:.4f}".format}
     columns |= {"gap": "{:+.1%}".format, "95% interval": str, "parameters": millions, "seconds": "{:,.0f}".format}
     points = [(arm, point) for arm, own in scaling.points.items() for point in own]
-    best: dict[float, Point] = {}
+    best: dict[float, CurvePoint] = {}
     rows, covered = [], set()
     for arm, point in sorted(points, key=lambda entry: (entry[1].budget, entry[1].bits_per_byte)):
         leader = best.setdefault(point.budget, point)

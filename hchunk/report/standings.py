@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, ArmScore, Comparison, Verdict, Verdicts
 from hchunk.report.tables import Columns, TextTable, amount, millions
-from hchunk.text import size
+from hchunk.support.text import size
 
 Whole = TypeVar("Whole", bound=Verdicts)
 

@@ -11,9 +11,9 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-from hchunk.files import replacing
 from hchunk.report.tables import TextTable
-from hchunk.text import escape, printable
+from hchunk.support.files import replacing
+from hchunk.support.text import escape, printable
 
 COLUMN_POINTS = 225  # A column of LaTeX's two-column article has 229.5.
 GAP_POINTS = 6

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from hchunk.display import View
 from hchunk.evaluation.results import SAMPLE, ArmScore, Comparison, Difference, Verdict, Verdicts
-from hchunk.text import duration, size
+from hchunk.report.display import View
+from hchunk.support.text import duration, size
 
 if TYPE_CHECKING:
-    from hchunk.data.corpus import CorpusSizes, MixedSource
-    from hchunk.data.overlap import Overlap
+    from hchunk.data.corpus.corpus import CorpusSizes, MixedSource
+    from hchunk.data.corpus.overlap import Overlap
 
 MAX_PARTS = 50
 VERDICT_COLUMNS = ["verdict", "lead, with 95% interval"]
@@ -56,9 +56,9 @@ def millions(count: int) -> str:
 
 
 # For each field that gets a row: its label, and how to format it.
-Rows = dict[str, tuple[str, Callable[[Any], str]]]
+Records = dict[str, tuple[str, Callable[[Any], str]]]
 
-ROWS: Rows = {
+ROWS: Records = {
     "bits_per_byte": ("bits per byte", "{:.4f}".format),
     "seed_deviation": ("its standard deviation over seeds", "{:.4f}".format),
     "seeds": ("seeds", lambda seeds: ", ".join(map(str, seeds))),
@@ -84,7 +84,7 @@ ROWS: Rows = {
 }
 
 
-def table(arms: Mapping[str, Mapping[str, Any]], shown: Rows = ROWS) -> list[list[str]]:
+def table(arms: Mapping[str, Mapping[str, Any]], shown: Records = ROWS) -> list[list[str]]:
     """A header, then a row for each figure that some arm has. Arms are the columns."""
     rows = [["", *arms]]
     for key, (label, show) in shown.items():

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from hchunk.arguments import listed
 from hchunk.config.data import SPLITS, Reading
 from hchunk.config.loading import ConfigSource, Template, as_override, overridden, validate
-from hchunk.data.in_memory import Data, are_texts, as_sources
+from hchunk.data.sources.in_memory import Data, are_texts, as_sources
 from hchunk.errors import ArgumentError
+from hchunk.support.arguments import listed
 
 Overrides = Mapping[str, Any] | Iterable[str]
 

@@ -1,19 +1,17 @@
 """`hchunk check`: tries every way of taking a step on this machine."""
 
-from collections.abc import Iterator
-
 from hchunk.config import Config
 from hchunk.config.loading import ConfigSource, Template, read_config
-from hchunk.display import View, view
 from hchunk.kernels.backend import fast_gpu
 from hchunk.model.devices import passed_over, pick_device
-from hchunk.public import public
-from hchunk.results import Result, Versioned
+from hchunk.report.display import view
+from hchunk.report.run_tables import check_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.planning import make_plan
-from hchunk.text import size
-from hchunk.training.paths import PATHS, setup_for, unwanted
-from hchunk.training.selection import Machine, machine, try_path, versions
+from hchunk.support.arguments import public
+from hchunk.support.results import Result, Versioned
+from hchunk.training.paths.selection import Machine, machine, try_path, versions
+from hchunk.training.paths.setup import PATHS, setup_for, unwanted
 from hchunk.training.world import World
 
 
@@ -34,6 +32,9 @@ class CheckResult(Versioned):
     versions: dict[str, str | None]
     paths: list[PathResult]
     chosen: str | None
+
+
+view.register(CheckResult, check_view)
 
 
 @public
@@ -85,34 +86,3 @@ def config_for_machine(config: ConfigSource | None, overrides: Overrides) -> tup
         source = "quickstart"
     template = Template.read(source)
     return template.name, template.config(written)
-
-
-@view.register
-def _check_view(found: CheckResult) -> View:
-    return [*_machine(found), list(_paths(found)), *_outcome(found)]
-
-
-def _machine(found: CheckResult) -> Iterator[str]:
-    hardware = found.hardware
-    name = hardware.device if found.device != "cpu" else f"{hardware.processor}, {hardware.threads} threads"
-    yield f"Device: {found.device} ({name}, {hardware.capability}, {size(hardware.memory)})"
-    if found.unused_gpu:
-        yield f"No GPU is used, because {found.unused_gpu}."
-    yield "Versions: " + ", ".join(f"{key} {version or 'none'}" for key, version in found.versions.items())
-
-
-def _paths(found: CheckResult) -> Iterator[list[str]]:
-    yield ["path", "state", "precision", "error of the loss", "of the worst gradient"]
-    for path in found.paths:
-        errors = (f"{path.errors[key]:.1e}" if key in path.errors else "" for key in ("loss", "gradient"))
-        yield [path.name, path.state, "" if path.state == "unavailable" else path.precision, *errors]
-
-
-def _outcome(found: CheckResult) -> Iterator[str]:
-    for path in found.paths:
-        if path.reason:
-            yield f"{path.name}: {path.reason}."
-        elif path.passed_over:
-            yield f"{path.name}: it works, but {path.passed_over}."
-    takes = f"takes the {found.chosen} path" if found.chosen else "has no path that it may take"
-    yield f"With {found.config}, train {takes}."

@@ -8,10 +8,9 @@ from typing import Any
 
 from hchunk.config.loading import to_yaml
 from hchunk.errors import HchunkError
-from hchunk.files import write_json, write_text
-from hchunk.model.checksums import CONFIG, WEIGHTS
-from hchunk.model.folder import is_model, read_model_config
-from hchunk.model.private_paths import without_paths
+from hchunk.model.storage.checksums import CONFIG, WEIGHTS
+from hchunk.model.storage.folder import is_model, read_model_config
+from hchunk.model.storage.origin import without_paths
 from hchunk.runs.damage import check_models, replaced_arms, restore_tokenizers
 from hchunk.runs.folder import (
     RESULTS,
@@ -33,6 +32,7 @@ from hchunk.runs.folder import (
 )
 from hchunk.runs.places import paths, placeless, record_move
 from hchunk.runs.planning import Plan
+from hchunk.support.files import write_json, write_text
 from hchunk.training.checkpoint import checkpoints, prune
 
 log = logging.getLogger("hchunk")

@@ -10,15 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from hchunk.boundaries.history import history_file
 from hchunk.errors import HchunkError
-from hchunk.files import read_plain_json, utf8_path, write_text
-from hchunk.model.checksums import CONFIG, FILES, REFERENCE, TOKENIZER, WEIGHTS, check, checksum, json_checksum
-from hchunk.model.folder import (
-    TOKENIZER_CONFIG,
-    is_model,
-    read_model_config,
-    subwords_file,
-    tokenizer_files,
-)
+from hchunk.model.storage.checksums import CONFIG, FILES, REFERENCE, TOKENIZER, WEIGHTS, check, checksum, json_checksum
+from hchunk.model.storage.folder import TOKENIZER_CONFIG, is_model, read_model_config, subwords_file, tokenizer_files
 from hchunk.runs.folder import (
     REPORT,
     RESULTS,
@@ -31,6 +24,7 @@ from hchunk.runs.folder import (
     stored_results,
 )
 from hchunk.runs.planning import Plan
+from hchunk.support.files import read_plain_json, utf8_path, write_text
 from hchunk.training.checkpoint import checkpoints
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.metrics import about_gaps, read_metrics

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from hchunk.config import ArmConfig, Config
 from hchunk.config.loading import Template, read_yaml, validate
 from hchunk.config.migrations import as_stored
-from hchunk.data.corpus import Corpus
+from hchunk.data.corpus.corpus import Corpus
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import EFFORT
 from hchunk.evaluation.pools import STUDY as STUDY
 from hchunk.evaluation.result_files import RunResults
-from hchunk.files import (
+from hchunk.model.plugins.parts import literals
+from hchunk.model.storage.folder import is_model, read_model_config
+from hchunk.support.files import (
     check_output_folder,
     holds_results,
     is_ours,
@@ -23,11 +25,9 @@ from hchunk.files import (
     versioned,
     write_json,
 )
-from hchunk.locks import Lock
-from hchunk.model.folder import is_model, read_model_config
-from hchunk.model.parts import literals
+from hchunk.support.locks import Lock
 from hchunk.training.checkpoint import DIVERGED, checkpoints
-from hchunk.training.paths import Setup
+from hchunk.training.paths.setup import Setup
 
 RUN_CONFIG = "config.yaml"
 RESULTS = "results.json"

@@ -9,10 +9,10 @@ import yaml
 from hchunk.config.base import listed
 from hchunk.config.data import SPLITS
 from hchunk.config.loading import dump_yaml
-from hchunk.files import read_plain_json, rewrite_json, write_text
-from hchunk.model.checksums import CONFIG
-from hchunk.model.private_paths import save_paths
+from hchunk.model.storage.checksums import CONFIG
+from hchunk.model.storage.origin import save_paths
 from hchunk.runs.folder import RUN_CONFIG, UNFINISHED, models_of
+from hchunk.support.files import read_plain_json, rewrite_json, write_text
 
 FIRST_WITHOUT_PATHS = 9  # the format
 

@@ -1,34 +1,98 @@
-"""Fills in what a config leaves open, and sizes every arm without allocating it."""
+"""Fills in what a config leaves open, and sizes every arm without allocating it.
+
+What a plan must warn of, and what it knows will withhold the verdict.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain, count
 from pathlib import Path
 
-from hchunk.config import ArmConfig, Config, RunConfig, TokenizerConfig
+from hchunk.config import ArmConfig, ChunkerConfig, Config, RunConfig, TokenizerConfig
 from hchunk.config.arm import MATCH
 from hchunk.config.layout import MAX_BLOCKS
-from hchunk.data.alphabet import alphabet
+from hchunk.config.recipes import RECIPES
 from hchunk.data.cache import fingerprint
-from hchunk.data.corpus import Corpus, read_corpus, with_own_splits
-from hchunk.data.encoding import trained_tokenizer
-from hchunk.data.sources import anchored
+from hchunk.data.corpus.corpus import Corpus, alphabet, read_corpus, with_own_splits
+from hchunk.data.corpus.token_ids import trained_tokenizer
+from hchunk.data.corpus.windows import SAMPLE_BYTES
+from hchunk.data.sources.find import anchored
 from hchunk.errors import HchunkError, naming
-from hchunk.evaluation.rival import has_rival, kind_of, rival_of, rival_tokenizer
+from hchunk.evaluation.fairness import (
+    Entrant,
+    about_encoding,
+    about_interval,
+    has_rival,
+    kind_of,
+    mixes_units,
+    rival_of,
+    rival_tokenizer,
+    unfair,
+)
 from hchunk.model.chunkers import config_keys, needs_rate
-from hchunk.model.folder import LanguageModel
-from hchunk.model.parts import plugins_of, with_options
-from hchunk.model.plugin_checks import check_plugins
+from hchunk.model.chunkers.router import Router
+from hchunk.model.plugins.checks import check_plugins
+from hchunk.model.plugins.parts import plugins_of, with_options
 from hchunk.model.sequences import pack
-from hchunk.model.transfer import resolve_start
-from hchunk.runs.stored_text import earlier_texts
-from hchunk.runs.warnings import about_arms, about_unused_keys, foreseen
-from hchunk.tokenizers import Ids, Subwords, Tokenizer
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.storage.transfer import resolve_start
+from hchunk.runs.stored.text import earlier_texts
+from hchunk.tokenizers import Codec, Ids, Subwords
 from hchunk.tokenizers.dropout import Dropout
 from hchunk.tokenizers.making import about_repairs, admitted, anchored_source
 from hchunk.training.arm import ArmPlan
+
+
+def about_unused_keys(name: str, arm: ArmConfig) -> Iterator[str]:
+    """Keys that the arm's kind of chunker ignores. A saved config holds them all, so this cannot be an error."""
+    if not arm.chunker:
+        return
+    unused = {key: value for key, value in arm.chunker if key in Router.config_keys - config_keys(arm)}
+    defaults = {title: dict(ChunkerConfig()) | recipe.chunker | recipe.rate for title, recipe in RECIPES.items()}
+    given = {key: value for key, value in unused.items() if value is not None}
+    # A saved config has a recipe's values, but not its name.
+    if not any(given.items() <= values.items() for values in defaults.values()):
+        for key in (key for key, value in given.items() if value != defaults[arm.recipe][key]):
+            yield f"{name}: chunker.{key} does nothing for the {arm.chunker.kind} chunker."
+
+
+def foreseen(arms: list[ArmPlan]) -> list[str]:
+    """The causes for no verdict that are known before the first step."""
+    corpus, run = arms[0].corpus, arms[0].run
+    entrants = {}
+    for arm in arms:
+        size, (steps, epochs) = arm.model.sizes().parameters, arm.length
+        spent, text = (run.flops, run.flops, steps, epochs), (run.context, corpus.train.hash, run.data)
+        entrants[arm.name] = Entrant(arm.model.arm, size, *spent, *text)
+    return [*about_corpus(corpus, has_both=mixes_units(arm.model.arm for arm in arms)), *unfair(entrants)]
+
+
+def about_corpus(corpus: Corpus, *, has_both: bool) -> list[str]:
+    """Why the corpus can give no verdict. `has_both` is whether some arms read tokens and others bytes."""
+    text = corpus.unseen[split := corpus.verdict_split]
+    samples = {"training": corpus.sample, split: text.windows.sample(SAMPLE_BYTES)} if has_both else {}
+    return [*text.causes(split), *about_encoding(samples), *about_interval(split, text.windows)]
+
+
+def about_arms(arms: list[ArmPlan]) -> list[str]:
+    """The text that the arms have met besides their training text."""
+    configs = {arm.name: arm.model.arm for arm in arms}
+    return about_starts(configs) + [
+        f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
+        for name, arm in configs.items()
+        if (source := arm.tokenizer and arm.tokenizer.source)
+    ]
+
+
+def about_starts(arms: dict[str, ArmConfig]) -> list[str]:
+    return [
+        f"{name}: the model that it starts from had a training text that was not searched for held-out text."
+        for name, arm in arms.items()
+        if earlier_texts(arm) is None
+    ]
+
 
 log = logging.getLogger("hchunk")
 
@@ -153,7 +217,7 @@ def _with_matched_rows(arm: ArmConfig, bpe: Subwords, context: int, target: int)
     return _with_rows(arm, max(1, 1 + round((target - one) / (two - one)))) if two > one else arm
 
 
-def _encoded_sample(corpus: Corpus, tokenizer: Tokenizer) -> list[Ids]:
+def _encoded_sample(corpus: Corpus, tokenizer: Codec) -> list[Ids]:
     """The last few are remembered: encoding is most of a plan's time, and a sweep's points share their tokenizers."""
     key = fingerprint([corpus.train.identity, isinstance(tokenizer, Subwords) and tokenizer.to_json()])
     _samples[key] = _samples.pop(key) if key in _samples else tokenizer.encode(corpus.sample)
@@ -167,7 +231,7 @@ class _Sizer:
 
     def __init__(self, run: RunConfig, corpus: Corpus) -> None:
         self.run, self.corpus = run, corpus
-        self.encode: Callable[[Tokenizer], list[Ids]] = cache(partial(_encoded_sample, corpus))
+        self.encode: Callable[[Codec], list[Ids]] = cache(partial(_encoded_sample, corpus))
 
     def sized(self, name: str, arm: ArmConfig, bpe: Subwords) -> ArmPlan:
         model, size = LanguageModel.build(arm, bpe, self.run.context, "meta"), sum(map(len, self.corpus.sample))

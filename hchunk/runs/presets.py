@@ -12,8 +12,8 @@ from pathlib import Path
 from hchunk.config.loading import ConfigSource, Template
 from hchunk.config.migrations import is_earlier
 from hchunk.errors import HchunkError
-from hchunk.files import write_text
 from hchunk.runs.folder import differences, holds_run, identity, runs_in, stored_identity
+from hchunk.support.files import write_text
 
 log = logging.getLogger("hchunk")
 

@@ -13,26 +13,26 @@ from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config.data import BUILT_IN
-from hchunk.data.corpus import CorpusSizes, source_names
+from hchunk.data.corpus.corpus import CorpusSizes, source_names
+from hchunk.evaluation.fairness import bytes_contend
 from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.result_files import RunResults, TrainedArm
 from hchunk.evaluation.results import ArmScore, Verdicts
-from hchunk.evaluation.rival import bytes_contend
 from hchunk.evaluation.scored_models import ScoredModels, score_models
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.verdicts import compare
-from hchunk.files import RESULTS_VERSION, write_json, write_text
 from hchunk.model.devices import describe
-from hchunk.model.folder import LanguageModel, load_model
-from hchunk.model.origin import Origin
+from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.model.storage.origin import Origin
 from hchunk.report.card import write_cards
 from hchunk.report.pages import report_page
 from hchunk.runs.damage import REBUILT, lost_pages
 from hchunk.runs.folder import REPORT, RESULTS, stored_results
 from hchunk.runs.planning import Plan
+from hchunk.support.files import RESULTS_VERSION, write_json, write_text
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.metrics import about_gaps, read_metrics
-from hchunk.training.paths import Setup
+from hchunk.training.paths.setup import Setup
 from hchunk.version import __version__
 
 log = logging.getLogger("hchunk")

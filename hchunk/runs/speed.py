@@ -14,19 +14,19 @@ import torch
 
 from hchunk.config import ArmConfig
 from hchunk.config.layout import Layout, blocks
-from hchunk.data.cache import Facts
-from hchunk.data.encoding import Encoded
-from hchunk.data.windows import batched
+from hchunk.data.cache import Metadata
+from hchunk.data.corpus.token_ids import Encoded
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import tally
 from hchunk.model.devices import explaining_failures
-from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.workers import batched
 from hchunk.training.arm import ArmPlan
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
 from hchunk.training.memory import PEAK_OVER_SAVED, for_weights, saved_bytes
-from hchunk.training.paths import Setup
-from hchunk.training.selection import conditions_of
+from hchunk.training.paths.selection import conditions_of
+from hchunk.training.paths.setup import Setup
 from hchunk.training.timing import held_model, repeat, timed_step
 from hchunk.training.trainer import NotFinite, Trainer, first_micro_batch
 from hchunk.training.world import World
@@ -64,7 +64,7 @@ def measure(arm: ArmPlan, world: World, setup: Setup) -> Speed:
     inputs = [conditions_of(world.device), setup.model_dump(), arm.corpus.train.hash, arm.run.context]
     inputs += [arm.model.arm.model_dump(mode="json"), settings.model_dump()]
 
-    def build(_: Path) -> Facts:
+    def build(_: Path) -> Metadata:
         log.info("Timing %s", arm.name)
         with setup.applied(), explaining_failures(arm.name, LESS_MEMORY, REFERENCE_PATH), torch.random.fork_rng([]):
             try:

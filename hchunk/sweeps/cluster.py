@@ -10,12 +10,11 @@ from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any
 
-from hchunk.arguments import one_of
 from hchunk.config.loading import overridden
-from hchunk.errors import HchunkError
-from hchunk.integrations.extras import require
-from hchunk.model.parts import literals
-from hchunk.parallel import Advance, Job, JobError, T
+from hchunk.errors import HchunkError, require
+from hchunk.model.plugins.parts import literals
+from hchunk.support.arguments import one_of
+from hchunk.support.workers import Advance, Job, JobError, T
 
 log = logging.getLogger("hchunk")
 

@@ -1,18 +1,30 @@
-"""What a study compares: a config whose sizes are left open, and the trials that each arm gets at each budget."""
+"""What a study compares: a config whose sizes are left open, and the trials that each arm gets at each budget.
+
+A study's rounds: sizes, then tuning, then seeds. Each is a sweep over all budgets, and ranks on validation.
+"""
 
 import copy
+import json
+import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from hchunk.config import ArmConfig, Config, RunConfig
 from hchunk.config.loading import ConfigSource, Template
-from hchunk.config.sizes import Dial
+from hchunk.config.sizes import SizeTable
 from hchunk.config.tokenizer import KEYS
 from hchunk.errors import HchunkError
-from hchunk.evaluation.rival import has_rival, kind_of, rival_of, rival_tokenizer
+from hchunk.evaluation.fairness import has_rival, kind_of, rival_of, rival_tokenizer
+from hchunk.model.storage.folder import is_model
 from hchunk.runs.presets import template_for
+from hchunk.runs.stored.ranking import rank
+from hchunk.sweeps.points import Choice, Point
 
 AUTO = "auto"
 TOKEN_ARM = "tokens"  # The arm that the presets call `bpe` may end up with Unigram.
@@ -24,8 +36,8 @@ OTHER_KIND = {"bpe": "unigram", "unigram": "bpe", "kmer": "bpe"}
 OTHER_RATE = 0.7  # times a chunker's bytes a chunk
 CURVE_POINTS = 3
 
-Arm = dict[str, Any]  # as a config gives it
-Change = Callable[[ArmConfig, RunConfig, bytes | None], Arm]  # The last is the corpus's alphabet.
+StudyArm = dict[str, Any]  # as a config gives it
+Change = Callable[[ArmConfig, RunConfig, bytes | None], StudyArm]  # The last is the corpus's alphabet.
 
 
 def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Template:
@@ -100,7 +112,7 @@ def any_config(template: Template, *overrides: str) -> Config:
     return template.config(["flops=1e11", "size=0", *overrides])
 
 
-def dial_at(template: Template, budget: float) -> Dial:
+def dial_at(template: Template, budget: float) -> SizeTable:
     return Template(template.name, template.tree | {"flops": budget}).dial()
 
 
@@ -109,13 +121,13 @@ def config_at(template: Template, budget: float) -> Config:
     return template.config([f"flops={budget}"])
 
 
-def _other_tokenizer(arm: Arm) -> Arm:
+def _other_tokenizer(arm: StudyArm) -> StudyArm:
     kind = OTHER_KIND.get(arm["tokenizer"].get("kind"))
     keys = {key: value for key, value in arm["tokenizer"].items() if key != "k"}
     return arm | {"tokenizer": keys | {"kind": kind}} if kind and keys.keys() <= KEYS[kind] else arm
 
 
-def _other_units(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> Arm:
+def _other_units(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> StudyArm:
     """A token arm tries the strongest stock rival, or BPE if it is that. An arm that chunks tries shorter chunks."""
     keys = arm.model_dump()
     if arm.tokenizer and has_rival([kind_of(arm.tokenizer)], letters):
@@ -128,7 +140,7 @@ def _other_units(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> Arm:
 
 
 def _rates_times(factor: float) -> Change:
-    def change(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> Arm:
+    def change(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> StudyArm:
         keys, settings = arm.model_dump(), run.training_of(arm)
         rates = {"muon_lr": factor * settings.muon_lr, "adamw_lr": factor * settings.adamw_lr}
         return keys | {"training": keys["training"] | rates}
@@ -148,3 +160,76 @@ TUNING = (
     Round("the other tokenizer, or shorter chunks", {"units=other": _other_units}),
     Round("learning rates", {"rates=0.5": _rates_times(0.5), "rates=2": _rates_times(2)}),
 )
+
+
+log = logging.getLogger("hchunk")
+
+Train = Callable[[list[Choice]], list[Point]]
+
+
+@dataclass
+class _Search:
+    """One budget's. Every trial is a run of all arms, so that they get the same number."""
+
+    template: Template
+    budget: float
+    letters: bytes | None  # the corpus's alphabet
+    trials: list[Point] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)  # by the label of its run
+
+    def best(self) -> dict[str, Point]:
+        """For each arm, the trial in which it did best. It is empty if all of some arm's trials failed."""
+        trials = {f"{trial.folder.name}/{arm}": (trial, arm) for trial in self.trials for arm in trial.config.arms}
+        folders = {name: trial.folder / arm for name, (trial, arm) in trials.items() if is_model(trial.folder / arm)}
+        best = {row.arm: trials[row.models[0]][0] for row in rank(folders, torch.device("cpu")) if row.rank == 1}
+        arms = self.template.tree["arms"]
+        return {arm: best[arm] for arm in arms} if best.keys() == arms.keys() else {}
+
+    def first_sizes(self) -> Iterator[Choice]:
+        return self._of_sizes({dial_at(self.template, self.budget).size + step for step in SIZES})
+
+    def further_sizes(self) -> Iterator[Choice]:
+        """The sizes that an arm's best lacks as a neighbour."""
+        best = {self.sizes[str(trial.choice)] for trial in self.best().values()}
+        return self._of_sizes({size + step for size in best for step in SIZES} - set(self.sizes.values()))
+
+    def changes(self, trials: dict[str, Change]) -> Iterator[Choice]:
+        if best := self.best():
+            for label, change in trials.items():
+                arms = {arm: change(at.config.arms[arm], at.config, self.letters) for arm, at in best.items()}
+                yield self._of_arms(arms, label)
+
+    def seeds(self) -> Iterator[Choice]:
+        if best := self.best():
+            arms = {arm: trial.config.arms[arm].model_dump() for arm, trial in best.items()}
+            for number in range(1, SEEDS):
+                yield self._of_arms(arms, "trial=best", f"seed={(self.trials[0].config.seed + number) % 2**32}")
+
+    def _of_sizes(self, sizes: set[int]) -> Iterator[Choice]:
+        for size in sorted(sizes.intersection(dial_at(self.template, self.budget).steps)):
+            choice = Choice([f"flops={self.budget}", f"size={size}"], [f"flops={self.budget:g}", f"size={size:+d}"])
+            self.sizes[str(choice)] = size
+            yield choice
+
+    def _of_arms(self, arms: dict[str, StudyArm], label: str, *overrides: str) -> Choice:
+        given = [f"flops={self.budget}", f"arms={json.dumps(arms, ensure_ascii=False)}", *overrides]
+        return Choice(given, [f"flops={self.budget:g}", label, *overrides])
+
+
+def search(template: Template, budgets: list[float], train: Train, letters: bytes | None = None) -> None:
+    """Each choice follows from the scores in the folder, so a repeated search makes the same ones."""
+    # The longest runs start first, and the short ones fill the gaps.
+    searches = {budget: _Search(template, budget, letters) for budget in sorted(budgets, reverse=True)}
+
+    def run(title: str, choose: Callable[[_Search], Iterator[Choice]]) -> None:
+        if choices := [choice for search in searches.values() for choice in choose(search)]:
+            log.info("Trying %s, in %d runs", title, len(choices))
+            for point in train(choices):
+                searches[point.config.flops].trials.append(point)
+
+    run("three sizes", _Search.first_sizes)
+    for _ in range(MAX_EXTENSIONS):
+        run("another size, where the best was at the edge", _Search.further_sizes)
+    for tuning in TUNING:
+        run(tuning.title, partial(_Search.changes, trials=tuning.trials))
+    run("the winners with more seeds", _Search.seeds)

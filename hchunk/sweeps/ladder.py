@@ -12,15 +12,15 @@ from hchunk.config.loading import Template
 from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import MANY_EPOCHS
 from hchunk.model.devices import pick_device
-from hchunk.parallel import Advance
-from hchunk.registry import Bundle
-from hchunk.results import Result
+from hchunk.model.plugins.registry import Bundle
+from hchunk.runs.plan import summarize
 from hchunk.runs.planning import make_plan
 from hchunk.runs.speed import measure
-from hchunk.runs.summary import summarize
+from hchunk.support.results import Result
+from hchunk.support.text import duration
+from hchunk.support.workers import Advance
 from hchunk.sweeps.design import SEEDS, SIZES, TUNING, any_config, config_at, dial_at
-from hchunk.text import duration
-from hchunk.training.selection import choose_setup
+from hchunk.training.paths.selection import choose_setup
 from hchunk.training.world import World
 
 log = logging.getLogger("hchunk")

@@ -10,44 +10,47 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hchunk import parallel
-from hchunk.arguments import listed
-from hchunk.comparison.evaluate import evaluate
 from hchunk.config import Config
 from hchunk.config.loading import ConfigSource, Template
 from hchunk.config.migrations import as_begun, as_stored, is_earlier
-from hchunk.data.alphabet import alphabet
-from hchunk.data.in_memory import Data
-from hchunk.display import View, view, warned
+from hchunk.data.corpus.corpus import alphabet
+from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
+from hchunk.evaluation.evaluate import evaluate
 from hchunk.evaluation.fairness import mixes_units
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
-from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, read_json, write_json
 from hchunk.model.devices import pick_device
-from hchunk.model.folder import arms_in, read_origin
-from hchunk.model.parts import plugins_of
-from hchunk.public import public
-from hchunk.registry import Bundle
+from hchunk.model.plugins.parts import plugins_of
+from hchunk.model.plugins.registry import Bundle
+from hchunk.model.storage.folder import arms_in, read_origin
+from hchunk.report.display import view
+from hchunk.report.run_tables import study_view
 from hchunk.report.standings import caveats, no_verdict
-from hchunk.report.tables import Columns, TextTable, amount, millions, with_notes
-from hchunk.report.views import evaluation_view
-from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import STUDY, differences, runs_in
 from hchunk.runs.places import placeless
-from hchunk.runs.planning import make_plan
+from hchunk.runs.planning import about_corpus, make_plan
 from hchunk.runs.presets import keep_preset, template_for
-from hchunk.runs.warnings import about_corpus
+from hchunk.support import workers
+from hchunk.support.arguments import listed, public
+from hchunk.support.files import (
+    RESULTS_VERSION,
+    PathLike,
+    check_output_folder,
+    holds_results,
+    is_ours,
+    read_json,
+    write_json,
+)
+from hchunk.support.results import Result, Versioned
+from hchunk.support.text import duration
 from hchunk.sweeps.cluster import Cluster
-from hchunk.sweeps.design import AUTO, any_config, for_alphabet, open_sizes
+from hchunk.sweeps.design import AUTO, any_config, for_alphabet, open_sizes, search
 from hchunk.sweeps.dispatch import Launcher
-from hchunk.sweeps.grid import Choice
 from hchunk.sweeps.ladder import ROUNDS, Budget, Ladder, Planner
-from hchunk.sweeps.points import Point, plan_points
-from hchunk.sweeps.search import search
+from hchunk.sweeps.points import Choice, Point, plan_points
 from hchunk.sweeps.sweep import PointOutcome, claimed_sweep, rank_folder, train_points
-from hchunk.text import duration
 
 log = logging.getLogger("hchunk")
 
@@ -86,6 +89,9 @@ class StudyResult(Versioned):
     points: list[PointOutcome] | None = None
     ranking: list[RankedSetting] | None = None  # of every trial, on the validation split
     report: Evaluation | None = None  # of the winners, on the test split
+
+
+view.register(StudyResult, study_view)
 
 
 @public
@@ -128,7 +134,7 @@ def study(
     template = open_sizes(config, overrides, out)
     device = any_config(template).device
     if not cluster and pick_device(device).type == "cpu":
-        jobs = jobs or parallel.worker_count()  # Small models gain little from threads.
+        jobs = jobs or workers.worker_count()  # Small models gain little from threads.
         # Most shapes are trained once, which does not repay a compile. One path also keeps the seconds comparable.
         template = Template(template.name, {"compile": False} | template.tree)
     launcher = Launcher.of(device, out, jobs, cluster, listed(submit))
@@ -265,24 +271,6 @@ def _scored(config: Config, out: Path, launcher: Launcher) -> Evaluation:
         return worker.run(job, lambda _: None, _relay_progress)
 
 
-def _evaluate(out: Path, config: Config, plugins: Bundle, _: parallel.Advance) -> Evaluation:
+def _evaluate(out: Path, config: Config, plugins: Bundle, _: workers.Advance) -> Evaluation:
     plugins.install()
     return evaluate(out, report=out / "report", overwrite=True, quote=config.quote, device=config.device)
-
-
-@view.register
-def _study_view(result: StudyResult) -> View:
-    if (report := result.report) and report.scaling:
-        yield from evaluation_view(report.replace(notes=result.notes + report.notes, warnings=result.warnings))
-        return
-    yield from no_verdict(result.withheld)
-    columns: Columns = {"FLOPs": amount, "arm": str, "parameters": millions, "each run": duration, "runs": " ".join}
-    rows = []
-    for budget in result.budgets:
-        for arm, seconds in budget.seconds_a_run.items():
-            trials = [run.trial for run in result.runs if (run.budget, run.arm) == (budget.flops, arm)]
-            rows.append([budget.flops, arm, budget.parameters[arm], seconds, trials])
-    note = "Parameters are those of size 0. Each later run starts from the arm's best setting so far."
-    yield from with_notes([TextTable.of("", columns, rows, note)])
-    yield f"{len(result.runs)} runs, {result.jobs} at a time. Expect about {duration(result.seconds_estimated)}."
-    yield from [*result.notes, *warned(caveats(result))]

@@ -8,35 +8,32 @@ from typing import Any
 
 import torch
 
-from hchunk.arguments import listed
-from hchunk.comparison.evaluate import evaluate
-from hchunk.comparison.ranking import rank
 from hchunk.config.loading import ConfigSource, as_override
-from hchunk.data.in_memory import Data
-from hchunk.display import View, view, warned
+from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
+from hchunk.evaluation.evaluate import evaluate
+from hchunk.evaluation.fairness import bytes_contend
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
-from hchunk.evaluation.rival import bytes_contend
-from hchunk.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, write_json
-from hchunk.local_paths import shareable
-from hchunk.model.folder import arms_in
-from hchunk.public import public
+from hchunk.model.storage.folder import arms_in
 from hchunk.report.answer import at_top_budget
+from hchunk.report.display import view
 from hchunk.report.folder import REPORT_JSON
+from hchunk.report.run_tables import sweep_view
 from hchunk.report.scaling_tables import ranking_table
 from hchunk.report.table_files import write_csv
-from hchunk.report.tables import with_notes
-from hchunk.report.views import evaluation_view
-from hchunk.results import Result, Versioned
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.damage import about_records, check_models
 from hchunk.runs.folder import SWEEP, locked, runs_in
 from hchunk.runs.presets import keep_preset, template_for
+from hchunk.runs.stored.ranking import rank
+from hchunk.support.arguments import listed, public
+from hchunk.support.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, write_json
+from hchunk.support.local_paths import shareable
+from hchunk.support.results import Result, Versioned
 from hchunk.sweeps.dispatch import Launcher, run_all
-from hchunk.sweeps.grid import Choice, choices
-from hchunk.sweeps.points import Point, follow_corpus, naming_choice, plan_points, stored_runs
-from hchunk.sweeps.schedule import Schedule
+from hchunk.sweeps.jobs import Schedule
+from hchunk.sweeps.points import Choice, Point, choices, follow_corpus, naming_choice, plan_points, stored_runs
 
 log = logging.getLogger("hchunk")
 
@@ -59,6 +56,9 @@ class SweepResult(Versioned):
     ranking: list[RankedSetting]
     report: Evaluation | None
     warnings: list[str]
+
+
+view.register(SweepResult, sweep_view)
 
 
 @public
@@ -124,19 +124,6 @@ def _with_rival(point: Point) -> Choice:
     """It is a run of its own, which borrows the arms that the point has trained."""
     arms = [as_override(f"arms.{name}", arm.model_dump()) for name, arm in point.rival.items()]
     return Choice([*point.choice.overrides, *arms], [*point.choice.varied, "rival=true"])
-
-
-@view.register
-def _sweep_view(summary: SweepResult) -> View:
-    failed = [f"Failed: {point.folder}. {point.error}" for point in summary.points if point.error is not None]
-    if summary.report:
-        yield from evaluation_view(summary.report)
-    else:
-        yield from warned(summary.warnings)
-    # Settings are what a sweep is for, so their ranking is shown, though it makes a second table.
-    if any(row.rank > 1 for row in summary.ranking) or not summary.report:
-        yield from with_notes([ranking_table(summary.ranking, models=False)] if summary.ranking else [])
-    yield from failed
 
 
 def _holds_sweep(out: Path) -> bool:

@@ -13,7 +13,7 @@ from hchunk.tokenizers.prefix import Prefix
 Ids = NDArray[np.int64]
 
 
-class Tokenizer(ABC):
+class Codec(ABC):
     """`pieces` has each token's bytes. No text encodes to a special token: the start symbol belongs to the model."""
 
     def __init__(self, pieces: list[bytes]) -> None:
@@ -87,7 +87,7 @@ class Tokenizer(ABC):
         return np.append(0, last + 1)[:-1], ends[last]
 
 
-class Bytes(Tokenizer):
+class Bytes(Codec):
     def __init__(self) -> None:
         super().__init__([bytes([value]) for value in range(256)])
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.tokenizers.base import Ids, Tokenizer
+from hchunk.tokenizers.base import Codec, Ids
 from hchunk.tokenizers.subwords import Subwords
 
 # A word ends only when all its merges are dropped at once, so over a whole line dropout would do next to nothing.
@@ -128,7 +128,7 @@ class _Ranks:
         return (pairs.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> 64 - self.bits).view(np.int64)
 
 
-def split_in_two(tokenizer: Tokenizer, ids: Ids, share: float, random: np.random.Generator) -> Ids:
+def split_in_two(tokenizer: Codec, ids: Ids, share: float, random: np.random.Generator) -> Ids:
     """For any kind of tokenizer: about `share` of the tokens are replaced by a random pair with the same bytes."""
     result: list[int] = []
     for token, (chance, choice) in zip(ids.tolist(), random.random((len(ids), 2)).tolist(), strict=True):

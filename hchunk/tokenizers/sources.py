@@ -12,19 +12,19 @@ from pathlib import Path, PurePosixPath
 
 import tokenizers
 
-from hchunk import hub
 from hchunk.config.tokenizer import MAX_VOCABULARY
 from hchunk.errors import HchunkError, naming
-from hchunk.files import read_json
+from hchunk.support import hub
+from hchunk.support.files import read_json
+from hchunk.tokenizers import foreign
 from hchunk.tokenizers import spec as specs
-from hchunk.tokenizers.foreign import sentencepiece, tiktoken, vocab_merges
 from hchunk.tokenizers.subwords import Encoder, Subwords
 
 FILE = "tokenizer.json"
 REFERENCE = "reference_tokenizer.json"  # A byte model does not read it: its boundaries are compared with these tokens.
 # The file that stands for a folder is the first of these that it holds.
 _IN_FOLDER = (FILE, "tokenizer.model", "*merges.txt", "vocab.bpe", "*.tiktoken", "*.model", "*.model.v*", "*.spm")
-FILES = (*_IN_FOLDER, "*vocab.json", "encoder.json", vocab_merges.SETTINGS)
+FILES = (*_IN_FOLDER, "*vocab.json", "encoder.json", foreign.SETTINGS)
 _FORMATS = f"a {FILE}, a SentencePiece model, a tiktoken file, or a vocab.json with its merges.txt"
 
 
@@ -90,7 +90,7 @@ def _fetch(source: str, found: hub.Address) -> Path:
             if named or not _candidates(folder := Path(hub.patiently(others, source), found.folder)):
                 raise
             return folder
-        return Path(hub.patiently(others, source), file) if vocab_merges.pair(path) else path
+        return Path(hub.patiently(others, source), file) if foreign.pair(path) else path
     except HchunkError:
         raise
     except Exception as error:  # Those of the Hub's client, and of whichever HTTP library it uses.
@@ -124,15 +124,15 @@ def load_tokenizer(path: Path, pattern: str | None = None) -> Subwords:
 
 def _read(path: Path, pattern: str | None) -> tuple[specs.Spec, Encoder | None]:
     """The content tells the format: Llama 2's tokenizer.model is SentencePiece's, and Llama 3's is tiktoken's."""
-    if files := vocab_merges.pair(path):
-        return vocab_merges.read(*files, pattern), None
+    if files := foreign.pair(path):
+        return foreign.read_vocab_merges(*files, pattern), None
     content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-    if tiktoken.recognises(content):
-        return tiktoken.read(content, pattern), None
+    if foreign.is_tiktoken(content):
+        return foreign.read_tiktoken(content, pattern), None
     if pattern is not None:
         raise HchunkError("only a tiktoken file or a merges.txt takes a #PATTERN. Leave it out.")
-    if sentencepiece.recognises(content):
-        return sentencepiece.read(content)
+    if foreign.is_sentencepiece(content):
+        return foreign.read_sentencepiece(content)
     return specs.spec_of(tokenizers.Tokenizer.from_str(content.decode())), None
 
 
@@ -145,7 +145,7 @@ def local_model(source: str) -> Path | None:
 
 def local_files(tokenizers: Iterable[str]) -> list[str]:
     paths = [locate(source) for source in tokenizers if local(source)]
-    return [str(file) for path in paths for file in vocab_merges.pair(path) or [path]]
+    return [str(file) for path in paths for file in foreign.pair(path) or [path]]
 
 
 def reads_bytes(source: str) -> bool:

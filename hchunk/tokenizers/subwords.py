@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 
 from hchunk.errors import HchunkError
-from hchunk.text import decoded, encoded
+from hchunk.support.text import decoded, encoded
 from hchunk.tokenizers import spec as specs
-from hchunk.tokenizers.base import Ids, Tokenizer
+from hchunk.tokenizers.base import Codec, Ids
 from hchunk.tokenizers.prefix import Prefix, unconditional, without_prefix
 from hchunk.tokenizers.spec import MARKER, Spec
 
@@ -53,7 +53,7 @@ def _ids(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-class Subwords(Tokenizer):
+class Subwords(Codec):
     """A tokenizer is judged text by text: `encode` raises rather than give ids that spell any other bytes.
 
     `loses` says why it fails on some awkward text, or is None. `library` is the encoder of the format that `spec` was

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from hchunk.config import RunConfig, TrainingConfig
-from hchunk.data.cache import Facts
-from hchunk.data.corpus import Corpus
-from hchunk.data.encoding import CachedIds, Encoded, as_bytes, with_dropout
-from hchunk.data.windows import batched
+from hchunk.data.cache import Metadata
+from hchunk.data.corpus.corpus import Corpus
+from hchunk.data.corpus.token_ids import CachedIds, Encoded, as_bytes, with_dropout
 from hchunk.model.devices import seeded
-from hchunk.model.folder import LanguageModel
-from hchunk.model.ngrams import most_informative
-from hchunk.model.parts import plugins_of
-from hchunk.model.transfer import start_from
+from hchunk.model.embedding import most_informative
+from hchunk.model.plugins.parts import plugins_of
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.storage.transfer import start_from
+from hchunk.support.workers import batched
 from hchunk.tokenizers import Ids
 from hchunk.tokenizers.dropout import Sampler
 
@@ -91,7 +91,7 @@ class ArmPlan:
         model, train, table = self.model, self.corpus.train, self.model.network.embedding
         count = max(table.entries, MIN_RANKED)
 
-        def build(folder: Path) -> Facts:
+        def build(folder: Path) -> Metadata:
             log.info("Selecting the n-grams of %s", self.name)
             ranked = most_informative(model.tokenizer.encode(train.sample(size)), table.orders, count)
             np.save(folder / "ranked.npy", ranked)

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hchunk.errors import HchunkError
-from hchunk.files import FORMAT_VERSION, replacing, unversioned, utf8_path, versioned
-from hchunk.model.folder import LanguageModel
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.files import FORMAT_VERSION, replacing, unversioned, utf8_path, versioned
 from hchunk.training.placement import placed_like, whole
 from hchunk.training.trainer import Trainer, first_micro_batch
 

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from hchunk.boundaries.history import Recorder, excerpt_of
-from hchunk.data.encoding import Encoded
+from hchunk.boundaries.history import HistoryRecorder, excerpt_of
+from hchunk.data.corpus.token_ids import Encoded
 from hchunk.errors import HchunkError, naming
 from hchunk.evaluation.scoring import tally
 from hchunk.model.devices import explaining_failures
-from hchunk.model.folder import LanguageModel, save_model
-from hchunk.model.origin import Origin
-from hchunk.model.plugin_checks import check_trained_plugins
-from hchunk.registry import raised_by_plugin
+from hchunk.model.plugins.checks import check_trained_plugins
+from hchunk.model.plugins.registry import raised_by_plugin
+from hchunk.model.storage.folder import LanguageModel, save_model
+from hchunk.model.storage.origin import Origin
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, prune
 from hchunk.training.metrics import Metrics, Row, recording
 from hchunk.training.optimizer import schedule
-from hchunk.training.paths import Setup
+from hchunk.training.paths.regions import watching_compiles
+from hchunk.training.paths.setup import Setup
 from hchunk.training.placement import whole
-from hchunk.training.regions import watching_compiles
 from hchunk.training.signals import Stop, deferring_signals
 from hchunk.training.trainer import NotFinite, Trainer
 from hchunk.training.world import World
@@ -123,7 +123,7 @@ class _Loop:
     def __init__(self, arm: ArmPlan, trainer: Trainer, progress: Progress, saved: Checkpoints) -> None:
         self.arm, self.trainer, self.progress, self.saved = arm, trainer, progress, saved
         self.config, self.world = arm.run, trainer.world
-        self.history: Recorder | None = None
+        self.history: HistoryRecorder | None = None
 
     def train(self) -> None:
         progress, folder, metrics = self.progress, self.saved.folder, None
@@ -133,7 +133,7 @@ class _Loop:
                     folder.mkdir(exist_ok=True)
                     metrics = stack.enter_context(recording(folder, progress.steps, self.config.loggers))
                     if self.trainer.model.arm.chunker:
-                        self.history = Recorder.resuming(folder, excerpt_of(self.arm.curve), progress.steps)
+                        self.history = HistoryRecorder.resuming(folder, excerpt_of(self.arm.curve), progress.steps)
             windows = next(batches, [])
             with deferring_signals() as stop:
                 if not self._steps(windows, batches, metrics, stop):

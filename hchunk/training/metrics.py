@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TextIO
 from lightning_fabric.utilities.rank_zero import rank_zero_only
 
 from hchunk.errors import HchunkError
-from hchunk.files import replacing, write_text
+from hchunk.support.files import replacing, write_text
 
 log = logging.getLogger("hchunk")
 

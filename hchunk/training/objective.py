@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from hchunk.kernels.loss import cross_entropy
-from hchunk.model.auxiliary import Predictions
 from hchunk.model.chunkers.router import entropy_increase
 from hchunk.model.copying import Match
 from hchunk.model.network import Network
+from hchunk.model.plugins.losses import Predictions
 from hchunk.model.sequences import Capacity, Chunks, Sequences, at
 
 Array = TypeVar("Array")

@@ -11,9 +11,9 @@ from torch.optim import AdamW, Optimizer
 from hchunk.config import TrainingConfig
 from hchunk.errors import HchunkError
 from hchunk.kernels.backend import fast_gpu
-from hchunk.model.parts import OptimizerGroup
+from hchunk.model.plugins.parts import OptimizerGroup
 from hchunk.model.stage import Innermost, Stage
-from hchunk.training.paths import Setup
+from hchunk.training.paths.setup import Setup
 from hchunk.training.placement import placed_like, whole
 
 MOMENTUM = 0.95

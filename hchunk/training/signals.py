@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from hchunk.parallel import STOP_SIGNALS
+from hchunk.support.workers import STOP_SIGNALS
 
 
 @dataclass

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hchunk.data.encoding import Encoded
+from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.chunkers.base import ChunkerSpec
 from hchunk.model.chunkers.entropy import Entropy
-from hchunk.model.chunkers.learned import Learned
-from hchunk.model.chunkers.space import Space
-from hchunk.model.folder import BYTES, LanguageModel
-from hchunk.model.ngrams import MODULUS, MULTIPLIER
+from hchunk.model.chunkers.router import Learned
+from hchunk.model.chunkers.rules import Space
+from hchunk.model.embedding import MODULUS, MULTIPLIER
 from hchunk.model.sequences import START, Sequences, pack
+from hchunk.model.storage.folder import BYTES, LanguageModel
 from hchunk.training.arm import ArmPlan
 from hchunk.training.trainer import Outcome, Trainer
 

@@ -15,25 +15,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hchunk.config import TrainingConfig
-from hchunk.data.encoding import Encoded
+from hchunk.data.corpus.token_ids import Encoded
 from hchunk.kernels.attention import without_cudnn
 from hchunk.kernels.backend import uses_flash
 from hchunk.model.devices import describe, is_out_of_memory
-from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import PADDING, Capacity, pack
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Ids
-from hchunk.training.buckets import Buckets
-from hchunk.training.graphs import Graphs, Recorder, Sizes
 from hchunk.training.memory import copies_that_fit, keep_freed_memory
 from hchunk.training.objective import Objective, Report
 from hchunk.training.optimizer import build_optimizers
-from hchunk.training.paths import Setup
+from hchunk.training.paths.graphs import Buckets, Capacities, Graphs, Recorder
+from hchunk.training.paths.regions import checkpoint_activations, compile_regions, compiler_settings
+from hchunk.training.paths.setup import Setup
 from hchunk.training.placement import Replicated, Sharded
-from hchunk.training.regions import checkpoint_activations, compile_regions, compiler_settings
 from hchunk.training.signals import Stop
 from hchunk.training.world import World
 
-Result = TypeVar("Result")
+StepResult = TypeVar("StepResult")
 
 
 class NotFinite(ArithmeticError):
@@ -202,7 +201,7 @@ class Trainer:
     def micro_batch_bytes(self) -> int:
         return self.micro_batch * self.model.network.context
 
-    def _if_it_fits(self, work: Callable[[], Result]) -> Result | None:
+    def _if_it_fits(self, work: Callable[[], StepResult]) -> StepResult | None:
         """None if memory ran out, and a smaller micro-batch might fit."""
         try:
             return work()
@@ -219,7 +218,7 @@ class Trainer:
         rows = F.pad(rows, (0, capacity.positions - rows.shape[1]), value=PADDING)
         return self.passes(rows, (weight, capacity.positions, capacity.sequences, capacity.longest, *capacity.chunks))
 
-    def _pass(self, rows: Tensor, sizes: Sizes) -> list[Tensor]:
+    def _pass(self, rows: Tensor, sizes: Capacities) -> list[Tensor]:
         weight, capacity = sizes[0], Capacity(sizes[1], sizes[4:], *sizes[2:4]) if sizes[1:] else None
         rows, bfloat16 = rows.to(self.world.device), self.setup.bfloat16
         with ExitStack() as stack:
@@ -234,7 +233,7 @@ class Trainer:
             (loss * weight).backward()
         return [tensor.detach() for tensor in report.flat()]
 
-    def _update(self, factors: Tensor, sizes: Sizes) -> list[Tensor]:
+    def _update(self, factors: Tensor, sizes: Capacities) -> list[Tensor]:
         schedule, scale = factors.tolist() if self.world.sharded else factors
         self.gradients.scale(scale)
         for optimizer in self.optimizers:

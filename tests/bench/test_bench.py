@@ -8,15 +8,15 @@ from typer.testing import CliRunner
 
 from hchunk import HchunkError
 from hchunk.bench import dense, generation, operations, steps, timing
-from hchunk.bench.cases import CASES, Case, Sizes
+from hchunk.bench.benchmark import Benchmark
 from hchunk.bench.dense import Dense
-from hchunk.bench.suite import Benchmark
-from hchunk.bench.tables import sections
+from hchunk.bench.operations import CASES, Case, CaseShape
 from hchunk.cli import app
 from hchunk.config.loading import read_config
 from hchunk.evaluation.scoring import tally
 from hchunk.model.blocks.base import Shape
 from hchunk.model.sequences import pack
+from hchunk.report.bench_tables import sections
 from hchunk.runs.planning import make_plan
 from hchunk.training.timing import held_model
 from tests.helpers import TINY_BPE, arm_keys, random_model
@@ -98,7 +98,7 @@ def test_a_kernel_with_a_wrong_result_or_gradient_is_not_timed(fault, monkeypatc
     monkeypatch.setattr(operations, "uses_triton", lambda device: True)
     monkeypatch.setitem(CASES, "route", lambda _: Case(fault, torch.clone, (torch.rand(9, requires_grad=True),), 64))
     with pytest.raises(HchunkError, match=r"The route kernel is wrong .* HCHUNK_KERNELS=reference"):
-        operations.time_operation("route", Sizes(9, 9, 8, 8, 2, torch.float32, torch.device("cpu")), compiled=False)
+        operations.time_operation("route", CaseShape(9, 9, 8, 8, 2, torch.float32, torch.device("cpu")), compiled=False)
 
 
 def test_the_dense_transformer_computes_what_the_token_arm_computes():

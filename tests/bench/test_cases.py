@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hchunk.bench.cases import CASES, Sizes, _mamba_ssm
+from hchunk.bench.operations import CASES, CaseShape, _mamba_ssm
 from tests.kernels.cases import Operators, shorten_strips, values_and_gradients
 
-SIZES = Sizes(20, 10, 8, 4, 3.0, torch.float32, torch.device("cpu"))
+SIZES = CaseShape(20, 10, 8, 4, 3.0, torch.float32, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -50,7 +50,7 @@ def stand_in_for_mamba_ssm():
     [
         (replace(SIZES, width=24), 1e-4),
         pytest.param(
-            Sizes(4096, 1000, 256, 128, 3.0, torch.bfloat16, torch.device("cuda")), 0.03, marks=pytest.mark.gpu
+            CaseShape(4096, 1000, 256, 128, 3.0, torch.bfloat16, torch.device("cuda")), 0.03, marks=pytest.mark.gpu
         ),
     ],
 )

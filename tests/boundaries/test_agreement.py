@@ -18,8 +18,8 @@ import hchunk
 from hchunk import HchunkError, Model
 from hchunk.boundaries.agreement import agreement
 from hchunk.boundaries.segmentation import Segmented
-from hchunk.data.documents import Document
-from hchunk.model.folder import read_model_config, save_model
+from hchunk.data.corpus.documents import Document
+from hchunk.model.storage.folder import read_model_config, save_model
 from tests.cli.test_cli import cli
 from tests.helpers import arm_keys, prose, random_model, write_jsonl
 
@@ -137,7 +137,7 @@ def test_a_model_agrees_with_itself_stage_by_stage(run, tmp_path):
 def test_counts_stay_within_their_stated_error_when_rare_chunks_are_forgotten(spaces, tmp_path, monkeypatch):
     data = write_jsonl(tmp_path / "a.jsonl", [prose(seed, 40) for seed in range(9)])
     exact = {chunk.text: chunk.count for chunk in hchunk.compare_boundaries(spaces, data).stages[0].commonest}
-    monkeypatch.setattr("hchunk.boundaries.comparison.MAX_DISTINCT", 20)
+    monkeypatch.setattr("hchunk.boundaries.compare_boundaries.MAX_DISTINCT", 20)
     result = hchunk.compare_boundaries(spaces, data)
     missed = int(re.search(r"up to (\d+) too low", result["warnings"][0])[1])
     assert len(commonest := result["stages"][0]["commonest"]) <= 20

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import TokenizerConfig
-from hchunk.model.folder import read_model_config, save_model
+from hchunk.model.storage.folder import read_model_config, save_model
 from hchunk.tokenizers.unigram import from_chunks
 from tests.cli.test_cli import cli
 from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import hchunk
-from hchunk.boundaries.history import Recorder, read_history
+from hchunk.boundaries.history import HistoryRecorder, read_history
 from hchunk.training.metrics import read_metrics
 from tests.helpers import write_config
 from tests.runs.test_resume import before_step, crash
@@ -49,7 +49,7 @@ def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run
 
 def test_recording_changes_no_weight_and_costs_no_seconds(config, whole, tmp_path, monkeypatch):
     hours, clock = [], time.perf_counter
-    monkeypatch.setattr(Recorder, "record", lambda *_: hours.append(3600))
+    monkeypatch.setattr(HistoryRecorder, "record", lambda *_: hours.append(3600))
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(hours))
     results = hchunk.train(config, KEYS, out=tmp_path)
     assert len(hours) == 6

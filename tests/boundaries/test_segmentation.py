@@ -12,8 +12,8 @@ from hchunk import Model
 from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.segmentation import segment
 from hchunk.config import TokenizerConfig
-from hchunk.data.formats.base import Part
-from hchunk.model.folder import LanguageModel
+from hchunk.data.formats.base import DocumentPart
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import make_tokenizer
 from tests.helpers import AWKWARD, CONTROLLED, TINY_BPE, arm_keys, prose, random_model
 
@@ -39,7 +39,7 @@ def kept_positions(model, text):
 @pytest.mark.parametrize("shift", [None, 0, -4, -1, 1, 4])
 def test_starts_follow_from_the_positions_that_the_model_keeps(stages, shift):
     model, front = random_model(**arm_keys("C", stages)), fronts(SHORT)
-    (found,) = segment(model, [Part("", SHORT, None)], "float32", shift)
+    (found,) = segment(model, [DocumentPart("", SHORT, None)], "float32", shift)
     for starts, kept in zip(found.starts, kept_positions(model, SHORT), strict=True):
         moved = [at + (1 if shift is None else shift) for at in kept[1:]]
         assert starts == sorted({0, *(at if shift == 0 else front[at] for at in moved if 0 <= at < len(SHORT))})
@@ -99,12 +99,12 @@ mixed = st.lists(st.binary(max_size=3) | st.text(" a學🙂é", max_size=9).map(
 )
 def test_neither_the_parts_that_come_in_nor_the_sections_that_go_out_change_a_start(model, texts, block, size, shift):
     parts = [
-        Part(n, text[at : at + block], None, at > 0)
+        DocumentPart(n, text[at : at + block], None, at > 0)
         for n, text in enumerate(texts)
         for at in range(0, len(text), block)
     ]
     sections = list(segment(model, parts, "float32", shift, size))
-    wholes = segment(model, [Part(n, text, None) for n, text in enumerate(texts)], "float32", shift, math.inf)
+    wholes = segment(model, [DocumentPart(n, text, None) for n, text in enumerate(texts)], "float32", shift, math.inf)
     for (number, text), whole in zip(enumerate(texts), wholes, strict=True):
         own = [section for section in sections if section.document.id == number]
         assert b"".join(section.document.text for section in own) == whole.document.text == text

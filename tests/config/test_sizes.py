@@ -6,8 +6,8 @@ import pytest
 
 from hchunk import HchunkError
 from hchunk.config.loading import Template, presets, read_config
-from hchunk.config.sizes import Row
-from hchunk.model.folder import LanguageModel
+from hchunk.config.sizes import SizeRow
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.runs.planning import _with_matched_rows
 from hchunk.tokenizers import Bytes
 
@@ -111,7 +111,7 @@ def test_a_mistake_names_its_key(preset, override, message):
 
 
 def test_the_presets_comment_names_the_columns():
-    assert ", ".join(Row._fields) in " ".join(presets()["auto"].read_text().replace("#", "").split())
+    assert ", ".join(SizeRow._fields) in " ".join(presets()["auto"].read_text().replace("#", "").split())
 
 
 @pytest.mark.parametrize("preset", ["auto", "quickstart", "small", "small-2stage"])

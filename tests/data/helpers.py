@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from hchunk.config import DataConfig, Reading
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache
-from hchunk.data.corpus import read_corpus
-from hchunk.data.documents import read_documents
-from hchunk.data.store import read_store
-from hchunk.data.windows import stored_windows
+from hchunk.data.corpus.corpus import read_corpus
+from hchunk.data.corpus.documents import read_documents
+from hchunk.data.corpus.store import read_store
+from hchunk.data.corpus.windows import stored_windows
 
 # All that UTF-8 can encode. Hypothesis's default is the same set, but it takes seconds to work that out.
 CHARACTERS = st.characters(exclude_categories=["Cs"])

@@ -5,8 +5,8 @@ from itertools import groupby
 import pytest
 
 from hchunk.config.data import PYTHON, STDLIB, DataConfig
-from hchunk.data.corpus import read_split
-from hchunk.data.ids import find_ids
+from hchunk.data.corpus.corpus import read_split
+from hchunk.data.corpus.store import find_ids
 from tests.data.helpers import corpus_of, write, write_records
 
 # Of 64 bytes and more, so that some are found only at some offsets; and one that is too short to count.

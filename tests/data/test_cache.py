@@ -13,15 +13,18 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk import HchunkError, parallel
+from hchunk import HchunkError
 from hchunk.config import Reading, TokenizerConfig
-from hchunk.data import encoding, manifest, store
+from hchunk.data import cache as manifest
 from hchunk.data.cache import Cache
-from hchunk.data.encoding import CachedIds, as_bytes, trained_tokenizer
-from hchunk.data.in_memory import as_sources
+from hchunk.data.corpus import store
+from hchunk.data.corpus import token_ids as encoding
+from hchunk.data.corpus.token_ids import CachedIds, as_bytes, trained_tokenizer
+from hchunk.data.sources.in_memory import as_sources
+from hchunk.support import workers
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import TINY_BPE, prose, write_jsonl
-from tests.test_locks import without_locks
+from tests.support.test_locks import without_locks
 
 
 @pytest.fixture
@@ -164,8 +167,8 @@ def test_workers_give_what_one_process_does_with_progress_and_the_right_line(cac
     monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "other"))
     monkeypatch.setenv("HCHUNK_WORKERS", "2")
     monkeypatch.setattr(store, "JOB_BYTES", 9000)
-    monkeypatch.setattr(parallel, "PARALLEL_BYTES", 5000)
-    monkeypatch.setattr(parallel, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(workers, "PARALLEL_BYTES", 5000)
+    monkeypatch.setattr(workers, "QUIET_SECONDS", 0)
     with caplog.at_level(logging.INFO, "hchunk"):
         shared = corpus_of(first.parent, group="repo")
     assert (shared.hash, shared.warnings, list(shared.train)) == (alone.hash, alone.warnings, list(alone.train))

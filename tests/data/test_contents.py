@@ -19,8 +19,8 @@ from warcio.warcwriter import BufferWARCWriter
 
 from hchunk import HchunkError
 from hchunk.config import DataConfig
-from hchunk.data import store
-from hchunk.data.corpus import read_corpus, with_own_splits
+from hchunk.data.corpus import store
+from hchunk.data.corpus.corpus import read_corpus, with_own_splits
 from hchunk.data.formats import text
 from hchunk.data.streams import zstd
 from tests.data.helpers import COMPRESSORS, corpus_of, documents, read, read_with_warning, tar, write, write_records

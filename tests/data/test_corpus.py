@@ -9,8 +9,9 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config.loading import read_config
-from hchunk.data import arrays, store
-from hchunk.data.windows import pieces
+from hchunk.data.corpus import store
+from hchunk.data.corpus import table as arrays
+from hchunk.data.corpus.windows import pieces
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import prose, write_jsonl
 

@@ -7,7 +7,7 @@ import pytest
 from hchunk import HchunkError
 from hchunk.config import STDLIB
 from hchunk.data.cache import Cache
-from hchunk.data.sources import absolute
+from hchunk.data.sources.find import absolute
 from tests.data.helpers import COMPRESSORS, documents, read, write
 from tests.helpers import AWKWARD
 

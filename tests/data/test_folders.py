@@ -10,7 +10,7 @@ import yaml
 
 from hchunk import HchunkError
 from hchunk.config import DataConfig
-from hchunk.data.corpus import read_corpus, with_own_splits
+from hchunk.data.corpus.corpus import read_corpus, with_own_splits
 from tests.data.helpers import read, read_with_warning, write, write_records
 from tests.helpers import prose
 

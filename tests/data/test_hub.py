@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from hchunk import HchunkError
-from hchunk.data import hub
-from hchunk.data.sources import absolute
+from hchunk.data.sources import hub
+from hchunk.data.sources.find import absolute
 from tests.data.helpers import corpus_of, read, write, write_records
 from tests.helpers import prose
 

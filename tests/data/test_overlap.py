@@ -7,8 +7,8 @@ import textwrap
 import pytest
 
 import hchunk
-from hchunk.data import overlap
-from hchunk.data.passages import folded
+from hchunk.data.corpus import overlap
+from hchunk.data.corpus.overlap import folded
 from tests.data.helpers import corpus_of, write
 from tests.helpers import prose, write_jsonl
 

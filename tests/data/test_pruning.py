@@ -9,9 +9,10 @@ import pytest
 import hchunk
 from hchunk.cli import main
 from hchunk.config import Reading
-from hchunk.data import claims, pruning
+from hchunk.data import cache as claims
+from hchunk.data import pruning
 from hchunk.data.cache import Cache
-from hchunk.data.in_memory import as_sources
+from hchunk.data.sources.in_memory import as_sources
 from tests.data.helpers import write
 
 USER = """

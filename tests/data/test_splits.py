@@ -7,7 +7,7 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import DataConfig
-from hchunk.data.corpus import read_corpus, read_split, with_own_splits
+from hchunk.data.corpus.corpus import read_corpus, read_split, with_own_splits
 from tests.data.helpers import corpus_of, read, tar, write, write_records
 from tests.helpers import prose
 

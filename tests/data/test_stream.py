@@ -8,10 +8,11 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from hchunk import parallel
-from hchunk.data import arrays, encoding
 from hchunk.data.cache import Cache
-from hchunk.data.encoding import CachedIds, with_dropout
+from hchunk.data.corpus import table as arrays
+from hchunk.data.corpus import token_ids as encoding
+from hchunk.data.corpus.token_ids import CachedIds, with_dropout
+from hchunk.support import workers
 from hchunk.tokenizers.dropout import Dropout
 from tests.data.helpers import corpus_of, write
 from tests.helpers import TINY_BPE, prose
@@ -28,12 +29,12 @@ def windows(tmp_path_factory):
 def children(monkeypatch):
     started = []
 
-    class Watched(parallel.Worker):
+    class Watched(workers.Worker):
         def __init__(self):
             super().__init__()
             started.append(self.process)
 
-    monkeypatch.setattr(parallel, "Worker", Watched)
+    monkeypatch.setattr(workers, "Worker", Watched)
     monkeypatch.setenv("HCHUNK_WORKERS", "2")
     return started
 

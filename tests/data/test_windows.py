@@ -5,10 +5,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hchunk.data import arrays
-from hchunk.data.documents import Document
-from hchunk.data.order import mixed
-from hchunk.data.windows import batched, pieces
+from hchunk.data.corpus import table as arrays
+from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.windows import mixed, pieces
+from hchunk.support.workers import batched
 from tests.data.helpers import CHARACTERS, windows_of
 from tests.helpers import prose
 

@@ -7,7 +7,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from hchunk.model.checksums import with_checksums
+from hchunk.model.storage.checksums import with_checksums
 
 
 def forged(run, out, seed, *, shake=0.02, flops=None, **top):

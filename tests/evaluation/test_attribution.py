@@ -8,8 +8,8 @@ from hypothesis import given
 import hchunk
 from hchunk import HchunkError
 from hchunk.evaluation import labels
-from hchunk.evaluation.noise import NOISES
-from hchunk.report.loss_tables import loss_tables
+from hchunk.evaluation.labels import NOISES
+from hchunk.report.views import loss_tables
 from tests.helpers import prose, write_jsonl
 from tests.tokenizers.cases import ANY_BYTES
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import hchunk
-from hchunk.data.documents import Document
-from hchunk.evaluation import copies, intervals
-from hchunk.evaluation.copies import about_copies, about_repeats, count_copies
+from hchunk.data.corpus.documents import Document
+from hchunk.evaluation import fairness as copies
+from hchunk.evaluation import intervals
+from hchunk.evaluation.fairness import about_copies, about_repeats, count_copies
 from hchunk.evaluation.intervals import clusters
 from hchunk.report.tables import breakdowns
 from tests.data.helpers import corpus_of, windows_of, write_records

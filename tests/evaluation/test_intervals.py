@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hchunk.data.documents import Document
+from hchunk.data.corpus.documents import Document
 from hchunk.evaluation import intervals
 from hchunk.evaluation.intervals import Estimates, clusters, student_t
 from hchunk.evaluation.pools import Pool

@@ -9,13 +9,13 @@ import yaml
 import hchunk
 from hchunk.evaluation import intervals
 from hchunk.evaluation.intervals import Estimates
-from hchunk.evaluation.noise import NOISES
+from hchunk.evaluation.labels import NOISES
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS
 from hchunk.evaluation.scoring import tally
-from hchunk.model.checksums import with_checksums
-from hchunk.model.folder import load_model
+from hchunk.model.storage.checksums import with_checksums
+from hchunk.model.storage.folder import load_model
 from tests.cli.test_cli import cli
 from tests.evaluation.forged import forged
 from tests.helpers import prose, write_jsonl

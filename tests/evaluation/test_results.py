@@ -5,8 +5,8 @@ import pytest
 
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Comparison
-from hchunk.files import FORMAT_VERSION
 from hchunk.report.tables import breakdowns, mixture_table, verdicts
+from hchunk.support.files import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

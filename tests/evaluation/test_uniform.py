@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import hchunk
-from hchunk.data.documents import Document
-from hchunk.data.windows import pieces
+from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.windows import pieces
+from hchunk.evaluation.judge import byte_guess
 from hchunk.evaluation.results import RankedSetting
-from hchunk.evaluation.uniform import byte_guess
 from hchunk.report.scaling_tables import ranking_table
 from tests.data.helpers import windows_of, write_records
 from tests.helpers import prose

@@ -4,7 +4,7 @@ import pytest
 
 import hchunk
 from hchunk.evaluation.warnings import about_model
-from hchunk.model.ngrams import MODULUS
+from hchunk.model.embedding import MODULUS
 from tests.helpers import arm_keys, prose, random_model
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -7,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hchunk.evaluation.scoring import inference
 from hchunk.model.blocks import BLOCKS
-from hchunk.model.cache import Cache
 from hchunk.model.chunkers import CHUNKERS
+from hchunk.model.decoding import DecodingState
 from hchunk.model.sequences import pack
 from tests.helpers import CONTROLLED, arm_keys, prose, random_model
 
@@ -42,7 +42,7 @@ def both_ways(model, precision="float32"):
     texts = model.tokenizer.encode([prose(seed).encode() for seed in range(len(PROMPTS))])
     rows = [ids[: size + STEPS] for ids, size in zip(texts, PROMPTS, strict=True)]
     with inference(model, precision):
-        cache = Cache.empty(len(rows), device)
+        cache = DecodingState.empty(len(rows), device)
         first = network.prefill(pack([ids[:-STEPS] for ids in rows], read_last=True).to(device), cache)
         columns = torch.tensor(np.array([ids[-STEPS:] for ids in rows]), device=device).T
         logits, stages = zip(*(network.advance(ids, cache) for ids in columns), strict=True)
@@ -70,7 +70,7 @@ def test_steps_carry_on_from_a_prompt_that_the_triton_kernels_read(monkeypatch):
     pytest.importorskip("triton")
     network, ids = random_model(**arm_keys("m", 1, pooling="max")).network, np.arange(97, 107)
     with torch.inference_mode():
-        expected, cache = network(pack([ids], read_last=True)).logits[-1], Cache.empty(1, torch.device("cpu"))
+        expected, cache = network(pack([ids], read_last=True)).logits[-1], DecodingState.empty(1, torch.device("cpu"))
         monkeypatch.setenv("HCHUNK_KERNELS", "triton")
         network.prefill(pack([ids[:-2]], read_last=True), cache)
         *_, (logits, _) = (network.advance(unit[None], cache) for unit in torch.tensor(ids[-2:]))
@@ -97,7 +97,7 @@ def test_in_bfloat16_a_cached_step_is_as_close_to_float32_as_the_forward_pass_is
 def test_rows_can_be_started_anew_and_copied_without_touching_the_others():
     network, ids = random_model(**MIXED).network, np.frombuffer(prose(0).encode(), np.uint8).astype(np.int64)
     with torch.no_grad():
-        cache = Cache.empty(2, torch.device("cpu"))
+        cache = DecodingState.empty(2, torch.device("cpu"))
         network.prefill(pack([ids[:80], ids[5:35]], read_last=True), cache)
         network.prefill(pack([ids[40:42]], read_last=True), cache.part(torch.tensor([0])))
         copied = cache.copy([1, 0, 1])
@@ -110,7 +110,7 @@ def test_rows_can_be_started_anew_and_copied_without_touching_the_others():
 
 def cost_after(network, length):
     """The FLOPs of each of some steps, and the bytes in the cache."""
-    cache, flops = Cache.empty(1, torch.device("cpu")), []
+    cache, flops = DecodingState.empty(1, torch.device("cpu")), []
     with torch.no_grad():
         network.prefill(pack([np.arange(length) % 256], read_last=True), cache)
         for _ in range(8):

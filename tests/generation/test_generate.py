@@ -16,9 +16,9 @@ import hchunk
 from hchunk import HchunkError, Model
 from hchunk.cli import app
 from hchunk.generation import batch, prediction
-from hchunk.generation.settings import Settings
+from hchunk.generation.sampling import Settings
 from hchunk.model.sequences import pack
-from hchunk.text import printable
+from hchunk.support.text import printable
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hchunk.data.windows import pieces
+from hchunk.data.corpus.windows import pieces
 from hchunk.evaluation.scoring import score_texts, tally
 from hchunk.generation.likelihood import likelihoods, totals
-from hchunk.model.folder import load_model
 from hchunk.model.sequences import START
+from hchunk.model.storage.folder import load_model
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 from tests.integrations.conftest import STORED
 

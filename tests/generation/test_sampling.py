@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from hchunk.boundaries.marks import stream_characters
 from hchunk.generation.batch import Continuation
-from hchunk.generation.sampling import choose
-from hchunk.generation.settings import Settings
+from hchunk.generation.sampling import Settings, choose
 from tests.helpers import Dtypes
 
 P = np.array([0, 0.1, 0.4, 0, 0.2, 0.3, 0])

@@ -14,12 +14,12 @@ from torch.testing import assert_close
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.data.windows import pieces
+from hchunk.data.corpus.windows import pieces
 from hchunk.integrations.transformers_folder import save_for_transformers
-from hchunk.model.folder import save_model
 from hchunk.model.sequences import pack
+from hchunk.model.storage.folder import save_model
 from hchunk.tokenizers import load_tokenizer
-from hchunk.tokenizers.start_token import transformers_settings, with_start_token, without_start_token
+from hchunk.tokenizers.edits import transformers_settings, with_start_token, without_start_token
 from tests.cli.test_cli import cli
 from tests.helpers import arm_keys, prose, random_model
 from tests.model.test_checksums import shake

@@ -5,7 +5,7 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.hub import address
+from hchunk.support.hub import address
 from tests.cli.test_cli import cli
 from tests.integrations.conftest import STORED, each_once
 
@@ -137,7 +137,7 @@ def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, m
     hub.add("ann/model", STORED / "hnet")
     (tmp_path / "a.txt").write_text(TEXT)
     expected = hchunk.evaluate(STORED, "a.txt")["arms"]
-    monkeypatch.setattr("hchunk.runs.stored_text.read_split", lambda *_: pytest.fail("Its paths were read."))
+    monkeypatch.setattr("hchunk.runs.stored.text.read_split", lambda *_: pytest.fail("Its paths were read."))
     found = json.loads(cli("eval", "ann/run", "ann/model", "--data", "a.txt", "--json").stdout)["arms"]
     assert found == {"ann/run:bpe": expected["bpe"], "ann/run:hnet": expected["hnet"], "ann/model": expected["hnet"]}
     assert "Give --words" in " ".join(hchunk.evaluate("ann/model", "a.txt", by="frequency")["warnings"])

@@ -203,7 +203,7 @@ def test_a_corpus_outlasts_a_limit_that_begins_at_any_request(hub, data_set, clo
 
     hub.refuse = refuse
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.hub.MAX_WAIT_SECONDS", 10**6)
+        patch.setattr("hchunk.support.hub.MAX_WAIT_SECONDS", 10**6)
         assert read("hub:owner/set", max_bytes=size) == [text.encode() for text in TEXTS]
     assert sum(bool(part) for _, _, part in lifted) > 2
 

@@ -22,9 +22,9 @@ from hchunk import HchunkError
 from hchunk.config import ArmConfig
 from hchunk.config.loading import read_config
 from hchunk.integrations.official_config import PUBLISHED
-from hchunk.model.folder import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.transfer import resolve_start
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.storage.transfer import resolve_start
 from tests.cli.test_cli import cli
 from tests.helpers import prose, write_jsonl
 from tests.integrations.official import Loop, config_of, shapes, write_checkpoint
@@ -295,7 +295,7 @@ def test_a_config_that_we_cannot_follow_is_refused_by_its_key(change, message, t
 def test_a_folder_in_use_is_kept_and_a_failed_write_leaves_nothing(converted, tmp_path, monkeypatch):
     with pytest.raises(HchunkError, match="is not empty"):
         hchunk.convert(converted.parent / "source", out=converted)
-    monkeypatch.setattr("hchunk.model.folder.write_json", lambda *_: open("/no/such/folder"))  # noqa: SIM115
+    monkeypatch.setattr("hchunk.model.storage.folder.write_json", lambda *_: open("/no/such/folder"))  # noqa: SIM115
     with pytest.raises(FileNotFoundError):
         hchunk.convert(converted.parent / "source", out=tmp_path)
     assert os.listdir(tmp_path) == []

@@ -11,8 +11,8 @@ from tokenizers import AddedToken, normalizers
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.data.windows import pieces
-from hchunk.integrations.extras import require
+from hchunk.data.corpus.windows import pieces
+from hchunk.errors import require
 from hchunk.integrations.pretrained import Pretrained
 from tests.cli.test_cli import cli
 from tests.helpers import AWKWARD, prose, write_jsonl

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from hchunk.kernels import attention_cpu, convolution
-from hchunk.training.paths import cpp_compiler
+from hchunk.training.paths.setup import cpp_compiler
 from tests.helpers import positions
 from tests.kernels.cases import SHAPES, Operators, case, values_and_gradients
 from tests.kernels.test_references import assert_same, attention_loop

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from hchunk.model.ngrams import MODULUS, PRIOR_COUNT, hashes, most_informative
+from hchunk.model.embedding import MODULUS, PRIOR_COUNT, hashes, most_informative
 from hchunk.model.sequences import START, Sequences, pack
 from tests.helpers import arm_keys, prose, random_model
 

@@ -7,8 +7,8 @@ import torch
 
 from hchunk import HchunkError
 from hchunk.config import ArmConfig
-from hchunk.model.folder import LanguageModel, load_model
-from hchunk.model.transfer import resolve_start, start_from
+from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.model.storage.transfer import resolve_start, start_from
 
 STORED = Path(__file__).parents[1] / "stored/format-3"
 

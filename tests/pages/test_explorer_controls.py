@@ -23,7 +23,7 @@ TEXTS = ["يولد", MIXED, LINES, *(prose(seed, 8) for seed in range(9))]
 def page(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("controls")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.boundaries.explorer.PAGE_BYTES", 200)  # The first page has three documents.
+        patch.setattr("hchunk.report.explorer.PAGE_BYTES", 200)  # The first page has three documents.
         texts = write_jsonl(folder / "in.jsonl", TEXTS)
         hchunk.export_boundaries(hchunk.load(run / "hnet"), texts, out=folder / "page.html", history=True)
     return folder / "page.html"

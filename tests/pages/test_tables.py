@@ -5,7 +5,7 @@ import random
 import pytest
 
 import hchunk
-from hchunk.pages import templates
+from hchunk.report.templates import templates
 from tests.boundaries.browser import DESKTOP, PHONE
 from tests.helpers import prose
 
@@ -43,8 +43,8 @@ def pages(run, tmp_path_factory):
     for number, text in enumerate(texts):
         text.write_text(prose(number, 40))
     with pytest.MonkeyPatch.context() as patch:  # Plots are slow to draw, and the report has some.
-        patch.setattr("hchunk.report.scaling_plots.scaling_plots", lambda *_: {})
-        patch.setattr("hchunk.vocabulary.plots.size_plots", lambda result: {})
+        patch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
+        patch.setattr("hchunk.report.tokenizer_plots.size_plots", lambda result: {})
         hchunk.evaluate(run, texts, report=folder / "report", by="kind")
         sizes = range(260, 300, 5)
         hchunk.compare_tokenizers(run / "bpe", texts, parallel=texts, sizes=sizes, out=folder / "comparison.html")

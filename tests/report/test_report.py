@@ -11,7 +11,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.boundaries.marks import marked, split
 from hchunk.boundaries.segmentation import Segmented
-from hchunk.data.documents import Document
+from hchunk.data.corpus.documents import Document
 from hchunk.evaluation.results import Verdict, Verdicts
 from hchunk.report.standings import worse_first
 from hchunk.report.tables import verdicts

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk.model.folder import read_origin
+from hchunk.model.storage.folder import read_origin
 from tests.helpers import prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")

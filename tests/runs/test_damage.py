@@ -8,11 +8,12 @@ import torch
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.comparison.ranking import rank
 from hchunk.config.loading import read_config
-from hchunk.model.transfer import resolve_start
+from hchunk.model.storage.transfer import resolve_start
 from hchunk.report.scaling_tables import ranking_table
-from hchunk.sweeps import dispatch, job
+from hchunk.runs.stored.ranking import rank
+from hchunk.sweeps import dispatch
+from hchunk.sweeps import jobs as job
 from tests.helpers import prose, write_jsonl
 from tests.integrations.conftest import hub  # noqa: F401
 from tests.model.test_checksums import STORED, TEXTS, shake

@@ -7,8 +7,9 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.kernels.backend import launch
 from hchunk.model import stage
-from hchunk.model.chunkers import learned
-from hchunk.training import metrics, selection
+from hchunk.model.chunkers import router as learned
+from hchunk.training import metrics
+from hchunk.training.paths import selection
 
 HNET = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "arms.hnet.chunker.bytes_per_chunk=3"]
 

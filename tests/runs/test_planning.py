@@ -7,9 +7,8 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config.loading import presets, read_config, to_yaml
-from hchunk.model.folder import LanguageModel
-from hchunk.runs.planning import make_plan
-from hchunk.runs.warnings import about_unused_keys
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.runs.planning import about_unused_keys, make_plan
 from tests.config.test_sizes import Vocabulary
 from tests.helpers import LEXICON, prose, write_jsonl
 from tests.model.test_ngrams import key

@@ -7,9 +7,9 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config.loading import presets, read_config
-from hchunk.files import write_json
 from hchunk.runs import presets as kept
 from hchunk.runs.folder import UNFINISHED, identity
+from hchunk.support.files import write_json
 from hchunk.sweeps import dispatch
 from tests.sweeps.test_sweep import SMALL, Inline, no_figures  # noqa: F401
 

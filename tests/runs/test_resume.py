@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import main
-from hchunk.files import FORMAT_VERSION
+from hchunk.support.files import FORMAT_VERSION
 from hchunk.training import checkpoint
 from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
@@ -110,7 +110,7 @@ def test_a_finished_arm_leaves_the_device(config, tmp_path, monkeypatch):
 
 KILLER = """
 import gc, os, signal, sys
-import hchunk, hchunk.runs.run, torch._dynamo
+import hchunk, hchunk.runs.train, torch._dynamo
 hchunk.runs.results.report_page = lambda *_: ""
 config, out, *overrides = sys.argv[1:]
 gc.freeze()

@@ -54,7 +54,7 @@ def test_a_smaller_model_stands_in_for_a_large_one_and_gives_about_its_memory(co
 
 
 def test_a_run_that_cannot_fit_gets_a_warning(config, timings, monkeypatch):
-    monkeypatch.setattr("hchunk.runs.summary.memory", lambda device: 1000)
+    monkeypatch.setattr("hchunk.runs.plan.memory", lambda device: 1000)
     assert any("the device has 1.0 kB" in warning for warning in hchunk.plan(config).warnings)
 
 

@@ -11,7 +11,7 @@ import hchunk
 from hchunk.config import TokenizerConfig
 from hchunk.config.loading import read_config
 from hchunk.evaluation import intervals
-from hchunk.runs import run as running
+from hchunk.runs import train as running
 from hchunk.runs.planning import make_plan
 from hchunk.sweeps import dispatch
 from hchunk.sweeps.design import TUNING, config_at, for_alphabet, open_sizes

@@ -11,7 +11,7 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.parallel import JobError
+from hchunk.support.workers import JobError
 from hchunk.sweeps import cluster
 from hchunk.sweeps.cluster import Cluster, ClusterWorker
 from hchunk.training.signals import deferring_signals

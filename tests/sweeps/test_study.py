@@ -14,8 +14,10 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.loading import Template
 from hchunk.evaluation import scored_models
-from hchunk.registry import Bundle
-from hchunk.sweeps import dispatch, job, ladder, search
+from hchunk.model.plugins.registry import Bundle
+from hchunk.sweeps import design as search
+from hchunk.sweeps import dispatch, ladder
+from hchunk.sweeps import jobs as job
 from hchunk.sweeps.design import config_at, open_sizes
 from hchunk.sweeps.ladder import Budget, Ladder, Planner, flops_at, makespan, step_of
 from hchunk.sweeps.study import StudyResult

@@ -17,16 +17,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hchunk
-from hchunk import HchunkError, parallel
+from hchunk import HchunkError
 from hchunk.cli import main, terminal
 from hchunk.config.loading import overridden
-from hchunk.evaluation.cached_scores import cached_scores
-from hchunk.model.folder import read_model_config
+from hchunk.evaluation.scored_models import cached_scores
+from hchunk.model.storage.folder import read_model_config
 from hchunk.runs.folder import run_of
-from hchunk.runs.stored_text import held_out
-from hchunk.sweeps import dispatch, job
-from hchunk.sweeps.devices import Devices
-from hchunk.sweeps.grid import choices
+from hchunk.runs.stored.text import held_out
+from hchunk.support import workers
+from hchunk.sweeps import dispatch
+from hchunk.sweeps import jobs as job
+from hchunk.sweeps.dispatch import Devices
+from hchunk.sweeps.points import choices
 from tests.cli.test_cli import cli
 from tests.helpers import prose, write_config, write_jsonl
 from tests.integrations.conftest import STORED
@@ -111,7 +113,7 @@ class Inline:
 @pytest.fixture(scope="module")
 def no_figures(no_plots):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.report.scaling_plots.scaling_plots", lambda *_: {})
+        patch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
         yield
 
 
@@ -192,7 +194,7 @@ def test_a_cached_score_serves_only_the_same_weights_windows_and_release(grown, 
     assert cached_scores(folder, windows()).bytes == windows().total_bytes
     assert (cached_scores(folder, windows("test")), cached_scores(folder, windows(context=32))) == (None, None)
     with monkeypatch.context() as patch:
-        patch.setattr("hchunk.evaluation.cached_scores.__version__", "999")
+        patch.setattr("hchunk.evaluation.scored_models.__version__", "999")
         assert cached_scores(folder, windows()) is None
     whole = (folder / "validation.safetensors").read_bytes()
     (folder / "validation.safetensors").write_bytes(flip_a_bit(whole))
@@ -293,7 +295,7 @@ def test_a_crash_or_an_exception_fails_only_its_own_point_and_the_traceback_is_p
     monkeypatch.syspath_prepend(tmp_path)
     faulty = importlib.import_module("faulty")
 
-    class Faulty(parallel.Worker):
+    class Faulty(workers.Worker):
         def run(self, job, advance, relay):
             seed = job.args[0].point.config.seed
             return job(advance) if seed == 2 else super().run(partial(faulty.work, seed), advance, relay)

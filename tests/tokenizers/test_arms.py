@@ -16,10 +16,10 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config.loading import read_config
-from hchunk.data.balance import tokenizer_sample
-from hchunk.data.documents import Document
+from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.token_ids import tokenizer_sample
 from hchunk.evaluation.scoring import score_texts, tally
-from hchunk.model.folder import LanguageModel, load_model
+from hchunk.model.storage.folder import LanguageModel, load_model
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
@@ -51,7 +51,7 @@ def config(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_dropout_jobs(monkeypatch):
     """A job of the usual size would hold this text many times over."""
-    monkeypatch.setattr("hchunk.data.encoding.DROPOUT_JOB_BYTES", 2**13)
+    monkeypatch.setattr("hchunk.data.corpus.token_ids.DROPOUT_JOB_BYTES", 2**13)
 
 
 def planned(config, *overrides):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hchunk import HchunkError
 from hchunk.config import TokenizerConfig
-from hchunk.text import decoded
+from hchunk.support.text import decoded
 from hchunk.tokenizers import load_tokenizer, make_tokenizer
 from hchunk.tokenizers.dropout import Dropout, split_in_two
 from hchunk.tokenizers.edits import cut, residues

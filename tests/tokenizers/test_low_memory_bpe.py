@@ -6,7 +6,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hchunk.tokenizers import low_memory_bpe
+from hchunk.tokenizers import bpe as low_memory_bpe
 from tests.helpers import prose
 
 

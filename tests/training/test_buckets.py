@@ -12,8 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hchunk.training.buckets import STEPS_TO_EARN, Buckets, bucket_size
-from hchunk.training.graphs import MAX_GRAPHS, Graphs
+from hchunk.training.paths.graphs import MAX_GRAPHS, STEPS_TO_EARN, Buckets, Graphs, bucket_size
 
 
 @given(st.integers(1, 10**8))

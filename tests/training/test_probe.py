@@ -7,15 +7,16 @@ import pytest
 import torch
 
 from hchunk.config.loading import read_config
-from hchunk.data.encoding import Encoded
+from hchunk.data.corpus.token_ids import Encoded
 from hchunk.kernels.backend import references_asked
 from hchunk.model import stage
 from hchunk.model.blocks import attention, convolution
-from hchunk.model.chunkers import learned
+from hchunk.model.chunkers import router as learned
 from hchunk.runs.planning import make_plan
-from hchunk.training import graphs, optimizer
-from hchunk.training.paths import Setup
-from hchunk.training.probe import TOLERANCES, Probe
+from hchunk.training import optimizer
+from hchunk.training.paths import graphs
+from hchunk.training.paths.probe import TOLERANCES, Probe
+from hchunk.training.paths.setup import Setup
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
 from tests.helpers import write_config

@@ -12,20 +12,21 @@ import torch
 from typer.testing import CliRunner
 
 import hchunk
-from hchunk import HchunkError, parallel
+from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.config.loading import Template, read_config
-from hchunk.files import write_json
 from hchunk.kernels import backend
 from hchunk.runs.folder import stored_setup
 from hchunk.runs.planning import make_plan
-from hchunk.runs.run import settle_setup
-from hchunk.sweeps.grid import choices
-from hchunk.sweeps.points import plan_points
-from hchunk.training import paths, selection
-from hchunk.training.paths import Length, Setup
-from hchunk.training.probe import Finding
-from hchunk.training.selection import choose_setup
+from hchunk.runs.train import settle_setup
+from hchunk.support import workers
+from hchunk.support.files import write_json
+from hchunk.sweeps.points import choices, plan_points
+from hchunk.training.paths import selection
+from hchunk.training.paths import setup as paths
+from hchunk.training.paths.probe import Finding
+from hchunk.training.paths.selection import choose_setup
+from hchunk.training.paths.setup import Length, Setup
 from hchunk.training.world import World
 from tests.helpers import REFERENCE, write_config
 
@@ -54,7 +55,7 @@ def probes(monkeypatch, tmp_path):
         state.tried.append(probe.setup.path)
         return state.findings.get(probe.setup.path, Finding(None, {"loss": 0, "gradient": 0}))
 
-    monkeypatch.setattr(parallel.Worker, "run", run)
+    monkeypatch.setattr(workers.Worker, "run", run)
     monkeypatch.setattr(selection, "first_gpu", lambda: (str(tmp_path), f"{tmp_path} {state.version}"))
     monkeypatch.setattr(paths, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
@@ -160,8 +161,8 @@ def test_check_tries_every_path_afresh_and_train_then_follows_it(config, plan, p
 
 
 def test_a_check_that_crashes_takes_only_its_own_process(plan, monkeypatch, tmp_path):
-    run = parallel.Worker.run
-    monkeypatch.setattr(parallel.Worker, "run", lambda worker, probe, show: run(worker, Crash(), show))
+    run = workers.Worker.run
+    monkeypatch.setattr(workers.Worker, "run", lambda worker, probe, show: run(worker, Crash(), show))
     monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
     monkeypatch.setattr(selection, "_source", lambda: str(tmp_path))
     trial = selection.try_path(list(plan().arms.values()), CPU, REFERENCE.model_copy(update={"path": "compiled"}))

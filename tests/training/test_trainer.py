@@ -10,16 +10,16 @@ import torch
 from torch.backends.cuda import cudnn_sdp_enabled
 
 from hchunk.config import TrainingConfig
-from hchunk.data.encoding import Encoded
+from hchunk.data.corpus.token_ids import Encoded
 from hchunk.evaluation.scoring import tally
 from hchunk.kernels.attention import banded, without_cudnn
 from hchunk.model.blocks import attention
-from hchunk.model.ngrams import hashes
+from hchunk.model.embedding import hashes
 from hchunk.model.sequences import PADDING, Capacity, pack
-from hchunk.training import regions
-from hchunk.training.graphs import Graphs
 from hchunk.training.objective import Objective
-from hchunk.training.paths import Setup
+from hchunk.training.paths import regions
+from hchunk.training.paths.graphs import Graphs
+from hchunk.training.paths.setup import Setup
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
 from tests.helpers import CONTROLLED, Dtypes, arm_keys, prose, random_model

@@ -30,9 +30,9 @@ KEYS = [
 ]
 
 WORKER = """
-import gc, json, os, signal, sys, torch, hchunk.runs.results, hchunk.training.selection
+import gc, json, os, signal, sys, torch, hchunk.runs.results, hchunk.training.paths.selection
 from hchunk.training.trainer import Trainer
-from hchunk.training.buckets import Buckets
+from hchunk.training.paths.graphs import Buckets
 from dataclasses import replace
 
 config, folder, *keys = sys.argv[1:]
@@ -40,7 +40,7 @@ second, steps, step, capacity = os.environ["SLURM_PROCID"] == "1", [], Trainer.s
 torch.distributed.init_process_group("gloo", rank=int(second), world_size=2)
 gc.freeze()
 torch.compile = lambda function, **_: function
-hchunk.training.selection._findings = lambda *_: ()
+hchunk.training.paths.selection._findings = lambda *_: ()
 hchunk.runs.results.report_page = lambda *_: ""
 
 def troubled(trainer, *arguments):

@@ -7,19 +7,18 @@ from typing import NamedTuple
 from hchunk.config.data import Source
 from hchunk.data.cache import holds_texts
 from hchunk.data.file import File
-from hchunk.data.formats.base import Input, Part
+from hchunk.data.formats.base import DocumentPart, Input
 from hchunk.data.formats.columns import read_arrow, read_parquet
 from hchunk.data.formats.fasta import read_fasta, read_fastq
 from hchunk.data.formats.records import read_json, read_json_lines
 from hchunk.data.formats.tables import read_csv, read_tsv
-from hchunk.data.formats.text import read_lines, read_text
-from hchunk.data.formats.wet import read_wet
+from hchunk.data.formats.text import read_lines, read_text, read_wet
 from hchunk.data.streams import suffixes
 from hchunk.errors import HchunkError
 
 
 class Format(NamedTuple):
-    read: Callable[[Input], Iterator[Part]]
+    read: Callable[[Input], Iterator[DocumentPart]]
     suffixes: tuple[str, ...]
     binary: bool = False
 

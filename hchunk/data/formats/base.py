@@ -1,23 +1,56 @@
-"""The input and the output of a file format's reader."""
+"""The input and the output of a file format's reader.
+
+A conversation, as chat data sets hold one: a list of turns, each with a role and its content.
+"""
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from hchunk.config.data import Reading, Source
 from hchunk.data.file import File
-from hchunk.data.formats.conversations import CONVERSATION_FIELDS, conversation_text
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import Stream
 from hchunk.errors import HchunkError
-from hchunk.parallel import Advance
+from hchunk.support.workers import Advance
+
+# Where a record that has no "text" may have its conversation.
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
+BETWEEN_TURNS = "\n\n"
+_CONTENT = ("content", "value", "text")
+
+
+def conversation_text(turns: Any) -> str | None:
+    """What the turns say, without their roles, since those are written differently by every chat template.
+
+    It is None if this is no conversation. A table's cell may hold one as JSON.
+    """
+    if isinstance(turns, str | bytes):
+        with suppress(ValueError, RecursionError):
+            turns = json.loads(turns)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return None
+    if turns and not any(key in turn for turn in turns for key in _CONTENT):
+        return None
+    said = [_content(next((turn[key] for key in _CONTENT if turn.get(key) is not None), "")) for turn in turns]
+    return None if None in said else BETWEEN_TURNS.join(filter(None, said))
+
+
+def _content(content: Any) -> str | None:
+    """A turn's content is a string, or a list of parts, of which images and calls of tools have no text."""
+    if isinstance(content, list):
+        texts = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
+        return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    return content if isinstance(content, str) else None
+
 
 NO_GROUP = "(none)"
 MISSING: Any = object()
 
 
-class Part(NamedTuple):
+class DocumentPart(NamedTuple):
     """A document, or some of it, so that a long one need not fit in memory."""
 
     id: str | int
@@ -89,7 +122,7 @@ class Input:
         found = found if len(found) < 1000 else f"{found[:1000]}..."
         return HchunkError(f'{place}: no field "{self.source.field}" (it has: {found}). Set data.field or --field.')
 
-    def part(self, record: dict[str, Any], unit: str, number: int, *, exact_id: bool = False) -> Part:
+    def part(self, record: dict[str, Any], unit: str, number: int, *, exact_id: bool = False) -> DocumentPart:
         """The document of a record, in any format that has fields."""
         text, is_conversation = text_of(record, self.source)
         if is_conversation:
@@ -106,7 +139,7 @@ class Input:
         own = None if not self.wants_ids else record.get("id") if exact_id else look_up(record, "id")
         name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else label(own)
         group = self.group(look_up(record, self.source.group), record) if self.source.group and text else None
-        return Part(name, text or b"", group)
+        return DocumentPart(name, text or b"", group)
 
     def group(self, value: Any, fields: Iterable[str] = ()) -> str | None:
         """Name and count one document's group. The groups "file" and "folder" need no field of that name."""

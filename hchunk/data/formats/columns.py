@@ -9,19 +9,18 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
 
-from hchunk.data.card import row_filter
-from hchunk.data.formats.base import Input, Part, spelling
-from hchunk.data.formats.conversations import CONVERSATION_FIELDS
+from hchunk.data.file import row_filter
+from hchunk.data.formats.base import CONVERSATION_FIELDS, DocumentPart, Input, spelling
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
-from hchunk.parallel import Advance
+from hchunk.support.workers import Advance
 
 BATCH_BYTES = 2**23
 MAX_ROWS = 1024
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_parquet(given: Input) -> Iterator[Part]:
+def read_parquet(given: Input) -> Iterator[DocumentPart]:
     import pyarrow.parquet
 
     with _opened(given, "Parquet") as stream:
@@ -59,7 +58,7 @@ def _filtered(
             raise HchunkError(f'{given.name}: the "filters" of its card do not fit its columns ({error}).') from None
 
 
-def read_arrow(given: Input) -> Iterator[Part]:
+def read_arrow(given: Input) -> Iterator[DocumentPart]:
     import pyarrow
 
     with _opened(given, "Arrow") as stream:
@@ -116,7 +115,7 @@ def _wanted(given: Input, names: list[str]) -> list[str]:
     return sorted(set(filter(None, map(column, fields))))
 
 
-def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[Part]:
+def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[DocumentPart]:
     import pyarrow
 
     number, others = 0, dict.fromkeys(names)  # So that a message can list every column.

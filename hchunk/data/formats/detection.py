@@ -9,9 +9,9 @@ import numpy as np
 
 from hchunk.config.data import Source
 from hchunk.data.file import File
-from hchunk.data.formats.conversations import CONVERSATION_FIELDS
+from hchunk.data.formats.base import CONVERSATION_FIELDS
 from hchunk.data.streams import HEAD, suffixes, wide_encoding
-from hchunk.text import decoded
+from hchunk.support.text import decoded
 
 # A share of control characters that no text has. Random bytes have 10%.
 MAX_CONTROLS = 0.03

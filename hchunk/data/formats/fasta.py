@@ -6,30 +6,32 @@ import string
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from hchunk.data.formats.base import MISSING, Input, Part
+from hchunk.data.formats.base import MISSING, DocumentPart, Input
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
-from hchunk.text import encoded
+from hchunk.support.text import encoded
 
 # Letters, and the signs for a gap and a stop.
 _SEQUENCE = string.ascii_letters.encode() + b"-.*"
 # HH-suite's records of secondary structure and its confidence, which stand among an alignment's sequences.
 _ANNOTATIONS = ("ss_dssp", "sa_dssp", "ss_pred", "ss_conf")
 
-Block = tuple[int, str, bytes]  # A record's number, its name, and some of its letters. Each record has one at least.
+RecordBlock = tuple[
+    int, str, bytes
+]  # A record's number, its name, and some of its letters. Each record has one at least.
 
 
-def read_fasta(given: Input) -> Iterator[Part]:
+def read_fasta(given: Input) -> Iterator[DocumentPart]:
     skipped = _ANNOTATIONS if given.source.detect else ()
     return _sequences(given, (block for block in _fasta_blocks(given) if block[1] not in skipped))
 
 
-def read_fastq(given: Input) -> Iterator[Part]:
+def read_fastq(given: Input) -> Iterator[DocumentPart]:
     return _sequences(given, _fastq_blocks(given))
 
 
-def _sequences(given: Input, records: Iterator[Block]) -> Iterator[Part]:
-    def checked(block: Block) -> Block:
+def _sequences(given: Input, records: Iterator[RecordBlock]) -> Iterator[DocumentPart]:
+    def checked(block: RecordBlock) -> RecordBlock:
         number, _, letters = block
         if others := letters.translate(None, _SEQUENCE):
             given.stats.add("not letters", f"{given.name}, record {number}", len(others))
@@ -42,10 +44,10 @@ def _sequences(given: Input, records: Iterator[Block]) -> Iterator[Part]:
         if options.split_at_n:
             yield from _between_gaps(given, blocks, name, group, options.split_at_n)
         else:
-            yield from (Part(name, block, group, continues=bool(at)) for at, block in enumerate(blocks))
+            yield from (DocumentPart(name, block, group, continues=bool(at)) for at, block in enumerate(blocks))
 
 
-def _fasta_blocks(given: Input) -> Iterator[Block]:
+def _fasta_blocks(given: Input) -> Iterator[RecordBlock]:
     marks = ">;#" if given.source.detect else ">;"
     header_or_comment = re.compile(rf"\n[ \t]*([{marks}][^\n]*)")
     text = io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape")
@@ -67,7 +69,7 @@ def _fasta_blocks(given: Input) -> Iterator[Block]:
                 number, name = number + 1, next(iter(piece[1:].split()), given.file.path)
 
 
-def _fastq_blocks(given: Input) -> Iterator[Block]:
+def _fastq_blocks(given: Input) -> Iterator[RecordBlock]:
     """A read may be wrapped over lines. Its qualities may start with @ or +, so they are skipped by their number."""
     lines = (line.strip() for line in io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape"))
     for number, header in enumerate(filter(None, lines), 1):
@@ -86,7 +88,9 @@ def _fastq_blocks(given: Input) -> Iterator[Block]:
         yield number, next(iter(header[1:].split()), given.file.path), encoded("".join(letters))
 
 
-def _between_gaps(given: Input, blocks: Iterable[bytes], name: str, group: str | None, least: int) -> Iterator[Part]:
+def _between_gaps(
+    given: Input, blocks: Iterable[bytes], name: str, group: str | None, least: int
+) -> Iterator[DocumentPart]:
     """The stretches between runs of at least `least` Ns, each named for its offset in the record."""
     gap = re.compile(rb"(?<![Nn])([Nn]{%d,})" % least)
     start = offset = dropped = 0
@@ -99,7 +103,7 @@ def _between_gaps(given: Input, blocks: Iterable[bytes], name: str, group: str |
                 fresh, dropped = True, dropped + len(piece)
             elif piece:
                 start = offset if fresh else start
-                yield Part(f"{name}:{start}", piece, group, continues=not fresh)
+                yield DocumentPart(f"{name}:{start}", piece, group, continues=not fresh)
                 fresh = False
             offset += len(piece)
         open_run = text[len(body) :][:least]
@@ -108,5 +112,5 @@ def _between_gaps(given: Input, blocks: Iterable[bytes], name: str, group: str |
     if len(open_run) == least:
         dropped += least
     elif open_run or not offset:
-        yield Part(f"{name}:{start}", open_run, group, continues=not fresh)
+        yield DocumentPart(f"{name}:{start}", open_run, group, continues=not fresh)
     given.stats.add("gaps", count=dropped)

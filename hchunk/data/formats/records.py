@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hchunk.data.formats.base import Input, Part
+from hchunk.data.formats.base import DocumentPart, Input
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
 
@@ -16,7 +16,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
 
 
-def read_json_lines(given: Input) -> Iterator[Part]:
+def read_json_lines(given: Input) -> Iterator[DocumentPart]:
     if given.file.card.field:
         yield from read_json(given)
         return
@@ -40,7 +40,7 @@ def read_json_lines(given: Input) -> Iterator[Part]:
         yield given.part(record, "line", number, exact_id=True)
 
 
-def read_json(given: Input) -> Iterator[Part]:
+def read_json(given: Input) -> Iterator[DocumentPart]:
     """Read an array of records, or JSON Lines, which many .json files really hold."""
     if not (given.file.card.field or NOT_LINES.match(given.stream.peek())):
         yield from read_json_lines(given)

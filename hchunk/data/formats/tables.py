@@ -7,28 +7,28 @@ from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import Any
 
-from hchunk.data.formats.base import Input, Part, spelling
+from hchunk.data.formats.base import DocumentPart, Input, spelling
 from hchunk.errors import HchunkError
 
 MAX_TITLES = 20
 LONGEST_CELL = 2**28
 # Characters, from the first quote on, that decide whether a table with tabs is quoted.
-SAMPLE = 2**22
+SAMPLE_SIZE = 2**22
 BOM = "\ufeff"
 _OPEN_CELL = re.compile(r'(^|[,;\t|]) ?"[^"]*$')
 # For a table of one column, whose cells may hold any separator without quotes. No decoded text holds this.
 NO_SEPARATOR = "\udfff"
 
 
-def read_csv(given: Input) -> Iterator[Part]:
+def read_csv(given: Input) -> Iterator[DocumentPart]:
     return _read(given, ",;\t|", quotes_optional=False)
 
 
-def read_tsv(given: Input) -> Iterator[Part]:
+def read_tsv(given: Input) -> Iterator[DocumentPart]:
     return _read(given, "\t,;|", quotes_optional=True)
 
 
-def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[Part]:
+def _read(given: Input, separators: str, *, quotes_optional: bool) -> Iterator[DocumentPart]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     stream = io.TextIOWrapper(given.stream, "utf-8-sig", newline="")
     top = list(islice(stream, 2 * MAX_TITLES))
@@ -193,7 +193,7 @@ def _votes_for_quoting(records: Iterator[tuple[list[str], list[str] | csv.Error]
         elif not text.startswith(BOM) and (special := [cell for cell in row if '"' in cell or "\t" in cell]):
             doubled = all('"' + cell.replace('"', '""') + '"' in text for cell in special)
             votes += 1 if doubled and len(row) == width else -1 if '"' in text else 0
-        if (size := size + len(text)) > SAMPLE:
+        if (size := size + len(text)) > SAMPLE_SIZE:
             break
     return votes
 

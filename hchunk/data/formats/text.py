@@ -1,12 +1,19 @@
-"""A text file is one document, byte for byte, unless a separator or a data set's card divides it."""
+"""A text file is one document, byte for byte, unless a separator or a data set's card divides it.
+
+WET, the plain text that Common Crawl extracts from its pages. A record's payload is a document.
+"""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
+from itertools import count
+from typing import Any
 
-from hchunk.data.formats.base import MISSING, Input, Part
+from hchunk.data.formats.base import MISSING, DocumentPart, Input, look_up
 from hchunk.data.streams import BLOCK, Stream
-from hchunk.text import encoded
+from hchunk.errors import HchunkError
+from hchunk.support.text import encoded
 
 _END = rb"(?:\r\n|\n|\r(?!\n))"
 # What divides a file, for each value of a card's `sample_by`.
@@ -19,7 +26,7 @@ _MARKER = re.compile(
 )
 
 
-def read_text(given: Input) -> Iterator[Part]:
+def read_text(given: Input) -> Iterator[DocumentPart]:
     card = given.file.card
     if separator := given.source.separator:
         return _divided(given, _separator(encoded(separator)))
@@ -28,15 +35,15 @@ def read_text(given: Input) -> Iterator[Part]:
     return _whole(given)
 
 
-def read_lines(given: Input) -> Iterator[Part]:
+def read_lines(given: Input) -> Iterator[DocumentPart]:
     return _divided(given, _DIVIDERS["line"])
 
 
-def _whole(given: Input) -> Iterator[Part]:
+def _whole(given: Input) -> Iterator[DocumentPart]:
     group, continues, markers = given.group(MISSING), False, list[tuple[bytes, bytes]]()
     while block := given.stream.read(BLOCK):
         markers += [] if len(markers) > 1 else _MARKER.findall(block)
-        yield Part(given.file.path, block, group, continues)
+        yield DocumentPart(given.file.path, block, group, continues)
         continues = True
     if len(markers) > 1 or any(ending for _, ending in markers):
         given.stats.add("markers", f"{markers[0][0].decode()} in {given.name}")
@@ -48,7 +55,7 @@ def _separator(mark: bytes) -> re.Pattern[bytes]:
     return re.compile(line + b"|" + re.escape(mark) if mark[:1] + mark[-1:] == b"<>" else line)
 
 
-def _divided(given: Input, divider: re.Pattern[bytes], *, keep: bool = False) -> Iterator[Part]:
+def _divided(given: Input, divider: re.Pattern[bytes], *, keep: bool = False) -> Iterator[DocumentPart]:
     if given.stream.peek().startswith(codecs.BOM_UTF8):
         given.stream.read(len(codecs.BOM_UTF8))
     reach = len(encoded(given.source.separator or "")) + MAX_PADDING + 4
@@ -56,7 +63,7 @@ def _divided(given: Input, divider: re.Pattern[bytes], *, keep: bool = False) ->
     for text, ends in _pieces(given.stream, divider, reach, keep):
         if text:
             group = group if continues else given.group(MISSING)
-            yield Part(given.file.path, text, group, continues)
+            yield DocumentPart(given.file.path, text, group, continues)
         continues, count = (continues or bool(text)) and not ends, count + ends
     if given.source.separator:
         given.stats.add("separated" if count else "unseparated", given.name)
@@ -78,3 +85,36 @@ def _pieces(stream: Stream, divider: re.Pattern[bytes], reach: int, keep: bool) 
         if settled > at:
             yield text[at:settled], False
             at = settled
+
+
+def read_wet(given: Input) -> Iterator[DocumentPart]:
+    """warcio's ArchiveIterator ends in silence where a file is cut short, so this drives its parser of records."""
+    from warcio.exceptions import ArchiveLoadFailed
+    from warcio.recordloader import ArcWarcRecordLoader
+
+    loader, lines = ArcWarcRecordLoader(), iter(lambda: given.stream.readline(BLOCK), b"")
+    for number in count(1):
+        if not (first := next(filter(bytes.strip, lines), None)):
+            return
+        place = given.at("record", number)
+        try:
+            record = loader.parse_record_stream(given.stream, first, "warc", no_record_parse=True)
+        except ArchiveLoadFailed:
+            raise HchunkError(f'{place}: does not start with "WARC/". The file is damaged, or not WET.') from None
+        if record.rec_type in ("response", "request", "revisit", "metadata"):
+            raise HchunkError(
+                f"{place}: is a {record.rec_type} record, not extracted text. Of a crawl, take the WET files."
+            )
+        text = _payload(given.stream, record, place)
+        if record.rec_type != "warcinfo":
+            headers = dict(record.rec_headers.headers)
+            group = given.group(look_up(headers, given.source.group), headers) if given.source.group and text else None
+            yield DocumentPart(record.rec_headers.get_header("WARC-Target-URI") or given.file.path, text, group)
+
+
+def _payload(stream: io.BufferedReader, record: Any, place: str) -> bytes:
+    if record.length is not None:
+        text = b"".join(iter(lambda: record.raw_stream.read(BLOCK), b""))
+        if len(text) == record.length and stream.readline(2) in (b"\r\n", b"\n"):
+            return text
+    raise HchunkError(f"{place}: is not as long as its header says. The file is cut short, or its line ends changed.")

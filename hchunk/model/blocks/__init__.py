@@ -4,16 +4,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hchunk import registry
 from hchunk.config import ArmConfig
 from hchunk.config.layout import blocks
 from hchunk.model.blocks.attention import Attention, SlidingAttention
-from hchunk.model.blocks.base import Layer, Norm, Shape
+from hchunk.model.blocks.base import MLP, Layer, Norm, Shape
 from hchunk.model.blocks.convolution import GatedConvolution
 from hchunk.model.blocks.mamba import Mamba
-from hchunk.model.blocks.mlp import MLP
-from hchunk.model.cache import Cache, Step
-from hchunk.model.parts import build
+from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.plugins import registry
+from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -40,7 +39,7 @@ class Block(nn.Module):
             x = x + layer(norm(x), sequences)
         return x
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
             layer.remember(normed := norm(x), sequences, cache)
             x = x + layer(normed, sequences)
@@ -72,7 +71,7 @@ class Stack(nn.Module):
         """A method, so that it can be compiled apart from the blocks."""
         return self.norm(x)
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: Cache) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
         """The forward pass, after which `advance` can carry each sequence on."""
         x = x.float()
         for block in self.blocks:

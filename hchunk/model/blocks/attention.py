@@ -8,7 +8,7 @@ from torch import Tensor
 from hchunk.kernels.attention import attend
 from hchunk.kernels.unfused import rotation
 from hchunk.model.blocks.base import Layer, Linear, Shape
-from hchunk.model.cache import SLOTS, Cache, Step
+from hchunk.model.decoding import SLOTS, DecodingState, Step
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -27,7 +27,7 @@ class Attention(Layer):
         y = attend(q, k, v, sequences.offsets, sequences.position, sequences.longest, self.window)
         return self.out(y.flatten(1))
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         position, lengths = sequences.position, sequences.offsets.diff()
         owner, longest = (position == 0).cumsum(0) - 1, int(lengths.max())
         seen = position >= lengths[owner] - (self.window or longest)
@@ -52,7 +52,9 @@ class Attention(Layer):
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
         return q.to(v.dtype), k.to(v.dtype), v
 
-    def _store(self, k: Tensor, v: Tensor, cache: Cache, rows: Tensor, position: Tensor, longest: int) -> Tensor:
+    def _store(
+        self, k: Tensor, v: Tensor, cache: DecodingState, rows: Tensor, position: Tensor, longest: int
+    ) -> Tensor:
         """-> all rows' keys and values, [rows, 2, heads, slots, head width]. A sliding window's slots are a ring."""
         slots = -(-longest // SLOTS) * SLOTS
         slots = min(slots, self.window or slots)

@@ -1,14 +1,18 @@
-"""What all blocks share: a level's sizes, the interface of a layer, and linear maps that count their FLOPs."""
+"""What all blocks share: a level's sizes, the interface of a layer, and linear maps that count their FLOPs.
+
+The gated MLP (SwiGLU).
+"""
 
 from dataclasses import dataclass
 from itertools import count
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
 from hchunk.config.arm import BY_LEVEL
-from hchunk.model.cache import Cache, Step
-from hchunk.model.parts import OptimizerGroup, Part
+from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.plugins.parts import OptimizerGroup, Part
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -56,7 +60,7 @@ class Layer(Part):
         """[T, D] -> [T, D], to add to the residual stream"""
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         """Fill the cache from whole sequences."""
         cache.keep_all(self, x, sequences)
 
@@ -99,3 +103,23 @@ class Head(Linear):
 class Norm(nn.RMSNorm):
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__(width, eps=epsilon)
+
+
+class MLP(Layer):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.gate = Linear(shape.width, shape.mlp_width)
+        self.up = Linear(shape.width, shape.mlp_width)
+        self.out = Linear(shape.mlp_width, shape.width, zero=True)
+
+    def forward(self, x: Tensor, sequences: Sequences | None) -> Tensor:
+        return self.out(F.silu(self.gate(x)) * self.up(x))
+
+    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
+        """No position depends on another."""
+
+    def advance(self, x: Tensor, step: Step) -> Tensor:
+        return self(x, None)
+
+    def flops(self, lengths: Ids) -> int:
+        return self.gate.flops(lengths) + self.up.flops(lengths) + self.out.flops(lengths)

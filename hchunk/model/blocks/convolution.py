@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from hchunk.kernels.convolution import TAPS, convolve
 from hchunk.model.blocks.base import Layer, Linear, Shape
-from hchunk.model.cache import Cache, Step
+from hchunk.model.decoding import DecodingState, Step
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -24,7 +24,7 @@ class ShortConvolution(nn.Module):
         taps = self.taps if self.bias is None else torch.cat([self.taps, self.bias[None]])
         return convolve(x, taps, sequences.position, gated=self.gated)
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         cache.keep_last(self, x, sequences, TAPS - 1)
 
     def advance(self, x: Tensor, step: Step) -> Tensor:
@@ -58,7 +58,7 @@ class GatedConvolution(Layer):
         weight = torch.cat([linear.weight for linear in maps])
         return self.out(self.convolution(F.linear(x, weight), sequences))
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         self.convolution.remember(self._inputs(x), sequences, cache)
 
     def advance(self, x: Tensor, step: Step) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hchunk.kernels.scan import scan
 from hchunk.model.blocks.base import Layer, Linear, Norm, Shape
 from hchunk.model.blocks.convolution import ShortConvolution
-from hchunk.model.cache import Cache, Step
+from hchunk.model.decoding import DecodingState, Step
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -37,7 +37,7 @@ class Mamba(Layer):
         y = scan(inputs, step, self.log_rate.exp(), self.direct, sequences.position, self.state_size, sequences.longest)
         return self._output(y, x)
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         """The last state is one sum: what each position wrote, decayed by the steps after it."""
         self.convolution.remember(inputs := self.inputs(x), sequences, cache)
         u, b, _ = self._split(self.convolution(inputs, sequences))

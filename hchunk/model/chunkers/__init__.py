@@ -1,12 +1,11 @@
 """Chunkers decide, from the past alone, where chunks start. base.py has the interface."""
 
-from hchunk import registry
 from hchunk.config import ArmConfig
 from hchunk.model.chunkers.base import Chunker
 from hchunk.model.chunkers.entropy import Entropy
-from hchunk.model.chunkers.learned import Learned
-from hchunk.model.chunkers.space import Space
-from hchunk.model.chunkers.stride import Stride
+from hchunk.model.chunkers.router import Learned
+from hchunk.model.chunkers.rules import Space, Stride
+from hchunk.model.plugins import registry
 
 CHUNKERS: dict[str, type[Chunker]] = {"learned": Learned, "stride": Stride, "space": Space, "entropy": Entropy}
 for name, chunker in CHUNKERS.items():

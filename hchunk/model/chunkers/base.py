@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hchunk.config import ArmConfig, ChunkerConfig
-from hchunk.model.cache import Cache, Step
 from hchunk.model.chunkers.control import capped
-from hchunk.model.parts import Part
+from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.plugins.parts import Part
 from hchunk.model.sequences import Chunks, Sequences
 
 
@@ -90,7 +90,7 @@ class Chunker(Part):
         """-> [T], booleans. The plan sizes an arm by these, with no weights: by default, evenly spaced at the rate."""
         return (sequences.position << 20) % round(self.rate * 2**20) < 2**20
 
-    def remember(self, h: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, h: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         if self.looks_one_back:
             cache.keep_last((self, "h"), h, sequences, 1)
             cache.keep_last((self, "ids"), sequences.ids, sequences, 1)

@@ -8,9 +8,9 @@ from torch import Tensor
 from hchunk.kernels.loss import entropy
 from hchunk.model.blocks import Stack
 from hchunk.model.blocks.base import Head
-from hchunk.model.cache import Cache, Step
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
 from hchunk.model.chunkers.control import Controller
+from hchunk.model.decoding import DecodingState, Step
 from hchunk.model.embedding import Embedding
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
@@ -50,7 +50,7 @@ class Entropy(Chunker):
     def observe(self, positions: int, chunks: int, statistics: NDArray[np.float64], schedule: float = 1) -> None:
         self.controller.observe(positions, chunks, statistics, schedule)
 
-    def remember(self, h: Tensor, sequences: Sequences, cache: Cache) -> None:
+    def remember(self, h: Tensor, sequences: Sequences, cache: DecodingState) -> None:
         self.embedding.remember(sequences, cache)
         self.stack.prefill(self.embedding(sequences), sequences, cache)
 

@@ -1,14 +1,19 @@
-"""A chunker that learns its probabilities, and the losses that hold it to its rate."""
+"""A chunker that learns its probabilities, and the losses that hold it to its rate.
+
+The router of Hwang, Wang and Gu (arXiv 2507.07955).
+"""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from hchunk.kernels.cosine import route
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
 from hchunk.model.chunkers.control import BINS, Controller, histogram, quantile
-from hchunk.model.parts import OptimizerGroup
-from hchunk.model.sequences import Chunks
+from hchunk.model.plugins.parts import OptimizerGroup
+from hchunk.model.sequences import Chunks, Sequences
+from hchunk.tokenizers import Ids
 
 # In nats. In the first steps every entropy increase is close to zero, and with a sharp threshold, rounding would pick
 # the targets of the guidance.
@@ -79,3 +84,21 @@ class Router(Chunker):
     def inner_share(self) -> Tensor | float:
         # A copy, so that `observe` may come before the backward pass.
         return self.share.clone() if self.controller is None else 1 / self.rate
+
+
+class Learned(Router):
+    """`p[t] = (1 - cos(query h[t-1], key h[t])) / 2`: a chunk starts where a position is unlike the one before."""
+
+    looks_one_back = True
+
+    def __init__(self, spec: ChunkerSpec) -> None:
+        super().__init__(spec)
+        self.query = nn.Parameter(torch.eye(spec.width))
+        self.key = nn.Parameter(torch.eye(spec.width))
+
+    def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
+        with torch.autocast("cpu" if h.is_meta else h.device.type, enabled=False):
+            return route(h @ self.query.T, h @ self.key.T, sequences.position)
+
+    def flops(self, lengths: Ids) -> int:
+        return 2 * (self.query.numel() + self.key.numel()) * int(lengths.sum())

@@ -1,0 +1,125 @@
+"""The whole benchmark: every figure from one run, and the ratios between them."""
+
+import gc
+import logging
+from dataclasses import replace
+from itertools import chain
+
+import torch
+
+from hchunk.bench.dense import dense_flops_per_second
+from hchunk.bench.generation import GenerationFigures, time_generation
+from hchunk.bench.operations import CASES, CaseShape, time_operation
+from hchunk.bench.results import ArmFigures, BenchHardware, Benchmark, KernelShape
+from hchunk.bench.steps import StepFigures, time_arm
+from hchunk.bench.timing import peak_flops
+from hchunk.config.layout import blocks
+from hchunk.config.loading import ConfigSource
+from hchunk.errors import HchunkError
+from hchunk.model.devices import describe, explaining_failures, pick_device
+from hchunk.report.bench_tables import sections
+from hchunk.report.display import view
+from hchunk.runs.arguments import Overrides
+from hchunk.runs.check import config_for_machine
+from hchunk.runs.planning import make_plan
+from hchunk.support.arguments import public
+from hchunk.training.arm import ArmPlan
+from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
+from hchunk.training.memory import check_fits
+from hchunk.training.paths.selection import choose_setup
+from hchunk.training.paths.setup import Setup, setup_for
+from hchunk.training.timing import held_model
+from hchunk.training.trainer import first_micro_batch
+from hchunk.training.world import World
+
+log = logging.getLogger("hchunk")
+
+READ_THE_RESIDUAL_STREAM = "route", "pool"  # which is float32 at any precision
+CHUNKING = (*READ_THE_RESIDUAL_STREAM, "spread")
+
+view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))
+
+
+@public
+def benchmark(config: ConfigSource | None = None, overrides: Overrides = ()) -> Benchmark:
+    """Time each arm's steps, its generation and each kernel at a config's shapes.
+
+    Args:
+        config: As for `train`. The default is `small` on a GPU, and `quickstart` on a CPU.
+        overrides: As for `train`.
+
+    Returns:
+        The figures that `hchunk bench --json` prints.
+
+    Raises:
+        HchunkError: The config is invalid or does not fit the device, or a kernel gives wrong results.
+    """
+    config_name, settings = config_for_machine(config, overrides)
+    if (device := pick_device(settings.device)).type == "mps":
+        raise HchunkError('device: bench has no timer for "mps".')
+    plan = make_plan(settings)
+    check_fits(plan.arms.values(), World(device))
+    setup = choose_setup(list(plan.arms.values()), World(device))
+    dtype = getattr(torch, setup.precision)
+    with (
+        setup.applied(),
+        explaining_failures("bench", LESS_MEMORY, REFERENCE_PATH),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        torch.manual_seed(settings.seed)
+        peak, source = peak_flops(device, dtype)
+        timed = {name: _arm(arm, device, setup) for name, arm in plan.arms.items()}
+        chunking = next((name for name, arm in plan.config.arms.items() if arm.chunker), None)
+        sizes = _sizes(plan.arms[chunking or next(iter(plan.arms))], device, dtype)
+        kernels = {}
+        for name in CASES:
+            log.info("Timing %s", name)
+            torch.compiler.reset()
+            typed = replace(sizes, dtype=torch.float32) if name in READ_THE_RESIDUAL_STREAM else sizes
+            kernels[name] = time_operation(name, typed, compiled=setup.compiled)
+        hardware = BenchHardware(
+            **describe(device), **setup.model_dump(), torch=str(torch.__version__), peak_flops=peak, peak_source=source
+        )
+
+    first, _ = next(iter(timed.values()))
+    arms = {
+        name: ArmFigures(
+            **steps,
+            **generation,
+            share_of_peak=steps.flops_per_second / peak,
+            time_over_first=first.flops_per_second / steps.flops_per_second,
+            memory_over_first=steps.peak_memory / first.peak_memory,
+        )
+        for name, (steps, generation) in timed.items()
+    }
+    if chunking:
+        ms = sum(kernels[name].ms_in_a_step for name in CHUNKING)
+        arms[chunking].chunking_share = ms * plan.arms[chunking].batch_bytes / sizes.positions / arms[chunking].step_ms
+    shape = KernelShape(positions=sizes.positions, width=sizes.width, state_size=sizes.state_size)
+    return Benchmark(config=config_name, hardware=hardware, arms=arms, kernel_shape=shape, kernels=kernels)
+
+
+def _arm(plan: ArmPlan, device: torch.device, setup: Setup) -> tuple[StepFigures, GenerationFigures]:
+    log.info("Timing the steps of %s", plan.name)
+    gc.collect()  # The last arm's tensors would count towards this one's memory.
+    figures, model = time_arm(plan, device, setup), plan.model
+    if not model.arm.layout.stages and set(blocks(model.arm.layout.stacks[0])) == {"T"}:
+        gc.collect()
+        length = max(8, round(plan.run.context / figures.bytes_per_unit / 8) * 8)
+        dense = dense_flops_per_second(model, plan.settings, (figures.micro_batch, length), device, setup)
+        figures.dense_flops_per_second, figures.speed_over_dense = dense, figures.flops_per_second / dense
+    log.info("Timing generation by %s", plan.name)
+    gc.collect()
+    model = held_model(plan)
+    model.network.to(device)
+    eager = setup_for("reference", plan.run, device)
+    return figures, time_generation(model, plan.corpus.sample, eager.precision)
+
+
+def _sizes(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> CaseShape:
+    """The sizes of the arm's outermost level, in one micro-batch."""
+    arm, context = plan.model.arm, plan.run.context
+    rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
+    micro_batch = first_micro_batch(plan.settings, World(device))
+    return CaseShape(micro_batch * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)

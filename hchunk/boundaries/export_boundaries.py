@@ -1,0 +1,334 @@
+"""Write a model's boundaries as JSON Lines, Parquet, marked text or HTML. Documents stream a section at a time."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import safetensors.torch
+
+from hchunk.boundaries.marks import marked
+from hchunk.boundaries.segmentation import Segmented, segment
+from hchunk.config import Reading
+from hchunk.config.data import Source
+from hchunk.data.arguments import reading
+from hchunk.data.corpus.documents import read_sources
+from hchunk.data.formats.base import DocumentPart
+from hchunk.data.sources.in_memory import Data, as_sources
+from hchunk.errors import HchunkError
+from hchunk.loading import Model
+from hchunk.model.storage.folder import LanguageModel, corpus_of
+from hchunk.report.explorer import explorer_page
+from hchunk.report.outputs import writable
+from hchunk.support.arguments import OneOrMore, checked_shift, one_of, public
+from hchunk.support.files import PathLike, naming_failed_write, replacing
+from hchunk.support.results import Result
+from hchunk.support.text import decoded, encoded, printable
+from hchunk.support.workers import batched
+from hchunk.version import __version__
+
+log = logging.getLogger("hchunk")
+
+MADE_WITH = "made_with"
+SECTION_BYTES = 2**16
+SPOOL_BYTES = 2**20
+ROW_GROUP_BYTES = 2**20
+# Arrow counts the items of a list, and the bytes of its strings, in 32 bits.
+MAX_ROW_BYTES = 2**31 - 1 - ROW_GROUP_BYTES
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+
+
+class Column(NamedTuple):
+    flag: str | None  # the option that adds the column, or None if it is always there
+    depth: int  # 0: a number; 1: a list; 2: a list for each stage
+    arrow_type: str  # of the items
+
+
+COLUMNS = {
+    "length": Column(None, 0, "int64"),
+    "starts": Column(None, 2, "int64"),
+    "windows": Column(None, 1, "int64"),
+    "probabilities": Column("probabilities", 2, "float32"),
+    "character_length": Column("characters", 0, "int64"),
+    "character_starts": Column("characters", 2, "int64"),
+    "character_windows": Column("characters", 1, "int64"),
+    "chunks": Column("chunks", 2, "string"),
+}
+
+# What one section adds to each column of its document. It is a list of lists, whatever the column's depth.
+Fields = dict[str, list[list[Any]]]
+
+
+class Provenance(Result):
+    """What an export was made with. It holds no local path, since an export travels."""
+
+    hchunk: str  # the version
+    model: str  # the name of its folder, or its name on the Hub
+    checksum: str  # the SHA-256 of its weights as they were used, which is that of an unchanged model.safetensors
+    precision: str
+    shift: int | None
+    reading: dict[str, Any]  # the settings that are not the defaults
+
+    @classmethod
+    def of(cls, model: LanguageModel, name: str, precision: str, shift: int | None, how: Reading) -> "Provenance":
+        checksum = hashlib.sha256(safetensors.torch.save(model.network.state_dict())).hexdigest()
+        reading = how.model_dump(exclude_defaults=True, exclude={"exclude"})
+        return cls(hchunk=__version__, model=name, checksum=checksum, precision=precision, shift=shift, reading=reading)
+
+    def __str__(self) -> str:
+        settings = {
+            "precision": self.precision,
+            "shift": "default" if self.shift is None else self.shift,
+        } | self.reading
+        listed = ", ".join(f"{key} {value}" for key, value in settings.items())
+        return printable(f"Made by hchunk {self.hchunk} with {self.model} (SHA-256 {self.checksum}): {listed}.")
+
+
+def export(
+    model: LanguageModel,
+    made: Provenance,
+    sources: list[str],
+    reading: Reading,
+    out: Path | None,
+    format: str | None,
+    flags: Collection[str],
+    corpus: list[Source],
+) -> None:
+    """Do the work of `hchunk.export_boundaries`. `flags` names its true arguments. `corpus` is the model's own."""
+    by_suffix = {entry.suffix: name for name, entry in EXPORT_FORMATS.items()}
+    name = one_of(EXPORT_FORMATS, "format", format or by_suffix.get(out.suffix.lower() if out else "", "jsonl"))
+    writer = EXPORT_FORMATS[name]
+    if "probabilities" in flags and not (model.arm.chunker and writer.has_columns):
+        raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
+    if ("characters" in flags or "chunks" in flags) and not writer.has_columns:
+        raise HchunkError("--characters and --chunks need the format jsonl or parquet.")
+    if "history" in flags and name != "html":
+        raise HchunkError("--history needs the format html.")
+    if out is None and name == "parquet":
+        raise HchunkError("The format parquet needs --out FILE.")
+    if out:
+        writable(out, sources, reading, corpus, overwrite="overwrite" in flags)
+
+    warnings: list[str] = []
+    parts = read_sources(sources, reading, warnings)
+    first = list(islice(parts, 1))  # Reading ahead reports a bad file before anything is written.
+    content = Content(model, made, chain(first, parts), flags)
+    if out is None:
+        with naming_failed_write("standard output"):
+            writer.write(content, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+    else:
+        with replacing(out) as scratch, scratch.open("wb") as stream:
+            writer.write(content, stream)
+    for warning in warnings:
+        log.warning("%s", warning)
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a format is given to write."""
+
+    model: LanguageModel
+    made: Provenance
+    parts: Iterator[DocumentPart]
+    flags: Collection[str]
+
+    def sections(self) -> Iterator[Segmented]:
+        return segment(self.model, self.parts, self.made.precision, self.made.shift, SECTION_BYTES)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return {name: column for name, column in COLUMNS.items() if column.flag is None or column.flag in self.flags}
+
+    def documents(self) -> Iterator[tuple[str | int, Iterator[Fields]]]:
+        """Yield each document's id, with the fields of its sections."""
+        number = 0
+
+        def document_of(section: Segmented) -> tuple[int, str | int]:
+            nonlocal number  # Neighbouring documents can share an id, so they are counted too.
+            number += not section.document.offset
+            return number, section.document.id
+
+        return ((name, self._fields(group)) for (_, name), group in groupby(self.sections(), document_of))
+
+    def _fields(self, document: Iterator[Segmented]) -> Iterator[Fields]:
+        character_offset = 0
+        for section in document:
+            text, offset = section.document.text, section.document.offset
+            fields: Fields = {
+                "length": [[offset + len(text)]],
+                "starts": [[offset + at for at in stage] for stage in section.starts],
+                "windows": [[] if offset else [0]],
+            }
+            if "probabilities" in self.flags:
+                # Eight places keep every float32 on its own side of 0.5.
+                fields["probabilities"] = [np.round(stage, 8).tolist() for stage in section.probabilities]
+            if "characters" in self.flags:
+                starts = [character_offset + section.in_characters(stage) for stage in section.starts]
+                character_offset += len(section.characters)
+                fields |= {
+                    "character_length": [[character_offset]],
+                    "character_starts": [stage.tolist() for stage in starts],
+                    "character_windows": fields["windows"],
+                }
+            if "chunks" in self.flags:
+                fields["chunks"] = [list(map(decoded, section.chunks(stage))) for stage in range(len(section.starts))]
+            yield fields
+
+
+def _write_jsonl(content: Content, stream: BinaryIO) -> None:
+    """Every section adds to all of a line's lists, so each list is spooled apart until its document ends."""
+    columns = content.columns
+    lists = [key for key, column in columns.items() if column.depth]
+    ending = f', "{MADE_WITH}": {json.dumps(content.made)}}}\n'.encode()
+    for name, document in content.documents():
+        with ExitStack() as stack:
+            spools: dict[str, list[IO[bytes]]] = {}
+            for fields in document:
+                for key in lists:
+                    if key not in spools:
+                        spools[key] = [stack.enter_context(SpooledTemporaryFile(SPOOL_BYTES)) for _ in fields[key]]
+                    for spool, values in zip(spools[key], fields[key], strict=True):
+                        spool.write(b", " * bool(spool.tell() and values) + json.dumps(values)[1:-1].encode())
+            stream.write(f'{{"id": {json.dumps(name)}'.encode())
+            for key, (_, depth, _) in columns.items():
+                # A number is a running total, so the last section has the document's.
+                stream.write(f', "{key}": {"[" * depth or fields[key][0][0]}'.encode())
+                for stage, spool in enumerate(spools.get(key, ())):
+                    stream.write(b"], [" * bool(stage))
+                    spool.seek(0)
+                    shutil.copyfileobj(spool, stream)
+                stream.write(b"]" * depth)
+            stream.write(ending)
+
+
+def _write_parquet(content: Content, stream: BinaryIO) -> None:
+    columns = content.columns
+    raw_chunks = {"raw_chunks": Column(None, 2, "binary")} if "chunks" in columns else {}
+    types = {"id": pyarrow.string()}
+    for key, column in (columns | raw_chunks).items():
+        types[key] = pyarrow.type_for_alias(column.arrow_type)
+        for _ in range(column.depth):
+            types[key] = pyarrow.list_(types[key])
+    schema = pyarrow.schema(types, {MADE_WITH: json.dumps(content.made)})
+    rows = (_parquet_row(name, document, columns) for name, document in content.documents())
+    # Offsets rarely repeat, so a dictionary encoding of them would take many times their memory.
+    with pyarrow.parquet.ParquetWriter(stream, schema, use_dictionary=["id"]) as writer:
+        # However short its text, a row takes some memory.
+        for group in batched(rows, ROW_GROUP_BYTES, lambda row: row["length"] + 64):
+            writer.write_table(pyarrow.Table.from_pylist(group, schema))
+
+
+def _parquet_row(name: str | int, document: Iterator[Fields], columns: dict[str, Column]) -> dict[str, Any]:
+    by_section: dict[str, list[list[Any]]] = defaultdict(list)
+    for fields in document:
+        if fields["length"][0][0] * len(fields["starts"]) > MAX_ROW_BYTES:
+            raise HchunkError(f"{name}: this document is too long for a row of Parquet. Use the format jsonl.")
+        for key, (_, _, kind) in columns.items():
+            by_section[key].append([items if kind == "string" else np.array(items, kind) for items in fields[key]])
+    row: dict[str, Any] = {"id": str(name).encode(errors="backslashreplace")}
+    for key, (_, depth, kind) in columns.items():
+        stages = zip(*by_section.pop(key), strict=True)
+        lists = [list(chain.from_iterable(parts)) if kind == "string" else np.concatenate(parts) for parts in stages]
+        row[key] = lists if depth == 2 else lists[0] if depth else int(lists[0][-1])
+    if "chunks" in row and _NOT_UTF_8.search("".join(row["chunks"][0])):  # Parquet's strings must be UTF-8.
+        row["raw_chunks"] = [list(map(encoded, stage)) for stage in row.pop("chunks")]
+    return row
+
+
+def _write_text(content: Content, stream: BinaryIO) -> None:
+    stream.write(str(content.made).encode())
+    for section in content.sections():
+        if not section.document.offset:
+            stream.write(f"\n==> {printable(str(section.document.id))} <==\n".encode())
+        stream.write(marked(section).encode())
+    stream.write(b"\n")
+
+
+def _write_html(content: Content, stream: BinaryIO) -> None:
+    made, history = content.made, "history" in content.flags
+    page = explorer_page(content.model, content.parts, made.precision, made.shift, str(made), history=history)
+    stream.writelines(map(str.encode, page))
+
+
+class ExportFormat(NamedTuple):
+    write: Callable[[Content, BinaryIO], None]
+    suffix: str
+    has_columns: bool
+
+
+EXPORT_FORMATS = {
+    "jsonl": ExportFormat(_write_jsonl, ".jsonl", has_columns=True),
+    "parquet": ExportFormat(_write_parquet, ".parquet", has_columns=True),
+    "text": ExportFormat(_write_text, ".txt", has_columns=False),
+    "html": ExportFormat(_write_html, ".html", has_columns=False),
+}
+
+
+@public
+def export_boundaries(
+    model: Model,
+    data: Data,
+    *,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    format: str | None = None,
+    probabilities: bool = False,
+    characters: bool = False,
+    chunks: bool = False,
+    history: bool = False,
+    shift: int | None = None,
+    field: str = "text",
+    data_format: str = "auto",
+    encoding: str | None = None,
+    separator: str | None = None,
+    exclude: OneOrMore = (),
+    max_bytes: int | None = None,
+    fasta_upper: bool = True,
+    fasta_split_at_n: int | None = None,
+) -> None:
+    """Write where a model starts its chunks or tokens in each document.
+
+    Args:
+        model: A model from `hchunk.load`.
+        data: Files, folders, globs, "hub:NAME", or "-" for standard input. Or texts: a `datasets.Dataset`, or a list of
+            bytes or records. Strings count as texts only if one cannot be a path, as when it has a line break.
+        out: The file to write. The default is standard output.
+        overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
+        format: "jsonl", "parquet", "text" or "html". The default follows the suffix of `out`, or else is "jsonl".
+        probabilities: Add the router's probabilities.
+        characters: Add offsets in characters.
+        chunks: Add the text of the chunks.
+        history: In the format "html", add the chunks over the course of training. That quotes some validation text.
+        shift: By default a chunk is the text that one step of the main network predicts, in whole characters. 0 gives
+            the router's own positions, or a token model's exact tokens. Any other number, from -4 to 4, moves those so
+            many bytes later, and then to the front of their character.
+        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
+            as in the config's `data` section.
+
+    Raises:
+        HchunkError: The text cannot be read, `out` may not be replaced or cannot be written, or the format
+            cannot hold what was asked for.
+    """
+    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
+    flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks, "history": history}
+    wanted = [name for name, is_set in (flags | {"overwrite": overwrite}).items() if is_set]
+    name = model._hub_name or model._folder.resolve().name
+    made = Provenance.of(model._inner, name, model._precision, checked_shift(shift), how)
+    path = None if out is None else Path(out)
+    # The paths in the config of a model from the Hub are those of someone else's machine.
+    corpus = corpus_of(model._inner.folder) if path and not model._hub_name else []
+    export(model._inner, made, as_sources(data, how, "data"), how, path, format, wanted, corpus)

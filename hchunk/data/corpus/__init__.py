@@ -1,0 +1,1 @@
+"""Turns documents into splits, windows and batches."""

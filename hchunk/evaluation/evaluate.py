@@ -1,0 +1,180 @@
+"""`hchunk.evaluate`: scores saved runs and models."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from hchunk.config import Context, Section
+from hchunk.config.loading import validate
+from hchunk.data.cache import Cache
+from hchunk.data.sources.in_memory import Data, as_sources
+from hchunk.errors import HchunkError
+from hchunk.evaluation.attribution import BY, AttributionRequest
+from hchunk.evaluation.pools import STUDY
+from hchunk.evaluation.result_files import Evaluation
+from hchunk.evaluation.scored_models import score_models
+from hchunk.evaluation.verdicts import compare
+from hchunk.integrations.pretrained import Pretrained
+from hchunk.loading import Model
+from hchunk.model.devices import pick_device
+from hchunk.model.storage.folder import corpus_of
+from hchunk.report.display import view
+from hchunk.report.folder import ReportFolder, check_report_folder
+from hchunk.report.views import evaluation_view
+from hchunk.runs.folder import run_of
+from hchunk.runs.stored.models import Models, find_models
+from hchunk.runs.stored.ranking import select_settings
+from hchunk.runs.stored.scaling_report import scaling_report
+from hchunk.runs.stored.scored_text import EvalReading, count_frequent_words, given_text, held_out_text
+from hchunk.support.arguments import PRECISIONS, OneOrMore, listed, one_of, public
+from hchunk.support.files import PathLike
+
+# In bytes, where no model of ours says otherwise.
+PRETRAINED_CONTEXT = 4096
+
+view.register(Evaluation, evaluation_view)
+
+
+@public
+def evaluate(
+    models: PathLike | Model | Iterable[PathLike | Model],
+    data: Data = (),
+    *,
+    split: str | None = None,
+    context: int | None = None,
+    report: PathLike | None = None,
+    overwrite: bool = False,
+    quote: bool = False,
+    by: str | Iterable[str] = (),
+    words: OneOrMore = (),
+    field: str | None = None,
+    data_format: str | None = None,
+    group: str | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    exclude: OneOrMore = (),
+    max_bytes: int | None = None,
+    fasta_upper: bool | None = None,
+    fasta_split_at_n: int | None = None,
+    device: str = "auto",
+    precision: str = "float32",
+) -> Evaluation:
+    """Score run folders and model folders on the same text, as `hchunk eval --json` does.
+
+    A folder of runs, such as a sweep's, stands for them all, and arms that differ only in their seed are pooled. A
+    name on the Hub stands for its folder, and "hf:NAME_OR_FOLDER" for a causal model of transformers'. A model from
+    `hchunk.load` is scored with the weights that it has now, on its own device.
+
+    `context` is the windows' size in bytes. By default it is the shortest of our models', or else 4096.
+
+    With no `data`, the text is the runs' `split`: "validation", or "test", which is the default where they have one.
+    `data` is paths or texts, as for `export_boundaries`. The arguments from `field` to `fasta_split_at_n` are the
+    config's `data` keys, for the text in `data`. All but `exclude` and `max_bytes` default to the runs' own. Passages
+    that a model trained on are left out of the text.
+
+    `report` is a folder for the scaling report. Where several settings of an arm share a budget, only the best on
+    the validation split is then scored. A study's folder is scored so too, unless `split` is "validation". An earlier
+    report is replaced only with `overwrite`, and the page names the groups only with `quote`.
+
+    `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
+    frequent words are those of the text in `words`, or else of the first model's training text.
+
+    Returns the `winner` or None, the causes that have `withheld` the verdict, the scores in `arms`, each pair's
+    difference in `comparisons`, and `warnings`. The result is a dict whose keys are also attributes. Raises
+    `HchunkError` for a model or a text that cannot be read.
+    """
+    one_of(PRECISIONS, "precision", precision)
+    by = [one_of(BY, "by", name.strip()) for entry in listed(by) for name in entry.split(",")]
+    if (words := listed(words)) and "frequency" not in by:
+        raise HchunkError("--words needs --by frequency.")
+    torch_device = pick_device(device)
+    given = [models] if isinstance(models, str | os.PathLike | Model) else models
+    arguments = [one if isinstance(one, Model) else os.fspath(one) for one in given]
+    found, selection = find_models(arguments), None
+    keys: dict[str, object] = {"field": field, "format": data_format, "group": group, "encoding": encoding}
+    keys |= {"separator": separator, "exclude": listed(exclude) or None, "max_bytes": max_bytes}
+    how = EvalReading.of(keys | {"upper": fasta_upper, "split_at_n": fasta_split_at_n}, found.origins.values())
+    # Texts need the runs' group no more than files do.
+    if not (paths := as_sources(data, how.reading.model_copy(update={"group": group or None}), "data")):
+        how.refuse_without_data()
+    elif split:
+        raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
+    _check_local(found, needs_held_out=not paths, needs_report=report is not None)
+    if report is not None:
+        # A report inside a sweep's folder is left out of the corpus, as all of that folder is.
+        runs = filter(None, map(run_of, found.local.values()))
+        is_inside = any(Path(report).resolve().is_relative_to(run) for run in runs)
+        corpus = [] if is_inside else [source for folder in found.local.values() for source in corpus_of(folder)]
+        check_report_folder(Path(report), paths + words, how.reading, corpus, overwrite=overwrite)
+    elif overwrite or quote:
+        raise HchunkError("--overwrite and --quote need --report.")
+    is_study = all(isinstance(one, str) and Path(one, STUDY).is_file() for one in arguments)
+    if report is not None or (is_study and split != "validation"):
+        selection = select_settings(found.local, torch_device)
+        found = replace(found, local=selection.folders)
+    warnings = list(found.warnings)
+    context = _context(context, found, warnings)
+
+    with Cache.temporary() as cache:
+        if paths:
+            text = given_text(paths, how, found, context, cache, warnings)
+        else:
+            text = held_out_text(found, split, context, warnings)
+        pretrained = [Pretrained.open(name) for name in found.pretrained]
+        frequent = set[str]()
+        if "frequency" in by:
+            frequent = count_frequent_words(words, how.reading, found, text.windows, warnings)
+        if "tokenization" in by and not (pretrained or any(config.arm.tokenizer for config in found.configs.values())):
+            warnings.append("None of these models reads tokens, so --by tokenization shows nothing.")
+
+        request = AttributionRequest(by, frequent) if by else None
+        scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request, found.loaded)
+        conditions = text.conditions
+        if selection:
+            causes = [*conditions.causes, *selection.causes(text.windows)]
+            conditions = conditions._replace(causes=causes, trials=selection.trials)
+        verdicts = compare(scored, text.source_names, conditions)
+        results = Evaluation(
+            **verdicts.replace(warnings=warnings + verdicts.warnings),
+            split=None if paths else conditions.split,
+            overlap={name: text.overlaps.get(scored.models_of(name)[0]) for name in verdicts.arms},
+        )
+        if selection is None:
+            return results
+        return scaling_report(
+            None if report is None else ReportFolder(Path(report), quote), results, scored, selection, text
+        )
+
+
+def _check_local(models: Models, *, needs_held_out: bool, needs_report: bool) -> None:
+    """Only runs on this machine have held-out text, and settings to choose among."""
+    if needs_report and models.loaded:
+        raise HchunkError("report: is made of stored runs, so give folders in place of loaded models.")
+    if models.local and not models.hub:
+        return
+    if needs_held_out:
+        name = [*models.hub, *models.converted, *models.pretrained][0]
+        raise HchunkError(f"{name}: has no held-out text on this machine. Give the text to score with --data.")
+    if needs_report:
+        raise HchunkError("--report needs runs on this machine, and takes no hchunk model from the Hub.")
+
+
+class _Windows(Section):
+    context: Context
+
+
+def _context(asked: int | None, models: Models, warnings: list[str]) -> int:
+    """The size of the windows to score, in bytes."""
+    contexts = {config.context for config in models.configs.values()}
+    shortest = min(contexts, default=PRETRAINED_CONTEXT)
+    if asked is None:
+        if len(contexts) > 1:
+            warnings.append(
+                f"These models differ in context. All are scored on windows of {shortest} bytes, the shortest."
+            )
+        return shortest
+    asked = validate(_Windows, {"context": asked}, "eval").context
+    if contexts and asked > shortest:
+        raise HchunkError(f"--context: {asked:,} is more than the {shortest:,} bytes that one of these models reads.")
+    return asked

@@ -1,0 +1,145 @@
+"""What chunkers, blocks and auxiliary losses share: a config names them, gives them options, and pays their FLOPs."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import torch
+from pydantic import BaseModel, ValidationError, WrapValidator, create_model
+from torch import nn
+
+from hchunk.config import ArmConfig, Section
+from hchunk.config.layout import blocks
+from hchunk.config.loading import validate
+from hchunk.errors import HchunkError, naming
+from hchunk.model.plugins import registry
+from hchunk.tokenizers import Ids
+
+# A module's `optimizer_group` decides the optimiser and the learning rate of all the weights inside it.
+OptimizerGroup = Literal["hidden", "embedding", "router", "other"]
+
+
+class Part(nn.Module):
+    """The keyword-only arguments of a subclass's `__init__` are its options, which a config can set."""
+
+    role: ClassVar[str]
+    registered_as = ""
+    build_again: Callable[[], "Part"]
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    @property
+    def title(self) -> str:
+        return f'the {self.role} "{self.registered_as}"'
+
+    def flops(self, lengths: Ids) -> int:
+        """The FLOPs of the matrix products in one forward pass, over sequences of these lengths."""
+        return 0
+
+
+class Use(NamedTuple):
+    key: str  # of the arm
+    role: str
+    name: str
+
+
+def uses(arm: ArmConfig) -> Iterator[Use]:
+    """Every part that an arm names."""
+    stacks = {"layout": arm.layout.at_depth(1).stacks}
+    if arm.chunker:
+        yield Use("chunker.kind", "chunker", arm.chunker.kind)
+        if arm.chunker.entropy_model:
+            stacks["chunker.entropy_model.layout"] = arm.chunker.entropy_model.layout.stacks
+    for key, own in stacks.items():
+        yield from (Use(key, "block", letter) for letter in dict.fromkeys(blocks("".join(own))))
+    yield from (Use("losses", "auxiliary loss", name) for name in arm.losses)
+
+
+def plugins_of(*arms: ArmConfig) -> list[str]:
+    """The names of the plug-ins that these arms use."""
+    named = (use for arm in arms for use in uses(arm))
+    return list(dict.fromkeys(use.name for use in named if registry.is_plugin(registry.find(use.role, use.name))))
+
+
+def with_options(arm: ArmConfig, prefix: str = "") -> ArmConfig:
+    """Check that every part exists, and fill in its options, so that a stored model does not depend on defaults.
+
+    `prefix` goes in front of the key that an error names.
+    """
+    options = {}
+    for key, role, name in uses(arm):
+        with naming(prefix + key):
+            part = registry.find(role, name)
+        options[name] = _options(part, arm.options.get(name, {}), f"{prefix}options.{name}").model_dump(mode="json")
+    if unused := [name for name in arm.options if name not in options]:
+        raise HchunkError(f"{prefix}options.{unused[0]}: this arm has no chunker, block or loss of that name.")
+    return arm.model_copy(update={"options": {name: values for name, values in options.items() if values}})
+
+
+def build(role: str, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> Any:
+    kind = registry.find(role, name)
+    part = _plugin(kind, name, spec, options) if registry.is_plugin(kind) else kind(spec)
+    part.registered_as, part.build_again = name, partial(build, role, name, spec, options)
+    return part
+
+
+def _plugin(kind: Any, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> Part:
+    base = next(base for base in kind.__mro__ if issubclass(base, Part) and not registry.is_plugin(base))
+    # A model is sized and loaded on the meta device, where a plug-in's own constants would lose their values.
+    with torch.device("cpu"):
+        part = kind(spec, **dict(_options(kind, options[name], f"options.{name}")) if name in options else {})
+        with torch.random.fork_rng(devices=[]):
+            plain = base(spec)
+    if "_modules" not in vars(part):
+        raise HchunkError(f'the {kind.role} "{name}": its __init__ must call super().__init__ with its first argument.')
+    for key, ours in (vars(plain) | dict(plain.named_buffers(recurse=False))).items():
+        if not key.startswith("_") and repr(getattr(part, key)) != repr(ours):
+            raise HchunkError(f'the {kind.role} "{name}": hchunk uses self.{key}. Give your own another name.')
+    for tensor in (*part.parameters(), *part.buffers()):
+        tensor.data = tensor.contiguous()  # As safetensors needs them.
+    return part
+
+
+def _options(part: type, given: Mapping[str, Any], key: str) -> BaseModel:
+    """An argument is an option unless its default is something that a config cannot hold, such as a function."""
+    fields: dict[str, Any] = {}
+    for name, argument in inspect.signature(part).parameters.items():
+        required = argument.default is argument.empty
+        if argument.kind == argument.KEYWORD_ONLY and (required or _is_json(argument.default)):
+            implied = Any if required or argument.default is None else type(argument.default)
+            annotation = implied if argument.annotation is argument.empty else argument.annotation
+            fields[name] = Annotated[annotation, WrapValidator(_typed)], ... if required else argument.default
+    if given and not fields:
+        raise HchunkError(f"{key}: {part.__name__} has no options. They are the keyword-only arguments of __init__.")
+    return validate(create_model("Options", __base__=Section, __module__=part.__module__, **fields), given, key)
+
+
+def _is_json(value: object) -> bool:
+    with suppress(TypeError, ValueError):
+        return bool(json.dumps(value, allow_nan=False))
+    return False
+
+
+def _typed(value: Any, check: Callable[[Any], Any]) -> Any:
+    """A config's values are text. One that spells a number or a boolean is taken as that, if the annotation allows."""
+    try:
+        return check(literals(value))
+    except ValidationError:
+        return check(value)
+
+
+def literals(value: Any) -> Any:
+    """`value`, with each string that spells a number or a boolean replaced by that."""
+    if isinstance(value, dict):
+        return {key: literals(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [literals(item) for item in value]
+    with suppress(ValueError):
+        if isinstance(value, str) and isinstance(found := json.loads(value.lower()), int | float) and _is_json(found):
+            return found
+    return value

@@ -1,0 +1,1 @@
+"""A model's folder: saving, loading, checking, and starting from it."""

@@ -1,0 +1,127 @@
+"""Starts an arm from a trained model, which may have another vocabulary."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hchunk.config import ArmConfig
+from hchunk.errors import HchunkError
+from hchunk.model.blocks.base import Shape
+from hchunk.model.chunkers.control import Controller
+from hchunk.model.embedding import Embedding
+from hchunk.model.plugins.parts import plugins_of
+from hchunk.model.stage import build_stage
+from hchunk.model.storage.folder import LanguageModel, is_edited, load_model, read_buildable_config
+from hchunk.tokenizers import Codec, Ids
+
+# What decides the shapes and the meaning of the weights between the embedding and the head.
+SHAPE = ("layout", "width", "projections", "identity_skip", "biases", "norm_epsilon")
+# These count only at the levels that have one of these blocks, or a plug-in.
+SHAPE_OF_BLOCKS = {
+    **dict.fromkeys(("heads", "rotary_share", "qk_norm"), "TWtw"),
+    **dict.fromkeys(("state_size", "expansion"), "Mm"),
+    "mlp_width": "TWMC",
+}
+TABLE = (".embedding.ngrams", ".embedding.keys")  # of an entropy chunker
+
+
+def resolve_start(arm: ArmConfig) -> ArmConfig:
+    """Check the earlier model before anything is trained, and record what it cost."""
+    if not arm.start_from:
+        return arm
+    folder = Path(os.path.abspath(os.path.expanduser(arm.start_from.model)))
+    earlier = read_buildable_config(folder)
+    ours, theirs = _shape(arm), _shape(earlier.arm)
+    differing = [f"{key} {value}" for key, value in theirs.items() if ours.get(key) != value]
+    if differing := differing or list(_differing_blocks(arm, earlier.arm)):
+        hint = "An arm with no layout takes that shape by itself."
+        if arm.recipe == "paper" and earlier.arm.qk_norm:
+            hint += " What the recipe paper was before model format 6 is now the recipe plain."
+        raise HchunkError(f"the arm needs the shape of {folder}, which has {', '.join(differing)}. {hint}")
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        new, old = (
+            {key: weight.shape for key, weight in _carried(build_stage(own)).items()} for own in (arm, earlier.arm)
+        )
+    if unfit := [key for key in old | new if old.get(key) != new.get(key)]:
+        raise HchunkError(f"the weight {unfit[0]} of {folder} does not fit the arm. Give it the same options.")
+    before = earlier.arm.start_from.flops if earlier.arm.start_from else 0
+    origin = None if is_edited(folder, earlier) else earlier.origin  # An edit has an unknown cost.
+    flops = origin.flops + before if origin and before is not None else None
+    start = arm.start_from.model_copy(update={"model": str(folder), "flops": flops})
+    return arm.model_copy(update={"start_from": start})
+
+
+def _shape(arm: ArmConfig) -> dict[str, object]:
+    shape = {key: getattr(arm, key) for key in SHAPE} | {"chunker.kind": arm.chunker and arm.chunker.kind}
+    if shape["chunker.kind"] == "entropy":
+        small = arm.entropy_model
+        shape |= {"chunker.entropy_model.layout": small.layout, "chunker.entropy_model.width": small.width[0]}
+    return shape
+
+
+def _differing_blocks(arm: ArmConfig, earlier: ArmConfig) -> Iterator[str]:
+    """The keys in which the blocks of two arms of one layout differ, each with the earlier arm's values by level."""
+    levels, plugins = range(arm.layout.stages + 1), plugins_of(arm)
+    for key, letters in SHAPE_OF_BLOCKS.items():
+        ours, theirs = ([getattr(Shape.of(own, level), key) for level in levels] for own in (arm, earlier))
+        used = (level for level in levels if set(arm.layout.letters(level)) & {*letters, *plugins})
+        if any(ours[level] != theirs[level] for level in used):
+            yield f"{key} {theirs[0] if key == 'qk_norm' else theirs}"
+
+
+def _carried(stage: nn.Module) -> dict[str, Tensor]:
+    """The tensors that both arms must have. A controller can be added or dropped, and a table can change."""
+    optional = [name for name, module in stage.named_modules() if isinstance(module, Controller | Embedding)]
+    return {key: tensor for key, tensor in stage.state_dict().items() if key.rpartition(".")[0] not in optional}
+
+
+@torch.no_grad()
+def start_from(model: LanguageModel) -> None:
+    """Overwrite fresh weights, and freeze those that are not to be trained. Other arms are left as they are."""
+    if not (start := model.arm.start_from):
+        return
+    earlier = load_model(Path(start.model), model.device)
+    old, new = earlier.network, model.network
+    same_tokens = earlier.tokenizer.pieces == model.tokenizer.pieces
+    stage = old.stage.state_dict().items()
+    new.stage.load_state_dict({key: tensor for key, tensor in stage if not key.endswith(TABLE)}, strict=False)
+    # An n-gram table is looked up by hashes of ids, so with other settings or tokens it starts again from zero.
+    if same_tokens and _table(earlier.arm) == _table(model.arm):
+        for ours, theirs in zip(model.embeddings, earlier.embeddings, strict=True):
+            ours.load_state_dict(theirs.state_dict())
+    if new.copier and old.copier and new.copier.orders == old.copier.orders:
+        new.copier.load_state_dict(old.copier.state_dict())
+    earlier_losses = dict(zip(old.loss_weights, old.losses, strict=True))
+    for name, loss in zip(new.loss_weights, new.losses, strict=True):
+        same_options = earlier.arm.options.get(name) == model.arm.options.get(name)
+        if name in earlier_losses and same_options and same_tokens:
+            loss.load_state_dict(earlier_losses[name].state_dict())
+    parts = _old_parts(earlier.tokenizer, model.tokenizer)
+    new.embedding.units.copy_(torch.cat([old.embedding.units[:1], _means(old.embedding.units[1:], parts)]))
+    new.head.weight.copy_(_means(old.head.weight, parts))
+    if start.embeddings_only:
+        new.stage.requires_grad_(False)
+
+
+def _table(arm: ArmConfig) -> tuple[object, ...]:
+    return set(arm.ngrams), arm.ngram_rows, arm.ngram_table, arm.ngram_slices
+
+
+def _old_parts(old: Codec, new: Codec) -> list[Ids]:
+    """For each new token, the old ones that spell it."""
+    if old.pieces == new.pieces:
+        return list(np.arange(new.vocab_size)[:, None])
+    spelled = old.spell(new.pieces)
+    return [
+        np.array([old.ids[piece]]) if piece in old.ids else ids for piece, ids in zip(new.pieces, spelled, strict=True)
+    ]
+
+
+def _means(rows: Tensor, parts: list[Ids]) -> Tensor:
+    offsets = torch.tensor([0, *map(len, parts[:-1])], device=rows.device).cumsum(0)
+    return F.embedding_bag(torch.from_numpy(np.concatenate(parts)).to(rows.device), rows, offsets, mode="mean")

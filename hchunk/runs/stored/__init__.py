@@ -1,0 +1,1 @@
+"""Reads finished runs again: their models, their text, and the ranking of their settings."""

@@ -1,0 +1,186 @@
+"""Captures a function as one CUDA graph for each set of sizes, so that a call costs the host a single launch.
+
+Chooses each step's capacity from a few buckets of sizes, a little above what recent steps needed.
+"""
+
+import gc
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hchunk.kernels.backend import power_of_two
+from hchunk.model.sequences import Capacity
+
+REMEMBERED_STEPS = 8
+HEADROOM = 1.02
+FIRST_SHARE = 1 / 8
+MIN_SEQUENCES = 32
+MIN_LONGEST = 128  # Flash attention takes this many rows at a time.
+# A new CUDA graph costs several steps' time. So a step borrows a known capacity that has at most this many times the
+# rows, until so many steps have wanted the same that it earns a graph of its own.
+MAX_BORROWED = 1.25
+STEPS_TO_EARN = 256
+MAX_EARNED = 48
+
+
+def bucket_size(size: int) -> int:
+    """The next bucket's size. There are 16 to each doubling, so they are 3 to 6% apart, and never under 8 apart."""
+    step = max(8, 1 << max(0, size.bit_length() - 5))
+    return max(1, -(-size // step)) * step
+
+
+@dataclass
+class Buckets:
+    """Every process makes the same calls, so all take one capacity, and warm up and capture at the same steps.
+
+    Checkpoints keep `recent` alone: a step borrows only on a GPU, where no two runs are bit for bit alike.
+    """
+
+    stages: int
+    longest: int | None = None  # a fixed bound on the lengths, where a tight one would gain nothing
+    borrows: bool = False
+    # For each recent step and each stage: the most chunks in any micro-batch, over the most outermost positions.
+    recent: list[list[float]] = field(default_factory=list)
+    known: set[Capacity] = field(default_factory=set)
+    wanted: Counter[Capacity] = field(default_factory=Counter)
+
+    def capacity(self, batches: Sequence[Sequence[int]]) -> Capacity:
+        """For all of a step's micro-batches, in every process. Each is given by its sequences' lengths."""
+        positions = max(map(sum, batches))
+        # The first guess is low: an overflow mends it for one step's time, and too high a one would cost memory.
+        shares = map(max, zip(*self.recent or [[FIRST_SHARE] * self.stages], strict=True))
+        needed = Capacity(
+            bucket_size(positions),
+            tuple(bucket_size(min(positions, math.ceil(share * positions * HEADROOM))) for share in shares),
+            max(MIN_SEQUENCES, power_of_two(max(map(len, batches)))),
+            self.longest or max(MIN_LONGEST, power_of_two(max(max(batch, default=1) for batch in batches))),
+        )
+        return self._known_for(needed) if self.borrows else needed
+
+    def observe(self, shares: list[float]) -> None:
+        self.recent[:] = [*self.recent, shares][-REMEMBERED_STEPS:]
+
+    def _known_for(self, needed: Capacity) -> Capacity:
+        self.wanted[needed] += 1
+        earned = self.wanted[needed] > STEPS_TO_EARN and len(self.known) < MAX_EARNED
+        chosen = needed if earned else min((known for known in self.known if _serves(known, needed)), default=needed)
+        self.known.add(chosen)
+        return chosen
+
+
+def _serves(known: Capacity, needed: Capacity) -> bool:
+    rows = zip((known.positions, *known.chunks), (needed.positions, *needed.chunks), strict=True)
+    fits = known.sequences >= needed.sequences and known.longest >= needed.longest
+    return fits and all(least <= has <= least * MAX_BORROWED for has, least in rows)
+
+
+MAX_GRAPHS = 64
+
+Capacities = tuple[int, ...]
+
+
+class Recorder:
+    """The calls into CUDA. Every graph shares one pool of memory, and is warmed up on the stream that captures it."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
+
+    def crowded(self) -> bool:
+        """Whether a warm-up, which runs outside the pool, might not fit beside it."""
+        return torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2
+
+    def release(self) -> None:
+        """Gives back the memory of graphs that were dropped."""
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        self.pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # No other stream could use what it freed.
+
+    @contextmanager
+    def capturing(self) -> Iterator[Any]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread calls CUDA at any time, which the default mode would take for an error.
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            yield graph
+
+
+class _Captured(NamedTuple):
+    graph: Any
+    argument: Tensor
+    results: list[Tensor]
+
+
+class Graphs:
+    """Calls `function(argument, sizes)`, and with a recorder, replays it from the second call at the same sizes.
+
+    The function must not read from the device, and may take nothing that changes from outside but through tensors
+    that it updates or that are updated in place.
+    """
+
+    def __init__(
+        self, function: Callable[[Tensor, Capacities], list[Tensor]], device: torch.device, recorder: Recorder | None
+    ) -> None:
+        self.function, self.device, self.recorder = function, device, recorder
+        self.largest: Capacities = ()  # each size's, of all that were ever captured
+        self.warm: set[Capacities] = set()
+        self.captured: dict[Capacities, _Captured] = {}
+
+    def __call__(self, argument: Tensor, sizes: Capacities = ()) -> list[Tensor]:
+        """`argument` is on the host, and has the same shape whenever `sizes` is the same."""
+        if self.device.type == "cuda":
+            argument = argument.pin_memory()
+        argument = argument.to(self.device, non_blocking=self.device.type == "cuda")
+        if self.recorder is None:
+            return self.function(argument, sizes)
+        if sizes not in self.captured:
+            # Smaller tensors fit into the pool's blocks. Larger ones would add their own, so the pool starts anew.
+            largest = tuple(map(max, sizes, self.largest or sizes))
+            in_the_way = largest != self.largest or (sizes not in self.warm and self.recorder.crowded())
+            if len(self.captured) == MAX_GRAPHS or (self.captured and in_the_way):
+                self.drop()
+            if sizes not in self.warm:  # Compiling and tuning kernels cannot be captured.
+                with self.recorder.warming_up():
+                    results = self.function(argument, sizes)
+                self.warm.add(sizes)
+                return results
+            static, self.largest = argument.clone(), largest
+            with _no_collecting(), self.recorder.capturing() as graph:
+                self.captured[sizes] = _Captured(graph, static, self.function(static, sizes))
+        graph, static, results = self.captured[sizes]
+        static.copy_(argument)
+        graph.replay()
+        return [result.clone() for result in results]  # The next replay of any graph may write over them.
+
+    def drop(self) -> None:
+        """Gives back the graphs' memory. Each is captured again when it is next needed."""
+        self.captured.clear()
+        if self.recorder:
+            self.recorder.release()
+
+
+@contextmanager
+def _no_collecting() -> Iterator[None]:
+    """The garbage collector could free an earlier arm's graphs, and CUDA forbids that during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

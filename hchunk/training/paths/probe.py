@@ -1,0 +1,206 @@
+"""Takes an arm's steps on one path, and compares the last with the reference path's in float32."""
+
+import copy
+import faulthandler
+import gc
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hchunk.config import ArmConfig, TrainingConfig
+from hchunk.config.layout import Layout, blocks
+from hchunk.data.corpus.token_ids import Encoded
+from hchunk.model.chunkers.base import Chunker
+from hchunk.model.devices import in_brief, is_out_of_memory, seeded
+from hchunk.model.embedding import most_informative
+from hchunk.model.plugins.parts import plugins_of
+from hchunk.model.plugins.registry import Bundle
+from hchunk.model.sequences import Chunks
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.support.workers import batched
+from hchunk.tokenizers import Subwords
+from hchunk.training.arm import ArmPlan
+from hchunk.training.paths.regions import watching_compiles
+from hchunk.training.paths.setup import Setup
+from hchunk.training.trainer import Trainer, first_micro_batch
+from hchunk.training.world import World
+
+# Of each difference from the reference, over the reference's own size. docs/devices.md has what rounding gives.
+# On a GPU, Muon works in bfloat16 at either precision.
+TOLERANCES = {
+    "float32": {"loss": 1e-4, "boundaries": 2e-3, "gradient": 0.01, "update": 0.3},
+    "bfloat16": {"loss": 0.01, "boundaries": 0.03, "gradient": 0.2, "update": 0.3},
+}
+# A weight's gradient counts as at least this share of the whole. Terms that nearly cancel leave mostly rounding.
+MIN_SHARE = 0.01
+SECONDS_TO_HANG = 1500
+
+Twins = dict[Any, Any]  # for each weight on the tested path, the reference's
+
+
+class Finding(NamedTuple):
+    fault: str | None
+    errors: dict[str, float]  # by the keys of TOLERANCES; none if the path did not get that far
+    lasting: bool = True  # whether another try would find the same
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A job for another process, since a bad kernel can crash its own or leave the device unusable."""
+
+    arm: ArmConfig  # cut down to one block of each kind in each stack
+    bpe: Subwords
+    context: int
+    settings: TrainingConfig
+    windows: list[Encoded]  # one micro-batch, so that the run can use the code that this compiles
+    device: torch.device
+    setup: Setup
+    threads: int
+    plugins: Bundle
+
+    @classmethod
+    def of(cls, plan: ArmPlan, world: World, setup: Setup) -> "Probe":
+        arm, context, size = plan.model.arm, plan.run.context, first_micro_batch(plan.settings, world)
+        same = plan.settings.model_dump(include={"activation_checkpointing", "optimizer"})
+        # With no clipping, which would hide a gradient that is wrong by a factor.
+        settings = TrainingConfig(batch_size=size, clip=1e30, **same)
+        stacks = ("".join(f"{letter}1" for letter in dict.fromkeys(blocks(stack))) for stack in arm.layout.stacks)
+        plain = {"training": TrainingConfig(), "level_multipliers": None, "start_from": None}
+        arm = arm.model_copy(update={"layout": Layout(tuple(stacks)), **plain})
+        windows, threads, plugins = (
+            plan.first_batch(size * context),
+            torch.get_num_threads(),
+            Bundle.of(plugins_of(arm)),
+        )
+        return cls(arm, plan.model.bpe, context, settings, windows, world.device, setup, threads, plugins)
+
+    @property
+    def shapes(self) -> list[Any]:
+        """All of the run that decides what code a step takes."""
+        vocabulary = self.bpe.vocab_size if self.arm.tokenizer else None
+        arm = self.arm.model_dump(exclude={"tokenizer"})
+        return [arm, vocabulary, self.context, self.settings.model_dump(), self.plugins.digest]
+
+    def __call__(self, advance: Callable[[int], None]) -> Finding:
+        """`advance` is told the percentage of the compiling that is done."""
+        faulthandler.dump_traceback_later(SECONDS_TO_HANG, exit=True)
+        torch.set_num_threads(self.threads)
+        self.plugins.install()
+        try:
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                return self.compare(lambda share: advance(round(100 * share)))
+        except Exception as error:
+            passing = is_out_of_memory(error) or isinstance(error, OSError) or "busy or unavailable" in str(error)
+            return Finding(in_brief(error), {}, lasting=not passing)
+        finally:  # The next arm's probe comes to the same process.
+            faulthandler.cancel_dump_traceback_later()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def compare(self, show: Callable[[float], None]) -> Finding:
+        with self.setup.applied():
+            tested, windows, found = self._warm_trainer(show)
+            plain = Setup(device_type=self.device.type, path="reference", precision="float32")
+            reference = self._trainer(plain)
+            reference.micro_batch = 1
+            reference.objective.load_state_dict(tested.objective.state_dict())
+            for ours, theirs in zip(reference.optimizers, tested.optimizers, strict=True):
+                ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+            before = {weight: weight.detach().clone() for weight in tested.objective.parameters()}
+            # A graph that kept its first input or its first learning rate would now be wrong.
+            windows, schedule = windows[::-1], 0.25
+            bits = tested.step(windows, schedule).bits
+            followers = [_Follower(chunker, p) for chunker, p in zip(reference.objective.chunkers, found, strict=True)]
+            tested.passes.drop()
+        with plain.applied():
+            right = reference.step(windows, schedule).bits
+
+        twins = dict(zip(tested.objective.parameters(), reference.objective.parameters(), strict=True))
+        gradients = _gradient_errors(tested, twins)
+        worst = max(gradients, key=gradients.__getitem__)
+        errors = {
+            "loss": abs(bits / right - 1),
+            "boundaries": max((follower.gap for follower in followers), default=0),
+            "gradient": gradients[worst],
+            # Each optimiser apart, since the tables' steps would drown Muon's.
+            "update": max(_update_error(optimizer, twins, before) for optimizer in tested.optimizers),
+        }
+        subjects = {"boundaries": "chance of a boundary", "gradient": f"gradient of {worst}"}
+        wrong = (key for key, limit in TOLERANCES[self.setup.precision].items() if not errors[key] <= limit)
+        fault = next((f"the {subjects.get(key, key)} is {errors[key]:.2%} off the reference's" for key in wrong), None)
+        return Finding(fault, {key: error for key, error in errors.items() if math.isfinite(error)})
+
+    def _warm_trainer(self, show: Callable[[float], None]) -> tuple[Trainer, list[Encoded], list[Tensor]]:
+        """A trainer that has compiled and captured, the windows that fit one pass, and each stage's latest p."""
+        trainer, found = self._trainer(self.setup), list[Tensor]()
+
+        def keep(stage: object, inputs: object, outputs: tuple[Tensor, list[Chunks]]) -> None:
+            found[:] = (chunks.p.detach() for chunks in outputs[1])
+
+        trainer.model.network.stage.register_forward_hook(keep)
+        with watching_compiles(trainer.objective, show):
+            trainer.rehearse(self.windows)
+        windows = next(batched(self.windows, trainer.micro_batch_bytes, lambda window: window.size))
+        for _ in range(2):
+            trainer.step(windows, 0.5)
+        return trainer, windows, found
+
+    def _trainer(self, setup: Setup) -> Trainer:
+        """Every weight is perturbed: a layer whose output starts at zero would hide wrong gradients before it."""
+        with seeded(0), torch.no_grad():
+            model = LanguageModel.build(self.arm, self.bpe, self.context, "cpu")
+            for weight in model.network.parameters():
+                weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
+        if self.arm.selects_ngrams:  # Else no lookup would find an entry, and the table would go unchecked.
+            table, sample = model.network.embedding, [window.ids for window in self.windows]
+            model.select_ngrams(most_informative(sample, table.orders, table.entries))
+        return Trainer(model, self.settings, World(self.device), setup)
+
+
+class _Follower:
+    """Makes a chunker of the reference take the tested path's `p`, with its own gradient.
+
+    Else a near-tie that rounding tips the other way would change every later chunk, and look like a fault.
+    """
+
+    def __init__(self, chunker: Chunker, p: Tensor) -> None:
+        self.own, self.forced, self.p = chunker.probability, chunker.forced, p.clone()
+        self.read, self.missed = 0, 0.0
+        chunker.probability = self  # type: ignore[method-assign]
+
+    @property
+    def gap(self) -> float:
+        """The mean distance between the two."""
+        return self.missed / self.read
+
+    def __call__(self, scores: Tensor, position: Tensor) -> Tensor:
+        own = self.own(scores, position)
+        tested = self.p[self.read : self.read + len(own)]
+        self.read += len(own)
+        self.missed += float((self.forced(own.detach(), position) - tested).abs().sum())
+        return torch.where((tested == 1) | (position == 0), 1.0, tested + (own - own.detach()))
+
+
+def _gradient_errors(tested: Trainer, twins: Twins) -> dict[str, float]:
+    pairs: dict[str, tuple[Any, Any]] = {
+        name: (ours.grad, twins[ours].grad) for name, ours in tested.model.network.named_parameters()
+    }
+    least = MIN_SHARE * _norm(right for _, right in pairs.values())
+    return {name: _norm([ours - right]) / max(_norm([right]), least) for name, (ours, right) in pairs.items()}
+
+
+def _update_error(optimizer: Optimizer, twins: Twins, before: dict[Any, Tensor]) -> float:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return _norm(weight - twins[weight] for weight in weights) / _norm(
+        twins[weight] - before[weight] for weight in weights
+    )
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    """Infinite if one holds a NaN."""
+    return math.hypot(*(float(tensor.detach().norm().nan_to_num(math.inf, math.inf)) for tensor in tensors))
