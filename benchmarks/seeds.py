@@ -9,15 +9,14 @@ from pathlib import Path
 
 import hchunk
 from hchunk.evaluation.intervals import seed_spread
-from hchunk.model.storage.folder import read_model_config
-from hchunk.runs.folder import runs_in
+from hchunk.runs.folder import RunFolder
 
 if __name__ == "__main__":
     winners = pairs = 0
     for folder in map(Path, sys.argv[1:]):
         results = hchunk.evaluate(folder, split="validation")
         for name, pool in results.pools.items():
-            config = read_model_config(runs_in(folder)[0] / name)
+            config = RunFolder.all_in(folder)[0].model(name).config()
             allowed = seed_spread(config.origin.steps, reads_tokens=pool.reads_tokens)
             own = [pair for pair in results.comparisons if {pair.a, pair.b} <= set(pool.models)]
             # By the interval alone, since a pair whose verdict is withheld would pass for nothing.

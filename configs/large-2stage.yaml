@@ -1,7 +1,7 @@
 # The Large two-stage shape of Hwang, Wang and Gu (arXiv 2507.07955), and their Transformer.
 # The budget is about 100 billion tokens' worth. The optimiser and the batch are hchunk's, not the paper's.
 data:
-  train: builtin:stdlib
+  train: builtin:python
 flops: 6e20
 context: 8192
 # With a much smaller batch, Muon's own matrix products would rival the model's.

@@ -5,6 +5,7 @@ data:
   train: builtin:python
 flops: 5e12
 context: 512
+recipe: hashed
 curve: {points: 5, max_bytes: 65536}
 training: {batch_size: 8}
 arms:

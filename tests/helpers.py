@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.data.corpus.cutting import cut
 from hchunk.model.embedding import most_informative
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.tokenizers import make_tokenizer
 from hchunk.training.paths.setup import Setup
 
@@ -48,6 +48,7 @@ data: {{train: {folder / "corpus.jsonl"}}}
 flops: 2e9
 context: 64
 device: cpu
+recipe: hashed
 curve: {{points: 3, max_bytes: 2000}}
 training: {{batch_size: 8}}
 arms:
@@ -70,7 +71,9 @@ TINY_BPE = make_tokenizer(TokenizerConfig(vocab_size=320), [prose(0, 2000).encod
 
 def random_model(context=96, **keys):
     """Every weight is random: the zeros that training starts from would hide a leak."""
-    arm = ArmConfig.model_validate({"ngram_rows": 97, "attention_window": 5, "state_size": 8} | keys)
+    arm = ArmConfig.model_validate(
+        {"recipe": "hashed", "ngram_rows": 97, "attention_window": 5, "state_size": 8} | keys
+    )
     torch.manual_seed(0)
     model = LanguageModel.build(arm, TINY_BPE, context, "cpu")
     with torch.no_grad():

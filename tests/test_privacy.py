@@ -10,7 +10,7 @@ import tokenizers
 
 import hchunk
 from hchunk.data.languages import is_language
-from hchunk.model.storage.origin import without_paths
+from hchunk.model.storage.private_paths import without_paths
 from tests.helpers import TINY_BPE, prose, write_config
 from tests.sweeps.test_sweep import Inline
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.support.files import FORMAT_VERSION
 from tests.helpers import router_starts
 
@@ -18,7 +18,7 @@ def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_
     expected = json.loads((run / "expected.json").read_text())
     (tmp_path / "text").write_bytes(expected["text"].encode())
     scored = hchunk.evaluate(run, tmp_path / "text", device="cpu")["arms"]
-    assert list(scored) == list(read_config(run / "config.yaml").arms) == list(expected["arms"])
+    assert list(scored) == list(resolve(run / "config.yaml").arms) == list(expected["arms"])
     for name, arm in expected["arms"].items():
         assert scored[name]["bits_per_byte"] * scored[name]["bytes_scored"] == pytest.approx(arm["bits"], rel=1e-5)
         assert router_starts(hchunk.load(run / name, device="cpu"), expected["text"]) == arm["starts"]

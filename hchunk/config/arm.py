@@ -1,4 +1,4 @@
-"""One entry of `arms`."""
+"""One entry of `arms`, and the `training` section, which a run and each of its arms can have."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,15 +14,17 @@ from pydantic import (
 
 from hchunk.config.base import ByLevel, Count, Name, Positive, Section, Share, Size, Weight, Whole, listed, one_or_more
 from hchunk.config.layout import Layout
-from hchunk.config.recipes import RATE_FOLLOWS_TEXT, RecipeName, recipe_of
+from hchunk.config.recipes import DEFAULT_RECIPE, RATE_FOLLOWS_TEXT, RecipeName, recipe_of
 from hchunk.config.tokenizer import TokenizerConfig
-from hchunk.config.training import TrainingConfig
 
 Blocks = Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda layout: layout.nested())]
 
 # Each of these keys has one value for all levels, or one for each.
 BY_LEVEL = ("attention_window", "rotary_share", "state_size", "expansion")
+# These keys decide what the n-gram table and the copier hold.
+TABLE_KEYS = ("ngrams", "ngram_rows", "ngram_table", "ngram_slices", "copy_orders")
 
+COPY_ORDERS = [1, 2, 3, 4, 6, 8, 12, 16, 24]
 MATCH = 0  # What `ngram_rows: match` is until a plan has filled it in.
 NgramRows = Annotated[
     Count,
@@ -30,6 +32,35 @@ NgramRows = Annotated[
     WrapValidator(lambda rows, check: MATCH if rows == "match" else check(rows)),
     PlainSerializer(lambda rows: rows or "match"),
 ]
+
+
+class TrainingConfig(Section):
+    batch_size: Count = 16
+    """A step takes windows up to `batch_size * context` bytes, however many processes share it."""
+    micro_batch: Count | None = None
+    """About the most full windows in one pass of one process. It halves by itself until a pass fits in memory."""
+    activation_checkpointing: bool = False
+    """Saves memory by computing each block twice."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """The optimiser of the hidden matrices. The other weights always have AdamW, so `adamw` is the paper's choice."""
+    muon_lr: Positive = 0.02
+    """Muon's peak learning rate."""
+    adamw_lr: Positive = 0.006
+    """AdamW's peak learning rate."""
+    embedding_multiplier: Weight = 20
+    """A factor on `adamw_lr`, for embeddings and n-gram tables."""
+    embedding_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.95
+    """AdamW's second-moment decay for those. Nearer 1, a rare n-gram's steps shrink as it is seen again."""
+    router_multiplier: Weight = 0.2
+    """A factor on `adamw_lr`, for routers."""
+    weight_decay: Weight = 0
+    """It applies to the hidden matrices."""
+    warmup: Share = 0.035
+    """The share of the budget over which the learning rates rise."""
+    decay: Share = 0.6
+    """The last share, over which they fall linearly to zero."""
+    clip: Positive = 1
+    """The largest norm of a step's gradient."""
 
 
 class EntropyModelConfig(Section):
@@ -49,20 +80,20 @@ class ChunkerConfig(Section):
     kind: Name = "learned"
     """`learned`, one of the controls `stride`, `space` and `entropy`, or a plug-in."""
     bytes_per_chunk: Annotated[float, Field(gt=1, le=4096)] | None = None
-    """The target rate of all stages together. null takes the bytes per token of the first token arm that is not
-    `word`, `char` or `kmer`, or else of a default BPE. `space` has no target."""
+    """The target rate of all stages together. The default recipe sets 5. null takes the bytes per token of the first
+    token arm that is not `word`, `char` or `kmer`, or else of a default BPE. `space` has no target."""
     pooling: Literal["select", "mean", "max"] = "select"
     """How a chunk's positions become one."""
-    ratio_weight: Weight = 1
+    ratio_weight: Weight = 0
     """The weight of a router's ratio loss. Alone, that loss misses the rate by a few percent."""
-    guidance: Weight = 0.3
+    guidance: Weight = 0.03
     """The weight of a router's guidance loss."""
-    guidance_unit: Literal["byte", "character"] = "byte"
+    guidance_unit: Literal["byte", "character"] = "character"
     """What guidance compares the entropy of. With `character`, it favours only starts that end a UTF-8 character."""
-    controller: bool = False
+    controller: bool = True
     """Holds a router to its rate by moving its threshold. `entropy` always does that."""
     max_length: Annotated[Size, Field(ge=2)] | None = None
-    """The most positions in a chunk, at each stage. It cannot be under a stage's target."""
+    """The most positions in a chunk, at each stage. The default recipe sets 32. It cannot be under a stage's target."""
     entropy_model: EntropyModelConfig | None = None
     """The small byte model of the `entropy` chunker."""
 
@@ -88,33 +119,36 @@ class ArmConfig(Section):
     """`[stack]` or `[encoder, [inner layout], decoder]`, where a stack is letters with counts, such as `C1W2`. One
     count may be `*`, which matches the first arm's FLOPs per byte."""
     width: ByLevel
-    """By level, outermost first. Each is a multiple of 8."""
+    """The width of each level, outermost first. Each is a multiple of 8."""
     tokenizer: TokenizerConfig | None = None
     """Makes it a token arm. `{}` is a byte-level BPE."""
     chunker: ChunkerConfig | None = None
-    """For a layout with an inner level."""
+    """How a layout with an inner level finds its chunks."""
     # A recipe only supplies defaults, so a saved config holds those and not the recipe's name.
-    recipe: RecipeName = Field("default", exclude=True)
+    recipe: RecipeName = Field(DEFAULT_RECIPE, exclude=True)
     """A set of defaults, from the table below, in place of the run's. A key that you give still wins."""
-    ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 6, 8]
+    ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 5, 6, 7]
     """The orders of the n-grams that add to the embedding, or `[]` for none."""
-    ngram_rows: NgramRows = 262_144
-    """The rows of their table. `match` takes as many as give the arm the first arm's number of parameters."""
-    ngram_table: Literal["hashed", "selected"] = "hashed"
+    ngram_rows: NgramRows = MATCH
+    """The rows of their table. `match` gives the arm the first arm's number of parameters. If the first arm has
+    `match` too, the first token arm's table gets a row for each token, or with no token arm, the table is half the
+    model."""
+    ngram_table: Literal["hashed", "selected"] = "selected"
     """`hashed` lets all n-grams share the table. `selected` gives it to the most informative ones of the training
     text."""
-    ngram_slices: Annotated[Count, Field(le=8)] = 1
+    ngram_slices: Annotated[Count, Field(le=8)] = 3
     """A row of the table holds this many n-grams. Each adds to one slice of the embedding, which its order picks."""
-    copy_orders: Annotated[list[Annotated[Whole, Field(ge=1, le=32)]], BeforeValidator(listed)] = []
+    copy_orders: Annotated[list[Annotated[Whole, Field(ge=1, le=32)]], BeforeValidator(listed)] = COPY_ORDERS
     """The orders of the n-grams that copying looks for earlier in the window, or `[]` for no copying."""
     projections: bool = True
     """If false, widths change by the paper's padding and slicing, and may not shrink inwards."""
     identity_skip: bool = True
     """Adds the encoder's output itself to the skip path."""
     heads: ByLevel | None = None
-    """By level. null gives the widest heads of at most 64. A head's width is a multiple of 8, at most 256."""
+    """The attention heads of each level. null gives the widest heads of at most 64. A head's width is a multiple of 8,
+    at most 256."""
     mlp_width: ByLevel | None = None
-    """By level. null leaves it to `mlp_ratio`."""
+    """The MLP's width at each level. null leaves it to `mlp_ratio`."""
     mlp_ratio: Annotated[float, Field(gt=0, le=64)] | None = None
     """The MLP's width over the level's, to a multiple of 8. null is 8/3, rounded up to a multiple of 64."""
     attention_window: Annotated[int | list[int], one_or_more(Size)] = 128
@@ -130,14 +164,14 @@ class ArmConfig(Section):
     biases: bool = False
     """Gives a bias to Mamba-2's convolution and to the skip path's projection."""
     norm_epsilon: Positive = 1e-6
-    """Of the RMSNorms in blocks and after stacks."""
+    """The epsilon of the RMSNorms in blocks and after stacks."""
     level_multipliers: Annotated[list[Weight], BeforeValidator(listed)] | None = None
     """By level, a factor on the learning rates. The embedding and the head belong to the outermost."""
     training: TrainingConfig = TrainingConfig()
     """This arm's own `training` keys, which win over the run's."""
     start_from: StartConfig | None = None
-    """A trained model to take the weights from, or just its folder. With no `layout`, the arm also takes that
-    model's value for each key that it leaves out."""
+    """A trained model to take the weights from, or just its folder. The arm also takes the settings of that
+    model's table, and with no `layout`, every key that it leaves out."""
     losses: dict[Name, Weight] = {}
     """Plug-in losses, each by its name, with its weight."""
     options: dict[Name, dict[str, Any]] = {}
@@ -177,7 +211,7 @@ class ArmConfig(Section):
         return self
 
     def at_level(self, key: str, level: int) -> Any:
-        """The value of a key in `BY_LEVEL`."""
+        """The value that a key of `BY_LEVEL` has at one level."""
         values = getattr(self, key)
         return values[level] if isinstance(values, list) else values
 

@@ -167,3 +167,21 @@ class DataConfig(Reading):
         weights = [source.weight for source in self.sources("train")]
         total = sum(weight or 1 for weight in weights)
         return [(weight or 1) / total for weight in weights] if len(weights) > 1 and any(weights) else None
+
+    @property
+    def paths(self) -> list[str]:
+        return [source.path for source in self.all_sources]
+
+    def moved_to(self, paths: Iterable[str]) -> "DataConfig":
+        """Return a copy in which the sources have these `paths`, in order."""
+        left = iter(paths)
+
+        def moved(entry: str | Source) -> str | Source:
+            return next(left) if isinstance(entry, str) else entry.model_copy(update={"path": next(left)})
+
+        given = {split: entries for split in SPLITS if (entries := getattr(self, split))}
+        return self.model_copy(update={split: list(map(moved, entries)) for split, entries in given.items()})
+
+    def beyond_hash(self) -> dict[str, Any]:
+        """The keys that two runs must share besides their corpus's hash, which stands for paths, case and hold-out."""
+        return self.moved_to(["PATH"] * len(self.paths)).model_dump(exclude={"fasta", "holdout_groups"})

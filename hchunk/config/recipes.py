@@ -2,7 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
-RecipeName = Literal["default", "paper", "plain", "tiny", "lean", "lookup", "lean-lookup"]
+RecipeName = Literal["lean-lookup", "lookup", "hashed", "plain", "paper"]
+DEFAULT_RECIPE: RecipeName = "lean-lookup"
 
 # These kinds of chunker have no target rate.
 RATE_FOLLOWS_TEXT = ("space",)
@@ -17,7 +18,7 @@ class Recipe(NamedTuple):
     rate: dict[str, Any] = {}  # on top of `chunker`, unless the arm gives its own rate, which a cap might rule out
 
     def fill(self, arm: dict[str, Any]) -> dict[str, Any]:
-        """The arm as a config gives it, with the recipe's value for each key that it leaves out."""
+        """Return the arm's keys, with the recipe's value for each one that it leaves out."""
         chunker, layout = arm.get("chunker"), arm.get("layout")
         if chunker is None and isinstance(layout, list) and len(layout) > 1:
             chunker = {}
@@ -29,24 +30,16 @@ class Recipe(NamedTuple):
         return self.arm | (self.token_arm if arm.get("tokenizer") is not None else {}) | arm | {"chunker": chunker}
 
 
-_TINY = Recipe(
-    arm={"ngrams": [2, 3, 4, 5, 7]},
-    chunker={"guidance": 0.03, "ratio_weight": 0, "controller": True},
-    rate={"bytes_per_chunk": 5, "max_length": 32},
+_TOKEN_LOOKUP = {"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]}
+_RATIO_LOSS = {"guidance": 0.3, "ratio_weight": 1, "controller": False}
+_HASHED = Recipe(
+    arm={"ngrams": [2, 3, 4, 6, 8], "ngram_rows": 2**18, "ngram_table": "hashed", "ngram_slices": 1, "copy_orders": []},
+    token_arm={"ngrams": [2]},
+    chunker=_RATIO_LOSS | {"guidance_unit": "byte"},
 )
-_LOOKUP = Recipe(
-    arm={
-        "ngrams": [2, 3, 4, 5, 6, 7],
-        "ngram_table": "selected",
-        "ngram_slices": 3,
-        "copy_orders": [1, 2, 3, 4, 6, 8, 12, 16, 24],
-    },
-    token_arm={"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]},
-    chunker={"guidance_unit": "character"},
-)
-
 _PLAIN = Recipe(
-    arm={"ngrams": [], "projections": False, "identity_skip": False}, chunker={"guidance": 0, "ratio_weight": 0.03}
+    arm=_HASHED.arm | {"ngrams": [], "projections": False, "identity_skip": False},
+    chunker=_HASHED.chunker | {"guidance": 0, "ratio_weight": 0.03},
 )
 _OFFICIAL_BLOCKS = {
     "attention_window": 1024,
@@ -58,40 +51,14 @@ _OFFICIAL_BLOCKS = {
 }
 
 RECIPES = {
-    "default": Recipe(token_arm={"ngrams": [2]}),
-    "paper": _PLAIN._replace(arm=_PLAIN.arm | _OFFICIAL_BLOCKS),
+    "lean-lookup": Recipe(token_arm=_TOKEN_LOOKUP, rate={"bytes_per_chunk": 5, "max_length": 32}),
+    "lookup": Recipe(token_arm=_TOKEN_LOOKUP, chunker=_RATIO_LOSS),
+    "hashed": _HASHED,
     "plain": _PLAIN,
-    "tiny": _TINY,
-    # In a table of a few thousand rows, longer n-grams only collide with the useful ones.
-    "lean": _TINY._replace(arm={"ngrams": [2, 3, 4]}),
-    "lookup": _LOOKUP,
-    "lean-lookup": _LOOKUP._replace(chunker=_TINY.chunker | _LOOKUP.chunker, rate=_TINY.rate),
+    "paper": _PLAIN._replace(arm=_PLAIN.arm | _OFFICIAL_BLOCKS),
 }
-# Their n-grams suit bytes alone, so a token arm does not take them from its run.
-FOR_BYTES = ("tiny", "lean")
 
 
 def recipe_of(arm: dict[str, Any]) -> Recipe:
-    """Of an arm as a config gives it. The config's own check names a recipe that does not exist."""
-    return RECIPES.get(str(arm.get("recipe")), RECIPES["default"])
-
-
-def renamed(tree: Any, names: dict[str, str]) -> Any:
-    """A config's tree, or an arm's, in which the recipes that are keys of `names` have given way to their values."""
-    if not isinstance(tree, dict):
-        return tree
-    if isinstance(arms := tree.get("arms"), dict):
-        tree = tree | {"arms": {name: renamed(arm, names) for name, arm in arms.items()}}
-    return tree | {"recipe": names[recipe]} if (recipe := str(tree.get("recipe"))) in names else tree
-
-
-def with_recipe(run: dict[str, Any]) -> dict[str, Any]:
-    """A config's tree, in which each arm that names no recipe has the run's."""
-    if str(run.get("recipe")) not in RECIPES or not isinstance(arms := run.get("arms"), dict):
-        return run
-
-    def takes_it(arm: Any) -> bool:
-        return isinstance(arm, dict) and (arm.get("tokenizer") is None or run["recipe"] not in FOR_BYTES)
-
-    shared = {"recipe": run["recipe"]}
-    return run | {"arms": {name: shared | arm if takes_it(arm) else arm for name, arm in arms.items()}}
+    """The recipe that an unchecked arm names, or else the default. Validation explains an unknown name."""
+    return RECIPES.get(str(arm.get("recipe")), RECIPES[DEFAULT_RECIPE])

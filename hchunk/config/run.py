@@ -2,13 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from hchunk.config.arm import MATCH, ArmConfig
+from hchunk.config.arm import ArmConfig, TrainingConfig
 from hchunk.config.base import Context, Count, Name, Positive, Section, Whole, listed
 from hchunk.config.data import DataConfig
-from hchunk.config.recipes import RecipeName, with_recipe
-from hchunk.config.training import TrainingConfig
+from hchunk.config.recipes import DEFAULT_RECIPE, RecipeName
 
 
 class CurveConfig(Section):
@@ -34,7 +33,8 @@ class RunConfig(Section):
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:N`, or `mps`, which is untested. `auto` takes the first CUDA GPU if it can."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """For training. `auto` is bfloat16 on Ampere or later, and in a compiled run on a CPU that has the instructions."""
+    """The precision of training. `auto` is bfloat16 on Ampere or later, and in a compiled run on a CPU that has the
+    instructions."""
     compile: bool | None = None
     """null compiles if the run is long enough to repay it, and steps down if that fails."""
     strategy: Literal["auto", "single", "ddp", "fsdp"] = "auto"
@@ -62,17 +62,12 @@ class Config(RunConfig):
     )
     """The models to train. A name is up to 64 letters, digits, `-` and `_`. Each arm is compared with those before
     it."""
-    recipe: RecipeName = Field("default", exclude=True)
-    """The recipe of every arm that names none, but `tiny` and `lean` skip token arms. A saved config already holds
-    every key, so a recipe changes nothing there."""
+    recipe: RecipeName = Field(DEFAULT_RECIPE, exclude=True)
+    """The recipe of every arm that names none. A saved config already holds every key, so a recipe changes
+    nothing there."""
     start_from: Name | None = Field(None, exclude=True)
     """The model folder of every arm that has no `start_from`. If the first arm takes its layout from there, `context`
     is that model's too, unless you give one."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _share_recipe(cls, given: Any) -> Any:
-        return with_recipe(given) if isinstance(given, dict) else given
 
     @field_validator("arms", mode="before")
     @classmethod
@@ -85,8 +80,6 @@ class Config(RunConfig):
         name, first = next(iter(arms.items()))
         if first.layout.open:
             raise ValueError(f"* matches the first arm's FLOPs per byte, so the first arm, {name}, needs a real count")
-        if first.ngram_rows == MATCH:
-            raise ValueError(f"ngram_rows: match follows the first arm, so the first arm, {name}, needs a number")
         if len({name.lower() for name in arms}) < len(arms):
             raise ValueError("names that differ only in case would share a folder on some systems")
         return arms

@@ -86,7 +86,7 @@ class TokenizerConfig(Section):
 
     @property
     def first_stage(self) -> int:
-        """Of a SuperBPE. The paper's best model has its transition at 180,000 of 200,000 tokens."""
+        """The size of a SuperBPE's first stage. The paper's best model has 180,000 of its 200,000 tokens there."""
         return self.transition or max(256, int(0.9 * self.vocab_size))
 
     @property
@@ -106,7 +106,7 @@ class TokenizerConfig(Section):
 
     @model_serializer(mode="wrap")
     def _keys_in_use(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Most keys belong to another kind, or switch an edit on, and would only mislead in a saved config."""
+        """Save only the keys in use. The others belong to another kind or to an edit, and would mislead."""
         size = ["kind", "vocab_size"] if not self.source else ["vocab_size"] if self.source_limit else ["cut_to"]
         shown = {*self._changed(), "max_bytes", *size}
         return {key: value for key, value in dump(self).items() if key in shown}

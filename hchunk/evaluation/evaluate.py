@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hchunk.config import Context, Section
-from hchunk.config.loading import validate
+from hchunk.config.base import validate
 from hchunk.data.cache import Cache
 from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
@@ -18,7 +18,7 @@ from hchunk.evaluation.verdicts import compare
 from hchunk.integrations.pretrained import Pretrained
 from hchunk.loading import Model
 from hchunk.model.devices import pick_device
-from hchunk.model.storage.folder import corpus_of
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.display import view
 from hchunk.report.folder import ReportFolder, check_report_folder
 from hchunk.report.views import evaluation_view
@@ -105,7 +105,9 @@ def evaluate(
         # A report inside a sweep's folder is left out of the corpus, as all of that folder is.
         runs = filter(None, map(run_of, found.local.values()))
         is_inside = any(Path(report).resolve().is_relative_to(run) for run in runs)
-        corpus = [] if is_inside else [source for folder in found.local.values() for source in corpus_of(folder)]
+        corpus = (
+            [] if is_inside else [source for folder in found.local.values() for source in ModelFolder(folder).sources()]
+        )
         check_report_folder(Path(report), paths + words, how.reading, corpus, overwrite=overwrite)
     elif overwrite or quote:
         raise HchunkError("--overwrite and --quote need --report.")

@@ -24,7 +24,7 @@ from hchunk.data.corpus.table import Ints
 from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.intervals import clusters
 from hchunk.evaluation.results import Verdict
-from hchunk.model.storage.origin import HIDDEN
+from hchunk.model.storage.private_paths import HIDDEN
 from hchunk.support.text import invalid_bytes
 
 # From this share of the bytes on, copies get a warning in place of a note.

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.config import Config
-from hchunk.config.loading import MAX_BYTES, read_config
+from hchunk.config.resolve import resolve
+from hchunk.config.trees import MAX_BYTES, dotted
 from hchunk.errors import HchunkError
-from hchunk.model.storage.checksums import TOKENIZER, json_checksum
-from hchunk.model.storage.folder import ModelConfig, read_model_config
-from hchunk.model.storage.origin import Origin
+from hchunk.model.storage.folder import TOKENIZER, ModelConfig, ModelFolder, Origin, json_checksum
 from hchunk.support.files import read_bounded
 
 # Keys of `training` that change the result only by rounding.
@@ -77,7 +76,7 @@ def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
     """
     pools: list[Pool] = []
     for name, folder in folders.items():
-        config, arm = read_model_config(folder), folder.resolve().name
+        config, arm = ModelFolder(folder).config(), folder.resolve().name
         if (origin := config.origin) is None:
             continue
         run = _run_config(folder, origin)
@@ -169,7 +168,7 @@ def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | N
         settings["vocabulary"] = json_checksum((folder / TOKENIZER).read_bytes())[:HASH_DIGITS]
     if run:
         settings["training"] = run.training_of(arm).model_dump(exclude=EFFORT)
-    return _flattened(settings)
+    return dict(dotted(settings))
 
 
 def _run_config(folder: Path, origin: Origin) -> Config | None:
@@ -187,13 +186,4 @@ def _run_config(folder: Path, origin: Origin) -> Config | None:
 @lru_cache(4096)
 def _cached_config(path: Path, content: bytes) -> Config:
     """YAML is slow, and a report reads each config many times. `content` is in the key, so that an edit is seen."""
-    return read_config(path)
-
-
-def _flattened(tree: dict[str, Any]) -> dict[str, Any]:
-    """Nested mappings as one mapping with dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        inner = _flattened(value) if isinstance(value, dict) else {}
-        flat |= {f"{key}.{name}": leaf for name, leaf in inner.items()} or {key: value}
-    return flat
+    return resolve(path)

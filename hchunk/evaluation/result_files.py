@@ -3,7 +3,7 @@
 from hchunk.data.corpus.corpus import CorpusSizes, MixedSource
 from hchunk.data.corpus.overlap import Overlap
 from hchunk.evaluation.results import ArmScore, Scaling, Verdicts
-from hchunk.model.storage.folder import ModelSize
+from hchunk.model.language_model import ModelSize
 from hchunk.support.results import Result
 
 

@@ -3,63 +3,28 @@
 Caches a model's loss on each validation window in its folder, so that a sweep scores it just once.
 """
 
-import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from hchunk.config import ArmConfig
+from hchunk.data.cache import Cache, Metadata
 from hchunk.data.corpus.table import Ints
 from hchunk.data.corpus.windows import Windows
-from hchunk.errors import HchunkError
 from hchunk.evaluation.attribution import Attribution, AttributionRequest, attribute
 from hchunk.evaluation.fairness import Entrant, kind_of
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.scoring import Scorer, Tally, tally
 from hchunk.evaluation.warnings import about_model, about_router, collapse
-from hchunk.model.storage.checksums import CONFIG, checksums
-from hchunk.model.storage.folder import LanguageModel, ModelSize, has_stored_weights, load_model, read_model_config
-from hchunk.model.storage.origin import Origin
-from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, utf8_path
-from hchunk.version import __version__
-
-FILE_NAME = "validation.safetensors"
-
-
-def cache_scores(folder: Path, windows: Windows, tally: Tally) -> None:
-    """Store `tally`, which must have been computed in float32."""
-    columns = {"bits": tally.bits, "units": tally.units, "positions": np.array(tally.positions)}
-    with replacing(folder / FILE_NAME) as scratch:
-        save_file(columns, scratch, _fingerprint(folder, windows, columns.values()))
-
-
-def cached_scores(folder: Path, windows: Windows) -> Tally | None:
-    """The stored tally. It is None if the file is damaged, or is of other weights, windows or another release."""
-    try:
-        with utf8_path(folder / FILE_NAME) as path, safe_open(path, "numpy") as file:
-            bits, units, positions = columns = list(map(file.get_tensor, ("bits", "units", "positions")))
-            if file.metadata() != _fingerprint(folder, windows, columns):
-                return None
-    except (OSError, SafetensorError, HchunkError):
-        return None
-    return Tally(bits, windows.total_bytes, positions.tolist(), units)
-
-
-def _fingerprint(folder: Path, windows: Windows, columns: Iterable[NDArray[np.generic]]) -> dict[str, str]:
-    scores = hashlib.sha256(b"".join(column.dtype.str.encode() + column.tobytes() for column in columns)).hexdigest()
-    model = checksums(folder, read_plain_json(folder / CONFIG))
-    release = f"{__version__}, format {FORMAT_VERSION}"
-    return {"text": windows.hash, "context": str(windows.context), "hchunk": release, "scores": scores} | model
-
+from hchunk.model.language_model import LanguageModel, ModelSize
+from hchunk.model.storage.folder import ModelFolder, Origin
+from hchunk.support.files import FORMAT_VERSION
 
 log = logging.getLogger("hchunk")
 
@@ -135,8 +100,8 @@ def score_models(
     A model that is `loaded` is scored as it is now. If that is not as its folder has it, it counts as converted.
     `known` has the tallies of models that have been scored on these windows already.
     """
-    configs = {name: read_model_config(folder) for name, folder in folders.items()}
-    changed = {name for name, model in loaded.items() if not has_stored_weights(model, folders[name])}
+    configs = {name: ModelFolder(folder).config() for name, folder in folders.items()}
+    changed = {name for name, model in loaded.items() if not ModelFolder(folders[name]).holds_weights_of(model)}
     origins = {name: config.origin for name, config in configs.items() if config.origin and name not in changed}
     pools = find_pools({name: folders[name] for name in origins})
     attributions: dict[str, Attribution] = {}
@@ -154,8 +119,9 @@ def score_models(
     units = {model.name: "its own tokens" for model in pretrained}
     faults = {model.name: f"{model.name} was trained elsewhere, so {UNMATCHED}" for model in pretrained}
     for name, folder in folders.items():
-        model, reusable = loaded.get(name) or load_model(folder, device), precision == "float32" and request is None
-        cached = known.get(name) or (cached_scores(folder, windows) if reusable and name not in loaded else None)
+        model = loaded.get(name) or ModelFolder(folder).load(device)
+        may_reuse = precision == "float32" and request is None and name not in loaded
+        cached = known.get(name) or (_cached_tally(ModelFolder(folder), windows) if may_reuse else None)
         tallies[name], sizes[name], units[name] = cached or score(name, model), model.sizes(), units_of(model.arm)
         if tokenizer := model.arm.tokenizer:
             token_models[name], vocabularies[name] = tokenizer.source or tokenizer.kind, model.tokenizer.vocab_size
@@ -197,3 +163,29 @@ def _with_progress(name: str, windows: Windows) -> Iterator[bytes]:
         if done % 64 == 0 or done == len(windows):
             progress = {"task": f"scoring {name}", "done": done / len(windows)}
             log.info("%d of %d windows", done, len(windows), extra=progress)
+
+
+def validation_tally(model: ModelFolder, windows: Windows, device: torch.device) -> Tally:
+    """Score a model in float32, through the cache, so that a sweep scores each of its models just once."""
+
+    def build(folder: Path) -> Metadata:
+        log.info("Scoring %s on the validation split", "/".join(model.path.resolve().parts[-2:]))
+        found = tally(model.load(device), windows)
+        np.savez(folder / "scores.npz", bits=found.bits, units=found.units, positions=found.positions)
+        return {}
+
+    return _read_tally(Cache.shared().get("scores", _cache_key(model, windows), build).folder, windows)
+
+
+def _cached_tally(model: ModelFolder, windows: Windows) -> Tally | None:
+    entry = Cache.shared().find("scores", _cache_key(model, windows))
+    return _read_tally(entry.folder, windows) if entry else None
+
+
+def _cache_key(model: ModelFolder, windows: Windows) -> list[object]:
+    return [model.checksums(), windows.hash, windows.context, FORMAT_VERSION]
+
+
+def _read_tally(folder: Path, windows: Windows) -> Tally:
+    with np.load(folder / "scores.npz") as scores:
+        return Tally(scores["bits"], windows.total_bytes, scores["positions"].tolist(), scores["units"])

@@ -7,8 +7,8 @@ from hchunk.config import ArmConfig
 from hchunk.evaluation.fairness import PARAMETER_TOLERANCE
 from hchunk.evaluation.scoring import Tally
 from hchunk.model.chunkers import config_keys
-from hchunk.model.storage.folder import LanguageModel
-from hchunk.model.storage.origin import Origin
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import Origin
 
 RATE_TOLERANCE = 0.05
 

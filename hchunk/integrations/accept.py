@@ -4,12 +4,10 @@ from pathlib import Path
 
 import torch
 
-from hchunk.errors import HchunkError
-from hchunk.integrations.transformers_folder import is_for_transformers, load_from_transformers
-from hchunk.model.storage.checksums import CONFIG, checksum, recorded
-from hchunk.model.storage.folder import check_is_model, load_model
+from hchunk.integrations.transformers_folder import load_from_transformers
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.support.arguments import public
-from hchunk.support.files import PathLike, read_plain_json, rewrite_json
+from hchunk.support.files import PathLike, model_format
 
 
 @public
@@ -27,23 +25,10 @@ def accept(model: PathLike) -> list[str]:
     Raises:
         HchunkError: The model has no checksums, or does not load as it is now. Nothing is accepted then.
     """
-    check_is_model(folder := Path(model).expanduser())
-    config = read_plain_json(path := folder / CONFIG)
-    if not (saved := recorded(folder, config)):
-        raise HchunkError(f"{path}: has no checksums, as before format 7, so the model loads with or without an edit.")
-    edits = {name: found for name in saved if (found := checksum(folder, name, config)) != saved[name]}
-    _record(path, config, edits)
-    try:
-        if is_for_transformers(folder):
-            load_from_transformers(folder)
+    folder = ModelFolder(Path(model).expanduser())
+    with folder.accepting() as edited:
+        if model_format(folder.path) == "transformers":
+            load_from_transformers(folder.path)
         else:
-            load_model(folder, torch.device("cpu"))
-    except HchunkError:
-        _record(path, read_plain_json(path), config.get("accepted", {}))
-        raise
-    return list(edits)
-
-
-def _record(path: Path, config: dict[str, object], edits: dict[str, str]) -> None:
-    if config.get("accepted", {}) != edits:
-        rewrite_json(path, config | {"accepted": edits})
+            folder.load(torch.device("cpu"))
+    return edited

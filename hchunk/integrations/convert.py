@@ -12,12 +12,11 @@ from hchunk.errors import HchunkError
 from hchunk.integrations.hub import Repository, model_folder
 from hchunk.integrations.official_config import CONTEXT, PUBLISHED, OfficialConfig, read_official_config
 from hchunk.integrations.official_weights import our_weights
-from hchunk.integrations.transformers_folder import is_for_transformers, load_from_transformers, save_for_transformers
-from hchunk.model.storage.checksums import WEIGHTS
-from hchunk.model.storage.folder import LanguageModel, arms_in, load_model, read_model_config, save_model
-from hchunk.model.storage.origin import Origin
+from hchunk.integrations.transformers_folder import load_from_transformers, save_for_transformers
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import WEIGHTS, ModelFolder, Origin, arms_in
 from hchunk.support.arguments import one_of, public
-from hchunk.support.files import PathLike, check_output_folder, is_ours
+from hchunk.support.files import PathLike, check_output_folder, model_format
 
 log = logging.getLogger("hchunk")
 
@@ -53,7 +52,7 @@ def convert(source: PathLike, *, out: PathLike, to: str = "hchunk", config: Path
         if to == "transformers":
             save_for_transformers(out, model)
         else:
-            save_model(out, model, origin)
+            ModelFolder(out).save(model, origin)
     return out
 
 
@@ -65,14 +64,14 @@ def _read(source: str, config: Path | None) -> tuple[LanguageModel, Origin | Non
     path = repository.fetch(["*.json"]) if repository else Path(source).expanduser()
     if not (repository or path.exists()):
         raise HchunkError(f"{source}: no such file or folder.")
-    ours = is_ours(path / "config.json") or any(is_ours(arm / "config.json") for arm in arms_in(path))
-    if ours or is_for_transformers(path):
+    ours = "hchunk" in map(model_format, [path, *arms_in(path)])
+    if ours or model_format(path) == "transformers":
         if config:
             raise HchunkError(f"--config is for an official checkpoint, and {source} has its own.")
         if ours:
-            model = load_model(folder := model_folder(source) if repository else path, torch.device("cpu"))
+            model = ModelFolder(folder := model_folder(source) if repository else path).load(torch.device("cpu"))
             # The copy gets new checksums, under which an edited model would pass for the one that was trained.
-            return model, None if model.edited else read_model_config(folder).origin
+            return model, None if model.edited else ModelFolder(folder).config().origin
         return load_from_transformers(repository.fetch([WEIGHTS]) if repository else path), None
     if repository:
         official, name = _official_config(config, path, repository.name.partition("/")[2], source)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from hchunk.config.loading import validate
+from hchunk import migrations
+from hchunk.config.base import validate
 from hchunk.errors import HchunkError
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.parts import with_options
-from hchunk.model.storage.checksums import FILES, WEIGHTS, check, with_checksums
-from hchunk.model.storage.folder import LanguageModel, ModelConfig, with_weights
-from hchunk.model.storage.origin import without_paths
-from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, unversioned, write_text
+from hchunk.model.storage.folder import CHECKED, WEIGHTS, ModelConfig, ModelFolder, with_weights
+from hchunk.model.storage.private_paths import without_paths
+from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, write_text
 from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.edits import transformers_settings, with_start_token, without_start_token
 
@@ -37,29 +38,24 @@ def save_for_transformers(folder: Path, model: LanguageModel) -> None:
         "context": context,
         "vocab_size": tokenizer.vocab_size + 1,
     }
-    _write(folder / "config.json", with_checksums(folder, config | special))
+    _write(folder / "config.json", config | special | {"checksums": ModelFolder(folder).checksums(config)})
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
-def is_for_transformers(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and read_plain_json(folder / "config.json").get(
-        "model_type"
-    ) == MODEL_TYPE
-
-
 def model_config(content: dict[str, Any], path: Path) -> ModelConfig:
-    """Our part of such a folder's config.json."""
-    unversioned({"format_version": content.get("hchunk_format")}, path)
-    config = validate(ModelConfig, {key: content.get(key) for key in ("arm", "context")} | {"origin": None}, str(path))
+    """Read our keys of such a folder's config.json."""
+    ours = {"format_version": content.get("hchunk_format"), "origin": None}
+    ours |= {key: content.get(key) for key in ("arm", "context")}
+    config = validate(ModelConfig, migrations.model(ours, path), str(path))
     return config.model_copy(update={"arm": with_options(config.arm, f"{path}: arm.")})
 
 
 def check_saved(folder: Path) -> None:
     """Check the files that are there. The model may have been copied without its tokenizer, which is saved apart."""
-    check(folder, read_plain_json(folder / "config.json"), [name for name in FILES if (folder / name).exists()])
+    ModelFolder(folder).check(name for name in CHECKED if (folder / name).exists())
 
 
 def load_from_transformers(folder: Path) -> LanguageModel:
@@ -73,3 +69,10 @@ def load_from_transformers(folder: Path) -> LanguageModel:
         bpe = without_start_token(load_tokenizer(path))
     model = LanguageModel.build(config.arm, bpe, config.context, "meta")
     return with_weights(model, folder / WEIGHTS, torch.device("cpu"), PREFIX)
+
+
+# TEMPORARY
+def is_for_transformers(folder):
+    from hchunk.support.files import model_format
+
+    return model_format(folder) == "transformers"

@@ -1,129 +1,103 @@
-"""Decides whether a run may write to a folder, and keeps other runs out while it does."""
+"""Decides whether a plan may train in a folder, and keeps other runs out while it does."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
-from hchunk.config.loading import to_yaml
 from hchunk.errors import HchunkError
-from hchunk.model.storage.checksums import CONFIG, WEIGHTS
-from hchunk.model.storage.folder import is_model, read_model_config
-from hchunk.model.storage.origin import without_paths
-from hchunk.runs.damage import check_models, replaced_arms, restore_tokenizers
-from hchunk.runs.folder import (
-    RESULTS,
-    RUN_CONFIG,
-    UNFINISHED,
-    TextHashes,
-    arm_identity,
-    check_usable,
-    differences,
-    has_begun,
-    has_work,
-    holds_run,
-    identity,
-    is_finished,
-    locked,
-    stored_identity,
-    stored_results,
-    stored_setup,
-)
-from hchunk.runs.places import paths, placeless, record_move
+from hchunk.model.storage.folder import CONFIG, WEIGHTS, ModelFolder
+from hchunk.model.storage.private_paths import without_paths
+from hchunk.runs.folder import RESULTS, RUN_CONFIG, UNFINISHED, RunFolder, locked, require_repairable
+from hchunk.runs.identity import Identity, TextHashes, arm_keys
 from hchunk.runs.planning import Plan
-from hchunk.support.files import write_json, write_text
 from hchunk.training.checkpoint import checkpoints, prune
 
 log = logging.getLogger("hchunk")
 
+REBUILT = "%s: was missing or damaged, and has been written again."
+
 
 @contextmanager
-def claimed(out: Path, plan: Plan, patience: float = 0) -> Iterator[None]:
+def claimed(run: RunFolder, plan: Plan, patience: float = 0) -> Iterator[None]:
     """Lock the folder, and mark its run as unfinished. A run with every arm and its results stays finished."""
-    with locked(out, "another run is training in this folder.", patience):
+    with locked(run.path, "another run is training in this folder.", patience):
         try:
-            begin(out, plan)
+            begin(run, plan)
             yield
-            if all(is_model(out / name) for name in plan.arms):
-                (out / UNFINISHED).unlink(missing_ok=True)
+            if all(run.model(name).exists for name in plan.arms):
+                (run.path / UNFINISHED).unlink(missing_ok=True)
         finally:
-            (out / ".lock").unlink(missing_ok=True)
+            (run.path / ".lock").unlink(missing_ok=True)
 
 
-def begin(out: Path, plan: Plan) -> None:
-    """Record the plan in a folder that is locked. The run in it must be the same, but may gain arms."""
-    check_usable(out)
-    wanted = identity(plan.config, plan.corpus.hash)
-    stored = stored_identity(out, [TextHashes.of(plan.corpus)]) if holds_run(out) else wanted | {"arms": {}}
-    check_models(out)
-    if has_begun(out):
-        _check_same(out, placeless(stored), placeless(wanted))
-        for name in plan.arms:
-            _check_own(out / name, plan)
-        restore_tokenizers(plan, out)
-        record_move(out, wanted)
-        if paths(stored) != paths(wanted):
-            log.info("The corpus has moved, and its hash is the same. %s now looks for it at its new place.", out)
-    results = None if replaced_arms(out) else stored_results(out)
+def begin(run: RunFolder, plan: Plan) -> None:
+    """Record the plan in a locked folder. A run that has begun there must be the same, but may gain arms."""
+    run.require_usable()
+    wanted = plan.identity
+    stored = run.identity([TextHashes.of(plan.corpus)]) if run.exists else wanted
+    require_repairable(run)
+    if run.has_begun:
+        _require_same(run, stored, wanted)
+        for name, arm in plan.arms.items():
+            if (model := run.model(name)).exists:
+                _require_own(model, plan)
+                for path in model.restore_tokenizers(arm.model):
+                    log.warning(REBUILT, path)
+        run.record_paths(wanted)
+        if stored.config.data.paths != wanted.config.data.paths:
+            log.info("The corpus has moved, and its hash is the same. %s now looks for it at its new place.", run.path)
+    results = None if run.replaced_arms() else run.results()
     scored = list(results.arms) if results else []
-    if is_finished(out) and all(name in scored and is_model(out / name) for name in [*plan.arms, *scored]):
+    if run.is_finished and all(name in scored and run.model(name).exists for name in [*plan.arms, *scored]):
         return
-    for warning in _about_lost_work(out, plan, scored):
+    for warning in _about_lost_work(run, plan, scored):
         log.warning("%s", warning)
-    begun = stored_setup(out)
+    setup = run.setup()
     for name in plan.arms:
-        if is_model(out / name) or _changes(placeless(stored), placeless(wanted), [name]):
-            prune(out / name)
-    write_json(out / UNFINISHED, wanted | {"hardware": begun and begun.model_dump()})
-    write_text(out / RUN_CONFIG, to_yaml(plan.config))
+        if run.model(name).exists or stored.changes(wanted, [name]):
+            prune(run.path / name)
+    run.mark_unfinished(wanted, setup)
+    run.write_config(plan.config)
 
 
-def _about_lost_work(out: Path, plan: Plan, scored: list[str]) -> Iterator[str]:
-    """`scored` has the arms of the stored results."""
-    if not scored and holds_run(out) and not (out / UNFINISHED).exists():
-        yield f"{out / RESULTS}: is missing, damaged or of other models, so the arms are scored again."
+def _about_lost_work(run: RunFolder, plan: Plan, scored: list[str]) -> Iterator[str]:
+    """Warn of the work that has to be done again. `scored` has the arms of the stored results."""
+    if not scored and run.exists and not run.is_unfinished:
+        yield f"{run.path / RESULTS}: is missing, damaged or of other models, so the arms are scored again."
     for name in dict.fromkeys([*scored, *plan.arms]):
-        if not has_work(out / name) and (name in scored or (out / name / WEIGHTS).exists()):
+        if not run.has_work(name) and (name in scored or (run.path / name / WEIGHTS).exists()):
             fate = "it is trained again" if name in plan.arms else "the results are written without it"
-            yield f"{out / name}: has no whole model, so {fate}."
+            yield f"{run.path / name}: has no whole model, so {fate}."
 
 
-def _check_own(folder: Path, plan: Plan) -> None:
-    """A whole model from elsewhere passes its own checksums."""
-    if not is_model(folder) or CONFIG in (config := read_model_config(folder)).accepted:
+def _require_own(model: ModelFolder, plan: Plan) -> None:
+    """Raise `HchunkError` if the model came from another run, which its own checksums cannot show."""
+    if CONFIG in (config := model.config()).accepted:
         return
-    run, texts = plan.config, TextHashes.of(plan.corpus)
+    run, texts, origin = plan.config, TextHashes.of(plan.corpus), config.origin
     ours = run.seed, run.flops, texts.train, texts.held_out
-    origin = config.origin
     theirs = origin and (origin.seed, origin.budget, origin.train_hash, origin.held_out_hash)
-    # A model that an early release's sweep copied from another point has that point's `training`.
-    arms = config.arm, run.arms[folder.name]
-    stored, wanted = (without_paths({"arm": arm_identity(arm) | {"training": None}}) for arm in arms)
+    # Points of a sweep share a model if their training agrees, whether the arm or the run states it.
+    arms = config.arm, run.arms[model.path.name]
+    stored, wanted = (without_paths({"arm": arm_keys(arm) | {"training": None}}) for arm in arms)
     if (theirs, stored, config.context) != (ours, wanted, run.context):
-        raise HchunkError(f"{folder}: holds a model that is not of this run. Move it away to train the arm again.")
+        raise HchunkError(f"{model.path}: holds a model that is not of this run. Move it away to train the arm again.")
 
 
-def _binds(folder: Path, still_wanted: bool) -> bool:
-    """Whether an arm must stay as it was. One with no work may be dropped, and changed too once it has diverged."""
-    return has_work(folder) or (still_wanted and not checkpoints(folder))
-
-
-def _check_same(out: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for name in wanted["arms"]:
-        if name not in stored["arms"] and has_work(out / name):
-            raise HchunkError(f"{out / name}: holds a model that is not of this run. Move it, or rename the arm.")
-    if changed := _changes(
-        stored, wanted, [name for name in stored["arms"] if _binds(out / name, name in wanted["arms"])]
-    ):
-        goes_on = (out / UNFINISHED).exists()
-        state = "an unfinished run that" if goes_on else "a finished run, which is never overwritten. It"
+def _require_same(run: RunFolder, stored: Identity, wanted: Identity) -> None:
+    """Raise `HchunkError` for a change. An arm with no work may be dropped, and also changed once it has diverged."""
+    known = stored.config.arms
+    for name in wanted.config.arms:
+        if name not in known and run.has_work(name):
+            raise HchunkError(f"{run.path / name}: holds a model that is not of this run. Move it, or rename the arm.")
+    fixed = (
+        name
+        for name in known
+        if run.has_work(name) or (name in wanted.config.arms and not checkpoints(run.path / name))
+    )
+    if changed := stored.changes(wanted, fixed):
+        state = "an unfinished run that" if run.is_unfinished else "a finished run, which is never overwritten. It"
         raise HchunkError(
-            f"{out}: holds {state} differs in: {', '.join(changed)}. "
-            f"To resume it or to add an arm, train {out / RUN_CONFIG}. Else choose another --out."
+            f"{run.path}: holds {state} differs in: {', '.join(changed)}. "
+            f"To resume it or to add an arm, train {run.path / RUN_CONFIG}. Else choose another --out."
         )
-
-
-def _changes(stored: dict[str, Any], wanted: dict[str, Any], arms: list[str]) -> list[str]:
-    old, new = (run | {"arms": {name: run["arms"].get(name) for name in arms}} for run in (stored, wanted))
-    return list(differences(old, new))

@@ -1,131 +1,239 @@
-"""A run's folder: whether a folder is one, and what it records of its run."""
+"""A run's folder: whether a folder is one, what it records of its run, and what it has lost.
 
+It holds config.yaml, a folder for each arm, and unfinished.json until results.json and report.html are written.
+"""
+
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from hchunk.config import ArmConfig, Config
-from hchunk.config.loading import Template, read_yaml, validate
-from hchunk.config.migrations import as_stored
-from hchunk.data.corpus.corpus import Corpus
+from hchunk import migrations
+from hchunk.boundaries.history import history_file
+from hchunk.config import Config
+from hchunk.config.base import validate
+from hchunk.config.resolve import resolve
+from hchunk.config.trees import dump_yaml, read_yaml
 from hchunk.errors import HchunkError
-from hchunk.evaluation.pools import EFFORT
-from hchunk.evaluation.pools import STUDY as STUDY
+from hchunk.evaluation.pools import STUDY
 from hchunk.evaluation.result_files import RunResults
-from hchunk.model.plugins.parts import literals
-from hchunk.model.storage.folder import is_model, read_model_config
-from hchunk.support.files import (
-    check_output_folder,
-    holds_results,
-    is_ours,
-    read_json,
-    read_plain_json,
-    versioned,
-    write_json,
-)
+from hchunk.model.storage.folder import CONFIG, WEIGHTS, ModelFolder
+from hchunk.runs.identity import Identity, TextHashes
+from hchunk.support.files import check_output_folder, holds_results, is_ours, read_plain_json, write_json, write_text
 from hchunk.support.locks import Lock
 from hchunk.training.checkpoint import DIVERGED, checkpoints
+from hchunk.training.metrics import FILE as METRICS
+from hchunk.training.metrics import about_gaps, read_metrics
 from hchunk.training.paths.setup import Setup
 
 RUN_CONFIG = "config.yaml"
 RESULTS = "results.json"
 REPORT = "report.html"
 UNFINISHED = "unfinished.json"
+MODEL_CARD = "README.md"
 SWEEP = "sweep.json"
-MAY_CHANGE: dict[str, Any] = {
-    **dict.fromkeys(["device", "strategy", "compile", "checkpoint_every", "loggers", "quote", "rival"], True),
-    "curve": {"points"},
-    "training": EFFORT,
-}
-# What `compile` and `precision` came to by default on a CPU. On a GPU, they come to what they did.
-BEFORE_FORMAT_4 = Setup(device_type="cpu", path="reference", precision="float32")
-# Results from before format 8 named a winner with no allowance for seeds, and whether or not the comparison held.
-UNJUDGED = {"winner": None, "withheld": ["An earlier release scored this run. Run hchunk eval on its folder."]}
+_SPENDING = ("flops", "steps", "bytes_trained", "seconds")
 
 
-class TextHashes(NamedTuple):
-    """A run records the first, and its models the other two."""
+@dataclass(frozen=True)
+class RunFolder:
+    """Reads and writes the records of one run. Every call reads the files anew."""
 
-    whole: str
-    train: str
-    held_out: str
+    path: Path
 
     @classmethod
-    def of(cls, corpus: Corpus) -> "TextHashes":
-        return cls(corpus.hash, corpus.train.hash, corpus.held_out.hash)
+    def all_in(cls, folder: Path) -> list["RunFolder"]:
+        """The runs in a folder. Numbers sort by value, so that seed=2 comes before seed=10."""
+        runs = (run for run in map(cls, folder.glob("*/")) if run.exists)
+        return sorted(runs, key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(20), run.path.name))
+
+    @property
+    def exists(self) -> bool:
+        """Whether the folder holds a run. One that has lost its results or its config is known by its models."""
+        return self.is_marked or bool(self.models())
+
+    @property
+    def is_marked(self) -> bool:
+        return self.is_unfinished or ((self.path / RESULTS).exists() and (self.path / RUN_CONFIG).exists())
+
+    @property
+    def is_unfinished(self) -> bool:
+        return (self.path / UNFINISHED).exists()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / RESULTS).exists() and not self.is_unfinished
+
+    @property
+    def has_begun(self) -> bool:
+        return self.is_finished or any(self.has_work(arm.name) for arm in self.path.glob("*/"))
+
+    def require_usable(self) -> None:
+        check_output_folder(self.path, "--out", reusable=self.exists, holding="run to resume")
+
+    def model(self, arm: str) -> ModelFolder:
+        return ModelFolder(self.path / arm)
+
+    def models(self) -> list[ModelFolder]:
+        """The run's finished arms."""
+        return [model for model in map(self.model, self.arm_names()) if model.exists]
+
+    def has_work(self, arm: str) -> bool:
+        """Whether the arm has a model or a checkpoint. One that diverged before its first checkpoint has neither."""
+        return self.model(arm).exists or any(DIVERGED not in path.name for path in checkpoints(self.path / arm))
+
+    def arm_names(self) -> list[str]:
+        """The arms that the run should have, by the first of its records that can be read."""
+        if not self.is_unfinished and (results := self.results()):
+            return list(results.arms)
+        for name, read in ((UNFINISHED, read_plain_json), (RUN_CONFIG, read_yaml)):
+            with suppress(HchunkError, OSError):
+                if isinstance(tree := read(self.path / name), dict) and isinstance(tree.get("arms"), dict):
+                    return list(map(str, tree["arms"]))
+        return []
+
+    def results(self) -> RunResults | None:
+        """Read results.json. Returns None if it is missing, is damaged, or is not a run's."""
+        try:
+            content = read_plain_json(path := self.path / RESULTS)
+        except HchunkError:
+            return None
+        kinds = {"arms": dict, "corpus": dict, "comparisons": list, "warnings": list, "split": str}
+        if not (holds_results(path) and all(isinstance(content.get(key), kind) for key, kind in kinds.items())):
+            return None
+        return RunResults.parse(migrations.results(content))
+
+    def identity(self, corpora: Iterable[TextHashes] = ()) -> Identity:
+        """Read which run this is. If its results are lost, its corpus is the one of `corpora` that its models read."""
+        if self.is_unfinished:
+            content = self._unfinished()
+            corpus, _ = content.pop("corpus", ""), content.pop("hardware", None)
+            return Identity(validate(Config, content, str(self.path / UNFINISHED)), corpus)
+        if not (self.path / RUN_CONFIG).exists():
+            raise HchunkError(
+                f"{self.path / RUN_CONFIG}: is missing, and no other file says how the run's arms were trained. "
+                f"Restore it, or move {self.path} away to train them again. `hchunk eval` still scores them."
+            )
+        config = resolve(self.path / RUN_CONFIG)
+        if results := self.results():
+            return Identity(config, results.corpus.hash or "")
+        origins = (model.config().origin for model in self.models())
+        texts = {(origin.train_hash, origin.held_out_hash) for origin in origins if origin}
+        return Identity(config, next((one.whole for one in corpora if (one.train, one.held_out) in texts), ""))
+
+    def setup(self) -> Setup | None:
+        """The device, path and precision that the run began with. None if it has not begun, or the record is lost."""
+        if not (self.exists and self.has_begun):
+            return None
+        name, record = (UNFINISHED, self._unfinished()) if self.is_unfinished else (RESULTS, self.results() or {})
+        if not (isinstance(hardware := record.get("hardware"), dict) and "path" in hardware):
+            return None
+        return validate(Setup, {key: hardware.get(key) for key in Setup.model_fields}, f"{self.path / name}, hardware")
+
+    def mark_unfinished(self, identity: Identity, setup: Setup | None) -> None:
+        write_json(self.path / UNFINISHED, identity.to_json() | {"hardware": setup and setup.model_dump()})
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.path / RUN_CONFIG, dump_yaml(config.model_dump()))
+
+    def record_paths(self, now: Identity) -> None:
+        """Write the paths of `now` into each file that is used to find the run's text again."""
+        before, data = self.identity(), now.config.data
+        for model in self.models():
+            model.record_paths(now.config.arms.get(model.path.name), data)  # This also restores a lost file.
+        # The run's own record comes last, so that a move that was interrupted is found again.
+        if before.config.data.paths != data.paths:
+            moved = before.moved_to(data.paths)
+            if self.is_unfinished:
+                self.mark_unfinished(moved, self.setup())
+            else:
+                self.write_config(moved.config)
+
+    def _unfinished(self) -> dict[str, Any]:
+        return migrations.unfinished_run(read_plain_json(path := self.path / UNFINISHED), path)
+
+    def damage(self) -> Iterator[str]:
+        """Describe each finished arm that only training could make whole. That is costly, so the user decides."""
+        for name in self.arm_names():
+            try:
+                if self.model(name).exists or self._has_lost_config(name):
+                    self.model(name).check_repairable()
+            except HchunkError as error:
+                yield f"{error}\nTo train that arm again instead, remove {self.path / name}."
+
+    def _has_lost_config(self, arm: str) -> bool:
+        """A run that was killed while it saved a model also leaves weights with no config, and merely goes on."""
+        if self.model(arm).exists or not (self.path / arm / WEIGHTS).exists() or checkpoints(self.path / arm):
+            return False
+        return not self.is_unfinished or bool((results := self.results()) and arm in results.arms)
+
+    def lost_pages(self) -> list[Path]:
+        """Those of a finished run's report and model cards that are missing or cut short."""
+        report, cards = self.path / REPORT, (model.path / MODEL_CARD for model in self.models())
+        is_whole = report.is_file() and b"</html>" in report.read_bytes()
+        return [*([] if is_whole else [report]), *(card for card in cards if not card.exists())]
+
+    def replaced_arms(self) -> list[str]:
+        """The arms of a finished run whose models cost something else than its results say, and so are others."""
+        if self.is_unfinished or not (results := self.results()):
+            return []
+
+        def is_described(model: ModelFolder) -> bool:
+            config, arm = model.config(), results.arms[model.path.name]
+            spent = config.origin.model_dump() if config.origin else {}
+            same = (math.isclose(spent.get(key, -1), arm.get(key, -2)) for key in _SPENDING)
+            return CONFIG in config.accepted or all(same)
+
+        return [model.path.name for model in self.models() if not is_described(model)]
+
+    def needs_rebuilding(self) -> bool:
+        """Whether a finished run has lost a file that can be made again."""
+        lost_tokenizers = (model.lost_tokenizers() for model in self.models())
+        return bool(not self.results() or self.lost_pages() or any(lost_tokenizers) or self.replaced_arms())
+
+    def about_records(self) -> Iterator[str]:
+        """Warn where the run's files no longer tell how its finished arms came about."""
+        for model in self.models():
+            config, metrics = model.config(), model.path / METRICS
+            steps = config.origin.steps if config.origin else 0
+            content = metrics.read_bytes() if metrics.is_file() else b""
+            is_suspect = content.count(b"\n") <= steps or b"\0" in content  # Parsing a whole sweep's would be slow.
+            if is_suspect and (gap := about_gaps(read_metrics(model.path), steps)):
+                yield f"{metrics}: {gap}"
+            if config.checksums and config.arm.chunker and not (history := history_file(model.path)).exists():
+                yield f"{history}: is missing, so the explorer cannot show the course of training."
+            if edited := model.check(config.accepted):
+                yield f"{model.path}: its {' and '.join(edited)} was edited, so the results may not be this model's."
+
+    def about_missing_arms(self, name: str) -> Iterator[str]:
+        """Warn that the run, which the user calls `name`, lacks some models. Raise if one has lost its config."""
+        missing = [arm for arm in self.arm_names() if not self.model(arm).exists]
+        if lost := next((self.path / arm / CONFIG for arm in missing if self._has_lost_config(arm)), None):
+            raise HchunkError(f"{lost}: is missing. Restore it, or name the other arms' folders to score them alone.")
+        if self.is_unfinished:
+            without = f" It has no model yet of {', '.join(missing)}." if missing else ""
+            yield f"{name}: the run is unfinished, and only its finished arms are scored.{without}"
+        elif missing:
+            yield f"{name}: the verdict leaves out arms of the run whose models are missing: {', '.join(missing)}."
+        if replaced := self.replaced_arms():
+            yield f"{name}: these are not the models that its {RESULTS} describes: {', '.join(replaced)}."
 
 
-def check_usable(out: Path) -> None:
-    check_output_folder(out, "--out", reusable=holds_run(out), holding="run to resume")
-
-
-def identity(config: Config, corpus_hash: str) -> dict[str, Any]:
-    """All that must stay the same for the work in a folder to count."""
-    arms = {name: arm_identity(arm) for name, arm in config.arms.items()}
-    return {"corpus": corpus_hash} | config.model_dump(exclude=MAY_CHANGE) | {"arms": arms}
-
-
-def arm_identity(arm: ArmConfig) -> dict[str, Any]:
-    content = arm.model_dump()
-    training = {key: value for key, value in content["training"].items() if key not in EFFORT}
-    return content | {"training": training, "options": literals(content["options"])}  # config.yaml has them as text.
-
-
-def holds_run(out: Path) -> bool:
-    """A run that has lost its results or its config is known by the models that the other names."""
-    return _is_marked(out) or bool(models_of(out))
-
-
-def _is_marked(out: Path) -> bool:
-    return (out / UNFINISHED).exists() or ((out / RESULTS).exists() and (out / RUN_CONFIG).exists())
-
-
-def stored_results(out: Path) -> RunResults | None:
-    """None if the file is missing, is damaged, or is not a run's."""
-    try:
-        content = read_plain_json(out / RESULTS)
-    except HchunkError:
-        return None
-    kinds = {"arms": dict, "corpus": dict, "comparisons": list, "warnings": list, "split": str}
-    if not (holds_results(out / RESULTS) and all(isinstance(content.get(key), kind) for key, kind in kinds.items())):
-        return None
-    return RunResults.parse(versioned(UNJUDGED | content))
-
-
-def arm_names(out: Path) -> list[str]:
-    """The arms that a run should have, by the first of its records that can be read."""
-    if not (out / UNFINISHED).exists() and (results := stored_results(out)):
-        return list(results.arms)
-    for name, read in ((UNFINISHED, read_plain_json), (RUN_CONFIG, read_yaml)):
-        with suppress(HchunkError, OSError):
-            if isinstance(tree := read(out / name), dict) and isinstance(tree.get("arms"), dict):
-                return list(map(str, tree["arms"]))
-    return []
-
-
-def models_of(out: Path) -> list[Path]:
-    """The folders of a run's finished arms."""
-    return [out / name for name in arm_names(out) if is_model(out / name)]
-
-
-def runs_in(folder: Path) -> list[Path]:
-    """The runs in a folder. Numbers sort by value, so that seed=2 comes before seed=10."""
-    runs = (run for run in folder.glob("*/") if holds_run(run))
-    return sorted(runs, key=lambda run: re.sub(r"\d+", lambda digits: digits[0].zfill(20), run.name))
+def require_repairable(*runs: RunFolder) -> None:
+    """Raise one `HchunkError` for all the damage in these runs that only training could mend."""
+    if faults := [fault for run in runs for fault in run.damage()]:
+        raise HchunkError("\n".join(faults))
 
 
 def run_of(model: Path) -> Path | None:
     """The folder to leave out of a model's corpus: its run's, or the whole sweep's."""
-    run = model.resolve().parent
-    if is_ours(run.parent / SWEEP) and holds_run(run):
-        return run.parent
-    return run if _is_marked(run) else None  # Else it may be a user's own folder, with the corpus in it.
-
-
-def is_finished(out: Path) -> bool:
-    return (out / RESULTS).exists() and not (out / UNFINISHED).exists()
+    run = RunFolder(model.resolve().parent)
+    if is_ours(run.path.parent / SWEEP) and run.exists:
+        return run.path.parent
+    return run.path if run.is_marked else None  # An unmarked folder may be the user's own, with the corpus in it.
 
 
 def locked(out: Path, otherwise: str, patience: float = 0) -> AbstractContextManager[object]:
@@ -136,66 +244,19 @@ def locked(out: Path, otherwise: str, patience: float = 0) -> AbstractContextMan
     return lock
 
 
-def has_begun(out: Path) -> bool:
-    return is_finished(out) or any(has_work(arm) for arm in out.iterdir() if arm.is_dir())
+def about_missing_runs(folder: Path) -> Iterator[str]:
+    """Warn of the runs and models that a folder holds, or that its sweep ranked, and that can no longer be read."""
+    names = {path.parent.parent.name for path in folder.glob(f"*/*/{WEIGHTS}")}
+    for record in (SWEEP, STUDY):
+        with suppress(HchunkError, KeyError, TypeError):
+            rows = read_plain_json(folder / record)["ranking"]
+            names |= {model.partition("/")[0] for row in rows for model in row["models"]}
+    missing = {name for name in names if not RunFolder(folder / name).exists}
+    missing |= {path.parent.name for path in folder.glob(f"*/{WEIGHTS}") if not ModelFolder(path.parent).exists}
+    if missing:
+        yield f"{folder}: these are missing or have lost their config, and are left out: {'; '.join(sorted(missing))}."
 
 
-def stored_setup(out: Path) -> Setup | None:
-    """The setup that the folder's run began with. None if it has not begun, or if the record is lost."""
-    if not (holds_run(out) and has_begun(out)):
-        return None
-    if not (path := out / UNFINISHED).exists():
-        if not stored_results(out):
-            return None
-        path = out / RESULTS
-    hardware = read_json(path).get("hardware")
-    if not (isinstance(hardware, dict) and "path" in hardware):
-        return BEFORE_FORMAT_4
-    return validate(Setup, {key: hardware.get(key) for key in Setup.model_fields}, f"{path}, hardware")
-
-
-def record_setup(out: Path, setup: Setup) -> None:
-    write_json(out / UNFINISHED, read_json(out / UNFINISHED) | {"hardware": setup.model_dump()})
-
-
-def has_work(folder: Path) -> bool:
-    """An arm that diverged before its first regular checkpoint makes way for other settings."""
-    return is_model(folder) or any(DIVERGED not in path.name for path in checkpoints(folder))
-
-
-def stored_identity(out: Path, corpora: Iterable[TextHashes] = ()) -> dict[str, Any]:
-    """The stored run's `identity`. Keys that an earlier release lacked take their defaults.
-
-    If its results are lost, its corpus is the one among `corpora` that its models were trained on.
-    """
-    if not (out / UNFINISHED).exists():
-        if not (out / RUN_CONFIG).exists():
-            raise HchunkError(
-                f"{out / RUN_CONFIG}: is missing, and no other file says how the run's arms were trained. "
-                f"Restore it, or move {out} away to train them again. `hchunk eval` still scores them."
-            )
-        stored = Template.read(out / RUN_CONFIG)
-        config = stored._replace(tree=stored.tree | {"data": as_stored(stored.tree.get("data"))}).config()
-        return identity(config, _corpus_hash(out, corpora))
-    content = read_json(out / UNFINISHED)
-    corpus_hash, _ = content.pop("corpus", ""), content.pop("hardware", None)
-    content["data"] = as_stored(content.get("data"))
-    return identity(validate(Config, content, str(out / UNFINISHED)), corpus_hash)
-
-
-def _corpus_hash(out: Path, corpora: Iterable[TextHashes]) -> str:
-    if results := stored_results(out):
-        return results.corpus.hash or ""
-    origins = (read_model_config(folder).origin for folder in models_of(out))
-    texts = {(origin.train_hash, origin.held_out_hash) for origin in origins if origin}
-    return next((corpus.whole for corpus in corpora if (corpus.train, corpus.held_out) in texts), "")
-
-
-def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    """The dotted keys at which two trees differ."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}")
-    elif old != new:
-        plain = key != ".corpus" and not any(isinstance(value, dict) for value in (old, new))
-        yield key.removeprefix(".") + (f" (was {old}, now {new})" if plain else "")
+# TEMPORARY
+def is_finished(out: Path) -> bool:
+    return RunFolder(out).is_finished

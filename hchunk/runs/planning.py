@@ -1,7 +1,4 @@
-"""Fills in what a config leaves open, and sizes every arm without allocating it.
-
-What a plan must warn of, and what it knows will withhold the verdict.
-"""
+"""Fills in what a config leaves open, and sizes every arm without allocating it."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -33,11 +30,12 @@ from hchunk.evaluation.fairness import (
 )
 from hchunk.model.chunkers import config_keys, needs_rate
 from hchunk.model.chunkers.router import Router
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.plugins.parts import plugins_of, with_options
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.model.storage.transfer import resolve_start
+from hchunk.runs.identity import Identity
 from hchunk.runs.stored.text import earlier_texts
 from hchunk.tokenizers import Codec, Ids, Subwords
 from hchunk.tokenizers.dropout import Dropout
@@ -107,6 +105,10 @@ class Plan:
     arms: dict[str, ArmPlan]
     warnings: list[str]
 
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.config, self.corpus.hash)
+
     @cached_property
     def withheld(self) -> list[str]:
         """Why the run will give no verdict."""
@@ -152,19 +154,17 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
         bpe, arm = tokenizers.get(name, baseline), _with_rate(name, arm, rate)
         warnings += [f"{name}: {text}" for text in about_repairs(arm.tokenizer, bpe)] if arm.tokenizer else []
         arm = arm.model_copy(update={"tokenizer": arm.tokenizer and anchored_source(arm.tokenizer)})
-        if matches_rows := arm.ngram_rows == MATCH:
-            arm = _with_rows(arm, 1)  # The depth comes first, since a table costs no FLOPs.
+        arm = _with_rows(arm, arm.ngram_rows or 1)  # The depth comes before the rows, since a table costs no FLOPs.
         if plugins_of(arm):
             with naming(f"arms.{name}"):
                 model = LanguageModel.build(_at_depth(arm, 1), bpe, run.context, "meta")
                 warnings += [f"{name}: {text}" for text in check_plugins(model.network, sizer.encode(model.tokenizer))]
         if arm.layout.open:
             arm = sizer.matched(name, arm, bpe, next(iter(arms.values())).flops_per_byte)
-        if matches_rows:
-            arm = _with_matched_rows(arm, bpe, run.context, next(iter(arms.values())).model.sizes().parameters)
         with naming(f"arms.{name}.start_from"):
             arm = resolve_start(arm)
         arms[name] = sizer.sized(name, arm, bpe)
+    arms |= _with_matched_tables(arms, [name for name, arm in given.items() if arm.ngram_rows == MATCH])
     for name, sized in arms.items():
         if run.flops < (step := sized.flops_per_byte * sized.batch_bytes):
             raise HchunkError(
@@ -176,7 +176,7 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
 
 
 def _tokenizers(arms: dict[str, ArmConfig], corpus: Corpus) -> tuple[dict[str, Subwords], Subwords]:
-    """Each token arm's, and the one that byte models take their rate from and compare their boundaries with."""
+    """Return each token arm's tokenizer, and the one that gives byte models their rate and their reference."""
     tokenizers, subwords = {}, []
     for name, arm in arms.items():
         if arm.tokenizer:
@@ -211,14 +211,37 @@ def _with_rows(arm: ArmConfig, rows: int) -> ArmConfig:
     return arm.model_copy(update={"ngram_rows": rows})
 
 
-def _with_matched_rows(arm: ArmConfig, bpe: Subwords, context: int, target: int) -> ArmConfig:
-    """Give the table the rows that come closest to `target` parameters. A gap that is left gets a warning."""
-    one, two = (LanguageModel.build(_with_rows(arm, rows), bpe, context, "meta").sizes().parameters for rows in (1, 2))
-    return _with_rows(arm, max(1, 1 + round((target - one) / (two - one)))) if two > one else arm
+def _with_matched_tables(arms: dict[str, ArmPlan], names: list[str]) -> dict[str, ArmPlan]:
+    """Size the tables of the named arms, so that each comes as close as it can to the first arm's parameters.
+
+    If the first arm is among them, the first token arm sets the size, with a row for each of its tokens. With no token
+    arm, the first arm's table is as large as the rest of it.
+    """
+
+    def built(arm: ArmPlan, rows: int) -> LanguageModel:
+        return LanguageModel.build(_with_rows(arm.model.arm, rows), arm.model.bpe, arm.run.context, "meta")
+
+    def parameters(arm: ArmPlan, rows: int) -> int:
+        return built(arm, rows).sizes().parameters
+
+    first = next(iter(arms.values()))
+    if first.name not in names:
+        target = first.model.sizes().parameters
+    elif tokens := next((arm for arm in arms.values() if arm.model.arm.tokenizer), None):
+        target = parameters(
+            tokens, tokens.model.bpe.vocab_size if tokens.name in names else tokens.model.arm.ngram_rows
+        )
+    else:
+        target = 2 * parameters(first, 1)
+    matched = {}
+    for arm in map(arms.__getitem__, names):
+        if (two := parameters(arm, 2)) > (one := parameters(arm, 1)):  # An arm with no n-grams has no table.
+            matched[arm.name] = replace(arm, model=built(arm, max(1, 1 + round((target - one) / (two - one)))))
+    return matched
 
 
 def _encoded_sample(corpus: Corpus, tokenizer: Codec) -> list[Ids]:
-    """The last few are remembered: encoding is most of a plan's time, and a sweep's points share their tokenizers."""
+    """Tokenize the sample. That is most of a plan's time, so the last few are kept for a sweep's other points."""
     key = fingerprint([corpus.train.identity, isinstance(tokenizer, Subwords) and tokenizer.to_json()])
     _samples[key] = _samples.pop(key) if key in _samples else tokenizer.encode(corpus.sample)
     if len(_samples) > SAMPLES_REMEMBERED:

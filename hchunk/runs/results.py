@@ -4,7 +4,6 @@ import logging
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 
@@ -22,12 +21,12 @@ from hchunk.evaluation.scored_models import ScoredModels, score_models
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.verdicts import compare
 from hchunk.model.devices import describe
-from hchunk.model.storage.folder import LanguageModel, load_model
-from hchunk.model.storage.origin import Origin
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import Origin
 from hchunk.report.card import write_cards
 from hchunk.report.pages import report_page
-from hchunk.runs.damage import REBUILT, lost_pages
-from hchunk.runs.folder import REPORT, RESULTS, stored_results
+from hchunk.runs.claim import REBUILT
+from hchunk.runs.folder import REPORT, RESULTS, RunFolder
 from hchunk.runs.planning import Plan
 from hchunk.support.files import RESULTS_VERSION, write_json, write_text
 from hchunk.training.metrics import FILE as METRICS
@@ -41,34 +40,34 @@ LIBRARIES = ("torch", "tokenizers", "lightning-fabric", "numpy")
 
 
 def _judged(
-    plan: Plan, out: Path, device: torch.device, known: Mapping[str, Tally] = {}
+    plan: Plan, run: RunFolder, device: torch.device, known: Mapping[str, Tally] = {}
 ) -> tuple[ScoredModels, Verdicts]:
     corpus, split = plan.corpus, plan.corpus.verdict_split
     text = corpus.unseen[split]
-    scored = score_models({name: out / name for name in plan.arms}, text.windows, device, known=known)
+    scored = score_models({name: run.path / name for name in plan.arms}, text.windows, device, known=known)
     conditions = Conditions(split, list(text.causes(split)), [corpus.train])
     return scored, compare(scored, source_names(plan.config.data, split), conditions)
 
 
-def needs_rival(plan: Plan, out: Path, device: torch.device) -> tuple[dict[str, Tally], bool]:
-    """The tallies of the finished arms in `out`, and whether a byte model is ahead of the token arms, or level."""
-    scored, verdicts = _judged(plan, out, device)
+def needs_rival(plan: Plan, run: RunFolder, device: torch.device) -> tuple[dict[str, Tally], bool]:
+    """Score the finished arms. Returns their tallies, and whether a byte model is ahead of the token arms, or level."""
+    scored, verdicts = _judged(plan, run, device)
     return scored.tallies, bytes_contend(verdicts, plan.arms)
 
 
 def write_results(
-    plan: Plan, out: Path, device: torch.device, setup: Setup, known: Mapping[str, Tally] = {}
+    plan: Plan, run: RunFolder, device: torch.device, setup: Setup, known: Mapping[str, Tally] = {}
 ) -> RunResults:
-    """Score the finished arms in `out`, write the run's files, and return what its results.json holds.
+    """Score the finished arms, write the run's files, and return what its results.json holds.
 
     The arms are loaded from their folders, so that the numbers are those of the models that the user gets. `known` has
     the tallies of those that have been scored so already.
     """
     data, corpus = plan.config.data, plan.corpus
-    scored, verdicts = _judged(plan, out, device, known)
+    scored, verdicts = _judged(plan, run, device, known)
     arms, samples, curve = {}, {}, _curve(plan)
-    for name, folder in scored.folders.items():
-        model = load_model(folder, device)
+    for name in scored.folders:
+        model = run.model(name).load(device)
         samples[name] = _sample(model, curve)
         arms[name] = _trained_arm(verdicts.arms[name], model, scored.origins[name], samples[name], curve)
     results = RunResults(
@@ -81,30 +80,30 @@ def write_results(
         | {name: version(name) for name in LIBRARIES},
         hardware=describe(device) | setup.model_dump(),
     )
-    _write_report(out, results, samples if _may_quote(plan) else {}, curve, device)
-    write_cards(out, results)
-    write_json(out / RESULTS, results, RESULTS_VERSION)  # Last, since it marks the run as finished.
+    _write_report(run, results, samples if _may_quote(plan) else {}, curve, device)
+    write_cards(run.path, results)
+    write_json(run.path / RESULTS, results, RESULTS_VERSION)  # Last, since it marks the run as finished.
     return results
 
 
-def finished_results(plan: Plan, out: Path, device: torch.device) -> RunResults:
-    """The stored results of a finished run. A page that is lost, or whose `quote` differs, is made again."""
-    results = stored_results(out)
+def finished_results(plan: Plan, run: RunFolder, device: torch.device) -> RunResults:
+    """Return the stored results of a finished run. A page that is lost, or whose `quote` differs, is made again."""
+    results = run.results()
     assert results, "a claim marks a run with no results as unfinished"
-    lost = lost_pages(out)
-    if out / REPORT in lost or _may_quote(plan) != (b'<div class="text">' in (out / REPORT).read_bytes()):
+    lost = run.lost_pages()
+    if run.path / REPORT in lost or _may_quote(plan) != (b'<div class="text">' in (run.path / REPORT).read_bytes()):
         curve, quoted = _curve(plan), results.arms if _may_quote(plan) else ()
-        samples = {name: _sample(load_model(out / name, device), curve) for name in quoted}
-        _write_report(out, results, samples, curve, device)
-    if set(lost) - {out / REPORT}:
-        write_cards(out, results)
+        samples = {name: _sample(run.model(name).load(device), curve) for name in quoted}
+        _write_report(run, results, samples, curve, device)
+    if set(lost) - {run.path / REPORT}:
+        write_cards(run.path, results)
     for path in lost:
         log.warning(REBUILT, path)
     return results
 
 
 def _may_quote(plan: Plan) -> bool:
-    """A built-in corpus is public."""
+    """Whether the report may quote the corpus. A built-in corpus is public."""
     return plan.config.quote or all(source.path in BUILT_IN for source in plan.config.data.all_sources)
 
 
@@ -119,22 +118,22 @@ def _sample(model: LanguageModel, curve: list[bytes]) -> Segmented:
 
 
 def _write_report(
-    out: Path, results: RunResults, samples: dict[str, Segmented], curve: list[bytes], device: torch.device
+    run: RunFolder, results: RunResults, samples: dict[str, Segmented], curve: list[bytes], device: torch.device
 ) -> None:
     metrics, gaps = {}, []
     for name, arm in results.arms.items():
-        rows = read_metrics(out / name)
+        rows = read_metrics(run.path / name)
         if gap := about_gaps(rows, arm.steps):
             gaps.append(f"{name}/{METRICS}: {gap}")
         if not (rows and rows[-1]["step"] == arm.steps and "validation_bits_per_byte" in rows[-1]):
-            rows.append(_last_point(arm, tally(load_model(out / name, device), curve)))
+            rows.append(_last_point(arm, tally(run.model(name).load(device), curve)))
         metrics[name] = rows
     shown = results.replace(warnings=results.warnings + gaps)
-    write_text(out / REPORT, report_page(out.resolve().name, shown, metrics, samples, sum(map(len, curve))))
+    write_text(run.path / REPORT, report_page(run.path.resolve().name, shown, metrics, samples, sum(map(len, curve))))
 
 
 def _last_point(arm: TrainedArm, on_curve: Tally) -> dict[str, float]:
-    """Where an arm's curves end, measured again."""
+    """The row at which an arm's curves end, for a metrics.csv that has lost it."""
     spent = {"step": arm.steps, "flops": arm.flops, "seconds": arm.seconds}
     return spent | {"validation_bits_per_byte": on_curve.bits_per_byte, "bytes_per_unit": on_curve.bytes_per_unit}
 

@@ -5,28 +5,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hchunk.config.loading import ConfigSource
+from hchunk.config.resolve import ConfigSource, resolve
 from hchunk.data.sources.in_memory import Data
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.scoring import Tally
-from hchunk.model.storage.folder import is_model
 from hchunk.report.display import view
 from hchunk.report.standings import caveats, no_verdict
 from hchunk.report.views import results_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.claim import begin, claimed
-from hchunk.runs.damage import about_records
-from hchunk.runs.folder import (
-    arm_names,
-    check_usable,
-    identity,
-    is_finished,
-    record_setup,
-    stored_setup,
-)
+from hchunk.runs.folder import RunFolder
 from hchunk.runs.plan import summarize
 from hchunk.runs.planning import Plan, make_plan
-from hchunk.runs.presets import keep_preset, template_for
 from hchunk.runs.results import finished_results, needs_rival, write_results
 from hchunk.support.arguments import public
 from hchunk.support.files import PathLike
@@ -61,82 +51,79 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
         HchunkError: If the config, the corpus or a plug-in has a fault, `out` holds another run or a damaged
             model, or training diverges.
     """
-    (config, overrides), out = run_arguments(config, overrides, data), Path(out)
-    template = template_for(config, overrides, out)
-    settings = template.config(overrides)
+    settings, run = resolve(*run_arguments(config, overrides, data)), RunFolder(Path(out))
     world, cluster = find_world(settings)
     check_loggers(settings.loggers)
-    check_usable(out)
+    run.require_usable()
     with _only_leader_speaks(world), ExitStack() as claim:
         with joined(world, cluster):
             with world.together():
-                plan = make_plan(settings, out)
-                if not plan.rival.keys().isdisjoint(arm_names(out)):
-                    plan = plan.with_rival(out)
-                check_fits(_untrained(plan, out), world)
-            run = identity(plan.config, plan.corpus.hash), [vocabulary_hash(arm.model) for arm in plan.arms.values()]
-            world.agree(run, "The processes differ in their config, their corpus or a tokenizer.")
+                plan = make_plan(settings, run.path)
+                if not plan.rival.keys().isdisjoint(run.arm_names()):
+                    plan = plan.with_rival(run.path)
+                check_fits(_untrained(plan, run), world)
+            shared = plan.identity.to_json(), [vocabulary_hash(arm.model) for arm in plan.arms.values()]
+            world.agree(shared, "The processes differ in their config, their corpus or a tokenizer.")
             with world.together():
                 if world.leads:
-                    claim.enter_context(claimed(out, plan))
-                    keep_preset(template, out)
-            for warning in [*_foresight(plan), *(about_records(out) if world.leads else ())]:
+                    claim.enter_context(claimed(run, plan))
+            for warning in [*_plan_warnings(plan), *(run.about_records() if world.leads else ())]:
                 log.warning("%s", warning)
-            finished = is_finished(out)
-            found = [arm.name for arm in _untrained(plan, out)], finished
+            finished = run.is_finished
+            found = [arm.name for arm in _untrained(plan, run)], finished
             world.agree(found, f"{out}: the processes see different files. They need one shared folder.")
             if not finished:
-                setup, known = _train(plan, out, world), dict[str, Tally]()
+                setup, known = _train(plan, run, world), dict[str, Tally]()
                 if plan.rival and not plan.withheld:
                     with world.together(), setup.applied():
-                        known, is_needed = needs_rival(plan, out, world.device)
+                        known, is_needed = needs_rival(plan, run, world.device)
                     if world.gather([is_needed])[0, 0]:
-                        plan = _add_rival(plan, out, world)
-                        setup = _train(plan, out, world)
+                        plan = _add_rival(plan, run, world)
+                        setup = _train(plan, run, world)
                 claim.enter_context(setup.applied())
         if not world.leads:
             return RunResults.parse({})
         if finished:
-            log.info("%s is finished already, so nothing was trained.", out)
-            return finished_results(plan, out, world.device)
-        return write_results(plan, out, world.device, setup, known)
+            log.info("%s is finished already, so nothing was trained.", run.path)
+            return finished_results(plan, run, world.device)
+        return write_results(plan, run, world.device, setup, known)
 
 
-def _foresight(plan: Plan) -> list[str]:
+def _plan_warnings(plan: Plan) -> list[str]:
     summary = summarize(plan)
     return [*no_verdict(summary.withheld), *caveats(summary)]
 
 
-def _train(plan: Plan, out: Path, world: World) -> Setup:
-    setup = settle_setup(plan, out, world)
+def _train(plan: Plan, run: RunFolder, world: World) -> Setup:
+    setup = settle_setup(plan, run, world)
     with setup.applied():
-        train_arms(_untrained(plan, out), out, world, setup)
+        train_arms(_untrained(plan, run), run.path, world, setup)
     return setup
 
 
-def _add_rival(plan: Plan, out: Path, world: World) -> Plan:
+def _add_rival(plan: Plan, run: RunFolder, world: World) -> Plan:
     log.info("No tokenizer is clearly ahead so far, so the run also trains %s.", *plan.rival)
     with world.together():
-        plan = plan.with_rival(out)
+        plan = plan.with_rival(run.path)
     with world.together():
         if world.leads:
-            begin(out, plan)
+            begin(run, plan)
     return plan
 
 
-def _untrained(plan: Plan, out: Path) -> list[ArmPlan]:
-    return [arm for name, arm in plan.arms.items() if not is_model(out / name)]
+def _untrained(plan: Plan, run: RunFolder) -> list[ArmPlan]:
+    return [arm for name, arm in plan.arms.items() if not run.model(name).exists]
 
 
-def settle_setup(plan: Plan, out: Path, world: World, otherwise: Setup | None = None) -> Setup:
-    """Choose the path, and record it in a claimed folder. It follows the one that the run began on, or `otherwise`."""
+def settle_setup(plan: Plan, run: RunFolder, world: World, otherwise: Setup | None = None) -> Setup:
+    """Choose how to take steps, and record that in a claimed folder. A run keeps its first setup, or `otherwise`."""
     with world.together():
-        stored = stored_setup(out)
+        stored = run.setup()
     setup = choose_setup(list(plan.arms.values()), world, stored or otherwise)
     with world.together():
-        # The first stays on record, so that one resume on a lesser path does not bind the later ones.
+        # The first setup stays on record, so that one resume on a lesser path does not bind the later ones.
         if world.leads and not (stored and stored.device_type == setup.device_type):
-            record_setup(out, setup)
+            run.mark_unfinished(plan.identity, setup)
     return setup
 
 

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors import SafetensorError
 
 from hchunk.errors import HchunkError, WriteError
 
 # Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 # Of results and `--json`, which have only ever gained keys.
 RESULTS_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20
@@ -147,3 +147,15 @@ def unversioned(content: Any, path: Path, newest: int = FORMAT_VERSION) -> dict[
     if version > newest:
         raise HchunkError(f"{path}: has format_version {version}; this hchunk reads {newest}. Upgrade hchunk.")
     return content
+
+
+def model_format(folder: Path) -> Literal["hchunk", "transformers", "official"] | None:
+    """Tell by its config.json what kind of model a folder holds. This is the one test of "is this our model?".
+
+    "transformers" is one of our models that was converted for that library, and "official" is a checkpoint of the
+    official H-Net. Any other folder gives None. Raises `HchunkError` if the config.json is not JSON.
+    """
+    config = read_plain_json(path) if (path := folder / "config.json").is_file() else {}
+    if config.get("model_type") == "hchunk":
+        return "transformers"
+    return "official" if "arch_layout" in config else "hchunk" if "format_version" in config else None

@@ -1,6 +1,7 @@
-"""What a study compares: a config whose sizes are left open, and the trials that each arm gets at each budget.
+"""What a study compares, and how it searches.
 
-A study's rounds: sizes, then tuning, then seeds. Each is a sweep over all budgets, and ranks on validation.
+The study's config leaves every size open. At each budget the search tries sizes, then tuning, then more seeds. Each
+of those rounds is one sweep over all budgets, and ranks on the validation split.
 """
 
 import copy
@@ -10,19 +11,18 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from hchunk.config import ArmConfig, Config, RunConfig
-from hchunk.config.loading import ConfigSource, Template
+from hchunk.config.recipes import DEFAULT_RECIPE
+from hchunk.config.resolve import Draft, resolve
 from hchunk.config.sizes import SizeTable
 from hchunk.config.tokenizer import KEYS
+from hchunk.config.trees import Override
 from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import has_rival, kind_of, rival_of, rival_tokenizer
-from hchunk.model.storage.folder import is_model
-from hchunk.runs.presets import template_for
 from hchunk.runs.stored.ranking import rank
 from hchunk.sweeps.points import Choice, Point
 
@@ -40,17 +40,16 @@ StudyArm = dict[str, Any]  # as a config gives it
 Change = Callable[[ArmConfig, RunConfig, bytes | None], StudyArm]  # The last is the corpus's alphabet.
 
 
-def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Template:
-    """The study's config, with its overrides. One that has no `sizes` gives up its own sizes for those of `auto`."""
-    given = template_for(config, overrides, out)
-    tree = given.tree
+def open_sizes(given: Draft, overrides: list[Override]) -> Draft:
+    """Return the study's config, with its overrides. A config with no `sizes` gives up its own for those of `auto`."""
+    tree = {"recipe": DEFAULT_RECIPE} | given.tree
     if "sizes" not in tree:
-        tree = _without_sizes(tree) | {"sizes": template_for(AUTO, [], out).tree["sizes"]}
+        tree = _without_sizes(tree) | {"sizes": Draft.read(AUTO).tree["sizes"]}
     tree = given._replace(tree={key: value for key, value in tree.items() if key != "flops"}).changed(overrides).tree
     if isinstance(curve := tree.get("curve", {}), dict):
         tree["curve"] = {"points": CURVE_POINTS} | curve
-    template = Template(given.name, tree)
-    arms = any_config(template, f"flops={tree.get('flops', 1e12)}").arms
+    draft = Draft(given.name, tree)
+    arms = any_config(draft, f"flops={tree.get('flops', 1e12)}").arms
     if fixed := next((name for name in arms if "width" in tree["arms"][name]), None):
         raise HchunkError(f"arms.{fixed}.width: a study chooses each arm's size. To fix it, use `hchunk sweep`.")
     kept = {name: tree["arms"][name] for name in arms if not _is_a_trial_of_the_first(name, arms)}
@@ -59,7 +58,7 @@ def open_sizes(config: ConfigSource, overrides: list[str], out: Path) -> Templat
             f"{given.name}: a study compares at least two arms, and it tries BPE and Unigram as one of them."
         )
     names = {"bpe": TOKEN_ARM} if TOKEN_ARM not in kept and "bpe" in kept and arms["bpe"].tokenizer else {}
-    return Template(given.name, tree | {"arms": {names.get(name, name): arm for name, arm in kept.items()}})
+    return Draft(given.name, tree | {"arms": {names.get(name, name): arm for name, arm in kept.items()}})
 
 
 def for_alphabet(tree: dict[str, Any], letters: bytes | None) -> dict[str, Any]:
@@ -107,18 +106,18 @@ def _is_a_trial_of_the_first(name: str, arms: dict[str, ArmConfig]) -> bool:
     return _other_tokenizer(first.model_dump()) == arm.model_dump() | {"ngram_rows": first.ngram_rows}
 
 
-def any_config(template: Template, *overrides: str) -> Config:
-    """A small config, to check the template with and to read the keys that every run shares."""
-    return template.config(["flops=1e11", "size=0", *overrides])
+def any_config(draft: Draft, *overrides: str) -> Config:
+    """A small config, to check the draft with and to read the keys that every run shares."""
+    return resolve(draft, ["flops=1e11", "size=0", *overrides])
 
 
-def dial_at(template: Template, budget: float) -> SizeTable:
-    return Template(template.name, template.tree | {"flops": budget}).dial()
+def dial_at(draft: Draft, budget: float) -> SizeTable:
+    return Draft(draft.name, draft.tree | {"flops": budget}).size_table()
 
 
-def config_at(template: Template, budget: float) -> Config:
+def config_at(draft: Draft, budget: float) -> Config:
     """The arms at the size that suits the budget."""
-    return template.config([f"flops={budget}"])
+    return resolve(draft, [f"flops={budget}"])
 
 
 def _other_tokenizer(arm: StudyArm) -> StudyArm:
@@ -169,9 +168,9 @@ Train = Callable[[list[Choice]], list[Point]]
 
 @dataclass
 class _Search:
-    """One budget's. Every trial is a run of all arms, so that they get the same number."""
+    """The search at one budget. Every trial is a run of all arms, so that they get the same number of trials."""
 
-    template: Template
+    draft: Draft
     budget: float
     letters: bytes | None  # the corpus's alphabet
     trials: list[Point] = field(default_factory=list)
@@ -180,13 +179,13 @@ class _Search:
     def best(self) -> dict[str, Point]:
         """For each arm, the trial in which it did best. It is empty if all of some arm's trials failed."""
         trials = {f"{trial.folder.name}/{arm}": (trial, arm) for trial in self.trials for arm in trial.config.arms}
-        folders = {name: trial.folder / arm for name, (trial, arm) in trials.items() if is_model(trial.folder / arm)}
+        folders = {name: trial.folder / arm for name, (trial, arm) in trials.items() if trial.run.model(arm).exists}
         best = {row.arm: trials[row.models[0]][0] for row in rank(folders, torch.device("cpu")) if row.rank == 1}
-        arms = self.template.tree["arms"]
+        arms = self.draft.tree["arms"]
         return {arm: best[arm] for arm in arms} if best.keys() == arms.keys() else {}
 
     def first_sizes(self) -> Iterator[Choice]:
-        return self._of_sizes({dial_at(self.template, self.budget).size + step for step in SIZES})
+        return self._of_sizes({dial_at(self.draft, self.budget).size + step for step in SIZES})
 
     def further_sizes(self) -> Iterator[Choice]:
         """The sizes that an arm's best lacks as a neighbour."""
@@ -206,7 +205,7 @@ class _Search:
                 yield self._of_arms(arms, "trial=best", f"seed={(self.trials[0].config.seed + number) % 2**32}")
 
     def _of_sizes(self, sizes: set[int]) -> Iterator[Choice]:
-        for size in sorted(sizes.intersection(dial_at(self.template, self.budget).steps)):
+        for size in sorted(sizes.intersection(dial_at(self.draft, self.budget).steps)):
             choice = Choice([f"flops={self.budget}", f"size={size}"], [f"flops={self.budget:g}", f"size={size:+d}"])
             self.sizes[str(choice)] = size
             yield choice
@@ -216,10 +215,10 @@ class _Search:
         return Choice(given, [f"flops={self.budget:g}", label, *overrides])
 
 
-def search(template: Template, budgets: list[float], train: Train, letters: bytes | None = None) -> None:
-    """Each choice follows from the scores in the folder, so a repeated search makes the same ones."""
+def search(draft: Draft, budgets: list[float], train: Train, letters: bytes | None = None) -> None:
+    """Run every round. Each choice follows from the scores in the folder, so a repeated search makes the same ones."""
     # The longest runs start first, and the short ones fill the gaps.
-    searches = {budget: _Search(template, budget, letters) for budget in sorted(budgets, reverse=True)}
+    searches = {budget: _Search(draft, budget, letters) for budget in sorted(budgets, reverse=True)}
 
     def run(title: str, choose: Callable[[_Search], Iterator[Choice]]) -> None:
         if choices := [choice for search in searches.values() for choice in choose(search)]:

@@ -1,34 +1,24 @@
-"""One piece of a sweep's work: train one arm of a point, and finish the point if that was its last.
+"""A sweep's jobs, and the schedule that decides which comes next.
 
-Decides which job of a sweep comes next.
+A job trains one arm of a point, and finishes the point if that was its last. Points that agree on an arm share its
+model: one of them trains it, and the others copy it.
 """
 
 import os
 import shutil
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from hchunk.boundaries.history import history_file
 from hchunk.data.corpus.corpus import Corpus
 from hchunk.errors import HchunkError
-from hchunk.evaluation.scored_models import cache_scores, cached_scores
-from hchunk.evaluation.scoring import tally
+from hchunk.evaluation.scored_models import validation_tally
 from hchunk.model.devices import pick_device
-from hchunk.model.storage.checksums import TOKENIZER, WEIGHTS
-from hchunk.model.storage.folder import (
-    check_files,
-    is_model,
-    load_model,
-    read_model_config,
-    read_origin,
-    save_beside_weights,
-)
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import TOKENIZER, WEIGHTS, ModelFolder
 from hchunk.runs.claim import claimed
-from hchunk.runs.damage import needs_rebuilding
-from hchunk.runs.folder import identity, is_finished
+from hchunk.runs.folder import RunFolder
+from hchunk.runs.identity import Identity
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, write_results
 from hchunk.runs.train import settle_setup
@@ -48,61 +38,53 @@ SECONDS_FOR_A_LOCK = 120
 class ArmJob:
     point: Point
     arm: str | None  # None where no arm is left to train, as when a run has only lost its results
-    lenders: dict[str, Path]  # for each arm that another point has trained, its model
+    shared: dict[str, ModelFolder]  # for each arm that another point has trained, its model
 
     def __str__(self) -> str:
         return self.point.folder.name + (f"/{self.arm}" if self.arm else "")
 
 
 def work(job: ArmJob, device: str, _: Advance) -> None:
-    point, world = job.point, World(pick_device(device))
-    config, out = point.config, point.folder
+    """Do a job, in a worker."""
+    point, world, run = job.point, World(pick_device(device)), job.point.run
     point.plugins.install()
-    plan = make_plan(config, out.parent)
+    plan = make_plan(point.config, run.path.parent)
     if plan.corpus.hash != point.texts.whole:
         raise HchunkError("The corpus has changed since the sweep began.")
-    with joined(world, None), claimed(out, plan, SECONDS_FOR_A_LOCK):
-        if is_finished(out):
-            finished_results(plan, out, world.device)
+    with joined(world, None), claimed(run, plan, SECONDS_FOR_A_LOCK):
+        if run.is_finished:
+            finished_results(plan, run, world.device)
             return
-        setup = settle_setup(plan, out, world, point.begun)
-        for name, lender in job.lenders.items():
-            _borrow(plan, name, lender, out / name)
+        setup = settle_setup(plan, run, world, point.begun)
+        for name, original in job.shared.items():
+            _copy_model(original, run.model(name), plan.arms[name].model)
         with setup.applied():
-            if job.arm and not is_model(out / job.arm):
-                train_arms([plan.arms[job.arm]], out, world, setup)
-            trained = [out / name for name in plan.arms if is_model(out / name)]
-            for folder in trained:
-                _score(plan, folder, world.device)
-            if len(trained) == len(plan.arms):
-                write_results(_without_test(plan), out, world.device, setup)
+            if job.arm and not run.model(job.arm).exists:
+                train_arms([plan.arms[job.arm]], run.path, world, setup)
+            for model in run.models():  # The ranking then needs no GPU.
+                validation_tally(model, plan.corpus.unseen["validation"].windows, world.device)
+            if len(run.models()) == len(plan.arms):
+                write_results(_without_test(plan), run, world.device, setup)
 
 
-def _score(plan: Plan, folder: Path, device: torch.device) -> None:
-    if not cached_scores(folder, windows := plan.corpus.unseen["validation"].windows):
-        cache_scores(folder, windows, tally(load_model(folder, device), windows))
-
-
-def _borrow(plan: Plan, name: str, lender: Path, folder: Path) -> None:
+def _copy_model(original: ModelFolder, copy: ModelFolder, model: LanguageModel) -> None:
     """Copy another point's model. Its weights can be a hard link, since no model's file is ever changed in place."""
-    model = plan.arms[name].model
-    check_files(lender)  # The copy gets checksums of its own.
-    if model.arm.tokenizer and load_tokenizer(lender / TOKENIZER).pieces != model.bpe.pieces:
-        raise HchunkError(f"{lender}: its tokenizer's source has changed since. Restore it, or choose another --out.")
-    folder.mkdir(exist_ok=True)
-    for file, copy in ((lender / METRICS, folder / METRICS), (history_file(lender), history_file(folder))):
+    source, target = original.path, copy.path
+    original.check()  # The copy gets checksums of its own, which would hide damage.
+    if model.arm.tokenizer and load_tokenizer(source / TOKENIZER).pieces != model.bpe.pieces:
+        raise HchunkError(f"{source}: its tokenizer's source has changed since. Restore it, or choose another --out.")
+    target.mkdir(exist_ok=True)
+    for file, new in ((source / METRICS, target / METRICS), (history_file(source), history_file(target))):
         if file.exists():
-            shutil.copyfile(file, copy)
-    (folder / WEIGHTS).unlink(missing_ok=True)
+            shutil.copyfile(file, new)
+    (target / WEIGHTS).unlink(missing_ok=True)
     try:
-        os.link(lender / WEIGHTS, folder / WEIGHTS)
+        os.link(source / WEIGHTS, target / WEIGHTS)
     except OSError:
-        shutil.copyfile(lender / WEIGHTS, folder / WEIGHTS)
+        shutil.copyfile(source / WEIGHTS, target / WEIGHTS)
     # The copy has this run's own arm, whose `training` lies on top of the run's, and a byte model this run's reference.
-    save_beside_weights(folder, model, read_origin(lender), in_run=True)
-    prune(folder)
-    if score := cached_scores(lender, windows := plan.corpus.unseen["validation"].windows):
-        cache_scores(folder, windows, score)
+    copy.save_all_but_weights(model, original.origin(), in_run=True)
+    prune(target)
 
 
 @dataclass(frozen=True)
@@ -122,23 +104,19 @@ def _without_test(plan: Plan) -> Plan:
     return replace(plan, corpus=_Untested(**parts, whole_hash=plan.corpus.hash))
 
 
-def _may_lend(folder: Path) -> bool:
-    return is_model(folder) and not read_model_config(folder).accepted
-
-
 class Schedule:
-    """A model that several points share is trained by one of them. A point has one job at a time."""
+    """Hands out the jobs of a sweep. A point has one job at a time."""
 
-    def __init__(self, points: list[Point], runs: dict[Path, dict[str, Any]]) -> None:
-        """`runs` has the `identity` of each run that the sweep's folder holds."""
-        self._keys = {point: model_keys(identity(point.config, point.texts.whole)) for point in points}
+    def __init__(self, points: list[Point], runs: dict[RunFolder, Identity]) -> None:
+        """`runs` has the identity of each run that the sweep's folder holds."""
+        self._keys = {point: model_keys(point.identity) for point in points}
         self._waiting = [
             point
             for point in points
-            if not is_finished(point.folder) or self._missing(point) or needs_rebuilding(point.folder)
+            if not point.run.is_finished or self._missing(point) or point.run.needs_rebuilding()
         ]
-        stored = {run / arm: key for run, known in runs.items() for arm, key in model_keys(known).items()}
-        self._trained = {key: folder for folder, key in stored.items() if _may_lend(folder)}
+        stored = {run.model(arm): key for run, known in runs.items() for arm, key in model_keys(known).items()}
+        self._trained = {key: model for model, key in stored.items() if model.exists and not model.config().accepted}
         # A model that was begun goes on in the folder that has its checkpoints.
         self._begun = {
             key: point
@@ -158,15 +136,15 @@ class Schedule:
         return len(self._keys)
 
     def next(self) -> ArmJob | None:
-        """None while all that is left waits for a running job, or cannot be done."""
+        """Return the next job, or None while all that is left waits for a running job, or cannot be done."""
         for point in self._waiting:
             if point in self._running or point in self._failed:
                 continue
             keys = {arm: self._keys[point][arm] for arm in self._missing(point)}
-            lenders = {arm: self._trained[key] for arm, key in keys.items() if key in self._trained}
-            trainable = (arm for arm, key in keys.items() if arm not in lenders and self._may_train(point, key))
-            if (arm := next(trainable, None)) or len(lenders) == len(keys):
-                return ArmJob(point, arm, lenders)
+            shared = {arm: self._trained[key] for arm, key in keys.items() if key in self._trained}
+            trainable = (arm for arm, key in keys.items() if arm not in shared and self._may_train(point, key))
+            if (arm := next(trainable, None)) or len(shared) == len(keys):
+                return ArmJob(point, arm, shared)
         return None
 
     def begin(self, job: ArmJob) -> None:
@@ -174,13 +152,13 @@ class Schedule:
 
     def end(self, job: ArmJob, error: str | None) -> None:
         key = self._running.pop(job.point)
-        if trained := job.arm and is_model(job.point.folder / job.arm):
-            self._trained[str(key)] = job.point.folder / str(job.arm)
+        if trained := job.arm and job.point.run.model(job.arm).exists:
+            self._trained[str(key)] = job.point.run.model(str(job.arm))
         if error and key and not trained:
             self._failed[key] = f"{job.arm}: {error.removeprefix(f'{job.arm}: ')}"
         elif error:
             self._failed[job.point] = error
-        elif is_finished(job.point.folder):
+        elif job.point.run.is_finished:
             self._waiting.remove(job.point)
 
     def is_waiting(self, point: Point) -> bool:
@@ -190,7 +168,7 @@ class Schedule:
         return [self._failed[key] for key in (point, *self._keys[point].values()) if key in self._failed]
 
     def _missing(self, point: Point) -> list[str]:
-        return [arm for arm in point.config.arms if not is_model(point.folder / arm)]
+        return [arm for arm in point.config.arms if not point.run.model(arm).exists]
 
     def _may_train(self, point: Point, key: str) -> bool:
         home = self._begun.get(key, point)

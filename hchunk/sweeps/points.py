@@ -1,7 +1,4 @@
-"""Turns `KEY=A,B,C` and a file of trials into the overrides of each point.
-
-Checks every point of a sweep, and finds each its run folder.
-"""
+"""Expands a sweep's grid and trials into points, checks every point, and finds each its run folder."""
 
 import json
 import logging
@@ -16,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from hchunk.config import ArmConfig, Config
-from hchunk.config.loading import Template, as_override, read_yaml, validate
+from hchunk.config.base import validate
+from hchunk.config.resolve import Draft, resolve
+from hchunk.config.trees import as_text, read_yaml
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import written
 from hchunk.model.devices import pick_device
 from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.plugins.registry import Bundle
-from hchunk.runs.folder import TextHashes, identity, runs_in, stored_identity, stored_setup
-from hchunk.runs.places import paths, placeless, record_move, with_paths
+from hchunk.model.storage.folder import json_checksum
+from hchunk.runs.folder import RunFolder
+from hchunk.runs.identity import Identity, TextHashes
 from hchunk.runs.plan import summarize
 from hchunk.runs.planning import make_plan
 from hchunk.support.files import PathLike
@@ -51,7 +51,7 @@ class Choice:
 
 
 def choices(grid: Sequence[str], trials: PathLike | Iterable[Mapping[str, Any]] | None) -> list[Choice]:
-    """Each trial with each combination of values. The last key varies fastest."""
+    """Combine each trial with each combination of values. The last key varies fastest."""
     axes: dict[str, list[str]] = {}
     for entry in grid:
         key, equals, text = entry.partition("=")
@@ -103,7 +103,7 @@ def _trials(given: PathLike | Iterable[Mapping[str, Any]], swept: list[str]) -> 
         for key, other in product(trial, swept):
             if f"{other}.".startswith(f"{key}."):
                 raise HchunkError(f"{name}: trial {number} sets {key}, which would undo the sweep over {other}.")
-        overrides = [as_override(key, value) for key, value in trial.items()]
+        overrides = [f"{key}={as_text(value, key)}" for key, value in trial.items()]
         found.append(Choice(overrides, [f"trial={number}"]))
     return found
 
@@ -125,8 +125,16 @@ class Point:
     plugins: Bundle
     rival: dict[str, ArmConfig]  # as in its plan
 
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.folder)
 
-def plan_points(template: Template, choices: list[Choice], out: Path, *, here: bool) -> tuple[list[Point], list[str]]:
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.config, self.texts.whole)
+
+
+def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -> tuple[list[Point], list[str]]:
     """Return the points, and the warnings of their plans. Nothing is written to `out`.
 
     A point that `out` holds already keeps its folder, whatever grid it came from. If the points will train `here`,
@@ -135,26 +143,30 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
     configs = []
     for choice in choices:  # All the quick checks come before any slow one.
         with naming_choice(choice):
-            configs.append(_checked(template.config(choice.overrides)))
+            configs.append(_checked(resolve(draft, choice.overrides)))
     if len({checked.device for checked in configs}) > 1:
         raise HchunkError("device: cannot be swept. A sweep takes each free GPU, or the one that device names.")
     planned = list(_resolved(choices, configs, out, World(pick_device(configs[0].device)) if here else None))
     identities = stored_runs(out, [texts for _, texts, _, _ in planned])
     setups = {
-        (known["flops"], known["precision"]): setup for run, known in identities.items() if (setup := stored_setup(run))
+        (known.config.flops, known.config.precision): setup
+        for run, known in identities.items()
+        if (setup := run.setup())
     }
-    homes = {_text(placeless(known)): run for run, known in identities.items()}
-    by_paths = {_text(known | {"corpus": None}): run for run, known in identities.items()}
-    taken = {run.name.lower() for run in identities}
+    homes = {_key(known.keys()): run.path for run, known in identities.items()}
+    by_paths = {
+        _key([known.keys() | {"corpus": None}, known.config.data.paths]): run.path for run, known in identities.items()
+    }
+    taken = {run.path.name.lower() for run in identities}
     points: dict[str, Point] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
     varied = shareable([choice.varied for choice in choices])  # A folder's name reaches pages and tables.
     for choice, shown, (resolved, texts, rival, plan_warnings) in zip(choices, varied, planned, strict=True):
-        key = _text(placeless(wanted := identity(resolved, texts.whole)))
+        key = _key(wanted := Identity(resolved, texts.whole).keys())
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
             continue
-        if key not in homes and (run := by_paths.get(_text(wanted | {"corpus": None}))):
+        if key not in homes and (run := by_paths.get(_key([wanted | {"corpus": None}, resolved.data.paths]))):
             raise HchunkError(f"{run}: its corpus has changed. Restore it, or choose another --out.")
         folder = homes.get(key) or _new_folder(out, _name(shown, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
@@ -168,33 +180,31 @@ def plan_points(template: Template, choices: list[Choice], out: Path, *, here: b
     return list(points.values()), warnings
 
 
-def stored_runs(out: Path, corpora: list[TextHashes]) -> dict[Path, dict[str, Any]]:
-    """The `identity` of each run in a sweep's folder."""
-    return {run: stored_identity(run, corpora) for run in runs_in(out)}
+def stored_runs(out: Path, corpora: list[TextHashes]) -> dict[RunFolder, Identity]:
+    """The identity of each run in a sweep's folder."""
+    return {run: run.identity(corpora) for run in RunFolder.all_in(out)}
 
 
-def follow_corpus(points: list[Point], runs: dict[Path, dict[str, Any]]) -> None:
+def follow_corpus(points: list[Point], runs: dict[RunFolder, Identity]) -> None:
     """Where a point's corpus has moved, record that in every run that names it, since they are all ranked."""
 
-    def text_of(run: dict[str, Any]) -> str:
-        return _text([run["corpus"], placeless(run)["data"]])
+    def text_of(run: Identity) -> str:
+        return _key([run.corpus, run.config.data.beyond_hash()])
 
-    places = {text_of(run): paths(run) for run in (identity(point.config, point.texts.whole) for point in points)}
+    places = {text_of(point.identity): point.config.data.paths for point in points}
     moves: dict[str, str] = {}
     for known in runs.values():
-        moves |= dict(zip(paths(known), places.get(text_of(known), ()), strict=False))
+        moves |= dict(zip(known.config.data.paths, places.get(text_of(known), ()), strict=False))
     for run, known in runs.items():
-        if (new := [moves.get(path, path) for path in paths(known)]) != paths(known):
-            record_move(run, with_paths(known, new))
+        if (new := [moves.get(path, path) for path in known.config.data.paths]) != known.config.data.paths:
+            run.record_paths(known.moved_to(new))
 
 
-def model_keys(run: dict[str, Any]) -> dict[str, str]:
-    """For each arm of a run's `identity`, all that its model depends on. Points that agree in it share the model."""
-    shared = {key: value for key, value in placeless(run).items() if key not in ("arms", "training")}
-    return {
-        name: _text([name, shared, arm | {"training": run["training"] | arm["training"]}])
-        for name, arm in run["arms"].items()
-    }
+def model_keys(run: Identity) -> dict[str, str]:
+    """For each arm, a hash of all that its model depends on. Points that agree in it share the model."""
+    shared = run.keys()
+    arms, training = shared.pop("arms"), shared.pop("training")
+    return {name: _key([name, shared, arm | {"training": training | arm["training"]}]) for name, arm in arms.items()}
 
 
 def _checked(config: Config) -> Config:
@@ -227,13 +237,12 @@ def naming_choice(choice: Choice) -> Iterator[None]:
         raise HchunkError(f"{error} (At {choice}.)" if choice.varied else str(error)) from error
 
 
-def _text(tree: Any) -> str:
-    """JSON that is the same for 1 and 1.0, since a default is not converted to its key's type."""
-    return json.dumps(json.loads(json.dumps(tree), parse_int=float), sort_keys=True)
+def _key(tree: Any) -> str:
+    return json_checksum(json.dumps(tree))
 
 
 def _name(varied: list[str], config: Config) -> str:
-    """A folder's name always has the budget and the seed, which a later grid is likeliest to vary."""
+    """Name a point's folder. The name always has the budget and the seed, which a later grid is likeliest to vary."""
     parts = [f"flops={written(config.flops)}"]
     for key, _, value in (override.partition("=") for override in varied):
         if key not in ("flops", "seed"):

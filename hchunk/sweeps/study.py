@@ -10,28 +10,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hchunk.config import Config
-from hchunk.config.loading import ConfigSource, Template
-from hchunk.config.migrations import as_begun, as_stored, is_earlier
+from hchunk import migrations
+from hchunk.config import Config, DataConfig
+from hchunk.config.base import validate
+from hchunk.config.resolve import ConfigSource, Draft
 from hchunk.data.corpus.corpus import alphabet
 from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
 from hchunk.evaluation.evaluate import evaluate
 from hchunk.evaluation.fairness import mixes_units
+from hchunk.evaluation.pools import STUDY
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
 from hchunk.model.devices import pick_device
 from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.plugins.registry import Bundle
-from hchunk.model.storage.folder import arms_in, read_origin
+from hchunk.model.storage.folder import ModelFolder, arms_in
 from hchunk.report.display import view
 from hchunk.report.run_tables import study_view
 from hchunk.report.standings import caveats, no_verdict
 from hchunk.runs.arguments import Overrides, run_arguments
-from hchunk.runs.folder import STUDY, differences, runs_in
-from hchunk.runs.places import placeless
+from hchunk.runs.folder import RunFolder
+from hchunk.runs.identity import MAY_CHANGE, differences, reading_changes
 from hchunk.runs.planning import about_corpus, make_plan
-from hchunk.runs.presets import keep_preset, template_for
 from hchunk.support import workers
 from hchunk.support.arguments import listed, public
 from hchunk.support.files import (
@@ -55,8 +56,6 @@ from hchunk.sweeps.sweep import PointOutcome, claimed_sweep, rank_folder, train_
 log = logging.getLogger("hchunk")
 
 MAX_HOURS = 24 * 365
-# These may differ from one command to the next. `flops` only caps the ladder.
-MAY_CHANGE = ("device", "compile", "checkpoint_every", "loggers", "rival", "flops")
 
 
 class PlannedRun(Result):
@@ -129,16 +128,15 @@ def study(
     if not 0 < hours <= MAX_HOURS:
         raise HchunkError(f"--hours: should be over 0, and at most {MAX_HOURS:,} (it is {hours:g}).")
     started, out = time.monotonic(), Path(out)
-    config, overrides = run_arguments(config, overrides, data)
     check_output_folder(out, "--out", reusable=holds_results(out / STUDY), holding=f"study to resume ({STUDY})")
-    template = open_sizes(config, overrides, out)
-    device = any_config(template).device
+    draft = open_sizes(*run_arguments(config, overrides, data))
+    device = any_config(draft).device
     if not cluster and pick_device(device).type == "cpu":
         jobs = jobs or workers.worker_count()  # Small models gain little from threads.
         # Most shapes are trained once, which does not repay a compile. One path also keeps the seconds comparable.
-        template = Template(template.name, {"compile": False} | template.tree)
+        draft = Draft(draft.name, {"compile": False} | draft.tree)
     launcher = Launcher.of(device, out, jobs, cluster, listed(submit))
-    result, letters = _lay_out(template, hours, out, launcher)
+    result, letters = _lay_out(draft, hours, out, launcher)
     if plan:
         return result
     for warning in [*no_verdict(result.withheld), *caveats(result)]:
@@ -147,49 +145,47 @@ def study(
     log.info(
         "Budgets: %s. Expect %s.", ", ".join(f"{flops:g}" for flops in budgets), duration(result.seconds_estimated)
     )
-    template, outcomes = Template(template.name, result.config), list[PointOutcome]()
+    draft, outcomes = Draft(draft.name, result.config), list[PointOutcome]()
 
     def train(choices: list[Choice]) -> list[Point]:
-        points, _ = plan_points(template, choices, out, here=not cluster)  # Arms of unlike sizes are meant.
+        points, _ = plan_points(draft, choices, out, here=not cluster)  # Arms of unlike sizes are meant.
         outcomes.extend(train_points(points, out, launcher))
         return points
 
     with claimed_sweep(out):
         write_json(out / STUDY, result, RESULTS_VERSION)
-        for preset in (config, AUTO):
-            keep_preset(template_for(preset, overrides, out), out)
-        search(template, budgets, train, letters)
-        result = _concluded(result, outcomes, out, any_config(template), launcher)
+        search(draft, budgets, train, letters)
+        result = _concluded(result, outcomes, out, any_config(draft), launcher)
         result.seconds = time.monotonic() - started
         write_json(out / STUDY, result, RESULTS_VERSION)
     return result
 
 
-def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) -> tuple[StudyResult, bytes | None]:
-    """The plan, and the corpus's alphabet. A study that has begun keeps its budgets, and gains more with more hours."""
-    stored, tree = StudyResult.parse(read_json(out / STUDY)) if is_ours(out / STUDY) else None, template.tree
-    if stored:
-        stored.config["data"] = begun = as_stored(stored.config["data"])
-        tree = {"context": stored.config["context"]} | (as_begun(tree, begun, ()) if is_earlier(begun) else tree)
+def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple[StudyResult, bytes | None]:
+    """Return the plan and the corpus's alphabet. A begun study keeps its budgets, and gains more with more hours."""
+    stored, tree = None, draft.tree
+    if is_ours(out / STUDY) and "config" in (content := read_json(out / STUDY)):
+        stored = StudyResult.parse(migrations.study(content))
+        tree = {"context": stored.config["context"]} | tree
     # The winners are chosen on the validation split, so the answer needs other text.
-    template = Template(template.name, tree | {"data": {"holdout_test": True} | tree["data"]})
+    holdout_test = stored.config["data"]["holdout_test"] if stored else True
+    draft = Draft(draft.name, tree | {"data": {"holdout_test": holdout_test} | tree["data"]})
     # Mistakes show here, and the corpus is read with every core.
-    small = any_config(template)
+    small = any_config(draft)
     plan = make_plan(small.model_copy(update={"flops": 1e30}), out)
     corpus, data = plan.corpus, plan.config.data
-    # A study from before format 8 goes on with the trials that it began with, which never had k-mers.
-    letters = None if is_earlier(data.model_dump()) else alphabet(corpus.sample)
-    template = Template(template.name, for_alphabet(template.tree, letters))
-    tree = json.loads(json.dumps(template.tree | {"data": data.model_dump()}, default=str))
+    letters = alphabet(corpus.sample)
+    draft = Draft(draft.name, for_alphabet(draft.tree, letters))
+    tree = json.loads(json.dumps(draft.tree | {"data": data.model_dump()}, default=str))
     if stored:
-        _check_same(out, stored, tree, corpus.hash)
+        _require_same(out, stored, tree, corpus.hash)
     budgets = stored.budgets if stored else []
     ladder = Ladder([], small.context, stored.notes if stored else [], [])
     if not stored or hours > stored.hours or tree.get("flops") != stored.config.get("flops"):
         seconds = max(1, 3600 * hours - sum(budget.seconds_estimated for budget in budgets))
         above = budgets[-1].flops if budgets else None
         plugins = Bundle.of(plugins_of(*small.arms.values()))
-        planner = Planner(template, out, seconds, launcher.slots.most, above, plugins)
+        planner = Planner(draft, out, seconds, launcher.slots.most, above, plugins)
         log.info("Timing the machine")
         with closing(launcher.worker(small.device)) as worker:
             ladder = worker.run(planner, lambda _: None, _relay_progress)
@@ -202,7 +198,9 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
         for arm, seconds in budget.seconds_a_run.items()
     ]
     planned = Counter(run.budget for run in runs)
-    trained = Counter(read_origin(model).budget for run in runs_in(out) for model in arms_in(run))
+    trained = Counter(
+        ModelFolder(model).origin().budget for run in RunFolder.all_in(out) for model in arms_in(run.path)
+    )
     withheld = about_corpus(corpus, has_both=mixes_units(small.arms.values()))
     withheld += (
         [] if corpus.test else ["The study has no test split. Score other text: hchunk eval FOLDER --data TEXT."]
@@ -226,17 +224,19 @@ def _lay_out(template: Template, hours: float, out: Path, launcher: Launcher) ->
 
 
 def _relay_progress(record: logging.LogRecord) -> None:
-    """The planner reads the corpus many times over, which is not worth a line each."""
+    """Pass on a worker's progress and warnings only. The planner reads the corpus too often for a line each time."""
     if hasattr(record, "task") or record.levelno >= logging.WARNING:
         log.handle(record)
 
 
-def _check_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_hash: str) -> None:
+def _require_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_hash: str) -> None:
+    """Raise `HchunkError` unless the stored study has this config. `flops` only caps the ladder, so it may differ."""
+    before, after = (validate(DataConfig, keys["data"], str(out / STUDY)) for keys in (stored.config, tree))
     old, new = (
-        {key: value for key, value in keys.items() if key not in MAY_CHANGE}
-        for keys in map(placeless, (stored.config, tree))
+        keys | dict.fromkeys((*MAY_CHANGE, "flops")) | {"data": data.beyond_hash(), "corpus": corpus}
+        for keys, data, corpus in ((stored.config, before, stored.corpus), (tree, after, corpus_hash))
     )
-    if changed := list(differences(old | {"corpus": stored.corpus}, new | {"corpus": corpus_hash})):
+    if changed := [*differences(old, new), *(reading_changes(before, after) if stored.corpus != corpus_hash else ())]:
         raise HchunkError(
             f"{out}: holds a study that differs in: {', '.join(changed)}. Repeat its command, or choose another --out."
         )
@@ -245,7 +245,7 @@ def _check_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_has
 def _concluded(
     result: StudyResult, points: list[PointOutcome], out: Path, config: Config, launcher: Launcher
 ) -> StudyResult:
-    """Only now is the test split scored, and only with the winners."""
+    """Complete the result. Only now is the test split scored, and only with the winners."""
     failed = [f"{point.folder} failed. {point.error}" for point in points if point.error is not None]
     if not (ranking := rank_folder(out)):
         raise HchunkError(f"{out}: no model was trained. {failed[0]}")
@@ -263,7 +263,7 @@ def _concluded(
 
 
 def _scored(config: Config, out: Path, launcher: Launcher) -> Evaluation:
-    """On a cluster, a node scores the winners: the login node is no place for that."""
+    """Score the winners. On a cluster a node does that, since the login node is no place for it."""
     if not isinstance(launcher.slots, Cluster):
         return _evaluate(out, config, Bundle(), lambda _: None)
     job = partial(_evaluate, out, config, Bundle.of(plugins_of(*config.arms.values())))

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from hchunk.config.loading import ConfigSource, as_override
-from hchunk.data.sources.in_memory import Data
-from hchunk.errors import HchunkError
+from hchunk.config.resolve import ConfigSource, resolve
+from hchunk.config.trees import Override, as_text
+from hchunk.data.sources.in_memory import Data, are_texts
+from hchunk.errors import ArgumentError, HchunkError
 from hchunk.evaluation.evaluate import evaluate
 from hchunk.evaluation.fairness import bytes_contend
 from hchunk.evaluation.result_files import Evaluation
@@ -22,10 +23,8 @@ from hchunk.report.folder import REPORT_JSON
 from hchunk.report.run_tables import sweep_view
 from hchunk.report.scaling_tables import ranking_table
 from hchunk.report.table_files import write_csv
-from hchunk.runs.arguments import Overrides, run_arguments
-from hchunk.runs.damage import about_records, check_models
-from hchunk.runs.folder import SWEEP, locked, runs_in
-from hchunk.runs.presets import keep_preset, template_for
+from hchunk.runs.arguments import SPLIT_KEYS, Overrides, listed_overrides, with_sources
+from hchunk.runs.folder import SWEEP, RunFolder, locked, require_repairable
 from hchunk.runs.stored.ranking import rank
 from hchunk.support.arguments import listed, public
 from hchunk.support.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, write_json
@@ -92,25 +91,36 @@ def sweep(
     Raises:
         HchunkError: If any point's config is wrong, or `out` cannot be used.
     """
-    config, grid = run_arguments(config, grid, data, swept=True)
-    out, grid_choices = Path(out), choices(grid, trials)
+    draft, axes = with_sources(config, list(map(_swept, listed_overrides(grid))), data)
+    entries = [axis if isinstance(axis, str) else f"{axis[0]}={as_text(axis[1], axis[0])}" for axis in axes]
+    out, grid_choices = Path(out), choices(entries, trials)
     check_output_folder(out, "--out", reusable=_holds_sweep(out), holding="sweep to resume")
-    template = template_for(config, first := grid_choices[0].overrides, out)
     with naming_choice(grid_choices[0]):
-        settings = template.config(first)
+        settings = resolve(draft, grid_choices[0].overrides)
     launcher = Launcher.of(settings.device, out, jobs, cluster, listed(submit))
-    points, warnings = plan_points(template, grid_choices, out, here=not cluster)
+    points, warnings = plan_points(draft, grid_choices, out, here=not cluster)
     for warning in warnings:
         log.warning("%s", warning)
     with claimed_sweep(out):
-        keep_preset(template, out)
         result = _summarise(out, train_points(points, out, launcher), quote=settings.quote)
         if _needs_rival(result, points):
             log.info("No tokenizer is clearly ahead so far, so every point also trains %s.", *points[0].rival)
-            points, _ = plan_points(template, list(map(_with_rival, points)), out, here=not cluster)
+            points, _ = plan_points(draft, list(map(_with_rival, points)), out, here=not cluster)
             result = _summarise(out, result.points + train_points(points, out, launcher), quote=settings.quote)
         write_json(out / SWEEP, result, RESULTS_VERSION)
     return result
+
+
+def _swept(entry: Override) -> Override:
+    """Write a key that has a list of values as KEY=A,B,C. A split's list of documents is one value, and stays."""
+    if isinstance(entry, str) or not isinstance(entry[1], list | tuple | range):
+        return entry
+    key, values = entry
+    if key in SPLIT_KEYS and not any(isinstance(value, list | None) for value in values) and are_texts(values):
+        return entry
+    if not values:
+        raise ArgumentError(f"{key}: has no values to sweep. For an empty list, write [[]].")
+    return f"{key}={','.join(as_text(value, key) for value in values)}"
 
 
 def _needs_rival(result: SweepResult, points: list[Point]) -> bool:
@@ -121,16 +131,16 @@ def _needs_rival(result: SweepResult, points: list[Point]) -> bool:
 
 
 def _with_rival(point: Point) -> Choice:
-    """It is a run of its own, which borrows the arms that the point has trained."""
-    arms = [as_override(f"arms.{name}", arm.model_dump()) for name, arm in point.rival.items()]
+    """Add the rival arm to a point. That makes a run of its own, which copies the point's trained arms."""
+    arms = [f"arms.{name}={as_text(arm.model_dump(), name)}" for name, arm in point.rival.items()]
     return Choice([*point.choice.overrides, *arms], [*point.choice.varied, "rival=true"])
 
 
 def _holds_sweep(out: Path) -> bool:
-    """One that has lost its sweep.json is known by the names of its runs."""
+    """Whether the folder is a sweep's. One that has lost its sweep.json is known by the names of its runs."""
     if (out / SWEEP).is_file() and (out / SWEEP).stat().st_size:
         return holds_results(out / SWEEP)
-    return bool(runs := runs_in(out)) and all(run.name.startswith("flops=") for run in runs)
+    return bool(runs := RunFolder.all_in(out)) and all(run.path.name.startswith("flops=") for run in runs)
 
 
 @contextmanager
@@ -141,8 +151,8 @@ def claimed_sweep(out: Path) -> Iterator[None]:
             write_json(out / SWEEP, {}, RESULTS_VERSION)
         if (out / "report" / "documents.csv").exists() and not is_ours(mark := out / "report" / REPORT_JSON):
             write_json(mark, {}, RESULTS_VERSION)  # Else the rest of the report would pass for the user's own files.
-        check_models(*(runs := runs_in(out)))
-        for warning in (warning for run in runs for warning in about_records(run)):
+        require_repairable(*(runs := RunFolder.all_in(out)))
+        for warning in (warning for run in runs for warning in run.about_records()):
             log.warning("%s", warning)
         yield
 
@@ -165,7 +175,7 @@ def train_points(points: list[Point], out: Path, launcher: Launcher) -> list[Poi
 
 def rank_folder(out: Path) -> list[RankedSetting]:
     """Rank every model in the folder, whichever grid it came from. Their scores are cached, so no GPU is needed."""
-    folders = {f"{run.name}/{folder.name}": folder for run in runs_in(out) for folder in arms_in(run)}
+    folders = {f"{run.path.name}/{arm.name}": arm for run in RunFolder.all_in(out) for arm in arms_in(run.path)}
     ranking = rank(folders, torch.device("cpu"))
     write_csv(out / "ranking.csv", shareable(ranking_table(ranking).values))
     return ranking

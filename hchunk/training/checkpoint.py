@@ -1,9 +1,7 @@
 """Checkpoints: each is one safetensors file that holds all it takes to carry on with an unfinished arm."""
 
-import hashlib
 import json
 import logging
-import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from hchunk import migrations
 from hchunk.errors import HchunkError
-from hchunk.model.storage.folder import LanguageModel
-from hchunk.support.files import FORMAT_VERSION, replacing, unversioned, utf8_path, versioned
+from hchunk.model.language_model import LanguageModel
+from hchunk.support.files import FORMAT_VERSION, replacing, utf8_path, versioned
+from hchunk.support.hashing import hash_of
 from hchunk.training.placement import placed_like, whole
 from hchunk.training.trainer import Trainer, first_micro_batch
 
@@ -45,12 +45,12 @@ class Progress:
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """A folder's checkpoints, the newest first. Format 1 had one file, with no step in its name."""
+    """A folder's checkpoints, the newest first."""
     return sorted(folder.glob("checkpoint*.safetensors"), key=lambda path: path.stem, reverse=True)
 
 
 def prune(folder: Path, *spared: Path | None) -> None:
-    """Remove old checkpoints, and what a killed write left behind, ours and that of safetensors."""
+    """Remove the checkpoints that are not `spared`, and the scratch files that a killed write left behind."""
     for path in {*checkpoints(folder), *folder.glob(".*.partial"), *folder.glob(".tmp??????")} - set(spared):
         path.unlink()
 
@@ -67,7 +67,7 @@ class Checkpoints:
         return f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
 
     def save(self, progress: Progress, mark: str = "") -> None:
-        """Weights that are not finite are not saved. A buffer may be infinite, as a mask is."""
+        """Write a checkpoint, unless a weight is not finite. A buffer may be infinite, as a mask is."""
         trainer, tensors = self.trainer, {}
         buffers = {f"network/{name}" for name, _ in trainer.model.network.named_buffers()}
         for name, tensor in self._state().items():
@@ -83,13 +83,13 @@ class Checkpoints:
                 counts = asdict(progress) | {"shares": trainer.buckets.recent}
                 counts["micro_batch"] = trainer.micro_batch if halved else None
                 header = {"progress": counts, "tokenizer": vocabulary_hash(trainer.model)}
-                header = versioned(header | {"crc32": _checksum(header, tensors, FORMAT_VERSION)}, FORMAT_VERSION)
+                header = versioned(header | {"checksum": _checksum(header, tensors)}, FORMAT_VERSION)
                 try:
                     with replacing(path) as scratch:
                         save_file(tensors, scratch, {"hchunk": json.dumps(header)})
                 except (OSError, SafetensorError) as error:
                     raise HchunkError(f"{path}: cannot be written ({error}). {self.fallback}") from error
-                if not mark:  # The weights may have been going wrong for a while.
+                if not mark:  # Before a divergence the weights may have been going wrong for a while.
                     prune(self.folder, path, self.last_good)
         self.last_good = path
 
@@ -136,26 +136,23 @@ class Checkpoints:
 
 
 def vocabulary_hash(model: LanguageModel) -> str:
-    """The config alone does not fix the tokens, since a tokenizer's source can change."""
-    return hashlib.sha256(repr(model.tokenizer.pieces).encode()).hexdigest()
+    """Hash the model's tokens. The config alone does not fix them, since a tokenizer's source can change."""
+    return hash_of(repr(model.tokenizer.pieces))
 
 
 def _read(path: Path, vocabulary: str) -> tuple[Progress, dict[str, Tensor]]:
     with utf8_path(path) as name, safe_open(name, "pt") as file:
         header, tensors = json.loads(file.metadata()["hchunk"]), load_file(name)
-    version = int(header["format_version"])  # A file that has lost it is damaged, like any other.
-    header = unversioned(header, path)
-    if path.stem != "checkpoint":  # Format 1 had neither check.
-        if header.pop("crc32") != _checksum(header, tensors, version):
-            raise ValueError("its checksum does not match")
-        if header["tokenizer"] != vocabulary:
-            raise HchunkError(f"{path}: was trained with other tokens than the arm has now. Restore tokenizer.source.")
+    header = migrations.checkpoint(header, tensors, path)
+    if (checksum := header.pop("checksum")) is not None and checksum != _checksum(header, tensors):
+        raise ValueError("its checksum does not match")
+    if header["tokenizer"] not in (None, vocabulary):
+        raise HchunkError(f"{path}: was trained with other tokens than the arm has now. Restore tokenizer.source.")
     return Progress(**header["progress"]), tensors
 
 
-def _checksum(header: dict[str, Any], tensors: dict[str, Tensor], version: int) -> int:
-    kinds = [[name, str(tensors[name].dtype), tensors[name].shape] for name in sorted(tensors)]
-    checksum = zlib.crc32(json.dumps([header, kinds if version >= 7 else sorted(tensors)]).encode())
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
-    return checksum
+def _checksum(header: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    names = sorted(tensors)
+    shapes = [[name, str(tensors[name].dtype), tensors[name].shape] for name in names]
+    contents = (tensors[name].flatten().view(torch.uint8).numpy().data for name in names)
+    return hash_of(json.dumps([header, shapes]), *contents)

@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 
 from hchunk import HchunkError
-from hchunk.config.loading import presets, read_config, to_yaml
+from hchunk.config.resolve import presets, resolve
+from hchunk.config.trees import dump_yaml
 from hchunk.model.blocks.base import Shape
 
 
 def test_values_are_read_by_their_keys_type(config):
-    read = read_config(config, ["flops=1e16", "context=1e3", "data.field=no", "data.train=007", "compile=no"])
+    read = resolve(config, ["flops=1e16", "context=1e3", "data.field=no", "data.train=007", "compile=no"])
     assert (read.flops, read.context, read.data.field, read.data.train, read.compile) == (
         1e16,
         1000,
@@ -21,26 +22,26 @@ def test_values_are_read_by_their_keys_type(config):
 
 @pytest.mark.parametrize("path", ["**/*.txt", "books #2", "a: b", "x=y"])
 def test_a_path_in_an_override_is_taken_as_it_stands(config, path):
-    assert read_config(config, [f"data.train={path}"]).data.train == [path]
+    assert resolve(config, [f"data.train={path}"]).data.train == [path]
 
 
 @pytest.mark.parametrize("preset", [name for name in presets() if name != "finetune"])
 def test_a_saved_config_reads_back_the_same(preset, tmp_path):
-    last = list(read_config(preset).arms)[-1]
-    read = read_config(preset, [f"arms.{last}.training.muon_lr=0.01", "data.field='null'"])
-    (tmp_path / "saved.yaml").write_text(to_yaml(read))
-    assert read_config(tmp_path / "saved.yaml").model_dump() == read.model_dump()
+    last = list(resolve(preset).arms)[-1]
+    read = resolve(preset, [f"arms.{last}.training.muon_lr=0.01", "data.field='null'"])
+    (tmp_path / "saved.yaml").write_text(dump_yaml(read.model_dump()))
+    assert resolve(tmp_path / "saved.yaml").model_dump() == read.model_dump()
 
 
 def test_an_arms_training_keys_lie_on_top_of_the_runs(config):
-    read = read_config(config, ["training.muon_lr=0.5", "training.clip=3", "arms.hnet.training.muon_lr=0.02"])
+    read = resolve(config, ["training.muon_lr=0.5", "training.clip=3", "arms.hnet.training.muon_lr=0.02"])
     settings = [read.training_of(arm) for arm in read.arms.values()]
     assert [(own.muon_lr, own.clip) for own in settings] == [(0.5, 3), (0.02, 3)]
 
 
 def test_the_paper_recipe_switches_the_additions_off_unless_they_are_given(config):
     def additions(*overrides):
-        arm = read_config(config, overrides).arms["hnet"]
+        arm = resolve(config, overrides).arms["hnet"]
         return arm.chunker.guidance, arm.chunker.ratio_weight, arm.ngrams, arm.projections, arm.identity_skip
 
     assert additions() == (0.3, 1, [2, 3, 4, 6, 8], True, True)
@@ -51,7 +52,7 @@ def test_the_paper_recipe_switches_the_additions_off_unless_they_are_given(confi
 def test_an_override_changes_one_of_two_arms_that_share_an_anchor(tmp_path):
     text = "data: {train: x}\nflops: 1\narms:\n  a: &a {layout: [T1], width: 8}\n  b: *a\n  c: {<<: *a, width: 24}"
     (tmp_path / "c.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert [arm.width for arm in read_config(tmp_path / "c.yaml", ["arms.b.width=16"]).arms.values()] == [
+    assert [arm.width for arm in resolve(tmp_path / "c.yaml", ["arms.b.width=16"]).arms.values()] == [
         [8],
         [16],
         [24],
@@ -88,7 +89,7 @@ def test_an_override_changes_one_of_two_arms_that_share_an_anchor(tmp_path):
 )
 def test_a_mistake_names_its_key_and_cause(config, override, message):
     with pytest.raises(HchunkError, match=message):
-        read_config(config, [override])
+        resolve(config, [override])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_a_mistake_names_its_key_and_cause(config, override, message):
 def test_a_broken_file_is_named(tmp_path, content, message):
     (tmp_path / "c.yaml").write_bytes(content)
     with pytest.raises(HchunkError, match=message):
-        read_config(tmp_path / "c.yaml")
+        resolve(tmp_path / "c.yaml")
 
 
 def aliases(shape):
@@ -130,7 +131,7 @@ def aliases(shape):
 def test_an_absurd_config_is_refused_by_a_stated_limit(tmp_path, text, message):
     (tmp_path / "absurd.yaml").write_text(text)
     with pytest.raises(HchunkError, match=message):
-        read_config(tmp_path / "absurd.yaml")
+        resolve(tmp_path / "absurd.yaml")
 
 
 @pytest.mark.parametrize(
@@ -143,14 +144,14 @@ def test_an_absurd_config_is_refused_by_a_stated_limit(tmp_path, text, message):
     ],
 )
 def test_the_quickstarts_recipe_makes_way_for_overrides(override, expected):
-    chunker = read_config("quickstart", [f"arms.hnet.{override}"]).arms["hnet"].chunker
+    chunker = resolve("quickstart", [f"arms.hnet.{override}"]).arms["hnet"].chunker
     assert (chunker.bytes_per_chunk, chunker.max_length, chunker.controller, chunker.guidance) == expected
 
 
 def test_the_mlp_ratio_follows_each_levels_width_unless_a_width_is_given():
     def widths(*more):
         stages = "arms.hnet.layout=[C1, [C1, [T1], C1], C1]", "arms.hnet.width=[8, 48, 96]"
-        arm = read_config("quickstart", [*stages, "arms.hnet.mlp_ratio=0.33", *more]).arms["hnet"]
+        arm = resolve("quickstart", [*stages, "arms.hnet.mlp_ratio=0.33", *more]).arms["hnet"]
         return [Shape.of(arm, level).mlp_width for level in range(3)]
 
     assert widths() == [8, 16, 32]
@@ -164,19 +165,19 @@ def test_the_configs_page_is_that_of_its_types():
 
 
 def test_a_key_by_level_takes_one_value_or_one_for_each(config):
-    arm = read_config(config, ["arms.hnet.attention_window=[3,9]", "arms.hnet.state_size=[5]"]).arms["hnet"]
+    arm = resolve(config, ["arms.hnet.attention_window=[3,9]", "arms.hnet.state_size=[5]"]).arms["hnet"]
     assert [(arm.at_level("attention_window", at), arm.at_level("state_size", at)) for at in (0, 1)] == [(3, 5), (9, 5)]
     with pytest.raises(HchunkError, match="attention_window needs one entry for each level"):
-        read_config(config, ["arms.hnet.attention_window=[3,9,27]"])
+        resolve(config, ["arms.hnet.attention_window=[3,9,27]"])
 
 
 def test_an_arm_with_no_layout_is_the_model_that_it_starts_from(config):
     stored = Path(__file__).parents[1] / "stored/format-5"
     keys = ["data.train=new", f"start_from={stored / 'hnet'}", "arms.tuned.chunker.guidance=0"]
-    tuning, earlier = read_config("finetune", keys), read_config(stored / "config.yaml").arms["hnet"].model_dump()
+    tuning, earlier = resolve("finetune", keys), resolve(stored / "config.yaml").arms["hnet"].model_dump()
     earlier["chunker"]["guidance"] = 0
     assert (tuning.context, tuning.arms["tuned"].model_dump() | {"start_from": None}) == (64, earlier)
-    own = read_config(config, [f"arms.more.start_from={stored / 'bpe'}", "context=32"])
+    own = resolve(config, [f"arms.more.start_from={stored / 'bpe'}", "context=32"])
     assert (own.context, own.arms["more"].tokenizer.source, own.arms["bpe"].start_from) == (
         32,
         str(stored / "bpe"),
@@ -187,4 +188,25 @@ def test_an_arm_with_no_layout_is_the_model_that_it_starts_from(config):
         ([f"start_from={stored}"], "Name one of its models"),
     ]:
         with pytest.raises(HchunkError, match=message):
-            read_config("finetune", overrides)
+            resolve("finetune", overrides)
+
+
+def test_a_config_written_by_hand_gets_the_recipe_of_auto():
+    arms = {
+        "bpe": {"tokenizer": {}, "layout": ["T1"], "width": 8},
+        "hnet": {"layout": ["C1", ["T1"], "C1"], "width": [8, 8]},
+    }
+    ours, auto = resolve({"data": {"train": "x"}, "flops": 1, "arms": arms}).arms, resolve("auto").arms
+    keys = {"ngrams", "ngram_table", "ngram_slices", "copy_orders", "chunker"}
+    assert [arm.model_dump(include=keys) for arm in ours.values()] == [
+        arm.model_dump(include=keys) for arm in auto.values()
+    ]
+
+
+def test_an_arm_with_a_layout_keeps_the_table_of_the_model_that_it_starts_from():
+    stored = Path(__file__).parents[1] / "stored/format-4"
+    earlier = resolve(stored / "config.yaml").arms["hnet"]
+    arm = {"layout": earlier.layout.nested(), "width": earlier.width, "start_from": stored / "hnet"}
+    tuned = resolve({"data": {"train": "x"}, "flops": 1, "arms": {"tuned": arm}}).arms["tuned"]
+    assert earlier.ngrams
+    assert (tuned.ngrams, tuned.ngram_rows, tuned.ngram_table) == (earlier.ngrams, earlier.ngram_rows, "hashed")

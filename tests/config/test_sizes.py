@@ -5,13 +5,12 @@ from itertools import pairwise
 import pytest
 
 from hchunk import HchunkError
-from hchunk.config.loading import Template, presets, read_config
+from hchunk.config.resolve import Draft, presets, resolve
 from hchunk.config.sizes import SizeRow
-from hchunk.model.storage.folder import LanguageModel
-from hchunk.runs.planning import _with_matched_rows
+from hchunk.model.language_model import LanguageModel
 from hchunk.tokenizers import Bytes
 
-ROWS = Template.read("auto").dial().sizes
+ROWS = Draft.read("auto").size_table().sizes
 
 
 class Vocabulary(Bytes):
@@ -25,11 +24,12 @@ class Vocabulary(Bytes):
 
 
 def sizes(flops, *overrides):
-    config = read_config("auto", [f"flops={flops}", *overrides])
+    config = resolve("auto", [f"flops={flops}", *overrides])
     tokens, hnet = config.arms.values()
     bpe = Vocabulary(tokens.tokenizer.vocab_size)
     first = LanguageModel.build(tokens, bpe, config.context, "meta").sizes()
-    hnet = _with_matched_rows(hnet, bpe, config.context, first.parameters)
+    bare = LanguageModel.build(hnet.model_copy(update={"ngram_rows": 1}), bpe, config.context, "meta").sizes()
+    hnet = hnet.model_copy(update={"ngram_rows": 1 + (first.parameters - bare.parameters) // hnet.width[0]})
     return first, LanguageModel.build(hnet, bpe, config.context, "meta").sizes()
 
 
@@ -52,7 +52,7 @@ def test_a_large_budget_reads_about_twenty_tokens_a_parameter(flops):
 def test_a_budget_takes_the_nearest_row_and_size_moves_only_the_shape():
     home = next(number for number, row in enumerate(ROWS) if row.flops == 1e13)
     for flops, size in (6e12, 0), (1.7e13, 0), (1e13, 2), (1e13, -3):
-        config, row = read_config("auto", [f"flops={flops}", f"size={size}"]), ROWS[home + size]
+        config, row = resolve("auto", [f"flops={flops}", f"size={size}"]), ROWS[home + size]
         assert config.arms["hnet"].width == [row.byte_width, row.width]
         assert config.arms["bpe"].tokenizer.vocab_size == row.vocab_size
         assert (config.training.batch_size, config.training.muon_lr) == (ROWS[home].batch_size, ROWS[home].muon_lr)
@@ -65,7 +65,7 @@ def test_any_key_that_the_user_gives_wins():
         "arms.hnet.ngram_rows=77",
         "training.muon_lr=0.5",
     ]
-    config = read_config("auto", [*given, "arms.hnet.layout=[m1, [T7], m1]", "training.batch_size=3", "context=100"])
+    config = resolve("auto", [*given, "arms.hnet.layout=[m1, [T7], m1]", "training.batch_size=3", "context=100"])
     tokens, hnet = config.arms.values()
     assert (tokens.width, tokens.tokenizer.vocab_size, hnet.ngram_rows) == ([96], 999, 77)
     assert (str(hnet.layout), config.context) == ("[m1, [T7], m1]", 100)
@@ -73,14 +73,14 @@ def test_any_key_that_the_user_gives_wins():
 
 
 def test_another_context_keeps_the_bytes_of_a_step():
-    usual, short = read_config("auto"), read_config("auto", ["context=64"])
+    usual, short = resolve("auto"), resolve("auto", ["context=64"])
     assert short.training.batch_size * 64 == usual.training.batch_size * usual.context
 
 
 def test_arms_of_the_users_own_get_sizes_too():
     row = next(row for row in ROWS if row.flops == 1e16)
     added = ["arms.two.layout=[C1, [C1, [T*], C1], C1]", "arms.gpt.tokenizer.source=gpt2", "arms.bpe=null"]
-    hnet, two, gpt = read_config("auto", ["flops=1e16", *added]).arms.values()
+    hnet, two, gpt = resolve("auto", ["flops=1e16", *added]).arms.values()
     assert hnet.ngram_rows > 1  # It is first now, and has nothing to match.
     assert str(two.layout) == f"[C1, [C1, [T{row.depth}], C1], C1]"
     assert row.byte_width == two.width[0] < two.width[1] < two.width[2] == gpt.width[0] == row.width
@@ -97,17 +97,16 @@ def test_arms_of_the_users_own_get_sizes_too():
         ("auto", "arms.bpe.tokenizer=7", "arms.bpe.tokenizer: should be a mapping"),
         ("auto", "sizes=[[1e9, 1]]", "sizes.0"),
         ("auto", f"sizes={[list(ROWS[1]), list(ROWS[0])]}", "sizes: each row's budget must be larger"),
-        ("auto", "recipe=best", "recipe: should be 'default', "),
+        ("auto", "recipe=best", "recipe: should be 'lean-lookup', "),
         ("auto", "arms.hnet.ngram_slices=9", "arms.hnet.ngram_slices: "),
         ("auto", "arms.hnet.copy_orders=0", "arms.hnet.copy_orders.0: "),
         ("quickstart", "size=1", 'picks a row of "sizes"'),
-        ("quickstart", "arms.bpe.ngram_rows=match", "the first arm, bpe, needs a number"),
         ("quickstart", "arms.hnet.ngram_rows=0", "ngram_rows: should be greater than 0"),
     ],
 )
 def test_a_mistake_names_its_key(preset, override, message):
     with pytest.raises(HchunkError, match=message):
-        read_config(preset, [override])
+        resolve(preset, [override])
 
 
 def test_the_presets_comment_names_the_columns():
@@ -116,13 +115,13 @@ def test_the_presets_comment_names_the_columns():
 
 @pytest.mark.parametrize("preset", ["auto", "quickstart", "small", "small-2stage"])
 def test_the_papers_recipe_takes_the_table_out_of_any_preset(preset):
-    assert read_config(preset, ["arms.hnet.recipe=paper"]).arms["hnet"].ngrams == []
+    assert resolve(preset, ["arms.hnet.recipe=paper"]).arms["hnet"].ngrams == []
 
 
 @pytest.mark.parametrize("preset", ["auto", "quickstart", "small", "small-2stage"])
 def test_an_arm_that_is_added_to_a_preset_gets_the_same_aids_unless_it_names_a_recipe(preset):
     added = "{tokenizer: {kind: unigram}, layout: [T1], width: 8}"
-    arms = read_config(preset, [f"arms.added={added}", f"arms.own={added}", "arms.own.recipe=default"]).arms
+    arms = resolve(preset, [f"arms.added={added}", f"arms.own={added}", "arms.own.recipe=hashed"]).arms
     aids = {name: (arm.ngrams, arm.ngram_table, arm.ngram_slices, arm.copy_orders) for name, arm in arms.items()}
     assert aids["added"] == aids["bpe"] != aids["own"] == ([2], "hashed", 1, [])
     assert arms["hnet"].selects_ngrams
@@ -130,7 +129,8 @@ def test_an_arm_that_is_added_to_a_preset_gets_the_same_aids_unless_it_names_a_r
 
 
 @pytest.mark.parametrize(
-    ("recipe", "orders"), [("lookup", [[2, 3, 4], [2, 3, 4, 5, 6, 7]]), ("tiny", [[2], [2, 3, 4]]), ("paper", [[], []])]
+    ("recipe", "orders"),
+    [("lookup", [[2, 3, 4], [2, 3, 4, 5, 6, 7]]), ("hashed", [[2], [2, 3, 4]]), ("paper", [[], []])],
 )
 def test_a_runs_recipe_gives_each_arm_the_orders_that_suit_its_table(recipe, orders):
-    assert [arm.ngrams for arm in read_config("auto", [f"recipe={recipe}"]).arms.values()] == orders
+    assert [arm.ngrams for arm in resolve("auto", [f"recipe={recipe}"]).arms.values()] == orders

@@ -7,7 +7,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from hchunk.model.storage.checksums import with_checksums
+from hchunk.model.storage.folder import ModelFolder
 
 
 def forged(run, out, seed, *, shake=0.02, flops=None, **top):
@@ -27,5 +27,5 @@ def forged(run, out, seed, *, shake=0.02, flops=None, **top):
             weights["head.weight"].shape, generator=random
         )
         save_file({name: weight.clone() for name, weight in weights.items()}, out / arm / "model.safetensors")
-        (out / arm / "config.json").write_text(json.dumps(with_checksums(out / arm, own)))
+        (out / arm / "config.json").write_text(json.dumps(own | {"checksums": ModelFolder(out / arm).checksums(own)}))
     return out

@@ -14,8 +14,7 @@ from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS
 from hchunk.evaluation.scoring import tally
-from hchunk.model.storage.checksums import with_checksums
-from hchunk.model.storage.folder import load_model
+from hchunk.model.storage.folder import ModelFolder
 from tests.cli.test_cli import cli
 from tests.evaluation.forged import forged
 from tests.helpers import prose, write_jsonl
@@ -102,7 +101,7 @@ def test_a_pool_is_known_again_in_json(results):
 def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, results):
     chance = Random(0)
     texts = {"clean": TEXTS, "noisy": [NOISES["typos"](text, chance)[0] for text in TEXTS]}
-    models = [[load_model(seeds / f"s{seed}" / arm, "cpu") for seed in range(3)] for arm in ("hnet", "bpe")]
+    models = [[ModelFolder(seeds / f"s{seed}" / arm).load("cpu") for seed in range(3)] for arm in ("hnet", "bpe")]
     drawn = np.vstack([np.arange(40), np.random.default_rng(1).integers(40, size=(4000, 40))])
     gaps = {}
     for name, documents in texts.items():
@@ -147,7 +146,7 @@ def test_a_pool_has_the_head_start_of_its_models(seeds, tmp_path):
         path = shutil.copytree(seeds / name, tmp_path / name) / "hnet/config.json"
         config = json.loads(path.read_text())
         config["arm"]["start_from"] = {"model": "earlier", "flops": 5000}
-        path.write_text(json.dumps(with_checksums(path.parent, config)))
+        path.write_text(json.dumps(config | {"checksums": ModelFolder(path.parent).checksums(config)}))
     arms = hchunk.evaluate(tmp_path, seeds.parent / "text.jsonl")["arms"]
     head_starts = {name: arm["earlier_flops"] for name, arm in arms.items() if "earlier_flops" in arm}
     assert head_starts == {"s0/hnet": 5000, "s1/hnet": 5000, "hnet": 5000}

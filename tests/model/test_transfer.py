@@ -7,14 +7,15 @@ import torch
 
 from hchunk import HchunkError
 from hchunk.config import ArmConfig
-from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.model.storage.transfer import resolve_start, start_from
 
 STORED = Path(__file__).parents[1] / "stored/format-3"
 
 
 def started(name, chunker, **keys):
-    old = load_model(STORED / name, torch.device("cpu"))
+    old = ModelFolder(STORED / name).load(torch.device("cpu"))
     arm = old.arm.model_dump() | keys | {"start_from": {"model": str(STORED / name)}}
     arm = resolve_start(ArmConfig.model_validate(arm | {"chunker": arm["chunker"] | chunker}))
     start_from(new := LanguageModel.build(arm, old.bpe, old.network.context, "cpu"))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk.model.storage.folder import read_origin
+from hchunk.model.storage.folder import ModelFolder
 from tests.helpers import prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -41,4 +41,4 @@ def test_an_earlier_releases_run_that_read_every_split_of_a_folder_still_finds_i
     expected = json.loads((run / "expected.json").read_text())["hnet"]["bits_per_byte"]
     assert results.arms["hnet"].bits_per_byte == pytest.approx(expected, rel=1e-3)
     assert "they were read as one" in results.warnings[0]
-    assert not read_origin(STORED / "format-6/hnet").data.detect
+    assert not ModelFolder(STORED / "format-6/hnet").origin().data.detect

@@ -8,7 +8,7 @@ import torch
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.model.storage.transfer import resolve_start
 from hchunk.report.scaling_tables import ranking_table
 from hchunk.runs.stored.ranking import rank
@@ -203,5 +203,5 @@ def test_a_ranking_and_a_fine_tune_know_of_an_accepted_edit(corpus, out):
     ranking = rank({"bpe": out / "bpe", "hnet": out / "hnet"}, torch.device("cpu"))
     assert [row.edited for row in ranking] == [["bpe"], None]
     assert "edited after training" in ranking_table(ranking).note
-    configs = [read_config("finetune", [f"start_from={out / name}", *keys(corpus)]) for name in CONFIG["arms"]]
+    configs = [resolve("finetune", [f"start_from={out / name}", *keys(corpus)]) for name in CONFIG["arms"]]
     assert [resolve_start(config.arms["tuned"]).start_from.flops is None for config in configs] == [True, False]

@@ -6,8 +6,9 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.config.loading import presets, read_config, to_yaml
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.config.resolve import presets, resolve
+from hchunk.config.trees import dump_yaml
+from hchunk.model.language_model import LanguageModel
 from hchunk.runs.planning import about_unused_keys, make_plan
 from tests.config.test_sizes import Vocabulary
 from tests.helpers import LEXICON, prose, write_jsonl
@@ -45,7 +46,7 @@ def test_every_preset_can_be_planned_and_its_arms_match(preset, config):
 
 @pytest.mark.parametrize("preset", ["quickstart", "small", "small-2stage", "vocabulary"])
 def test_a_presets_arms_have_the_same_parameters(preset):
-    config = read_config(preset, ["arms.hnet.chunker.bytes_per_chunk=5"] * (preset != "vocabulary"))
+    config = resolve(preset, ["arms.hnet.chunker.bytes_per_chunk=5"] * (preset != "vocabulary"))
     first, *others = (
         LanguageModel.build(arm, Vocabulary(arm.tokenizer and arm.tokenizer.vocab_size), 64, "meta").sizes()
         for arm in config.arms.values()
@@ -73,7 +74,7 @@ def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(confi
     held_out = write_jsonl(tmp_path / "held-out.jsonl", ["QXZ " * 500])
 
     def keys(*overrides):
-        chosen = read_config(config, ["recipe=lookup", "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides])
+        chosen = resolve(config, ["recipe=lookup", "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides])
         return set(make_plan(chosen).arms["hnet"].initial_model().network.embedding.keys.tolist())
 
     found = keys(f"data.validation={held_out}")
@@ -84,7 +85,7 @@ def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(confi
 @pytest.mark.parametrize("flops", [1e10, 3e14, 1e16])
 def test_tables_of_any_size_are_selected_on_the_same_text(flops):
     keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=4e5", "arms.unigram=null"]
-    tokens, hnet = make_plan(read_config("quickstart", keys)).arms.values()
+    tokens, hnet = make_plan(resolve("quickstart", keys)).arms.values()
     assert tokens.selection_bytes == hnet.selection_bytes > 0
 
 
@@ -145,9 +146,9 @@ def test_an_impossible_run_is_refused_before_anything_is_written(config, tmp_pat
     ],
 )
 def test_a_key_that_the_chunker_ignores_gets_a_warning_and_a_saved_recipe_does_not(config, tmp_path, keys, ignored):
-    given = read_config(config, [f"arms.hnet.{key}" for key in keys])
+    given = resolve(config, [f"arms.hnet.{key}" for key in keys])
     assert re.findall(r"chunker\.(\w+) does nothing", " ".join(about_unused_keys("a", given.arms["hnet"]))) == ignored
-    (tmp_path / "saved.yaml").write_text(to_yaml(given))
+    (tmp_path / "saved.yaml").write_text(dump_yaml(given.model_dump()))
     warnings = plan(tmp_path / "saved.yaml")["warnings"]
     assert any("does nothing" in warning for warning in warnings) == bool(ignored)
 
@@ -158,3 +159,19 @@ def test_an_entropy_models_table_counts_among_the_embeddings(config):
     )
     assert stride["embedding_parameters"] == (257 + 2048) * 16
     assert entropy["embedding_parameters"] == (257 + 2048) * (16 + 8)
+
+
+TOKENS = {"tokenizer": {"vocab_size": 320}, "layout": ["T2"], "width": 32}
+BYTES = {"layout": ["C1", ["T2"], "C1"], "width": [16, 32]}
+
+
+@pytest.mark.parametrize("arms", [{"bpe": TOKENS, "hnet": BYTES}, {"hnet": BYTES, "bpe": TOKENS}, {"hnet": BYTES}])
+def test_tables_are_sized_to_the_model_by_default(config, arms):
+    data = {"train": config.with_name("corpus.jsonl")}
+    sizes = hchunk.plan({"data": data, "flops": 1e10, "context": 64, "arms": arms}, timed=False).arms
+    hnet = sizes["hnet"]
+    if tokens := sizes.get("bpe"):
+        assert tokens.embedding_parameters == (321 + 320) * 32  # The start symbol has a row too.
+        assert abs(hnet.parameters - tokens.parameters) <= 16
+    else:
+        assert (hnet.embedding_parameters - 257 * 16) / hnet.parameters == pytest.approx(0.5, abs=0.001)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import pytest
 
 import hchunk
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.model.sequences import pack
 from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
@@ -67,7 +67,7 @@ def test_eval_repeats_the_runs_numbers(run):
 
 
 def test_the_saved_config_is_resolved_and_reads_back(run):
-    arm = read_config(run / "config.yaml").arms["hnet"]
+    arm = resolve(run / "config.yaml").arms["hnet"]
     assert str(arm.layout) == results_of(run)["arms"]["hnet"]["layout"]
     assert arm.chunker.bytes_per_chunk == results_of(run)["arms"]["hnet"]["target_bytes_per_unit"]
 

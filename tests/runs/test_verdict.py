@@ -9,7 +9,7 @@ import yaml
 
 import hchunk
 from hchunk.config import TokenizerConfig
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.evaluation import intervals
 from hchunk.runs import train as running
 from hchunk.runs.planning import make_plan
@@ -53,7 +53,7 @@ def dna_run(corpora, tmp_path_factory, no_figures):  # noqa: F811
 
 
 def planned(*overrides, config="auto"):
-    return make_plan(read_config(config, [*QUICK, *overrides]))
+    return make_plan(resolve(config, [*QUICK, *overrides]))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_plan_says_that_the_rival_may_be_trained(corpora):
 
 def test_a_run_trains_the_rival_and_its_command_finds_it_again(dna_run, corpora):
     out, results = dna_run
-    assert list(results.arms) == list(read_config(out / "config.yaml").arms) == ["bpe", "hnet", "kmer"]
+    assert list(results.arms) == list(resolve(out / "config.yaml").arms) == ["bpe", "hnet", "kmer"]
     assert results.arms["kmer"].units == "3-mer tokens"
     assert hchunk.train("auto", [*QUICK, corpora["dna"]], out=out) == results
     again = hchunk.evaluate(out)
@@ -200,13 +200,13 @@ def test_an_unfit_comparison_gets_no_verdict_and_that_is_said_before_the_first_s
 def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
     added = ["arms.mine.chunker.kind=stride", "arms.other.tokenizer.kind=unigram"]
     for preset in "auto", "quickstart", "small":
-        arms = {name: arm.model_dump() for name, arm in read_config(preset, added).arms.items()}
+        arms = {name: arm.model_dump() for name, arm in resolve(preset, added).arms.items()}
         assert arms["mine"] == arms["hnet"] | {"chunker": arms["hnet"]["chunker"] | {"kind": "stride"}}
         own = {"tokenizer": arms["bpe"]["tokenizer"] | {"kind": "unigram"}, "ngram_rows": arms["other"]["ngram_rows"]}
         assert arms["other"] == arms["bpe"] | own
-    replaced = read_config("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
+    replaced = resolve("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
     assert [arm.mlp_ratio for arm in replaced.values()] == [2, 2, 2]
-    assert read_config("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None
+    assert resolve("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None
 
 
 def test_a_run_from_before_format_8_goes_on_by_its_command_with_the_defaults_that_it_began_with(corpora, tmp_path):

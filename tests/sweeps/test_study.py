@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hchunk
-from hchunk import HchunkError
-from hchunk.config.loading import Template
+from hchunk import HchunkError, migrations
+from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import scored_models
 from hchunk.model.plugins.registry import Bundle
 from hchunk.sweeps import design as search
@@ -29,15 +29,15 @@ STORED = Path(__file__).parents[1] / "stored/study-1"
 ROWS = [[10.0**power, 1, 8 * power - 40, 1, 8, 300, 64, [2], 64, 4, 0.02, 0.01] for power in range(6, 11)]
 
 
-def test_a_config_gives_up_its_sizes_and_keeps_the_rest(config, tmp_path):
-    template = open_sizes(str(config), ["arms.bpe.mlp_ratio=3"], tmp_path / "out")
+def test_a_config_gives_up_its_sizes_and_keeps_the_rest(config):
+    template = open_sizes(Draft.read(config), ["arms.bpe.mlp_ratio=3"])
     small, large = config_at(template, 1e12), config_at(template, 1e16)
     assert list(large.arms) == ["tokens", "hnet"]
     assert all(large.arms[name].width > arm.width for name, arm in small.arms.items())
     tokens, hnet = large.arms.values()
     assert (large.context, tokens.mlp_ratio, hnet.attention_window, hnet.layout.stacks[-1]) == (64, 3, 8, "W1")
     assert tokens.layout.stacks[0] == hnet.layout.stacks[1] != small.arms["tokens"].layout.stacks[0]
-    assert list(config_at(open_sizes("quickstart", [], tmp_path / "out"), 1e12).arms) == ["tokens", "hnet"]
+    assert list(config_at(open_sizes(Draft.read("quickstart"), []), 1e12).arms) == ["tokens", "hnet"]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def laid_out(monkeypatch, tmp_path):
         return ladder._Cost(dict.fromkeys("ab", flops / 1e10), 0, {}, flops / 1e15, [])
 
     def lay_out(hours, slots=1, above=None, *overrides):
-        template = open_sizes("auto", ["device=cpu", *overrides], tmp_path)
+        template = open_sizes(Draft.read("auto"), ["device=cpu", *overrides])
         return Planner(template, tmp_path, 3600 * hours, slots, above, Bundle.of([]))(None)
 
     monkeypatch.setattr(Planner, "_measure", measure)
@@ -114,8 +114,8 @@ def test_more_hours_add_only_larger_budgets_and_too_few_add_none(laid_out):
 
 def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
     """Tokens are best two sizes up, with Unigram, at half the rates. The H-Net is best as it starts."""
-    template, scores, trained = open_sizes("auto", [], tmp_path), {}, []
-    usual, larger = config_at(template, 1e12), template.config(["flops=1e12", "size=2"])
+    template, scores, trained = open_sizes(Draft.read("auto"), []), {}, []
+    usual, larger = config_at(template, 1e12), resolve(template, ["flops=1e12", "size=2"])
 
     def score(name, config):
         arm = config.arms[name]
@@ -127,7 +127,7 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
     def train(choices):
         points = []
         for choice in choices:
-            point = SimpleNamespace(choice=choice, config=template.config(choice.overrides), folder=Path(str(choice)))
+            point = SimpleNamespace(choice=choice, config=resolve(template, choice.overrides), folder=Path(str(choice)))
             scores.update({point.folder / name: score(name, point.config) for name in point.config.arms})
             points.append(point)
         trained.extend(points)
@@ -239,9 +239,11 @@ def test_another_config_or_a_sweeps_folder_is_refused(studied, tmp_path):
 
 
 def test_a_stored_study_opens():
-    stored = StudyResult.parse(json.loads((STORED / "study.json").read_text()))
-    config = config_at(Template("stored", stored.config), stored.budgets[0].flops)
+    stored = StudyResult.parse(migrations.study(json.loads((STORED / "study.json").read_text())))
+    config = config_at(Draft("stored", stored.config), stored.budgets[0].flops)
     assert [arm.width for arm in config.arms.values()] == [[24], [8, 24]]
+    hnet = config.arms["hnet"]
+    assert (hnet.ngram_table, hnet.chunker.guidance, hnet.chunker.bytes_per_chunk) == ("hashed", 0.03, 5)
     assert stored.report.scaling.points["hnet"][0].seeds == [0, 1, 2]
 
 

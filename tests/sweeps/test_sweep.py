@@ -19,9 +19,10 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import main, terminal
-from hchunk.config.loading import overridden
-from hchunk.evaluation.scored_models import cached_scores
-from hchunk.model.storage.folder import read_model_config
+from hchunk.config.trees import overridden
+from hchunk.evaluation import scored_models
+from hchunk.evaluation.scoring import tally
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.runs.folder import run_of
 from hchunk.runs.stored.text import held_out
 from hchunk.support import workers
@@ -32,7 +33,6 @@ from hchunk.sweeps.points import choices
 from tests.cli.test_cli import cli
 from tests.helpers import prose, write_config, write_jsonl
 from tests.integrations.conftest import STORED
-from tests.runs.test_resume import flip_a_bit
 
 SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
 SMALL = [*SHALLOW, "data.max_bytes=10000"]
@@ -184,24 +184,24 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
     assert results["arms"]["bpe"]["bytes_scored"] == sum(len(prose(seed, 30)) for seed in range(800, 812))
 
 
-def test_a_cached_score_serves_only_the_same_weights_windows_and_release(grown, tmp_path, monkeypatch):
-    folder = shutil.copytree(grown.out / "flops=1e8,seed=1/bpe", tmp_path / "bpe")
-    origin = read_model_config(grown.out / "flops=1e8,seed=1/bpe").origin
+def test_a_cached_score_serves_only_the_same_weights_and_windows(grown, tmp_path, monkeypatch):
+    original = grown.out / "flops=1e8,seed=1/bpe"
+    model, scored = ModelFolder(shutil.copytree(original, tmp_path / "bpe")), []
 
-    def windows(split="validation", context=64):
-        return held_out({grown.out / "flops=1e8,seed=1/bpe": origin}, context, split, [])[0]
+    def score(split="validation", context=64):
+        windows = held_out({original: ModelFolder(original).origin()}, context, split, [])[0]
+        return scored_models.validation_tally(model, windows, torch.device("cpu"))
 
-    assert cached_scores(folder, windows()).bytes == windows().total_bytes
-    assert (cached_scores(folder, windows("test")), cached_scores(folder, windows(context=32))) == (None, None)
-    with monkeypatch.context() as patch:
-        patch.setattr("hchunk.evaluation.scored_models.__version__", "999")
-        assert cached_scores(folder, windows()) is None
-    whole = (folder / "validation.safetensors").read_bytes()
-    (folder / "validation.safetensors").write_bytes(flip_a_bit(whole))
-    assert cached_scores(folder, windows()) is None
-    (folder / "validation.safetensors").write_bytes(whole)
-    shutil.copy(grown.out / "flops=1e8,bpe.adamw_lr=0.006,seed=0/bpe/model.safetensors", folder)
-    assert cached_scores(folder, windows()) is None
+    monkeypatch.setattr(scored_models, "tally", lambda *arguments: scored.append(1) or tally(*arguments))
+    cached = score()
+    assert not scored
+    assert cached.bits_per_byte == pytest.approx(
+        hchunk.evaluate(original, split="validation").arms["bpe"].bits_per_byte
+    )
+    assert cached.bits_per_byte not in (score("test").bits_per_byte, score(context=32).bits_per_byte)
+    shutil.copy(grown.out / "flops=1e8,bpe.adamw_lr=0.006,seed=0/bpe/model.safetensors", model.path)
+    with pytest.raises(HchunkError, match="not what this model was saved with"):
+        score()
 
 
 def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, monkeypatch, no_figures):

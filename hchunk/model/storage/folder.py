@@ -1,267 +1,288 @@
-"""A model folder: config.json, model.safetensors and tokenizer.json. Loading one never runs code from it."""
+"""A model's folder: config.json, model.safetensors and tokenizer.json. Loading one never runs code from it.
+
+config.json holds checksums of all that decides the model's scores: `checksums` has those of the files as hchunk saved
+them, and `accepted` those of the edits that the user meant.
+"""
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
-from hchunk.config import ArmConfig, Context, Section
+from hchunk import migrations
+from hchunk.config import ArmConfig, Context, DataConfig, Section
 from hchunk.config.arm import MATCH
+from hchunk.config.base import validate
 from hchunk.config.data import Source
-from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.model.chunkers import needs_rate
-from hchunk.model.embedding import Embedding
-from hchunk.model.network import Network
+from hchunk.model.language_model import BYTES, LanguageModel, ModelSize
 from hchunk.model.plugins.parts import with_options
-from hchunk.model.sequences import pack
-from hchunk.model.storage.checksums import CONFIG, REFERENCE, TOKENIZER, WEIGHTS, check, with_checksums
-from hchunk.model.storage.origin import Origin, save_paths, with_private_paths, without_paths
-from hchunk.support.files import read_json, read_plain_json, replacing, unversioned, utf8_path, write_json, write_text
-from hchunk.support.results import Result
-from hchunk.tokenizers import Bytes, Codec, Ids, Subwords, load_tokenizer
+from hchunk.model.storage.private_paths import save_paths, with_paths, without_paths
+from hchunk.support.files import (
+    model_format,
+    read_plain_json,
+    replacing,
+    rewrite_json,
+    utf8_path,
+    write_json,
+    write_text,
+)
+from hchunk.support.hashing import file_hash, json_hash
+from hchunk.tokenizers import Subwords, load_tokenizer
 from hchunk.tokenizers.edits import transformers_settings, with_start_token
+from hchunk.tokenizers.sources import REFERENCE
 
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+CHECKED = CONFIG, WEIGHTS, TOKENIZER, REFERENCE
+
+
+class Origin(Section):
+    """How a model was trained."""
+
+    data: DataConfig
+    train_hash: str
+    held_out_hash: str
+    budget: float
+    flops: int
+    steps: int
+    bytes_trained: int
+    epochs: float
+    seconds: float
+    seed: int
+    setups: tuple[str, ...] = ()  # the hardware and the precision; more than one if a resumed run changed them
 
 
 class ModelConfig(Section):
+    """What config.json holds."""
+
     context: Context
     arm: ArmConfig
     origin: Origin | None  # None for a converted model, which hchunk did not train
     checksums: Mapping[str, str] = {}
     accepted: Mapping[str, str] = {}
-
-
-class ModelSize(Result):
-    layout: str
-    vocab_size: int
-    parameters: int
-    embedding_parameters: int
-    main_parameters: int | None = None  # of the innermost stack; absent in results of earlier releases
-    earlier_flops: int | None = None
-
-
-class Level(NamedTuple):
-    stacks: str
-    width: int
-    parameters: int  # less those of the levels inside it
+    tokenizer_file: str | None = None  # the file of `LanguageModel.subwords`; it is worked out, and never saved
 
 
 @dataclass(frozen=True)
-class LanguageModel:
-    """A network with its tokenizers: all that it takes to score text and find its boundaries."""
+class ModelFolder:
+    """Reads, checks and writes one model's folder. Every call reads the files anew."""
 
-    arm: ArmConfig
-    network: Network
-    # A token model reads through it. A byte model keeps one to compare boundaries with, unless it was converted.
-    subwords: Subwords | None
-    folder: Path | None = None  # where it was loaded from
-    edited: tuple[str, ...] = ()  # the files there that have an accepted edit
-
-    @classmethod
-    def build(cls, arm: ArmConfig, bpe: Subwords | None, context: int, device: torch.device | str) -> "LanguageModel":
-        """In evaluation mode. On the meta device it has no weights, and draws no random numbers."""
-        tokenizer = bpe if arm.tokenizer and bpe else BYTES
-        with torch.device(device), torch.random.fork_rng(devices=[], enabled=device == "meta"):
-            return cls(arm, Network(arm, tokenizer.vocab_size, context, tokenizer.most_tokens(context)).eval(), bpe)
+    path: Path
 
     @property
-    def bpe(self) -> Subwords:
-        if self.subwords is None:
-            raise HchunkError(f"{self.folder}: was converted, so it has no BPE to compare with. Name a tokenizer.")
-        return self.subwords
+    def exists(self) -> bool:
+        """Whether a model was finished here. config.json is written last, so it marks that, damaged or not."""
+        return (self.path / CONFIG).is_file()
 
-    @property
-    def tokenizer(self) -> Codec:
-        return self.bpe if self.arm.tokenizer else BYTES
+    def require(self) -> None:
+        """Raise `HchunkError`, which says what the folder holds instead, unless the model exists."""
+        if self.exists:
+            return
+        if arms := [str(file.parent) for file in sorted(self.path.glob(f"*/{CONFIG}"))]:
+            raise HchunkError(f"{self.path}: not a model folder. Name one of its models: {', '.join(arms)}.")
+        if (self.path / WEIGHTS).exists():
+            raise HchunkError(f"{self.path / CONFIG}: is missing, so the weights beside it cannot be used.")
+        raise HchunkError(f"{self.path}: " + ("holds no finished model." if self.path.is_dir() else "no such folder."))
 
-    @property
-    def device(self) -> torch.device:
-        return self.network.head.weight.device
+    def config(self) -> ModelConfig:
+        """Read config.json, with the paths that the model's run keeps for it."""
+        self.require()
+        if model_format(self.path) in ("transformers", "official"):
+            raise HchunkError(f"{self.path}: is in another format. Convert it: hchunk convert {self.path} --out DIR")
+        content = migrations.model(self._json(), path := self.path / CONFIG)
+        config = validate(ModelConfig, with_paths(self.path, content), str(path))
+        self.check([CONFIG])
+        return config
 
-    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
-        """Each unit's cost in nats, and the sequences' lengths at each level."""
-        output = self.network(pack(batch).to(self.device))
-        targets = torch.from_numpy(np.concatenate(batch)).to(self.device)
-        return F.cross_entropy(output.logits.float(), targets, reduction="none"), output.levels
+    def buildable_config(self) -> ModelConfig:
+        """Read config.json, and check that it leaves nothing open and that its plug-ins are registered."""
+        config = self.config()
+        with naming(str(self.path / CONFIG)):
+            with_options(config.arm)
+            if config.arm.layout.open or config.arm.ngram_rows == MATCH or needs_rate(config.arm):
+                raise HchunkError("the layout's depth, ngram_rows or the chunker's bytes_per_chunk is not filled in.")
+        return config
 
-    @property
-    def embeddings(self) -> list[Embedding]:
-        """The network's own, and that of an entropy chunker. Their tables have the same n-grams."""
-        return [module for module in self.network.modules() if isinstance(module, Embedding)]
+    def origin(self) -> Origin:
+        if (origin := self.config().origin) is None:
+            raise HchunkError(f"{self.path}: was converted, so hchunk does not know how it was trained, or on what.")
+        return origin
 
-    def select_ngrams(self, ranked: Ids) -> None:
-        for embedding in self.embeddings:
-            embedding.select(ranked)
-
-    def levels(self) -> list[Level]:
-        """Outermost first. The embedding and the head belong to the outermost."""
-        modules, layout = [self.network, *(stage.inner for stage in self.network.stages())], self.arm.layout
-        counts = [*map(_parameters, modules), 0]
-        return [
-            Level(
-                " and ".join(stack for stack, at in zip(layout.stacks, layout.levels, strict=True) if at == level),
-                width,
-                counts[level] - counts[level + 1],
-            )
-            for level, width in enumerate(self.arm.width)
-        ]
+    def sources(self) -> list[Source]:
+        """The sources of every split of the model's run. There are none if it was converted, or if it is gone."""
+        origin = self.config().origin if self.exists else None
+        return origin.data.all_sources if origin else []
 
     def sizes(self) -> ModelSize:
-        main = [self.network.stage, *(stage.inner for stage in self.network.stages())][-1]
-        return ModelSize(
-            layout=str(self.arm.layout),
-            vocab_size=self.tokenizer.vocab_size,
-            parameters=_parameters(self.network),
-            embedding_parameters=sum(map(_parameters, self.embeddings)),
-            main_parameters=_parameters(main),
-            earlier_flops=self.earlier_flops,
-        )
+        """Count the model's parameters without reading its weights."""
+        return self._build().sizes()
 
-    @property
-    def earlier_flops(self) -> int | None:
-        """What the model that this one started from had cost."""
-        return self.arm.start_from.flops if self.arm.start_from else None
+    def load(self, device: torch.device) -> LanguageModel:
+        self.buildable_config()
+        edited = self.check()
+        return replace(with_weights(self._build(), self.path / WEIGHTS, device), folder=self.path, edited=edited)
 
+    def holds_weights_of(self, model: LanguageModel) -> bool:
+        ours, stored = model.network.state_dict(), self.load(torch.device("cpu")).network.state_dict()
+        return ours.keys() == stored.keys() and all(torch.equal(ours[name].cpu(), stored[name]) for name in ours)
 
-BYTES = Bytes()
+    def _build(self) -> LanguageModel:
+        """Build the model on the meta device, so that only the file's own tensors are ever allocated."""
+        config, subwords = self.buildable_config(), None
+        if config.tokenizer_file and (subwords := load_tokenizer(path := self.path / config.tokenizer_file)).loses:
+            raise HchunkError(f"{path}: scores through it would be wrong, because {subwords.loses}.")
+        return LanguageModel.build(config.arm, subwords, config.context, "meta")
 
+    def save(self, model: LanguageModel, origin: Origin | None, *, in_run: bool = False) -> None:
+        """Write the model. The folder gets no local path. If it is `in_run`, those are kept beside it."""
+        with replacing(self.path / WEIGHTS) as scratch:
+            save_file(model.network.state_dict(), scratch)
+        self.save_all_but_weights(model, origin, in_run=in_run)
 
-def _parameters(module: torch.nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    def save_all_but_weights(self, model: LanguageModel, origin: Origin | None, *, in_run: bool) -> None:
+        for name, text in _tokenizer_files(model).items():
+            write_text(self.path / name, text)
+        config = ModelConfig.model_construct(context=model.network.context, arm=model.arm, origin=origin)
+        whole = config.model_dump(include={"context", "arm", "origin"})
+        checksums = {"checksums": self.checksums(without_paths(whole))}
+        if in_run:
+            save_paths(self.path, whole | checksums)
+        write_json(self.path / CONFIG, without_paths(whole) | checksums)
 
+    def record_paths(self, arm: ArmConfig | None, data: DataConfig) -> None:
+        """Record beside the model where its corpus is now, and what its run's `arm` names."""
+        if (config := self.config()).origin:
+            places = {"arm": (arm or config.arm).model_dump(), "origin": {"data": data.model_dump()}}
+            save_paths(self.path, places | {"checksums": config.checksums})
 
-def is_model(folder: Path) -> bool:
-    return (folder / CONFIG).is_file()
+    def checksums(self, content: dict[str, Any] | None = None) -> dict[str, str]:
+        """Compute the checksum of each file as it is now. `content` stands in for a config.json yet to be written."""
+        names = (name for name in CHECKED if name == CONFIG or (self.path / name).exists())
+        return {name: self._checksum(name, content or self._json()) for name in names}
 
+    def check(self, names: Iterable[str] = CHECKED) -> tuple[str, ...]:
+        """Return those of the files that have an accepted edit. Raise `HchunkError` for any other change."""
+        edits, accepted = self._edits(names), self._recorded(self._json(), "accepted")
+        if changed := [str(self.path / name) for name in edits if edits[name] != accepted.get(name)]:
+            raise HchunkError(
+                f"{' and '.join(changed)}: not what this model was saved with, since the checksum in its {CONFIG} "
+                f"differs. Restore the original, or if the edit was meant, run: hchunk accept {shlex.quote(str(self.path))}"
+            )
+        return tuple(edits)
 
-def is_convertible(config: dict[str, Any]) -> bool:
-    """Whether a config.json is that of an official H-Net, or of one of our models in transformers' format."""
-    return "arch_layout" in config or config.get("model_type") == "hchunk"
+    def is_edited(self) -> bool:
+        """Whether an accepted edit is still in place. The weights are read only if one was ever accepted."""
+        return bool(self.config().accepted and self.check())
+
+    @contextmanager
+    def accepting(self) -> Iterator[list[str]]:
+        """Accept the files as they are now, and yield the edited ones. If the block fails, nothing is accepted."""
+        self.require()
+        if not self._recorded(content := self._json(), "checksums"):
+            raise HchunkError(f"{self.path / CONFIG}: has no checksums, so the model loads with or without an edit.")
+        self._accept(edits := self._edits(CHECKED))
+        try:
+            yield list(edits)
+        except HchunkError:
+            self._accept(content.get("accepted", {}))
+            raise
+
+    def check_repairable(self) -> None:
+        """Raise `HchunkError` for damage that only training could mend. A lost tokenizer can be made again."""
+        config = self.config()
+        if not (weights := self.path / WEIGHTS).exists():
+            raise HchunkError(f"{weights}: is missing, and cannot be rebuilt from the run's other files. Restore it.")
+        lost = self.lost_tokenizers()
+        self.check(name for name in CHECKED if name not in lost)
+        if not config.checksums:  # Its files can then only be checked for being readable.
+            self._checksum(TOKENIZER, {})
+            try:
+                with utf8_path(weights) as path:
+                    safe_open(path, "numpy")
+            except (OSError, SafetensorError) as error:
+                raise HchunkError(f"{weights}: cannot be read ({error}).") from error
+
+    def lost_tokenizers(self) -> list[str]:
+        """The names of the missing or unreadable tokenizer files, if checksums can tell that new ones are right."""
+        checksums, lost = self.config().checksums, []
+        for name in [TOKENIZER, *[REFERENCE, TOKENIZER_CONFIG] * (REFERENCE in checksums)] if checksums else ():
+            try:
+                json.loads((self.path / name).read_bytes())
+            except (FileNotFoundError, ValueError, RecursionError):
+                lost.append(name)
+        return lost
+
+    def restore_tokenizers(self, model: LanguageModel) -> list[Path]:
+        """Write the lost tokenizer files again, from the run's untrained `model`. Returns their paths."""
+        config, lost = self.config(), self.lost_tokenizers()
+        for name in lost:
+            text = model.bpe.to_json() if name == config.tokenizer_file else _tokenizer_files(model)[name]
+            if name in config.checksums and json_checksum(text) != config.checksums[name]:
+                raise HchunkError(
+                    f"{self.path / name}: is missing or damaged, and the config now gives another tokenizer. "
+                    f"Restore it, or remove {self.path} to train that arm again."
+                )
+            write_text(self.path / name, text)
+        return [self.path / name for name in lost]
+
+    def _json(self) -> dict[str, Any]:
+        return read_plain_json(self.path / CONFIG)
+
+    def _accept(self, edits: dict[str, str]) -> None:
+        if (content := self._json()).get("accepted", {}) != edits:
+            rewrite_json(self.path / CONFIG, content | {"accepted": edits})
+
+    def _edits(self, names: Iterable[str]) -> dict[str, str]:
+        """The new checksum of each of these files that differs from what was saved."""
+        saved = self._recorded(content := self._json(), "checksums")
+        found = {name: self._checksum(name, content) for name in names if name in saved}
+        return {name: checksum for name, checksum in found.items() if checksum != saved[name]}
+
+    def _recorded(self, content: dict[str, Any], key: str) -> dict[str, str]:
+        if not isinstance(found := content.get(key, {}), dict) or found.keys() - CHECKED:
+            raise HchunkError(f"{self.path / CONFIG}: {key}: should have a checksum for some of {', '.join(CHECKED)}.")
+        return found
+
+    def _checksum(self, name: str, content: dict[str, Any]) -> str:
+        if name == CONFIG:  # The corpus is left out, since it may move and has hashes of its own.
+            origin = content["origin"] | {"data": None} if isinstance(content.get("origin"), dict) else None
+            return json_checksum(json.dumps([content.get("context"), content.get("arm"), origin]))
+        try:
+            return file_hash(self.path / name) if name == WEIGHTS else json_checksum((self.path / name).read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise HchunkError(f"{self.path / name}: cannot be read ({error}).") from error
 
 
 def arms_in(run: Path) -> list[Path]:
-    """In the run's own order, since each arm is compared with those before it."""
+    """The model folders in a folder. They come in its run's order, since each arm is compared with those before it."""
     found = sorted(file.parent for file in run.glob("*/config.json"))
     order = []
     with suppress(HchunkError):  # The results may be missing or damaged, and the models need none.
-        order = list(read_json(run / "results.json").get("arms", ())) if found else []
+        order = list(read_plain_json(run / "results.json").get("arms", ())) if found else []
     return sorted(found, key=lambda folder: [*order, folder.name].index(folder.name))
 
 
-def save_model(folder: Path, model: LanguageModel, origin: Origin | None, *, in_run: bool = False) -> None:
-    """The folder holds no local path. A run keeps those beside it."""
-    with replacing(folder / WEIGHTS) as scratch:
-        save_file(model.network.state_dict(), scratch)
-    save_beside_weights(folder, model, origin, in_run=in_run)
+def json_checksum(text: str | bytes) -> str:
+    """Hash JSON so that line ends, indents, the order of keys, and 1 against 1.0 make no difference."""
+    return json_hash(json.loads(text, parse_int=float))
 
 
-def save_beside_weights(folder: Path, model: LanguageModel, origin: Origin | None, *, in_run: bool) -> None:
-    for name, text in tokenizer_files(model).items():
-        write_text(folder / name, text)
-    config = ModelConfig.model_construct(context=model.network.context, arm=model.arm, origin=origin)
-    content = with_checksums(folder, without_paths(whole := config.model_dump(exclude={"accepted"})))
-    if in_run:
-        save_paths(folder, whole | {"checksums": content["checksums"]})
-    write_json(folder / CONFIG, content)  # Last, since it marks the folder as complete.
-
-
-def tokenizer_files(model: LanguageModel) -> dict[str, str]:
-    """The text of each, by its name. tokenizer.json always gives the ids that the model reads."""
+def _tokenizer_files(model: LanguageModel) -> dict[str, str]:
+    """The text of each tokenizer file, by its name. tokenizer.json always gives the ids that the model reads."""
     if model.arm.tokenizer:
         return {TOKENIZER: model.bpe.to_json()}
     settings = json.dumps(transformers_settings(model.network.context), indent=2) + "\n"
     reference = {REFERENCE: model.subwords.to_json()} if model.subwords else {}
     return {TOKENIZER: with_start_token(BYTES), TOKENIZER_CONFIG: settings} | reference
-
-
-def subwords_file(config: ModelConfig) -> str:
-    """Before format 9, a byte model kept its reference in tokenizer.json."""
-    return REFERENCE if REFERENCE in config.checksums else TOKENIZER
-
-
-def check_is_model(folder: Path) -> None:
-    if is_model(folder):
-        return
-    if arms := [str(file.parent) for file in sorted(folder.glob("*/config.json"))]:
-        raise HchunkError(f"{folder}: not a model folder. Name one of its models: {', '.join(arms)}.")
-    if (folder / WEIGHTS).exists():
-        raise HchunkError(f"{folder / CONFIG}: is missing, so the weights beside it cannot be used.")
-    raise HchunkError(f"{folder}: " + ("holds no finished model." if folder.is_dir() else "no such folder."))
-
-
-def read_model_config(folder: Path) -> ModelConfig:
-    check_is_model(folder)
-    content = read_plain_json(path := folder / CONFIG)
-    if is_convertible(content):
-        raise HchunkError(f"{folder}: is in another format. Convert it: hchunk convert {folder} --out DIR")
-    config = validate(ModelConfig, with_private_paths(folder, unversioned(content, path)), str(path))
-    check(folder, content, [CONFIG])
-    return config
-
-
-def read_origin(folder: Path) -> Origin:
-    if (origin := read_model_config(folder).origin) is None:
-        raise HchunkError(f"{folder}: was converted, so hchunk does not know how it was trained, or on what.")
-    return origin
-
-
-def corpus_of(folder: Path | None) -> list[Source]:
-    """The sources of every split of a model's run. There are none if it was converted, or if its folder is gone."""
-    origin = read_model_config(folder).origin if folder and is_model(folder) else None
-    return origin.data.all_sources if origin else []
-
-
-def read_buildable_config(folder: Path) -> ModelConfig:
-    """The folder's config, checked to be one that can be built here."""
-    config = read_model_config(folder)
-    with naming(str(folder / CONFIG)):
-        with_options(config.arm)
-        if config.arm.layout.open or config.arm.ngram_rows == MATCH or needs_rate(config.arm):
-            raise HchunkError("the layout's depth, ngram_rows or the chunker's bytes_per_chunk is not filled in.")
-    return config
-
-
-def read_sizes(folder: Path) -> ModelSize:
-    """The sizes of a stored model, without reading its weights."""
-    config = read_buildable_config(folder)
-    return LanguageModel.build(config.arm, _tokenizer(folder, config), config.context, "meta").sizes()
-
-
-def _tokenizer(folder: Path, config: ModelConfig) -> Subwords | None:
-    if not (config.origin or config.arm.tokenizer or REFERENCE in config.checksums):
-        return None
-    if (bpe := load_tokenizer(path := folder / subwords_file(config))).loses:
-        raise HchunkError(f"{path}: scores through it would be wrong, because {bpe.loses}.")
-    return bpe
-
-
-def check_files(folder: Path) -> tuple[str, ...]:
-    """Return the model's files that have an accepted edit. Raise `HchunkError` if one has changed in any other way."""
-    return check(folder, read_plain_json(folder / CONFIG))
-
-
-def is_edited(folder: Path, config: ModelConfig) -> bool:
-    """Whether an accepted edit is still in place. The weights are read only if one was ever accepted."""
-    return bool(config.accepted and check_files(folder))
-
-
-def load_model(folder: Path, device: torch.device) -> LanguageModel:
-    config = read_buildable_config(folder)
-    edited = check_files(folder)
-    # Built without memory, so that only the file's own tensors are ever allocated.
-    model = LanguageModel.build(config.arm, _tokenizer(folder, config), config.context, "meta")
-    return replace(with_weights(model, folder / WEIGHTS, device), folder=folder, edited=edited)
 
 
 def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix: str = "") -> LanguageModel:
@@ -282,6 +303,33 @@ def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix:
     return model
 
 
-def has_stored_weights(model: LanguageModel, folder: Path) -> bool:
-    ours, stored = model.network.state_dict(), load_model(folder, torch.device("cpu")).network.state_dict()
-    return ours.keys() == stored.keys() and all(torch.equal(ours[name].cpu(), stored[name]) for name in ours)
+# TEMPORARY
+from hchunk.model.language_model import Level as Level
+
+
+def load_model(folder: Path, device: torch.device) -> LanguageModel:
+    return ModelFolder(folder).load(device)
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    return ModelFolder(folder).config()
+
+
+def is_model(folder: Path) -> bool:
+    return ModelFolder(folder).exists
+
+
+def corpus_of(folder: Path | None) -> list[Source]:
+    return ModelFolder(folder).sources() if folder else []
+
+
+def save_model(folder, model, origin, in_run=False):
+    ModelFolder(folder).save(model, origin, in_run=in_run)
+
+
+def is_convertible(config):
+    return "arch_layout" in config or config.get("model_type") == "hchunk"
+
+
+def read_buildable_config(folder):
+    return ModelFolder(folder).buildable_config()

@@ -14,9 +14,10 @@ from hchunk.errors import HchunkError
 from hchunk.model.blocks.base import Shape
 from hchunk.model.chunkers.control import Controller
 from hchunk.model.embedding import Embedding
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.stage import build_stage
-from hchunk.model.storage.folder import LanguageModel, is_edited, load_model, read_buildable_config
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.tokenizers import Codec, Ids
 
 # What decides the shapes and the meaning of the weights between the embedding and the head.
@@ -35,13 +36,11 @@ def resolve_start(arm: ArmConfig) -> ArmConfig:
     if not arm.start_from:
         return arm
     folder = Path(os.path.abspath(os.path.expanduser(arm.start_from.model)))
-    earlier = read_buildable_config(folder)
+    earlier = ModelFolder(folder).buildable_config()
     ours, theirs = _shape(arm), _shape(earlier.arm)
     differing = [f"{key} {value}" for key, value in theirs.items() if ours.get(key) != value]
     if differing := differing or list(_differing_blocks(arm, earlier.arm)):
         hint = "An arm with no layout takes that shape by itself."
-        if arm.recipe == "paper" and earlier.arm.qk_norm:
-            hint += " What the recipe paper was before model format 6 is now the recipe plain."
         raise HchunkError(f"the arm needs the shape of {folder}, which has {', '.join(differing)}. {hint}")
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         new, old = (
@@ -50,7 +49,7 @@ def resolve_start(arm: ArmConfig) -> ArmConfig:
     if unfit := [key for key in old | new if old.get(key) != new.get(key)]:
         raise HchunkError(f"the weight {unfit[0]} of {folder} does not fit the arm. Give it the same options.")
     before = earlier.arm.start_from.flops if earlier.arm.start_from else 0
-    origin = None if is_edited(folder, earlier) else earlier.origin  # An edit has an unknown cost.
+    origin = None if ModelFolder(folder).is_edited() else earlier.origin  # An edit has an unknown cost.
     flops = origin.flops + before if origin and before is not None else None
     start = arm.start_from.model_copy(update={"model": str(folder), "flops": flops})
     return arm.model_copy(update={"start_from": start})
@@ -82,10 +81,10 @@ def _carried(stage: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def start_from(model: LanguageModel) -> None:
-    """Overwrite fresh weights, and freeze those that are not to be trained. Other arms are left as they are."""
+    """Copy in the weights of the model that the arm starts from, if any, and freeze those not to be trained."""
     if not (start := model.arm.start_from):
         return
-    earlier = load_model(Path(start.model), model.device)
+    earlier = ModelFolder(Path(start.model)).load(model.device)
     old, new = earlier.network, model.network
     same_tokens = earlier.tokenizer.pieces == model.tokenizer.pieces
     stage = old.stage.state_dict().items()

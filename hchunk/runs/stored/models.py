@@ -11,10 +11,9 @@ from hchunk.evaluation.pools import find_pools
 from hchunk.integrations.hub import hub_models
 from hchunk.integrations.pretrained import is_pretrained
 from hchunk.loading import Model
-from hchunk.model.storage.folder import LanguageModel, ModelConfig, arms_in, is_model, read_model_config
-from hchunk.model.storage.origin import Origin
-from hchunk.runs.damage import about_missing_arms, about_missing_runs
-from hchunk.runs.folder import holds_run, runs_in
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import ModelConfig, ModelFolder, Origin, arms_in
+from hchunk.runs.folder import RunFolder, about_missing_runs
 from hchunk.support.local_paths import shortest_ends
 
 
@@ -36,7 +35,7 @@ class Models:
 
     @cached_property
     def configs(self) -> dict[str, ModelConfig]:
-        return {name: read_model_config(folder) for name, folder in self.folders.items()}
+        return {name: ModelFolder(folder).config() for name, folder in self.folders.items()}
 
     @cached_property
     def origins(self) -> dict[str, Origin]:
@@ -61,7 +60,7 @@ def find_models(arguments: Sequence[str | Model]) -> Models:
         elif found := hub_models(argument):
             hub |= {_free(name, loaded): folder for name, folder in found.items()}
             if argument not in found:
-                warnings += about_missing_arms(next(iter(found.values())).parent, argument)
+                warnings += RunFolder(next(iter(found.values())).parent).about_missing_arms(argument)
         else:
             warnings += _about_missing(Path(argument))
             local += [(folder, None) for folder in _model_folders(Path(argument))]
@@ -70,16 +69,16 @@ def find_models(arguments: Sequence[str | Model]) -> Models:
     # A folder counts once, however often it is named. Each model that was loaded from it counts too.
     for folder, model in {(folder.resolve(), id(model)): (folder, model) for folder, model in local}.values():
         name = _free(names[folder.resolve()], folders | converted)
-        (folders if read_model_config(folder).origin else converted)[name] = folder
+        (folders if ModelFolder(folder).config().origin else converted)[name] = folder
         loaded |= {name: model} if model else {}
     return Models(folders, hub, converted, pretrained, loaded, warnings)
 
 
 def _about_missing(path: Path) -> Iterator[str]:
-    if is_model(path):
+    if ModelFolder(path).exists:
         return
-    for run in [path] if (is_run := holds_run(path)) else runs_in(path):
-        yield from about_missing_arms(run, str(run))
+    for run in [RunFolder(path)] if (is_run := RunFolder(path).exists) else RunFolder.all_in(path):
+        yield from run.about_missing_arms(str(run.path))
     if not is_run:
         yield from about_missing_runs(path)
 
@@ -87,11 +86,13 @@ def _about_missing(path: Path) -> Iterator[str]:
 def _model_folders(path: Path) -> list[Path]:
     if path.is_file():
         raise HchunkError(f"{path}: is a file, not a run or model folder. Each text to score needs its own --data.")
-    if is_model(path):
+    if ModelFolder(path).exists:
         return [path]
     found = arms_in(path)
-    if not found and (runs := runs_in(path)):
-        inside = {str(folder): folder for run in runs for folder in _model_folders(run) if is_model(folder)}
+    if not found and (runs := RunFolder.all_in(path)):
+        inside = {
+            str(folder): folder for run in runs for folder in _model_folders(run.path) if ModelFolder(folder).exists
+        }
         # The points of a sweep share the arms that their keys do not touch.
         copies = {copy for pool in find_pools(inside).values() for copy in pool.copies}
         return [folder for name, folder in inside.items() if name not in copies] or [path]

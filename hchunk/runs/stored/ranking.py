@@ -1,6 +1,6 @@
 """Ranks the settings of each arm, for each budget, on the validation split.
 
-Chooses each arm's best setting for each budget, so that the others never meet the text of the verdict.
+Only each arm's best setting is then chosen for a verdict, so that the others never meet the text that decides it.
 """
 
 import logging
@@ -21,10 +21,9 @@ from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.judge import best_guess, byte_guess
 from hchunk.evaluation.pools import HASH_DIGITS, Pool, find_pools, rivals, setting
 from hchunk.evaluation.results import RankedSetting
-from hchunk.evaluation.scored_models import cached_scores
-from hchunk.evaluation.scoring import Tally, tally
-from hchunk.model.storage.checksums import TOKENIZER
-from hchunk.model.storage.folder import is_edited, load_model, read_model_config, read_origin, read_sizes
+from hchunk.evaluation.scored_models import validation_tally
+from hchunk.evaluation.scoring import Tally
+from hchunk.model.storage.folder import TOKENIZER, ModelFolder
 from hchunk.runs.stored.text import held_out, search_training, text_key
 from hchunk.tokenizers import load_tokenizer
 
@@ -62,8 +61,8 @@ def _confirmed(pools: dict[str, Pool], scores: dict[str, float]) -> str | None:
 class _Ranker:
     def __init__(self, folders: dict[str, Path], device: torch.device) -> None:
         self.folders, self.device = folders, device
-        self.configs = {name: read_model_config(folder) for name, folder in folders.items()}
-        self.origins = {name: read_origin(folder) for name, folder in folders.items()}
+        self.configs = {name: ModelFolder(folder).config() for name, folder in folders.items()}
+        self.origins = {name: ModelFolder(folder).origin() for name, folder in folders.items()}
         self._windows: dict[object, Windows] = {}
 
     def windows(self, pool: Pool) -> Windows:
@@ -77,10 +76,7 @@ class _Ranker:
         return self._windows[key]
 
     def tally(self, model: str, windows: Windows) -> Tally:
-        if cached := cached_scores(self.folders[model], windows):
-            return cached
-        log.info("Scoring %s on the validation split", model)
-        return tally(load_model(self.folders[model], self.device), windows)
+        return validation_tally(ModelFolder(self.folders[model]), windows, self.device)
 
     def vocabulary(self, model: str) -> int | None:
         reads_tokens = self.configs[model].arm.tokenizer
@@ -119,7 +115,7 @@ class _Ranker:
                 text=best.hash[:HASH_DIGITS],
                 copies=copies,
                 uniform_bits_per_byte=guess.bits_per_byte,
-                edited=[model for model in pool.members if is_edited(self.folders[model], self.configs[model])] or None,
+                edited=[model for model in pool.members if ModelFolder(self.folders[model]).is_edited()] or None,
             )
 
 
@@ -187,14 +183,14 @@ def select_settings(folders: dict[str, Path], device: torch.device) -> Selection
 
 def _trials(pools: list[Pool], folders: dict[str, Path], *, is_best_size: bool) -> Trials:
     models = [folders[pool.first] for pool in pools]
-    kinds = (kind_of(tokenizer) for model in models if (tokenizer := read_model_config(model).arm.tokenizer))
-    most = math.inf if is_best_size else max(read_sizes(model).parameters for model in models)
+    kinds = (kind_of(tokenizer) for model in models if (tokenizer := ModelFolder(model).config().arm.tokenizer))
+    most = math.inf if is_best_size else max(ModelFolder(model).sizes().parameters for model in models)
     return Trials(len(pools), most, frozenset(kinds))
 
 
 def _best_sizes(ranking: list[RankedSetting], folders: dict[str, Path]) -> Iterator[tuple[str, float]]:
     for key, rows in groupby(ranking, lambda row: (row.arm, row.budget)):
-        sizes = (read_sizes(folders[row.models[0]]) for row in rows)
+        sizes = (ModelFolder(folders[row.models[0]]).sizes() for row in rows)
         best, *others = (size.parameters - size.embedding_parameters for size in sizes)
         if SIZE_FACTOR * min(others) <= best <= max(others) / SIZE_FACTOR:
             yield key

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hchunk.config import Reading
+from hchunk.config.base import validate
 from hchunk.config.data import SCORED, Source
-from hchunk.config.loading import validate
 from hchunk.data.cache import Cache, holds_texts
 from hchunk.data.corpus.corpus import source_names
 from hchunk.data.corpus.documents import read_documents
@@ -26,8 +26,8 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
 from hchunk.evaluation.pools import about_choosing, find_pools, written
-from hchunk.model.storage.origin import Origin
-from hchunk.runs.folder import run_of, stored_results
+from hchunk.model.storage.folder import Origin
+from hchunk.runs.folder import RunFolder, run_of
 from hchunk.runs.planning import about_starts
 from hchunk.runs.stored.models import Models
 from hchunk.runs.stored.text import first_located, held_out, search_training, training_text
@@ -194,7 +194,7 @@ def _less_training(
 
 def _was_clean(model: Path, split: str) -> bool:
     """Whether the results of the model's run show that next to none of a held-out split was trained on."""
-    results = stored_results(model.parent)
+    results = RunFolder(model.parent).results()
     found = results and (results.overlap or {}).get(split)
     return bool(found and found.bytes < TELLING_SHARE * found.bytes_checked)
 

@@ -11,17 +11,16 @@ from hchunk.data.corpus.overlap import Overlap, Unseen, unseen
 from hchunk.data.corpus.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.integrations.hub import Repository
-from hchunk.model.storage.folder import read_model_config, read_origin
-from hchunk.model.storage.origin import FILE as PATHS
-from hchunk.model.storage.origin import HIDDEN, Origin
+from hchunk.model.storage.folder import ModelFolder, Origin
+from hchunk.model.storage.private_paths import HIDDEN, PATHS
 from hchunk.runs.folder import run_of
 from hchunk.support.arguments import one_of
 
 
 def training_text(folder: Path) -> Windows:
     """The training windows of the model in `folder`. Raises `HchunkError` or `OSError` if they are lost or changed."""
-    origin = read_origin(folder)
-    train = read_split(_located(origin), "train", read_model_config(folder).context, [], run_of(folder))
+    origin = ModelFolder(folder).origin()
+    train = read_split(_located(origin), "train", ModelFolder(folder).config().context, [], run_of(folder))
     if train.hash != origin.train_hash:
         raise HchunkError("It has changed. Restore it.")
     return train
@@ -49,7 +48,7 @@ def earlier_texts(arm: ArmConfig) -> list[Windows] | None:
         while (start := arm.start_from) and start.model not in seen:
             seen.add(start.model)
             texts.append(training_text(folder := Path(start.model).expanduser()))
-            arm = read_model_config(folder).arm
+            arm = ModelFolder(folder).config().arm
     except (HchunkError, OSError):  # It was converted, or it or its text is gone.
         return None
     return texts
@@ -124,7 +123,7 @@ def search_training(folders: dict[str, Path], windows: Windows, own_cache: Cache
     """Leave out of `windows` what the models, or those that they started from, trained on. See `unseen`."""
     by_text: dict[str, list[str]] = {}
     for name, folder in folders.items():
-        by_text.setdefault(read_origin(folder).train_hash, []).append(name)
+        by_text.setdefault(ModelFolder(folder).origin().train_hash, []).append(name)
     texts, lost = {}, dict[str, str]()
     for names in by_text.values():
         for name in names:  # A copy outside its run cannot find the text, but another model may.
@@ -135,7 +134,7 @@ def search_training(folders: dict[str, Path], windows: Windows, own_cache: Cache
                 cause = str(error)
         else:
             lost |= dict.fromkeys(names, cause)
-    starts = {arm.start_from: arm for arm in (read_model_config(folder).arm for folder in folders.values())}
+    starts = {arm.start_from: arm for arm in (ModelFolder(folder).config().arm for folder in folders.values())}
     earlier = [text for arm in starts.values() for text in earlier_texts(arm) or ()]
     found = unseen(windows, [*texts.values(), *earlier], Cache.shared(), own_cache)
     overlaps = {name: overlap for names, overlap in zip(texts, found.overlaps, strict=False) for name in names}

@@ -1,0 +1,116 @@
+"""`LanguageModel`: a network together with its config and its tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hchunk.config import ArmConfig
+from hchunk.errors import HchunkError
+from hchunk.model.embedding import Embedding
+from hchunk.model.network import Network
+from hchunk.model.sequences import pack
+from hchunk.support.results import Result
+from hchunk.tokenizers import Bytes, Codec, Ids, Subwords
+
+BYTES = Bytes()
+
+
+class ModelSize(Result):
+    layout: str
+    vocab_size: int
+    parameters: int
+    embedding_parameters: int
+    main_parameters: int | None = None  # of the innermost stack
+    earlier_flops: int | None = None
+
+
+class Level(NamedTuple):
+    stacks: str
+    width: int
+    parameters: int  # less those of the levels inside it
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """A network with its tokenizers: all that it takes to score text and find its boundaries."""
+
+    arm: ArmConfig
+    network: Network
+    # A token model's tokenizer. A byte model keeps one only to compare boundaries with, unless it was converted.
+    subwords: Subwords | None
+    folder: Path | None = None  # where it was loaded from
+    edited: tuple[str, ...] = ()  # the files there that have an accepted edit
+
+    @classmethod
+    def build(cls, arm: ArmConfig, bpe: Subwords | None, context: int, device: torch.device | str) -> "LanguageModel":
+        """Make an untrained model, in evaluation mode. On the meta device it has no weights and draws no randomness."""
+        tokenizer = bpe if arm.tokenizer and bpe else BYTES
+        with torch.device(device), torch.random.fork_rng(devices=[], enabled=device == "meta"):
+            return cls(arm, Network(arm, tokenizer.vocab_size, context, tokenizer.most_tokens(context)).eval(), bpe)
+
+    @property
+    def bpe(self) -> Subwords:
+        if self.subwords is None:
+            raise HchunkError(f"{self.folder}: was converted, so it has no BPE to compare with. Name a tokenizer.")
+        return self.subwords
+
+    @property
+    def tokenizer(self) -> Codec:
+        return self.bpe if self.arm.tokenizer else BYTES
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.head.weight.device
+
+    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
+        """Return each unit's cost in nats, and the sequences' lengths at each level."""
+        output = self.network(pack(batch).to(self.device))
+        targets = torch.from_numpy(np.concatenate(batch)).to(self.device)
+        return F.cross_entropy(output.logits.float(), targets, reduction="none"), output.levels
+
+    @property
+    def embeddings(self) -> list[Embedding]:
+        """The network's embedding, and that of an entropy chunker. Their tables have the same n-grams."""
+        return [module for module in self.network.modules() if isinstance(module, Embedding)]
+
+    def select_ngrams(self, ranked: Ids) -> None:
+        for embedding in self.embeddings:
+            embedding.select(ranked)
+
+    def levels(self) -> list[Level]:
+        """Describe each level, outermost first. The embedding and the head belong to the outermost."""
+        modules, layout = [self.network, *(stage.inner for stage in self.network.stages())], self.arm.layout
+        counts = [*map(_parameters, modules), 0]
+        return [
+            Level(
+                " and ".join(stack for stack, at in zip(layout.stacks, layout.levels, strict=True) if at == level),
+                width,
+                counts[level] - counts[level + 1],
+            )
+            for level, width in enumerate(self.arm.width)
+        ]
+
+    def sizes(self) -> ModelSize:
+        main = [self.network.stage, *(stage.inner for stage in self.network.stages())][-1]
+        return ModelSize(
+            layout=str(self.arm.layout),
+            vocab_size=self.tokenizer.vocab_size,
+            parameters=_parameters(self.network),
+            embedding_parameters=sum(map(_parameters, self.embeddings)),
+            main_parameters=_parameters(main),
+            earlier_flops=self.earlier_flops,
+        )
+
+    @property
+    def earlier_flops(self) -> int | None:
+        """The FLOPs that were spent on the model that this one started from."""
+        return self.arm.start_from.flops if self.arm.start_from else None
+
+
+def _parameters(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
