@@ -6,13 +6,14 @@ It writes train, validation and test as .jsonl.xz. A package's files are taken i
 up to a limit. A held-out package is one document, so that intervals resample packages.
 """
 
-import hashlib
 import json
 import lzma
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+
+from hchunk.support.hashing import hash_of
 
 PACKAGES = {
     "train": "torch sympy pandas numpy matplotlib networkx mypy fontTools pygments huggingface_hub datasets pyarrow",
@@ -29,7 +30,7 @@ def sources(package: str, limit: int) -> Iterator[tuple[str, str]]:
     if not names:
         sys.exit(f"{package} is not installed: run `make setup`.")
     room = limit
-    for name in sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest()):
+    for name in sorted(names, key=hash_of):
         if 0 < (size := (root / name).stat().st_size) <= min(room, limit // 4):
             room -= size
             yield name, (root / name).read_text(encoding="utf-8")

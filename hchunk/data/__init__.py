@@ -1,1 +1,1 @@
-"""Sources -> documents -> windows -> batches."""
+"""Reads a corpus: sources/ finds files, formats/ turns them into documents, and corpus/ makes splits and windows."""

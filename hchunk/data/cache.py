@@ -1,13 +1,11 @@
-"""Folders that are built once, by one process, and appear whole or not at all. Nothing in them is pickled.
+"""The cache on disk. An entry is a folder that one process builds, and that appears whole or not at all.
 
-Each process lists the entries of the cache that it uses, so that pruning spares them for as long as it lives.
-
-The file that marks an entry of the cache as whole, and holds the checksums that tell whether it still is.
+An entry's manifest has the hash of each of its files, so a damaged entry is noticed and built again. A process pins
+each entry that it uses, so that pruning spares the entry while the process lives. Nothing is pickled.
 """
 
 import atexit
 import functools
-import hashlib
 import json
 import logging
 import math
@@ -24,163 +22,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import xxhash
-
 from hchunk.errors import HchunkError
+from hchunk.support.hashing import file_hash, json_hash
 from hchunk.support.locks import Lock
 from hchunk.version import __version__
-
-PREFIX = "claims-"
-
-
-class _Claims:
-    """One process's list. The lock beside it tells others that the process is alive."""
-
-    def __init__(self, root: Path) -> None:
-        self.path, self.names, self.process = root / f"{PREFIX}{uuid.uuid4().hex}", set[str](), os.getpid()
-        self.lock = Lock.take(self.path.with_suffix(".lock"))
-        atexit.register(self.drop)
-
-    def add(self, name: str) -> None:
-        if name not in self.names:
-            with self.path.open("a") as file:
-                file.write(f"{name}\n")
-            self.names.add(name)
-
-    def drop(self) -> None:
-        if self.lock and self.process == os.getpid():
-            _remove(self.path, self.lock)
-
-
-_own: dict[tuple[Path, int], _Claims] = {}
-_one_thread = threading.Lock()
-
-
-def claim(root: Path, name: str) -> None:
-    """Call this before looking for the entry."""
-    key = root, os.getpid()
-    with _one_thread, suppress(OSError):  # A cache may be read-only.
-        if not (key in _own and _own[key].path.exists()):  # The folder may have been emptied meanwhile.
-            _own[key] = _Claims(root)
-        _own[key].add(name)
-
-
-def claimed(root: Path) -> set[str]:
-    names: set[str] = set()
-    for path in _lists(root):
-        with suppress(FileNotFoundError):
-            names.update(path.read_text().split())
-    return names
-
-
-def drop_dead_claims(root: Path) -> None:
-    """Remove the lists that killed processes left."""
-    for path in _lists(root):
-        with suppress(OSError):  # Another user's list counts as alive.
-            if lock := Lock.take(path.with_suffix(".lock")):
-                _remove(path, lock)
-
-
-def _lists(root: Path) -> list[Path]:
-    return list(root.glob(PREFIX + "[0-9a-f]" * 32))
-
-
-def _remove(path: Path, lock: Lock) -> None:
-    with suppress(OSError), lock:
-        path.unlink(missing_ok=True)
-        path.with_suffix(".lock").unlink(missing_ok=True)
-
-
-MANIFEST = "manifest.json"  # Its time is when the entry was last used.
-CHECKED = "checked"  # Its time is when every file was last read.
-# A larger file takes long to read, so it is read only if it was written to or copied, or after this many seconds.
-ALWAYS_CHECKED_BYTES = 2**28
-SECONDS_TRUSTED = 7 * 86_400
-
-Metadata = dict[str, Any]
-
-
-def write_manifest(folder: Path, facts: Metadata, label: str) -> None:
-    files = {str(file.relative_to(folder)): checksum(file) for file in folder.rglob("*") if file.is_file()}
-    content = {"files": files, "facts": facts, "label": label}
-    (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _of_json(json.loads(json.dumps(content)))}))
-    for name in (*files, MANIFEST):  # Else a machine that loses power could keep the name and not the bytes.
-        with (folder / name).open("rb+") as stream:
-            os.fsync(stream.fileno())
-    (folder / CHECKED).touch()
-
-
-def checked_facts(folder: Path) -> Metadata | None:
-    """What the entry's builder returned, or None if the entry is missing or damaged."""
-    try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-        if _of_json({key: content[key] for key in ("files", "facts", "label")}) != content["checksum"]:
-            return None
-        checked = (folder / CHECKED).stat().st_mtime if (folder / CHECKED).exists() else 0
-        due = {name: total for name, total in content["files"].items() if _is_due(folder / name, checked)}
-        if any(checksum(folder / name) != total for name, total in due.items()):
-            (folder / CHECKED).unlink(missing_ok=True)
-            return None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    with suppress(OSError):  # A cache may be read-only.
-        os.utime(folder / MANIFEST)
-        if len(due) == len(content["files"]):
-            (folder / CHECKED).touch()
-    return content["facts"]
-
-
-def label_of(folder: Path) -> str:
-    try:
-        return str(json.loads((folder / MANIFEST).read_bytes())["label"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return ""
-
-
-def _is_due(file: Path, checked: float) -> bool:
-    found = file.stat()
-    return found.st_size <= ALWAYS_CHECKED_BYTES or not max(found.st_ctime, time.time() - SECONDS_TRUSTED) < checked
-
-
-def checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
-
-
-def _of_json(content: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
-
 
 log = logging.getLogger("hchunk")
 
 VARIABLE = "HCHUNK_CACHE"
-LAYOUT = 4  # Raise it when the same inputs come to give another entry.
+LAYOUT = 5  # Raise this when the same inputs come to give another entry.
+MANIFEST = "manifest.json"  # Its time is when the entry was last used.
+METADATA = "metadata.json"
+CHECKED = "checked"  # Its time is when all of the entry's files were last hashed.
+# A larger file takes long to hash, so it is hashed only if it was written to or copied, or after SECONDS_TRUSTED.
+ALWAYS_CHECKED_BYTES = 2**28
+SECONDS_TRUSTED = 7 * 86_400
 
+Metadata = dict[str, Any]
 Kind = Literal[
     "texts", "text", "members", "reach", "split", "windows", "overlap", "tokenizer", "ids", "ngrams", "hub", "check",
-    "timing",
+    "timing", "scores",
 ]  # fmt: skip
-# The names of what hchunk puts in the cache's folder, which may also hold the user's own files.
-ENTRY = re.compile(
-    rf"({'|'.join(get_args(Kind))}|claims)-[0-9a-f]{{32}}(\.lock(\.lease)?|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?"
+# The names of all that hchunk puts in the cache's folder, which may also hold the user's own files.
+CACHE_NAME = re.compile(
+    rf"({'|'.join(get_args(Kind))}|pins)-[0-9a-f]{{32}}(\.lock(\.lease)?|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?"
 )
-
-
-def holds_texts(path: str) -> bool:
-    """Whether this is one of the Arrow files that keep texts from Python."""
-    return bool(ENTRY.fullmatch(name := os.path.basename(path))) and name.startswith("texts-")
-
-
-def seal_texts(path: Path) -> None:
-    """Record the checksum of such a file beside it."""
-    path.with_suffix(".json").write_text(json.dumps(checksum(path)))
-
-
-def check_texts(path: str) -> None:
-    """They cannot be made again, so damage is an error. Those of earlier releases have no checksum."""
-    sealed = Path(path).with_suffix(".json")
-    if sealed.exists() and sealed.read_bytes() not in (b"", json.dumps(checksum(Path(path))).encode()):
-        raise HchunkError(f"{path}: held texts from Python, and is damaged. Pass them again.")
 
 
 def cache_folder() -> Path:
@@ -189,21 +55,32 @@ def cache_folder() -> Path:
 
 
 def fingerprint(inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+    """Return a hash of JSON data that is short enough for a file's name."""
+    return json_hash(inputs)[:32]
+
+
+def holds_texts(path: str) -> bool:
+    """True if this is an Arrow file in which hchunk saved texts that were passed from Python."""
+    return bool(re.fullmatch(r"texts-[0-9a-f]{32}\.arrow", os.path.basename(path)))
 
 
 @dataclass(frozen=True)
-class CacheEntry:
+class StoredEntry:
+    """A cache entry that is whole: its folder, and the metadata that its builder returned."""
+
     folder: Path
-    facts: Metadata  # what its builder returned
+    facts: Metadata
 
 
 @dataclass(frozen=True)
 class Cache:
+    """A folder of entries, each named for its kind and for a hash of all that it depends on."""
+
     root: Path
 
     @classmethod
     def shared(cls) -> "Cache":
+        """Return the user's cache. If the default folder cannot be written, a temporary one stands in for it."""
         root = cache_folder()
         try:
             # It holds copies of the text, so only a folder that the user chose may be open to others.
@@ -219,25 +96,30 @@ class Cache:
     @classmethod
     @contextmanager
     def temporary(cls) -> Iterator["Cache"]:
-        """A cache for text that is read only once."""
+        """Yield a cache that is deleted afterwards, for text that is read only once."""
         with tempfile.TemporaryDirectory(prefix="hchunk-", ignore_cleanup_errors=True) as folder:
             yield cls(Path(folder))
 
-    def claim(self, name: str) -> Path:
-        """The path of an entry, which is not pruned for as long as this process lives."""
+    def pin(self, name: str) -> Path:
+        """Keep an entry from being pruned while this process lives, and return its path. Call this before using it."""
         if self.root == cache_folder():
-            claim(self.root, name.partition(".")[0])
+            key = self.root, os.getpid()
+            with _pinning, suppress(OSError):  # A cache may be read-only.
+                if not (key in _pin_lists and _pin_lists[key].path.exists()):  # The folder may have been emptied.
+                    _pin_lists[key] = _PinList(self.root)
+                _pin_lists[key].add(name.partition(".")[0])
         return self.root / name
 
-    def find(self, kind: Kind, inputs: object) -> CacheEntry | None:
-        """The entry, or None if it is missing or one of its files has been deleted or changed."""
-        folder = self.claim(self._folder(kind, inputs).name)
-        return None if (facts := checked_facts(folder)) is None else CacheEntry(folder, facts)
+    claim = pin
 
-    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Metadata], label: str = "") -> CacheEntry:
-        """Find the entry, or have `build` fill an empty folder with it.
+    def find(self, kind: Kind, inputs: object) -> StoredEntry | None:
+        """Return the entry, or None if it is missing or one of its files has been deleted or changed."""
+        return open_entry(self.pin(self._folder(kind, inputs).name))
 
-        `inputs` is all that it depends on, as JSON. `label` stands beside it when the cache is listed.
+    def get(self, kind: Kind, inputs: object, build: Callable[[Path], Metadata], label: str = "") -> StoredEntry:
+        """Return the entry. If it is missing or damaged, `build` first fills an empty folder and returns its metadata.
+
+        `inputs` is all that the entry depends on, as JSON. `label` is shown beside it when the cache is listed.
         """
         while not (entry := self.find(kind, inputs)):
             folder = self._folder(kind, inputs)
@@ -253,14 +135,16 @@ class Cache:
         return entry
 
     def name_of(self, folder: Path) -> str:
-        """A folder inside an entry, as an input of another."""
+        """Return the name of a folder in the cache, for use among another entry's inputs."""
         return str(folder.relative_to(self.root))
 
     def forget(self, kind: Kind, inputs: object) -> None:
+        """Delete the entry, so that the next `get` builds it again."""
         shutil.rmtree(self._folder(kind, inputs), ignore_errors=True)
 
     def _folder(self, kind: Kind, inputs: object) -> Path:
-        return self.root / f"{kind}-{fingerprint([LAYOUT, __version__, inputs])}"
+        # Stored runs name their texts by path, so that path is the texts' own hash, and outlasts the release.
+        return self.root / f"{kind}-{inputs if kind == 'texts' else fingerprint([LAYOUT, __version__, inputs])}"
 
 
 @functools.cache
@@ -284,11 +168,86 @@ def _build(folder: Path, build: Callable[[Path], Metadata], label: str) -> None:
         log.warning("%s in the cache is damaged, so it is made again.", folder)
     for stale in (folder, *folder.parent.glob(f"{folder.name}.*.partial")):
         shutil.rmtree(stale, ignore_errors=True)
-    # A name of its own, since a killed builder's workers may write for a moment longer.
+    # The scratch folder has a unique name, since a killed builder's workers may write for a moment longer.
     scratch = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
     scratch.mkdir()
     try:
-        write_manifest(scratch, build(scratch), label)
+        (scratch / METADATA).write_text(json.dumps({"facts": build(scratch), "label": label}))
+        _write_manifest(scratch)
         scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_manifest(folder: Path) -> None:
+    hashes = {file.relative_to(folder).as_posix(): file_hash(file) for file in folder.rglob("*") if file.is_file()}
+    (folder / MANIFEST).write_text(json.dumps(hashes))
+    for name in (*hashes, MANIFEST):  # Else a machine that loses power could keep the name and not the bytes.
+        with (folder / name).open("rb+") as stream:
+            os.fsync(stream.fileno())
+    (folder / CHECKED).touch()
+
+
+def open_entry(folder: Path) -> StoredEntry | None:
+    """Check an entry against its manifest, and mark it as used. Return None if it is missing or damaged."""
+    try:
+        hashes = dict(json.loads((folder / MANIFEST).read_bytes()))
+        checked = (folder / CHECKED).stat().st_mtime if (folder / CHECKED).exists() else 0
+        due = [name for name in hashes if _needs_check(folder / name, checked)]
+        if METADATA not in hashes or any(file_hash(folder / name) != hashes[name] for name in due):
+            (folder / CHECKED).unlink(missing_ok=True)
+            return None
+        facts = json.loads((folder / METADATA).read_bytes())["facts"]
+    except (OSError, ValueError, TypeError):
+        return None
+    with suppress(OSError):  # A cache may be read-only.
+        os.utime(folder / MANIFEST)
+        if len(due) == len(hashes):
+            (folder / CHECKED).touch()
+    return StoredEntry(folder, facts)
+
+
+def _needs_check(file: Path, checked: float) -> bool:
+    found = file.stat()
+    return found.st_size <= ALWAYS_CHECKED_BYTES or not max(found.st_ctime, time.time() - SECONDS_TRUSTED) < checked
+
+
+class _PinList:
+    """A file that names the entries that this process uses. The lock beside it shows that the process is alive."""
+
+    def __init__(self, root: Path) -> None:
+        self.path, self.names, self.process = root / f"pins-{uuid.uuid4().hex}", set[str](), os.getpid()
+        self.lock = Lock.take(self.path.with_suffix(".lock"))
+        atexit.register(self.drop)
+
+    def add(self, name: str) -> None:
+        if name not in self.names:
+            with self.path.open("a") as file:
+                file.write(f"{name}\n")
+            self.names.add(name)
+
+    def drop(self) -> None:
+        if self.lock and self.process == os.getpid():
+            _remove_pin_list(self.path, self.lock)
+
+
+_pin_lists: dict[tuple[Path, int], _PinList] = {}  # by the cache's folder and the process
+_pinning = threading.Lock()
+
+
+def pinned(root: Path, *, drop_dead: bool = False) -> set[str]:
+    """Return the names of the pinned entries. `drop_dead` first removes the lists that killed processes left."""
+    names: set[str] = set()
+    for path in root.glob("pins-" + "[0-9a-f]" * 32):
+        with suppress(OSError):  # Another user's list counts as alive.
+            if drop_dead and (lock := Lock.take(path.with_suffix(".lock"))):
+                _remove_pin_list(path, lock)
+        with suppress(FileNotFoundError):
+            names.update(path.read_text().split())
+    return names
+
+
+def _remove_pin_list(path: Path, lock: Lock) -> None:
+    with suppress(OSError), lock:
+        path.unlink(missing_ok=True)
+        path.with_suffix(".lock").unlink(missing_ok=True)

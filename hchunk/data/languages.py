@@ -1,4 +1,4 @@
-"""The languages that the names of files and groups stand for."""
+"""Recognises the languages that files and groups are named for."""
 
 import re
 from collections import Counter
@@ -15,9 +15,10 @@ _TAG = re.compile(
 
 
 def language_names(groups: Collection[str]) -> dict[str, str]:
-    """The English name of the language, for each group that has a code in its name.
+    """Return the language's English name for each group that has a language code in its name.
 
-    Most words of three letters are some language's code. What several groups share, as "dev" in dev.fr, is not theirs.
+    Most words of three letters are some language's code, so a word that several groups share, as "dev" in dev.fr, is
+    ignored.
     """
     import iso639  # It reads its tables on import.
 
@@ -35,18 +36,19 @@ def language_names(groups: Collection[str]) -> dict[str, str]:
 
 
 def language_labels(groups: Collection[str]) -> dict[str, str]:
-    """Each group as tables and plots show it: "Chinese (zho_Hans)", or its own name if that has no code."""
+    """Return each group's label for tables and plots: "Chinese (zho_Hans)", or its own name if that has no code."""
     names = language_names(groups)
     return {group: f"{names[group]} ({group})" if names.get(group, group) != group else group for group in groups}
 
 
 def english(groups: Collection[str]) -> str | None:
+    """Return the first group that is named for English, if there is one."""
     names = language_names(groups)
     return next((group for group in groups if names.get(group, group).lower() == "english"), None)
 
 
 def count_languages(groups: Collection[str]) -> int:
-    """How many of the groups have a language's code in their name, or are named for one, as bengali.txt is."""
+    """Count the groups that have a language's code in their name, or are named for a language, as bengali.txt is."""
     import iso639
 
     known = {language.name.partition(" (")[0].lower() for language in iso639.ALL_LANGUAGES}
@@ -55,12 +57,12 @@ def count_languages(groups: Collection[str]) -> int:
 
 
 def is_language(group: str) -> bool:
-    """Whether a group's whole name, less the suffixes of a text file, is a language's code or name."""
+    """True if a group's whole name, less the suffixes of a text file, is a language's code or name."""
     stem = re.sub(r"(\.(txt|jsonl?|[ct]sv|parquet|gz|xz|zst|bz2))+$", "", group)
     return bool((_TAG.fullmatch(stem) or stem.isalpha()) and count_languages([stem]))
 
 
 def shown_names(groups: Collection[str]) -> dict[str, str]:
-    """What a page calls each group. A name can be an address or a person's, so only languages keep theirs."""
+    """Return each group's name for a page. A name can be private, so groups are numbered unless all are languages."""
     are_languages = all(is_language(group) for group in groups if group != NO_GROUP)
     return {group: group if are_languages else f"group {number}" for number, group in enumerate(groups, 1)}

@@ -1,12 +1,13 @@
 """Lists what the cache holds, and removes what no live process uses."""
 
+import json
 import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hchunk.data.cache import ENTRY, MANIFEST, PREFIX, cache_folder, claimed, drop_dead_claims, label_of
+from hchunk.data.cache import CACHE_NAME, MANIFEST, METADATA, cache_folder, pinned
 from hchunk.errors import HchunkError
 from hchunk.report.display import view
 from hchunk.report.run_tables import cache_view
@@ -18,6 +19,8 @@ DAY = 86_400
 
 
 class CacheEntry(Result):
+    """One entry of the cache, as `list_cache` describes it."""
+
     name: str
     kind: str
     bytes: int
@@ -27,6 +30,8 @@ class CacheEntry(Result):
 
 
 class CacheContents(Result):
+    """The cache's entries, and after `prune_cache` those that were removed."""
+
     _main_table = "entries"
 
     folder: str
@@ -39,17 +44,20 @@ view.register(CacheContents, cache_view)
 
 @public
 def list_cache() -> CacheContents:
-    """The cache's `folder` and its `entries`, each with its kind, its bytes, its last use, and whether it is in use."""
+    """List what the cache holds.
+
+    Returns:
+        The cache's `folder` and its `entries`, each with its kind, its size, its last use, and whether it is in use.
+    """
     root = cache_folder()
-    drop_dead_claims(root)
-    in_use = claimed(root)
-    entries = [_described(name, paths, name in in_use) for name, paths in _by_entry(root).items()]
+    in_use = pinned(root, drop_dead=True)
+    entries = [_describe(name, paths, name in in_use) for name, paths in _by_entry(root).items()]
     return CacheContents(folder=str(root), entries=sorted(filter(None, entries), key=lambda entry: -entry.bytes))
 
 
 @public
 def prune_cache(*, older_than: float = 0, keep_bytes: float = 0, texts: bool = False) -> CacheContents:
-    """Remove entries, those that were used longest ago first. A process that is alive keeps all that it has used.
+    """Remove cache entries, the least recently used first. Entries that a live process has used are spared.
 
     Args:
         older_than: Spare the entries that were used within this many days.
@@ -57,7 +65,10 @@ def prune_cache(*, older_than: float = 0, keep_bytes: float = 0, texts: bool = F
         texts: Also remove texts that came from Python. The cache may have their only copy.
 
     Returns:
-        As `list_cache`, with the entries that were `removed`.
+        What `list_cache` returns afterwards, with the entries that were `removed`.
+
+    Raises:
+        HchunkError: If `older_than` or `keep_bytes` is negative.
     """
     for name, value in {"older_than": older_than, "keep_bytes": keep_bytes}.items():
         if not value >= 0:
@@ -77,16 +88,16 @@ def prune_cache(*, older_than: float = 0, keep_bytes: float = 0, texts: bool = F
 
 
 def _by_entry(root: Path) -> dict[str, list[Path]]:
-    """Each entry's folder or file, and what killed builders left of it. The user's own files are not among them."""
+    """Return the paths of each entry, with what killed builders left of it. The user's own files are skipped."""
     found: dict[str, list[Path]] = {}
     for path in root.glob("*"):
-        if ENTRY.fullmatch(path.name) and ".lock" not in path.suffixes and not path.name.startswith(PREFIX):
+        if CACHE_NAME.fullmatch(path.name) and ".lock" not in path.suffixes and not path.name.startswith("pins-"):
             found.setdefault(path.name.partition(".")[0], []).append(path)
     return found
 
 
-def _described(name: str, paths: list[Path], in_use: bool) -> CacheEntry | None:
-    found = list(_statuses(paths))
+def _describe(name: str, paths: list[Path], in_use: bool) -> CacheEntry | None:
+    found = list(_sizes_and_times(paths))
     if not found:
         return None
     return CacheEntry(
@@ -95,12 +106,19 @@ def _described(name: str, paths: list[Path], in_use: bool) -> CacheEntry | None:
         bytes=sum(count for count, _ in found),
         last_used=max(when for _, when in found),
         in_use=in_use,
-        source=label_of(paths[0].with_name(name)),
+        source=_label(paths[0].with_name(name)),
     )
 
 
-def _statuses(paths: list[Path]) -> Iterator[tuple[int, float]]:
-    """The size and the time of all that lies in the paths."""
+def _label(folder: Path) -> str:
+    try:
+        return str(json.loads((folder / METADATA).read_bytes())["label"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
+
+
+def _sizes_and_times(paths: list[Path]) -> Iterator[tuple[int, float]]:
+    """Yield the size and the modification time of everything in the paths."""
     for path in paths:
         with suppress(FileNotFoundError):  # A builder's scratch comes and goes.
             for inside in (path, *path.rglob("*")):
@@ -109,7 +127,10 @@ def _statuses(paths: list[Path]) -> Iterator[tuple[int, float]]:
 
 
 def _remove(root: Path, name: str, paths: list[Path]) -> bool:
-    """A process claims an entry and then looks for its manifest. So hide the manifest, and then look for claims."""
+    """Delete an entry unless it is pinned or being built, and return whether it was deleted.
+
+    A process pins an entry and then reads its manifest. So this hides the manifest first, and then looks for pins.
+    """
     manifest, hidden = root / name / MANIFEST, root / name / f"{MANIFEST}.hidden"
     try:
         if not (lock := Lock.take(root / f"{name}.lock")):
@@ -117,13 +138,13 @@ def _remove(root: Path, name: str, paths: list[Path]) -> bool:
         with lock:
             with suppress(FileNotFoundError):
                 manifest.rename(hidden)
-            if name in claimed(root):
+            if name in pinned(root):
                 with suppress(FileNotFoundError):
                     hidden.rename(manifest)
                 return False
             for path in paths:
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
             (root / f"{name}.lock").unlink(missing_ok=True)
-    except (PermissionError, FileNotFoundError):  # It is another user's, or another process has just removed it.
+    except (PermissionError, FileNotFoundError):  # The entry is another user's, or was just removed.
         return False
     return True

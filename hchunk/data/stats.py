@@ -27,7 +27,8 @@ WORDING = {
     "empty files": "{count:,} files are empty, or have no text: {names}.",
     "unended": "{count:,} Arrow files lack the mark at their end, so they may be cut short: {names}.",
     "binary": "left out {count:,} files that are not text: {names}.",
-    "marked": "read {count:,} files as their byte-order mark says, not in the encoding given, such as {example}.",
+    "marked": "{count:,} files start as if with the byte-order mark of another encoding, such as {example}. They were "
+    "read as data.encoding says. If that is wrong for them, make them a source with its own encoding.",
     "conversations": "read {count:,} conversations as what their turns say, with a blank line between and no roles.",
     "markers": "{count:,} files hold end-of-text markers, such as {example}. Each was read as one document, markers "
     "and all. To divide them, give the marker as data.separator or --separator.",
@@ -38,8 +39,6 @@ WORDING = {
     "titles": "skipped {count:,} lines above a table's header, such as in {example}.",
     "headers": "skipped {count:,} rows that repeat their table's header, such as {example}.",
     "short rows": "{count:,} rows have fewer cells than their header, such as {example}.",
-    "bare quotes": "{count:,} rows have quotes that were kept as text, since their table is not quoted, such as "
-    "{example}.",
     "joined": "{count:,} rows have a quoted cell over several lines that could each be a row, such as {example}.",
     "not letters": "{count:,} characters of its sequences are no bases or amino acids, such as in {example}.",
     "gaps": "left out {count:,} bases in runs of N.",
@@ -52,7 +51,7 @@ WORDING = {
 
 @dataclass
 class ReadStats:
-    """One source's count of each kind in WORDING, and of what went well, such as the documents that were "kept"."""
+    """One source's counts: of each problem in WORDING, and of ordinary events, such as documents that were "kept"."""
 
     counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)  # the first of each kind, or the first few files
@@ -67,7 +66,7 @@ class ReadStats:
                 self.examples[kind] = [str(example)]
 
     def add_each(self, kind: str, names: Iterable[str]) -> None:
-        """Count files, of which the warning names up to MAX_NAMED."""
+        """Count files, and keep up to MAX_NAMED of their names for the warning."""
         if names := list(names):
             self._extend(kind, len(names), names)
 

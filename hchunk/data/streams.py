@@ -1,20 +1,20 @@
-"""Opens a file as a stream of plain bytes: fetched, decompressed, and converted to UTF-8 where that is asked for."""
+"""A source's file, and how to open it as a stream of plain bytes: fetched, decompressed and converted to UTF-8."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
+import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import IO, Any
 
-from hchunk.data.file import ON_THE_HUB, File
 from hchunk.errors import HchunkError
 from hchunk.support.hub import cause, patiently
 from hchunk.support.workers import Advance
@@ -24,8 +24,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+STDIN = "-"
+ON_THE_HUB = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>[^/]+)/(?P<path>.+)")
 BLOCK = 2**20
-HEAD = 2**16  # What `peek` gives at a stream's start, if it has that much.
+HEAD = 2**16  # The bytes that `peek` gives at a stream's start, if it is that long.
 MAX_WINDOW_LOG = 31  # As `zstd --long=31` makes. The library's own limit is 27.
 _PADDING = b"\0 \r\n"
 # zstd's second kind of start is a frame to skip, as pzstd writes.
@@ -35,27 +37,62 @@ _SIGNATURES = {
     ".bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     ".zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
 }
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# A byte-order mark alone proves little, as any bytes may start so: some ASCII character has to follow it.
-_UTF_16 = re.compile(
-    rb"\xff\xfe(?:..)*?[\t-~]\0|\xfe\xff(?:..)*?\0[\t-~]|(?:[\t-~]\0){8}|(?:\0[\t-~]){8}|\0\0\xfe\xff", re.DOTALL
-)
 
 Stream = io.BufferedReader
+
+
+@dataclass(frozen=True)
+class CardSettings:
+    """The reader settings of a data set's card, named as in `datasets`. The defaults read as if there were no card."""
+
+    encoding: str = ""
+    sample_by: str = "document"  # what makes one document of a text file
+    keep_linebreaks: bool = False
+    field: str = ""  # the key of a JSON file that its records lie under
+    sep: str = ""  # of a table's cells
+    filters: str = ""  # of a Parquet file's rows, as JSON
+
+
+NO_CARD = CardSettings()
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    """One file of a source: on disk, on the Hub, in an archive, or standard input."""
+
+    path: str  # or an address on the Hub, or STDIN, or an archive's path and then its member's
+    relative: str  # to its source's folder
+    origin: str = ""  # a prefix for its group's name, which tells its source's folder from those of other sources
+    card: CardSettings = NO_CARD  # of the data set that it belongs to
+    members: frozenset[str] | None = None  # the members to read, if this is an archive that has splits
+    size: int | None = None  # of an archive's member
+    checksum: str = ""  # of a file on the Hub, which stays the same through commits that change other files
+    download: bool = False  # whether such a file is fetched whole and kept, and not streamed
+
+    @property
+    def name(self) -> str:
+        """The file's name in messages."""
+        return "standard input" if self.is_stdin else self.path
+
+    @property
+    def is_stdin(self) -> bool:
+        return is_stdin(self.path)
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.path  # A Path never keeps two slashes in a row.
+
+
+def is_stdin(source: str) -> bool:
+    return source == STDIN and not os.path.exists(source)
 
 
 def _zstd() -> zstd.ZstdDecompressor:
     return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: MAX_WINDOW_LOG})
 
 
-def _end_to_end(start: Callable[[], Any], stream: IO[bytes]) -> Stream:
-    """Read concatenated streams. The libraries' `open` stops silently at padding or at a damaged start."""
+def _read_concatenated(start: Callable[[], Any], stream: IO[bytes]) -> Stream:
+    """Decompress concatenated streams. The libraries' `open` stops silently at padding or at a damaged start."""
 
     def blocks() -> Iterator[bytes]:
         data = stream.read(HEAD)
@@ -77,15 +114,15 @@ def _end_to_end(start: Callable[[], Any], stream: IO[bytes]) -> Stream:
 
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
-    ".xz": partial(_end_to_end, lzma.LZMADecompressor),
-    ".bz2": partial(_end_to_end, bz2.BZ2Decompressor),
-    ".zst": partial(_end_to_end, _zstd),
-    ".zstd": partial(_end_to_end, _zstd),
+    ".xz": partial(_read_concatenated, lzma.LZMADecompressor),
+    ".bz2": partial(_read_concatenated, bz2.BZ2Decompressor),
+    ".zst": partial(_read_concatenated, _zstd),
+    ".zstd": partial(_read_concatenated, _zstd),
 }
 
 
-def suffixes(file: File) -> tuple[str, str]:
-    """The suffix of the format and that of the compression, either of which may be empty."""
+def suffixes(file: SourceFile) -> tuple[str, str]:
+    """Return the suffixes of a file's format and of its compression. Either may be empty."""
     path = PurePath(file.path)
     if (outer := path.suffix.lower()) in DECOMPRESSORS:
         return PurePath(path.stem).suffix.lower(), outer
@@ -93,12 +130,12 @@ def suffixes(file: File) -> tuple[str, str]:
 
 
 def compression_of(head: bytes) -> str:
-    """The suffix that a file with this start should have, if it is compressed."""
+    """Return the suffix of the compression whose signature starts `head`, or "" if there is none."""
     return next((suffix for suffix, signature in _SIGNATURES.items() if signature.match(head)), "")
 
 
-class _Pulled(io.RawIOBase):
-    """A stream over a function that gives about as many bytes as it is asked for."""
+class _FunctionStream(io.RawIOBase):
+    """A stream over a function that returns about as many bytes as it is asked for, and none at the end."""
 
     def __init__(self, pull: Callable[[int], bytes]) -> None:
         self.pull, self.left, self.ended = pull, memoryview(b""), False
@@ -117,11 +154,11 @@ class _Pulled(io.RawIOBase):
 
 
 def buffered(pull: Callable[[int], bytes]) -> Stream:
-    return io.BufferedReader(_Pulled(pull), HEAD)
+    return io.BufferedReader(_FunctionStream(pull), HEAD)
 
 
 @contextmanager
-def open_raw(file: File) -> Iterator[IO[bytes]]:
+def open_raw(file: SourceFile) -> Iterator[IO[bytes]]:
     if file.is_stdin:
         yield sys.stdin.buffer
     elif file.is_remote:
@@ -130,14 +167,14 @@ def open_raw(file: File) -> Iterator[IO[bytes]]:
                 yield stream
         except (HchunkError, UnicodeError):
             raise
-        except Exception as error:  # The HTTP libraries have kinds of their own.
+        except Exception as error:  # The HTTP libraries raise their own exception types.
             raise HchunkError(f"{file.path}: cannot be fetched or read ({cause(error)}).") from error
     else:
         with open(file.path, "rb") as stream:
             yield stream
 
 
-def _open_remote(file: File) -> IO[bytes]:
+def _open_remote(file: SourceFile) -> IO[bytes]:
     import fsspec
     from huggingface_hub import hf_hub_download
 
@@ -152,7 +189,7 @@ def _open_remote(file: File) -> IO[bytes]:
 
 
 def metered(raw: IO[bytes], advance: Advance, limit: int) -> Stream:
-    """A stream of the next `limit` bytes, which tells `advance` how many are read."""
+    """Return a stream of the next `limit` bytes, which tells `advance` how many are read."""
 
     def pull(count: int) -> bytes:
         nonlocal limit
@@ -165,36 +202,21 @@ def metered(raw: IO[bytes], advance: Advance, limit: int) -> Stream:
 
 
 def decompressed(stream: Stream, suffix: str, name: str, stack: ExitStack) -> Stream:
+    """Return the decompressed stream, which `stack` closes. Its errors call the file `name`."""
     unpacked = stack.enter_context(DECOMPRESSORS[suffix](stream))
 
     def pull(count: int) -> bytes:
         try:
             return unpacked.read(count)
         except (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
-            if isinstance(error, OSError) and error.errno is not None:  # The system's, and no fault of the file.
+            if isinstance(error, OSError) and error.errno is not None:  # The file is not at fault.
                 raise
             raise HchunkError(f"{name}: cannot be decompressed: it is truncated or damaged ({error}).") from error
 
     return buffered(pull)
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a file seems to be in one of them."""
-    if not _UTF_16.match(head):
-        return None
-    return _marked(head) or ("utf-16-le" if head[0] else "utf-16-be")
-
-
-def marked_encoding(head: bytes, named: str) -> str | None:
-    """The encoding that a file's byte-order mark names, if that is not the one that the user named."""
-    marked = _marked(head)
-    return marked if marked and codecs.lookup(named).name not in (marked, marked.removesuffix("-sig")) else None
-
-
-def _marked(head: bytes) -> str | None:
-    return next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None)
-
-
 def in_utf8(stream: Stream, encoding: str) -> Stream:
+    """Convert a stream from `encoding` to UTF-8. Line ends stay as they are."""
     text = io.TextIOWrapper(stream, encoding, newline="")
     return buffered(lambda count: text.read(count).encode("utf-8", "surrogatepass"))

@@ -1,4 +1,5 @@
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -10,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pyarrow
+import pyarrow.parquet
 from hypothesis import strategies as st
 
 from hchunk.config import DataConfig, Reading
@@ -79,3 +81,34 @@ def tar(members, **keys):
             header.size = len(content)
             archive.addfile(header, io.BytesIO(content))
     return stream.getvalue()
+
+
+def table(rows, **dialect):
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, rows[0], **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return stream.getvalue().encode()
+
+
+def arrow(rows, writer):
+    stream, content = io.BytesIO(), pyarrow.Table.from_pylist(rows)
+    with writer(stream, content.schema) as out:
+        out.write_table(content.slice(0, 2))
+        out.write_table(content.slice(2))
+    return stream.getvalue()
+
+
+WRITERS = {
+    "a.jsonl": lambda rows: "\r\n".join(map(json.dumps, rows)).encode(),
+    "lines.json": lambda rows: "\n".join(map(json.dumps, rows)).encode(),
+    "array.json": lambda rows: json.dumps(rows, ensure_ascii=False).encode("utf-8-sig"),
+    "pretty.json": lambda rows: json.dumps(rows, indent=2).encode(),
+    "objects.json": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows).encode(),
+    "a.csv": table,
+    "excel.csv": lambda rows: b"\xef\xbb\xbf" + table(rows, delimiter=";"),
+    "a.tsv": lambda rows: table(rows, delimiter="\t"),
+    "a.parquet": lambda rows: arrow(rows, pyarrow.parquet.ParquetWriter),
+    "file.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_file),
+    "stream.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_stream),
+}

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import logging
 import os
 import random
@@ -15,7 +16,7 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import Reading, TokenizerConfig
-from hchunk.data import cache as manifest
+from hchunk.data import cache as cache_module
 from hchunk.data.cache import Cache
 from hchunk.data.corpus import store
 from hchunk.data.corpus import token_ids as encoding
@@ -24,7 +25,6 @@ from hchunk.data.sources.in_memory import as_sources
 from hchunk.support import workers
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import TINY_BPE, prose, write_jsonl
-from tests.support.test_locks import without_locks
 
 
 @pytest.fixture
@@ -89,21 +89,24 @@ def test_a_flipped_bit_in_any_file_is_noticed_and_mended(cache, tmp_path, caplog
 
 
 def test_a_large_file_is_read_again_only_if_it_was_written_to_or_after_a_week(cache, monkeypatch):
-    monkeypatch.setattr(manifest, "ALWAYS_CHECKED_BYTES", 2)
-    folder, read, checksum = cache.get("text", 1, fill).folder, [], manifest.checksum
-    monkeypatch.setattr(manifest, "checksum", lambda file: read.append(file) or checksum(file))
+    monkeypatch.setattr(cache_module, "ALWAYS_CHECKED_BYTES", 2)
+    folder, read, checksum = cache.get("text", 1, fill).folder, [], cache_module.file_hash
+    monkeypatch.setattr(cache_module, "file_hash", lambda file: read.append(file) or checksum(file))
     time.sleep(0.02)
-    (folder / manifest.CHECKED).touch()
-    assert (bool(cache.find("text", 1)), len(read)) == (True, 0)
+    (folder / cache_module.CHECKED).touch()
+    assert (bool(cache.find("text", 1)), folder / "file" in read) == (True, False)
     with monkeypatch.context() as later:
-        later.setattr(manifest, "SECONDS_TRUSTED", 0)
-        assert (bool(cache.find("text", 1)), len(read)) == (True, 1)
+        later.setattr(cache_module, "SECONDS_TRUSTED", 0)
+        assert (bool(cache.find("text", 1)), folder / "file" in read) == (True, True)
     (folder / "file").write_text("whale")
     assert cache.find("text", 1) is None
 
 
 def test_a_cache_works_on_a_file_system_without_locks(cache, source, monkeypatch):
-    without_locks(monkeypatch)
+    def flock(descriptor, operation):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
     assert len(corpus_of(source).train)
     assert {entry.in_use for entry in hchunk.prune_cache().entries} == {True}
 
@@ -213,3 +216,13 @@ def test_damaged_texts_from_python_are_refused_until_they_are_passed_again(cache
     with pytest.raises(HchunkError, match="Pass them again"):
         corpus_of(path)
     assert corpus_of(as_sources(texts, Reading(), "data")).hash == expected
+
+
+def test_texts_from_python_outlast_a_release_and_open_outside_their_entry(cache, monkeypatch):
+    texts = [prose(seed, 40) for seed in range(50)]
+    (path,) = as_sources(texts, Reading(), "data")
+    expected = corpus_of(path).hash
+    monkeypatch.setattr(cache_module, "__version__", "another")
+    assert as_sources(texts, Reading(), "data") == [path]
+    loose = Path(path).rename(cache.root / Path(path).name)
+    assert corpus_of(loose, format="text").hash == expected

@@ -23,8 +23,18 @@ from hchunk.data.corpus import store
 from hchunk.data.corpus.corpus import read_corpus, with_own_splits
 from hchunk.data.formats import text
 from hchunk.data.streams import zstd
-from tests.data.helpers import COMPRESSORS, corpus_of, documents, read, read_with_warning, tar, write, write_records
-from tests.data.test_formats import WRITERS, arrow
+from tests.data.helpers import (
+    COMPRESSORS,
+    WRITERS,
+    arrow,
+    corpus_of,
+    documents,
+    read,
+    read_with_warning,
+    tar,
+    write,
+    write_records,
+)
 from tests.helpers import prose
 
 TEXTS = [b"one\r\n\r\n", b"WARC/1.0\r\n\xff", "三".encode() * 30_000]
@@ -120,7 +130,6 @@ def test_wet_that_is_cut_inside_a_record_or_is_not_text_is_an_error(tmp_path):
         ("a.log.gz", gzip.compress(b'{"level": 1} up'), {}, [b'{"level": 1} up'], None),
         ("long", b'{"text": "%s"}' % (b"a" * 70_000), {}, [b"a" * 70_000], None),
         ("g.tar", tar({"README": b"a", "g.fa.fai": b"a", "g.fa": b">a\nAC"}), {}, [b"AC"], "2 files that are about"),
-        ("a.txt", "學而".encode("utf-16"), {}, ["學而".encode("utf-16")], "may be UTF-16"),
         ("a.txt", b"<s>a</s><s>b</s>", {}, [b"<s>a</s><s>b</s>"], "markers"),
         ("a.csv", b"text\nHi, text\nme, ok", {}, [b"Hi, text", b"me, ok"], None),
         ("a.csv", b'messages\n"[{""content"": ""a""}]"', {"field": "messages"}, [b"a"], "1 conversations"),
@@ -133,9 +142,9 @@ def test_wet_that_is_cut_inside_a_record_or_is_not_text_is_an_error(tmp_path):
         ("a.txt", b"a<e>b\n<e>\nc<e>\n", {"separator": "<e>"}, [b"a", b"b\n", b"c", b"\n"], None),
         ("a.txt", b"a -- b", {"separator": "--"}, [b"a -- b"], "no text file has a line"),
         ("a.txt", "a\r\n\nb\u2028c\rd".encode(), {"format": "lines"}, [b"a", "b\u2028c".encode(), b"d"], None),
-        ("a.txt", "é".encode("utf-8-sig"), {"encoding": "cp1252"}, ["é".encode()], "a.txt, which is UTF-8"),
-        ("a.csv", "text\né".encode("utf-8-sig"), {"encoding": "utf-16"}, ["é".encode()], "which is UTF-8"),
-        ("a.txt", "\ufeffé".encode("utf-16-be"), {"encoding": "utf-16-le"}, ["é".encode()], "which is UTF-16"),
+        ("a.txt", "é".encode("utf-8-sig"), {"encoding": "cp1252"}, ["ï»¿Ã©".encode()], "mark of another encoding"),
+        ("a.txt", "ÿþ café".encode("cp1252"), {"encoding": "cp1252"}, ["ÿþ café".encode()], "as data.encoding says"),
+        ("a.csv", "text\r\né".encode("utf-8-sig"), {"encoding": "utf-8"}, ["é".encode()], None),
         ("a.csv", b"text\nn,text\n1,a\n2,b", {}, [b"a", b"b"], "skipped 1 lines above"),
         ("a.csv", b"Mine;\nText;\n;\nn;text\n1;a", {}, [b"a"], "skipped 2 lines above"),
         ("a.tsv", b"text\t\ntext\tn\na\t1", {}, [b"a"], "skipped 1 lines above"),
@@ -246,12 +255,6 @@ def test_alignments_are_read_as_sequences_with_the_nul_after_each(tmp_path, name
     assert read_with_warning(None, write(tmp_path / name, entries)) == [row.upper() for row in rows]
     write(tmp_path / "db_a3m.ffindex", b"101\t0\t60\n")
     assert len(read(tmp_path)) == len(rows)
-
-
-@pytest.mark.parametrize("content", [tar(MEMBERS), wet(TEXTS), LINES, b"@a\nAC\n+\nII\n"], ids=lambda content: "")
-def test_without_detection_a_file_is_its_bytes_as_in_earlier_releases_but_with_a_warning(tmp_path, content):
-    path = write(tmp_path / "a.gz", gzip.compress(content))
-    assert read_with_warning("taken byte for byte", path, detect=False) == [content]
 
 
 def test_zstd_with_a_long_window_and_frames_to_skip_is_read_and_a_cut_anywhere_is_an_error(tmp_path):

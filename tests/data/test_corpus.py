@@ -50,7 +50,7 @@ def test_the_split_is_that_of_a_plain_loop_whatever_the_slab(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(("count", "words", "start"), [(300, 40, "22f29e33fb9d0ca7"), (3, 9000, "b068daff73672d25")])
-def test_a_corpus_has_the_hash_that_the_first_release_gave_it(tmp_path, count, words, start):
+def test_a_corpus_keeps_the_hash_that_stored_runs_know_it_by(tmp_path, count, words, start):
     assert corpus_of(write_jsonl(tmp_path / "a.jsonl", [prose(n, words) for n in range(count)])).hash.startswith(start)
 
 

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from hchunk import HchunkError
-from hchunk.config import STDLIB
 from hchunk.data.cache import Cache
 from hchunk.data.sources.find import absolute
 from tests.data.helpers import COMPRESSORS, documents, read, write
@@ -67,14 +66,17 @@ def test_records_without_text_are_counted(tmp_path):
         ("a.jsonl", b'{"text": 7}', "line 1: .* not a string"),
         ("a.jsonl", b'["a"]', "line 1: not a JSON object"),
         ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),
-        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "a.jsonl: is UTF-16"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16"), "a.jsonl: is not UTF-8 text. Set data.encoding"),
         ("a.txt", b"", "a.txt: is empty"),
         ("a.zip", b"PK", "does not read .zip files"),
         ("a.jsonl", b'{"text": "\xe9"}', "line 1: not UTF-8. .* data.encoding"),
-        ("a.txt", "some text".encode("utf-16"), "a.txt: is UTF-16. Set data.encoding=utf-16 "),
-        ("a.txt", "no byte-order mark".encode("utf-16-be"), "data.encoding=utf-16-be"),
-        ("a.txt", "wider".encode("utf-32"), "data.encoding=utf-32"),
-        ("a.csv.gz", gzip.compress("text\na".encode("utf-16"), mtime=0), "a.csv.gz: is UTF-16"),
+        ("a.txt", "some text".encode("utf-16"), "a.txt: is not UTF-8 text. Set data.encoding"),
+        ("a.txt", "學而".encode("utf-16"), "data.encoding"),
+        ("a.txt", "без метки, ".encode("utf-16-le") * 30, "data.encoding"),
+        ("a.txt", "no byte-order mark".encode("utf-16-be"), "data.encoding"),
+        ("a.txt", "wider".encode("utf-32"), "data.encoding"),
+        ("a.txt", "wider".encode("utf-32-be"), "data.encoding"),
+        ("a.csv.gz", gzip.compress("text\na".encode("utf-16"), mtime=0), "a.csv.gz: is not UTF-8"),
         *((name, POINTER, f"{name}: is a Git LFS pointer") for name in ("a.txt", "a.parquet", "a.jsonl.zst")),
     ],
 )
@@ -111,16 +113,16 @@ def test_a_relative_glob_still_matches_from_another_folder(tmp_path, monkeypatch
 
 def test_the_built_in_corpus_is_the_standard_library():
     with open(gzip.__file__, "rb") as ours, open(pytest.__file__, "rb") as installed:
-        texts = read(STDLIB)
+        texts = read("builtin:python")
         assert ours.read() in texts
         assert installed.read() not in texts
 
 
-@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize("name", [name for name in AWKWARD if name != "fe-ff"])  # That one starts as UTF-16 does.
 def test_any_bytes_are_text(tmp_path, name):
     warnings = []
     assert read(write(tmp_path / "a.txt", AWKWARD[name]), warnings=warnings) == [AWKWARD[name]]
-    assert ["do not look like text" in warning for warning in warnings] == [True] * (name in ("nul", "fe-ff"))
+    assert ["do not look like text" in warning for warning in warnings] == [True] * (name == "nul")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252", "gb18030"])
@@ -131,9 +133,19 @@ def test_a_named_encoding_becomes_utf8_with_its_line_ends(tmp_path, encoding):
     assert read(table, encoding=encoding) == ["é".encode()]
 
 
-def test_a_wrong_encoding_is_an_error(tmp_path):
-    with pytest.raises(HchunkError, match=r"a\.txt: not ascii .* data\.encoding"):
-        read(write(tmp_path / "a.txt", b"caf\xe9"), encoding="ascii")
+@pytest.mark.parametrize(
+    ("written", "given"),
+    [
+        ("cp1252", "ascii"),
+        ("utf-8-sig", "utf-16"),
+        ("utf-16", "cp1252"),
+        ("utf-16-be", "cp1252"),
+        ("utf-16", "utf-16-be"),
+    ],
+)
+def test_a_wrong_encoding_is_an_error(tmp_path, written, given):
+    with pytest.raises(HchunkError, match=rf"a\.txt: .*not {given} .*data\.encoding"):
+        read(write(tmp_path / "a.txt", "a cup of café".encode(written)), encoding=given)
 
 
 def test_the_format_text_takes_suspect_files_as_they_are_and_says_so(tmp_path):
@@ -180,20 +192,23 @@ ODD_NAMES = ["!a", "#a", "^", "a", "a ", "a\n/b", "a\\b", "[a", "tests", "test/a
 @pytest.mark.parametrize(
     ("exclude", "left_out"),
     [
-        *((name, [name]) for name in ["!a", "#a", "a ", "a\\b", "[a"]),
+        *((name, [name]) for name in ["!a", "#a"]),
+        (r"\[a", ["[a"]),
         ("a", ["a", "test/a"]),
         ("a/", ["a", "test/a"]),
-        ("b", ["a\n/b"]),
-        ("[^b]", ["^", "a\n/b"]),
-        ("test[!s]*", ["test_"]),
-        ("[z-a]", []),
+        ("test[_s]", ["tests", "test_"]),
         ("学/*", ["学/x/y"]),
     ],
 )
-def test_a_glob_is_the_shells_and_not_a_gitignore_line(tmp_path, exclude, left_out):
+def test_a_glob_matches_odd_names(tmp_path, exclude, left_out):
     for name in ODD_NAMES:
         write(tmp_path / name, name.encode())
     assert set(read(tmp_path, exclude=exclude)) == {name.encode() for name in ODD_NAMES if name not in left_out}
+
+
+def test_an_invalid_glob_is_named(tmp_path):
+    with pytest.raises(HchunkError, match=r'data.exclude: "\[z-a\]" is not a valid glob'):
+        read(write(tmp_path / "a.txt", b"a").parent, exclude="[z-a]")
 
 
 @pytest.fixture

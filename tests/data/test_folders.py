@@ -50,10 +50,9 @@ def test_a_folder_gives_one_split(tmp_path, names, kept, warning):
     assert read_with_warning(warning, folder_of(tmp_path, names.split())) == kept.encode().split()
 
 
-def test_a_glob_or_no_detection_gives_every_split_with_a_warning(tmp_path):
+def test_a_glob_gives_every_split_with_a_warning(tmp_path):
     folder_of(tmp_path, ["test", "train", "x"])
     assert read_with_warning("train and test, and they were read as one", tmp_path / "t*") == [b"test", b"train"]
-    assert len(read_with_warning("read as one", tmp_path, detect=False)) == 3
     warnings = []
     assert read(tmp_path, warnings=warnings) == [b"train", b"x"]
     assert warnings[1].endswith("named for none of its splits as training text: x.")

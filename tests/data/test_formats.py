@@ -1,5 +1,4 @@
 import csv
-import io
 import json
 import re
 from unittest import mock
@@ -12,41 +11,10 @@ from hypothesis import strategies as st
 
 from hchunk import HchunkError
 from hchunk.data.formats import fasta, records
-from tests.data.helpers import COMPRESSORS, documents, read, write
+from tests.data.helpers import COMPRESSORS, WRITERS, documents, read, table, write
 
 TEXTS = ["1999-12-31", "NA", "007", 'a "b",\tc; d\r\n\n e ', "\u2028\x85學\0", "long " * 40_000]
 RECORDS = [{"id": f"d{n}", "other": n, "Text": text, "lang": "xy"[n % 2]} for n, text in enumerate(TEXTS)]
-
-
-def table(rows, **dialect):
-    stream = io.StringIO()
-    writer = csv.DictWriter(stream, rows[0], **dialect)
-    writer.writeheader()
-    writer.writerows(rows)
-    return stream.getvalue().encode()
-
-
-def arrow(rows, writer):
-    stream, content = io.BytesIO(), pyarrow.Table.from_pylist(rows)
-    with writer(stream, content.schema) as out:
-        out.write_table(content.slice(0, 2))
-        out.write_table(content.slice(2))
-    return stream.getvalue()
-
-
-WRITERS = {
-    "a.jsonl": lambda rows: "\r\n".join(map(json.dumps, rows)).encode(),
-    "lines.json": lambda rows: "\n".join(map(json.dumps, rows)).encode(),
-    "array.json": lambda rows: json.dumps(rows, ensure_ascii=False).encode("utf-8-sig"),
-    "pretty.json": lambda rows: json.dumps(rows, indent=2).encode(),
-    "objects.json": lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows).encode(),
-    "a.csv": table,
-    "excel.csv": lambda rows: b"\xef\xbb\xbf" + table(rows, delimiter=";"),
-    "a.tsv": lambda rows: table(rows, delimiter="\t"),
-    "a.parquet": lambda rows: arrow(rows, pyarrow.parquet.ParquetWriter),
-    "file.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_file),
-    "stream.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_stream),
-}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -90,9 +58,7 @@ def test_a_file_that_is_cut_short_is_an_error(tmp_path, name):
         ("a.csv", b"My export,\n\nn,text\n1,a", ["a"], "skipped 1 lines above"),
         ("a.csv", b"n,text\n1,a\nn,text\n2,b", ["a", "b"], "repeat their table's header"),
         ("a.csv", b"text,n\na\nb,2", ["a", "b"], "1 rows have fewer cells"),
-        ("a.tsv", b'n\ttext\n1\t"Oh," I said\n2\t"open\n3\tx "y"', ['"Oh," I said', '"open', 'x "y"'], "2 rows have q"),
-        ("a.tsv", b'n\ttext\n1\t"Go.\n2\tb\n3\tBack."\n4\t"Hi"\n', ['"Go.', "b", 'Back."', '"Hi"'], "2 rows have q"),
-        ("a.tsv", b'n\ttext\n1\t"Hi"\n2\tsay "x"\n', ['"Hi"', 'say "x"'], "1 rows have q"),
+        ("a.tsv", b'n\ttext\n1\tsay "x"\n2\t5" long\n', ['say "x"', '5" long'], None),
         ("a.tsv", b'n\ttext\n1\t"if a:\n\tb"\n', ["if a:\n\tb"], None),
         ("a.tsv", b'n\ttext\n1\t"a\n2\tb"\n3\t"c""d"\n4\t"e\nf"', ["a\n2\tb", 'c"d', "e\nf"], "could each be a row"),
         ("a.tsv", b'text\n"a\nb"\n', ["a\nb"], "could each be a row"),
@@ -119,6 +85,9 @@ def test_files_as_people_save_them(tmp_path, name, content, texts, expected):
         ("a.csv", b"My export\nn,body\n1,a\n", r"it has: n, body\)"),
         ("a.csv", b'text,"n\na,1\n', "line 1: a quoted name in the header does not end"),
         ("a.tsv", b'n\ttext\n1\ta\n2\t"b\nc', "line 3: a quoted cell does not end"),
+        ("a.tsv", b'n\ttext\n1\t"Oh," I said\n2\tb', "line 2: a quoted cell does not end .* its quotes are text"),
+        ("a.tsv", b'n\ttext\n1\t"Hi"\n2\tsay "x"\n', "line 2: has a cell in quotes, but line 3 has a quote"),
+        ("a.csv", b'n\ttext\n1\tsay "x"\n2\t"Hi"\n', "line 3: has a cell in quotes, but line 2 has a quote"),
         ("a.csv", b"n,text\n1,caf\xe9", r"not UTF-8 .* data\.encoding"),
         ("a.json", b'[\n{"text": "a"},\n{"text": b}]', "line 3: not valid JSON"),
         ("a.json", b'[{"text": "a"}', "ends inside an array"),
@@ -146,7 +115,7 @@ def test_a_table_with_tabs_gives_back_what_a_quoting_writer_wrote(tmp_path_facto
     assert read(write(tmp_path_factory.getbasetemp() / "a.tsv", content)) == [text.encode() for text in texts]
 
 
-def test_an_id_in_json_is_spelt_exactly_as_in_the_first_release(tmp_path):
+def test_an_id_in_json_is_spelt_exactly(tmp_path):
     path = write(tmp_path / "a.jsonl", b'{"ID": 7, "text": "a"}\n{"id": 8, "text": "b"}')
     assert [document.id for document in documents(path)] == [str(path), 8]
     assert documents(write(tmp_path / "a.csv", b"ID,text\n7,a"))[0].id == "7"

@@ -9,7 +9,7 @@ import pytest
 import hchunk
 from hchunk.cli import main
 from hchunk.config import Reading
-from hchunk.data import cache as claims
+from hchunk.data import cache as cache_module
 from hchunk.data import pruning
 from hchunk.data.cache import Cache
 from hchunk.data.sources.in_memory import as_sources
@@ -85,7 +85,8 @@ def test_an_entry_that_is_found_after_the_listing_is_spared(cache, monkeypatch):
 def test_texts_from_python_go_only_when_that_is_asked_for(cache):
     (path,) = as_sources(["one\n", "two\n"], Reading(), "data")
     assert [entry.kind for entry in hchunk.prune_cache(texts=True).entries] == ["texts"]
-    claims._own[cache.root, os.getpid()].drop()
+    cache_module._pin_lists[cache.root, os.getpid()].drop()
+    loose = write(cache.root / f"texts-{'0' * 32}.arrow", b"with no folder")
     assert hchunk.prune_cache().removed == []
     hchunk.prune_cache(texts=True)
-    assert not os.path.exists(path)
+    assert (os.path.exists(path), loose.exists()) == (False, False)

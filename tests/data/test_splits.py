@@ -156,12 +156,3 @@ def test_a_test_split_is_carved_beside_the_same_validation_split(tmp_path, docum
     assert carved.validation.hash == plain.validation.hash
     assert carved.train.total_bytes + carved.test.total_bytes == plain.train.total_bytes
     assert carved.overlaps["test"].bytes == 0 < carved.test.total_bytes
-
-
-def test_the_rules_that_a_stored_run_began_with_give_the_text_that_they_gave(tmp_path):
-    train, test, _ = texts_in(tmp_path / "set", ["wiki.train.txt", "wiki.test.txt", "moby.txt"]).values()
-    assert splits_of(tmp_path / "set", rules=1) == (len(train), test)
-    archive = write(tmp_path / "set.tar", tar({"train_sft": train, "train_gen": train[::-1], "test": test}))
-    assert splits_of(archive, rules=1) == (len(2 * train + test), b"")
-    a, b = texts_in(tmp_path / "plain", ["a.txt", "b.txt"]).values()
-    assert splits_of(tmp_path / "plain", test=str(tmp_path / "plain/b.txt"), rules=1) == (len(a + b), b)

@@ -1,9 +1,5 @@
-"""A run's training, validation and test text.
+"""Reads a run's training, validation and test text, and describes their sizes and their alphabet."""
 
-The byte values that a text is made of.
-"""
-
-import hashlib
 import logging
 import os
 from collections.abc import Hashable, Iterable, Sequence
@@ -21,38 +17,21 @@ from hchunk.data.corpus.overlap import Overlap, Unseen, unseen
 from hchunk.data.corpus.store import read_store
 from hchunk.data.corpus.table import Documents
 from hchunk.data.corpus.windows import SAMPLE_BYTES, Windows, stored_windows
-from hchunk.data.file import is_stdin
 from hchunk.data.sources.find import AllExcluded, absolute, identity_of, list_sources
 from hchunk.data.sources.listing import Listing, glob_warnings
-from hchunk.data.sources.migrations import RULES
+from hchunk.data.streams import is_stdin
 from hchunk.errors import HchunkError, naming
+from hchunk.support.hashing import hash_of
 from hchunk.support.results import Result
 from hchunk.support.workers import batched
 
+log = logging.getLogger("hchunk")
 # An alphabet leaves out the text's rarest byte values, up to this share of it, such as a genome's few Ns.
 RARE = 0.001
 # A text with fewer bytes than this for each value is too short to show its alphabet.
 MIN_USES = 100
 # Amino acids, with their signs for a gap and a stop, are fewer.
 SMALL = 32
-
-
-def alphabet(texts: Iterable[bytes]) -> bytes | None:
-    """The commonest byte value first. It is None if the text is too short to tell."""
-    batches = (np.frombuffer(b"".join(batch), np.uint8) for batch in batched(texts, SAMPLE_BYTES))
-    counts = np.sum([np.bincount(batch, minlength=256) for batch in batches], axis=0)
-    order = np.argsort(-counts, kind="stable")
-    # No model reaches the 0 bits of an alphabet of one.
-    size = max(2, int(counts[order].cumsum().searchsorted((1 - RARE) * counts.sum())) + 1)
-    return bytes(order[:size].tolist()) if counts.sum() >= MIN_USES * size else None
-
-
-def is_small(letters: bytes | None) -> bool:
-    """Whether the alphabet is that of sequences, such as DNA or proteins, which have no words."""
-    return letters is not None and len(letters) <= SMALL and b" " not in letters
-
-
-log = logging.getLogger("hchunk")
 
 
 class SplitSize(Result):
@@ -82,7 +61,7 @@ class MixedSource(Result):
 
 @dataclass(frozen=True)
 class Corpus:
-    """The splits are whole, as a run knows them by their hashes. Only what is `unseen` of them is scored."""
+    """A run's splits. Each is whole, since a run identifies it by its hash, but only its `unseen` part is scored."""
 
     train: Windows
     validation: Windows
@@ -115,7 +94,7 @@ class Corpus:
 
     @property
     def hash(self) -> str:
-        return hashlib.sha256("".join(split.hash for split in self.splits.values()).encode()).hexdigest()
+        return hash_of(*(split.hash for split in self.splits.values()))
 
     def sizes(self) -> CorpusSizes:
         splits = self.splits.items()
@@ -123,7 +102,7 @@ class Corpus:
         return CorpusSizes(train=sizes["train"], validation=sizes["validation"], test=sizes.get("test"))
 
     def mixture(self, data: DataConfig, bytes_read: dict[str, float]) -> list[MixedSource]:
-        """The sources that are mixed by weight, if any are. `bytes_read` is by arm."""
+        """Describe the sources that are mixed by weight, if any are. `bytes_read` is by arm."""
         return [
             MixedSource(
                 source=source.path,
@@ -136,7 +115,7 @@ class Corpus:
 
 
 def source_names(data: DataConfig, split: str) -> list[str]:
-    """The names of the sources that a split's windows number."""
+    """Return the names of a split's sources, in the order in which `Windows.sources` numbers them."""
     return [absolute(source.path) for source in data.sources_of(split)]
 
 
@@ -195,11 +174,10 @@ def read_corpus(
 
 
 def _split_off(train: Documents, data: DataConfig, cache: Cache, warnings: list[str]) -> dict[str, Documents]:
-    """The held-out splits that have no sources of their own, and the training text that is left."""
+    """Split off the held-out splits that have no sources of their own. Return them and the rest, by split."""
     parts = {}
     if not data.validation:
         train, parts["validation"] = hold_out(train, "validation", data, cache, warnings)
-        train = RULES[data.rules].trained(train, parts["validation"], data, cache)
     if data.holdout_test and not data.test:
         train, parts["test"] = hold_out(train, "test", data, cache, warnings)
     return parts | {"train": train}
@@ -208,7 +186,7 @@ def _split_off(train: Documents, data: DataConfig, cache: Cache, warnings: list[
 def read_split(
     data: DataConfig, split: str, context: int, warnings: list[str], leave_out: Path | None = None
 ) -> Windows:
-    """One whole split of a stored run, with no weights. The training text is refused if it would take long to read."""
+    """Read one whole split of a stored run, with no weights. Training text that would take long is refused."""
     cache, name = Cache.shared(), split if getattr(data, split) else "train"
     # The run itself has said which of a folder's splits it left out.
     sources = [Source.of(source, data, (name, *SPLITS), source.held_out) for source in data.sources(name)]
@@ -232,3 +210,18 @@ def _check_mixture(data: DataConfig, train: Documents) -> None:
                 f"data.train: {source.path} has no text left to give its weight to: "
                 "its files are in an earlier source, or its groups are held out."
             )
+
+
+def alphabet(texts: Iterable[bytes]) -> bytes | None:
+    """Return the byte values that make up a text, the commonest first, or None if it is too short to tell."""
+    batches = (np.frombuffer(b"".join(batch), np.uint8) for batch in batched(texts, SAMPLE_BYTES))
+    counts = np.sum([np.bincount(batch, minlength=256) for batch in batches], axis=0)
+    order = np.argsort(-counts, kind="stable")
+    # No model reaches the 0 bits of an alphabet of one.
+    size = max(2, int(counts[order].cumsum().searchsorted((1 - RARE) * counts.sum())) + 1)
+    return bytes(order[:size].tolist()) if counts.sum() >= MIN_USES * size else None
+
+
+def is_small(letters: bytes | None) -> bool:
+    """True if the alphabet is that of sequences, such as DNA or proteins, which have no words."""
+    return letters is not None and len(letters) <= SMALL and b" " not in letters

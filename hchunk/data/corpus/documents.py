@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import length_hint
 
-from hchunk.config.data import BUILT_IN, Reading, Source
-from hchunk.data.formats import AS_IT_IS
+from hchunk.config.data import PYTHON, Reading, Source
+from hchunk.data.formats import RAW_BYTES_HINT
 from hchunk.data.formats.base import DocumentPart
 from hchunk.data.formats.base import to_bytes as to_bytes
 from hchunk.data.sources.find import list_sources
@@ -42,18 +42,18 @@ def _joined(parts: list[DocumentPart]) -> Document:
 
 
 def read_sources(sources: Sequence[str], reading: Reading, warnings: list[str]) -> Iterator[DocumentPart]:
-    """As `read_documents`, but a long document is left in parts."""
+    """Do as `read_documents` does, but yield a long document in parts."""
     listings = list_sources([Source.of(source, reading) for source in sources], reach=files_reached)
     for listing in listings:
         source, stats = listing.source, listing.stats
         yield from read_parts(map(Span, listing.files), source, stats, wants_ids=True)
-        check(source, stats)
+        check_source(source, stats)
         warnings += source_warnings(source, stats)
     warnings += glob_warnings(tried for listing in listings for tried in listing.globs)
 
 
 def files_reached(listing: Listing) -> int:
-    """How many files a source takes text from before its `max_bytes`."""
+    """Count the files that a source takes text from before its `max_bytes`."""
     files = iter(listing.files)
     left = len(listing.files)
     for _ in read_parts(map(Span, files), listing.source, ReadStats()):
@@ -61,11 +61,14 @@ def files_reached(listing: Listing) -> int:
     return len(listing.files) - left
 
 
-def check(source: Source, stats: ReadStats, *, needs_group: bool = True) -> None:
-    """Refuse a source that is empty, or lacks its groups."""
+def check_source(source: Source, stats: ReadStats, *, needs_group: bool = True) -> None:
+    """Refuse a source that gave no text, or in which no document has the field to group by."""
     if not stats["kept"] and not stats["repeated"] and not stats["taken"]:
         if stats["binary"]:
-            raise HchunkError(f"{source.path}: is not text: {stats.listed('binary')}. Convert it, or {AS_IT_IS}.")
+            raise HchunkError(
+                f"{source.path}: is not text: {stats.listed('binary')}. "
+                f"Convert it, set data.encoding, or {RAW_BYTES_HINT}."
+            )
         files = stats.listed("empty files") if stats["empty files"] else source.path
         where = "it holds no text" if files == source.path else f"there is no text in {files}"
         raise HchunkError(f"{source.path}: is empty: {where}.")
@@ -77,7 +80,7 @@ def check(source: Source, stats: ReadStats, *, needs_group: bool = True) -> None
 
 
 def source_warnings(source: Source, stats: ReadStats) -> list[str]:
-    if source.path in BUILT_IN:  # The user can do nothing about its empty files, or the links among them.
+    if source.path == PYTHON:  # The user can do nothing about its empty files, or the links among them.
         stats = ReadStats(stats.counts | {"empty files": 0, "repeated": 0}, stats.examples)
     return list(stats.warnings(source.path))
 

@@ -5,8 +5,6 @@ held-out text are hashed, at every offset. The training text then needs hashing 
 passes over it as 64-bit words. Seeds that match and touch make a stretch, and one of PASSAGE bytes is shared text. So
 no passage of PASSAGE + 7 bytes is missed. A shorter document is shared if the seeds cover it, or if it equals one of
 the training documents.
-
-Hashes of a text's passages, whatever their spacing or case.
 """
 
 import re
@@ -19,13 +17,11 @@ from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hchunk.config.data import SCORED
 from hchunk.data.cache import Cache, Metadata
-from hchunk.data.corpus.cutting import divide
-from hchunk.data.corpus.table import Documents, Ints, Keys, load, slabs, write_columns
-from hchunk.data.corpus.windows import WINDOW, Windows
+from hchunk.data.corpus.table import Documents, Ints, Keys, Mask, load, slabs, write_columns
+from hchunk.data.corpus.windows import WINDOW, Windows, divide
 from hchunk.support import workers
 from hchunk.support.results import Result
 from hchunk.support.text import decoded, encoded
@@ -33,6 +29,17 @@ from hchunk.support.workers import batched
 
 PASSAGE = 64  # Fewer bytes than this are often the same by chance.
 WORD = 8
+SEED = 32
+MARGIN = WORD - 1  # The seeds can fall this short of each end of a shared passage.
+LONGEST_SHORT = 256  # A document that folds to too little for a seed is looked for among those up to this size.
+FOLDED_AT_ONCE = 1024
+HELD_AT_ONCE = 2**24  # Each such part of the held-out text takes a pass over the training text.
+SCANNED_AT_ONCE = 2**18
+JOB_BYTES = 2**26
+FILTER_BITS = 27
+NEGLIGIBLE = 1e-4  # A smaller share of the held-out text cannot move a score's third decimal.
+# Beyond this share, the text is the training text, and too little is left to score.
+MOST_SHARED = 0.9
 
 _LOWER, _SPACES = bytes(range(256)).lower(), b" \t\n\r\v\f"
 _WIDE_SPACE = re.compile("[\x85\xa0\u2000-\u200b\u2028\u2029\u202f\u3000\ufeff]")
@@ -40,13 +47,13 @@ _ODD = list(map(np.uint64, (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED496
 
 
 def folded(text: bytes) -> bytes:
-    """The text in lower case, with no whitespace."""
+    """Return the text in lower case, with no whitespace."""
     text = text.translate(_LOWER, _SPACES)
     return text if text.isascii() else encoded(_WIDE_SPACE.sub("", decoded(text).casefold()))
 
 
 def hashes(text: bytes, length: int, start: int = 0) -> Keys:
-    """The hashes of the `length` bytes at `start`, at `start + WORD`, and so on. `length` is 16, 32 or 64."""
+    """Hash the `length` bytes at `start`, at `start + WORD`, and so on. `length` is 16, 32 or 64."""
     if len(text) - start < length:
         return np.zeros(0, np.uint64)
     found, words = np.frombuffer(text, np.uint64, (len(text) - start) // WORD, start), 1
@@ -59,26 +66,11 @@ def hashes(text: bytes, length: int, start: int = 0) -> Keys:
 
 
 def hashes_everywhere(text: bytes, length: int) -> Keys:
-    """The hashes of the `length` bytes at each offset where they fit."""
+    """Hash the `length` bytes at each offset where they fit."""
     found = np.zeros(max(0, len(text) - length + 1), np.uint64)
     for phase in range(WORD):
         found[phase::WORD] = hashes(text, length, phase)
     return found
-
-
-SEED = 32
-MARGIN = WORD - 1  # The seeds can fall this short of each end of a shared passage.
-LONGEST_SHORT = 256  # A document that folds to too little for a seed is looked for among those up to this size.
-FOLDED_AT_ONCE = 1024
-HELD_AT_ONCE = 2**24  # Each such part of the held-out text takes a pass over the training text.
-SCANNED_AT_ONCE = 2**18
-JOB_BYTES = 2**26
-FILTER_BITS = 27
-NEGLIGIBLE = 1e-4  # A smaller share of the held-out text cannot move a score's third decimal.
-# Beyond this share, the text is the training text, and what is left of it is scraps.
-MOST_SHARED = 0.9
-
-Mask = NDArray[np.bool_]
 
 
 class Overlap(Result):
@@ -110,7 +102,7 @@ class Unseen:
             )
 
     def causes(self, split: str) -> Iterator[str]:
-        """Why the text can give no verdict."""
+        """Yield the reason to withhold a verdict, if the text was trained on."""
         if self.was_trained_on:
             share = self.shared.bytes / self.shared.bytes_checked
             key = "--data" if split == SCORED else f"data.{split}"
@@ -118,7 +110,10 @@ class Unseen:
 
 
 def unseen(held_out: Windows, training: Sequence[Windows], cache: Cache, own_cache: Cache | None = None) -> Unseen:
-    """`cache` holds the `training` texts, and `own_cache` holds `held_out` if that lies in another."""
+    """Search the `training` texts for the held-out text, and return the windows of what was not found.
+
+    `cache` holds the training texts. `own_cache` holds `held_out`, if that lies in another cache.
+    """
     documents, total = held_out.documents, held_out.total_bytes
     inputs = [[train.hash, train.context, held_out.hash, SEED] for train in training]
     entries = (
@@ -126,18 +121,20 @@ def unseen(held_out: Windows, training: Sequence[Windows], cache: Cache, own_cac
         for train, key in zip(training, inputs, strict=True)
     )
     each = [np.load(entry.folder / "spans.npy") for entry in entries]
-    spans = _united(np.concatenate([np.zeros((0, 2), np.int64), *each]))
+    spans = _merge_spans(np.concatenate([np.zeros((0, 2), np.int64), *each]))
     *overlaps, shared = (
         Overlap(passages=len(own), bytes=int(np.diff(own).sum()), bytes_checked=total) for own in (*each, spans)
     )
     found, own_cache = Unseen(held_out, overlaps, shared), own_cache or cache
     if found.was_trained_on or not len(spans):
         return found
-    entry = own_cache.get("windows", [own_cache.name_of(held_out.folder), inputs], partial(_write, held_out, spans))
+    entry = own_cache.get(
+        "windows", [own_cache.name_of(held_out.folder), inputs], partial(_write_unseen, held_out, spans)
+    )
     return replace(found, windows=Windows(documents, held_out.context, None, entry.folder))
 
 
-def _write(held_out: Windows, spans: Ints, folder: Path) -> Metadata:
+def _write_unseen(held_out: Windows, spans: Ints, folder: Path) -> Metadata:
     """Write the windows of what lies outside `spans`. Each still belongs to its whole document."""
     documents = held_out.documents
     ends = documents.sizes.cumsum()
@@ -152,15 +149,15 @@ def _write(held_out: Windows, spans: Ints, folder: Path) -> Metadata:
     return {}
 
 
-def _united(spans: Ints, within: int = 0) -> Ints:
-    """[n, 2], starts and ends -> the same, in order, with those joined that are less than `within` apart."""
+def _merge_spans(spans: Ints, within: int = 0) -> Ints:
+    """Sort spans ([n, 2] starts and ends), and join those that are less than `within` apart."""
     starts, ends = np.sort(spans[:, 0]), np.sort(spans[:, 1])
     is_first = starts >= np.append(0, ends[:-1] + within)[: len(starts)]
     return np.stack([starts[is_first], ends[np.roll(is_first, -1)]], axis=1)
 
 
 class _Folded:
-    """Documents, folded and end to end, and the way back to offsets in the documents themselves, end to end."""
+    """The folded documents end to end, with a map from its offsets to those of the original documents end to end."""
 
     def __init__(self, documents: Documents) -> None:
         self.documents = documents
@@ -175,7 +172,7 @@ class _Folded:
         return self.documents.text[self.offsets[number] : self.offsets[number] + self.sizes[number]]
 
     def unfolded(self, document: int, start: int, end: int) -> tuple[int, int]:
-        """A span of one document's folded text, in whole characters. At the document's ends it takes all whitespace."""
+        """Map a span of a document's folded text to whole characters, with any whitespace at the document's ends."""
         first, last = self.unfolded_edges[self.first_parts[document : document + 2]]
         return (
             first if start == self.edges[document] else self._offset(start, is_end=False),
@@ -195,13 +192,13 @@ def _search(train: Windows, held_out: Documents, folder: Path) -> Metadata:
     stretches = [_stretches(train, held.text, at, folder) for at in range(0, len(held.text), HELD_AT_ONCE)]
     shared = [*_in_documents(held.edges, np.concatenate([np.zeros((0, 2), np.int64), *stretches]))]
     shared += [(number, held.edges[number], held.edges[number + 1]) for number in _short_copies(train.documents, held)]
-    spans = [held.unfolded(*span) for span in _with_scraps(sorted(shared), held.edges)]
+    spans = [held.unfolded(*span) for span in _absorb_gaps(sorted(shared), held.edges)]
     np.save(folder / "spans.npy", np.array(spans, np.int64).reshape(-1, 2))
     return {}
 
 
 def _stretches(train: Windows, text: bytes, start: int, folder: Path) -> Ints:
-    """[n, 2]: where the seeds of one part of `text` that were trained on lie, joined where they touch."""
+    """Return the spans ([n, 2]) of one part of `text` that are covered by seeds found in the training text."""
     seeds = hashes_everywhere(text[start : start + HELD_AT_ONCE + PASSAGE], SEED)
     if not len(keys := np.unique(seeds)):
         return np.zeros((0, 2), np.int64)
@@ -213,11 +210,11 @@ def _stretches(train: Windows, text: bytes, start: int, folder: Path) -> Ints:
         seen |= found
     (folder / "keys").unlink()
     starts = start + np.flatnonzero(np.isin(seeds, keys[seen]))
-    return _united(np.stack([starts, starts + SEED], axis=1), within=1)
+    return _merge_spans(np.stack([starts, starts + SEED], axis=1), within=1)
 
 
 def _scan(train: Windows, path: Path, first: int, last: int, advance: workers.Advance) -> Mask:
-    """Which of the sorted keys in `path` occur in some of the training windows."""
+    """Mark which of the sorted keys in `path` occur in the training windows from `first` to `last`."""
     keys: Keys = load(path, np.uint64)
     bits = min(FILTER_BITS, len(keys).bit_length() + 4)
     shift, possible, seen = np.uint64(64 - bits), np.zeros(2**bits, bool), np.zeros(len(keys), bool)
@@ -234,7 +231,7 @@ def _scan(train: Windows, path: Path, first: int, last: int, advance: workers.Ad
 
 
 def _in_documents(edges: Ints, stretches: Ints) -> Iterator[tuple[int, int, int]]:
-    """Each document's shared parts of the stretches, with their margins. One can stray into the next by chance."""
+    """Yield each document's shared spans, with margins. A stretch that strays into a document by chance is cut."""
     for start, end in stretches.tolist():
         for number in range(int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(end))):
             first, last = edges[number : number + 2].tolist()
@@ -245,7 +242,7 @@ def _in_documents(edges: Ints, stretches: Ints) -> Iterator[tuple[int, int, int]
 
 
 def _short_copies(train: Documents, held: _Folded) -> list[int]:
-    """The documents that are too short to be sure of a seed, and that equal a training document."""
+    """Return the documents that are too short to be sure of a seed, and that equal a training document."""
     sizes = np.diff(held.edges)
     numbers = np.flatnonzero((sizes > 0) & (sizes < SEED + MARGIN)).tolist()
     texts = {number: held.text[held.edges[number] : held.edges[number + 1]] for number in numbers}
@@ -257,9 +254,12 @@ def _short_copies(train: Documents, held: _Folded) -> list[int]:
     return [number for number, text in texts.items() if text not in left]
 
 
-def _with_scraps(spans: list[tuple[int, int, int]], edges: Ints) -> Iterator[tuple[int, int, int]]:
-    """Under PASSAGE bytes that lie between shared passages, or beside one at a document's end, are of a near copy."""
+def _absorb_gaps(spans: list[tuple[int, int, int]], edges: Ints) -> Iterator[tuple[int, int, int]]:
+    """Extend shared spans over gaps of under PASSAGE bytes, and to a document's end that is as near.
+
+    Such a gap is the edit in a near copy.
+    """
     for number, own in groupby(spans, itemgetter(0)):
         first, last = edges[number : number + 2].tolist()
-        for start, end in _united(np.array(list(own))[:, 1:], within=PASSAGE).tolist():
+        for start, end in _merge_spans(np.array(list(own))[:, 1:], within=PASSAGE).tolist():
             yield number, first if start - first < PASSAGE else start, last if last - end < PASSAGE else end

@@ -1,9 +1,5 @@
-"""Reads a list of sources into the cache: their text in one file, and a table of their documents.
+"""Reads sources into the cache, as one text and a table of documents, and finds those documents' ids again."""
 
-Finds the ids of stored documents. The cache keeps none, so their sources are read again.
-"""
-
-import hashlib
 import json
 import os
 import shutil
@@ -22,7 +18,7 @@ import numpy as np
 
 from hchunk.config.data import Source
 from hchunk.data.cache import Cache, Metadata
-from hchunk.data.corpus.documents import check, files_reached, read_parts, source_warnings
+from hchunk.data.corpus.documents import check_source, files_reached, read_parts, source_warnings
 from hchunk.data.corpus.table import (
     DOCUMENT,
     GROUP_NAMES,
@@ -35,27 +31,30 @@ from hchunk.data.corpus.table import (
     slabs,
     write_columns,
 )
-from hchunk.data.file import NO_CARD, File
 from hchunk.data.formats import FORMATS, format_of
 from hchunk.data.formats.records import NOT_LINES
 from hchunk.data.sources.find import list_sources
 from hchunk.data.sources.listing import Listing, glob_warnings
 from hchunk.data.sources.reading import Span
 from hchunk.data.stats import ReadStats
-from hchunk.data.streams import BLOCK, compression_of, suffixes
+from hchunk.data.streams import BLOCK, NO_CARD, SourceFile, compression_of, suffixes
 from hchunk.errors import HchunkError
 from hchunk.support import workers
+from hchunk.support.hashing import Hasher
 
 JOB_BYTES = 2**25
-# What a compressed file, and each file's opening, count for when work is shared out.
+# When work is shared out, a compressed byte counts as EXPANSION bytes, and opening a file as FILE_BYTES.
 EXPANSION = 4
 FILE_BYTES = 10_000
 REPORTED_BYTES = 2**22
+MAX_SKIPPED = 10**9
 QUICK_BYTES = 200_000_000
 
 
 @dataclass(frozen=True)
 class Store:
+    """Some sources as the cache holds them, with what reading them found out."""
+
     documents: Documents
     source_warnings: list[str]
     globs: list[tuple[str, bool]]  # see `Listing`
@@ -67,7 +66,7 @@ class Store:
         return self.source_warnings + glob_warnings(self.globs)
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """Tells whether a file has changed. A program can restore `size` and `modified`, but not `changed`."""
 
     path: str
@@ -89,9 +88,9 @@ def read_store(
 
     `if_quick` refuses sources that are large and not in the cache.
     """
-    listings = list_sources(sources, leave_out, partial(_reach, cache))
-    stamps = [_settled(listing.files) for listing in listings]
-    inputs = list(map(_inputs, listings, stamps))
+    listings = list_sources(sources, leave_out, partial(_cached_files_reached, cache))
+    stamps = [_settled_stamps(listing.files) for listing in listings]
+    inputs = list(map(_cache_inputs, listings, stamps))
     if if_quick and not cache.find("text", inputs) and not all(map(_is_quick, stamps)):
         raise HchunkError("It is large, and not in the cache: run hchunk prepare on the run's config.yaml.")
     build = partial(_build, listings, stamps, needs_group)
@@ -99,7 +98,7 @@ def read_store(
     warnings = []
     for listing, cached in zip(listings, entry.facts["notes"], strict=True):
         listing.stats.merge(ReadStats(**cached))
-        check(listing.source, listing.stats, needs_group=needs_group)
+        check_source(listing.source, listing.stats, needs_group=needs_group)
         warnings += source_warnings(listing.source, listing.stats)
     globs = [tried for listing in listings for tried in listing.globs]
     names = [listing.source.path + " (less earlier sources)" * bool(listing.stats["taken"]) for listing in listings]
@@ -107,7 +106,7 @@ def read_store(
     return Store(Documents.open(entry.folder, entry.folder), warnings, globs, names, formats)
 
 
-def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:
+def _cache_inputs(listing: Listing, stamps: list[FileStamp]) -> list[object]:
     return [
         listing.source.model_dump(exclude={"path", "weight"}),
         [(file.origin, file.relative) for file in listing.files] if listing.source.group else None,
@@ -117,26 +116,26 @@ def _inputs(listing: Listing, stamps: list[Stamp]) -> list[object]:
     ]
 
 
-def _reach(cache: Cache, listing: Listing) -> int:
-    inputs = _inputs(listing, _settled(listing.files))
+def _cached_files_reached(cache: Cache, listing: Listing) -> int:
+    inputs = _cache_inputs(listing, _settled_stamps(listing.files))
     return int(cache.get("reach", inputs, lambda folder: {"files": files_reached(listing)}).facts["files"])
 
 
-def _stamp(file: File) -> Stamp:
+def _stamp(file: SourceFile) -> FileStamp:
     if file.is_stdin or file.is_remote:
         path = f"hf://{file.checksum}/{file.relative}" if file.checksum else file.path
-        return Stamp(path, is_stream=file.is_stdin)
+        return FileStamp(path, is_stream=file.is_stdin)
     try:
         found = os.stat(file.path)
     except OSError as error:
         raise HchunkError(f"{file.path}: cannot be read ({error}).") from error
     if not stat.S_ISREG(found.st_mode) or file.path.startswith("/dev/fd/") or file.path == "/dev/stdin":
-        return Stamp(file.path, is_stream=True)
-    return Stamp(os.path.abspath(file.path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        return FileStamp(file.path, is_stream=True)
+    return FileStamp(os.path.abspath(file.path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
-def _settled(files: list[File]) -> list[Stamp]:
-    """Two writes in one tick of the file system's clock leave the same stamp, so the newest tick has to be over."""
+def _settled_stamps(files: list[SourceFile]) -> list[FileStamp]:
+    """Stamp the files, and wait for the file system's clock to tick, so that any later write changes a stamp."""
     stamps = list(map(_stamp, files))
     newest = max((stamp.changed for stamp in stamps), default=0)
     tick = 0.02 if newest % 10**9 else 2
@@ -144,18 +143,18 @@ def _settled(files: list[File]) -> list[Stamp]:
     return stamps
 
 
-def _is_quick(stamps: list[Stamp]) -> bool:
+def _is_quick(stamps: list[FileStamp]) -> bool:
     return sum(stamp.size for stamp in stamps) < QUICK_BYTES and all(stamp.changed for stamp in stamps)
 
 
-def _build(listings: list[Listing], stamps: list[list[Stamp]], needs_group: bool, folder: Path) -> Metadata:
+def _build(listings: list[Listing], stamps: list[list[FileStamp]], needs_group: bool, folder: Path) -> Metadata:
     jobs = [(number, spans) for number, listing in enumerate(listings) for spans in _jobs(listing, stamps[number])]
     calls = (
         partial(_write_shard, spans, listings[number].source, folder / f"shard-{at}")
         for at, (number, spans) in enumerate(jobs)
     )
     all_stamps = list(chain.from_iterable(stamps))
-    work = sum(_work(File(stamp.path, ""), stamp.size) for stamp in all_stamps)
+    work = sum(_cost(SourceFile(stamp.path, ""), stamp.size) for stamp in all_stamps)
     apart = len(jobs) > 1 and work > workers.PARALLEL_BYTES and not any(stamp.is_stream for stamp in all_stamps)
     meter = workers.Meter("reading", sum(stamp.size for stamp in all_stamps))
     stats = [ReadStats() for _ in listings]
@@ -170,18 +169,18 @@ def _build(listings: list[Listing], stamps: list[list[Stamp]], needs_group: bool
                 so_far.merge(listings[number].stats)
                 so_far.merge(stats[number])
                 # A later record may yet have the group's field.
-                check(listings[number].source, so_far, needs_group=needs_group and is_last)
+                check_source(listings[number].source, so_far, needs_group=needs_group and is_last)
     for file, stamp in zip((file for listing in listings for file in listing.files), all_stamps, strict=True):
         if _stamp(file) != stamp:
             raise HchunkError(f"{file.path}: changed while it was read. Try again when it is complete.")
     return {"notes": list(map(asdict, stats))}
 
 
-def _work(file: File, size: int) -> int:
+def _cost(file: SourceFile, size: int) -> int:
     return JOB_BYTES if file.is_remote else FILE_BYTES + size * (EXPANSION if suffixes(file)[1] else 1)
 
 
-def _jobs(listing: Listing, stamps: list[Stamp]) -> Iterator[list[Span]]:
+def _jobs(listing: Listing, stamps: list[FileStamp]) -> Iterator[list[Span]]:
     """Divide a source into jobs. One with `max_bytes` is a single job, so that nothing past the limit is read."""
     job: list[Span] = []
     work = 0
@@ -191,11 +190,11 @@ def _jobs(listing: Listing, stamps: list[Stamp]) -> Iterator[list[Span]]:
                 yield job
                 job, work = [], 0
             job.append(span)
-            work += _work(file, min(span.size, stamp.size))
+            work += _cost(file, min(span.size, stamp.size))
     yield job
 
 
-def _spans(file: File, size: int, source: Source) -> Iterator[Span]:
+def _spans(file: SourceFile, size: int, source: Source) -> Iterator[Span]:
     """Divide a large, plain JSON Lines file between its lines. Any other file is one span."""
     kind = "text" if source.max_bytes else format_of(file, source)
     if (
@@ -234,21 +233,23 @@ def _write_shard(spans: list[Span], source: Source, folder: Path, advance: worke
     def rows() -> Iterator[ColumnSlab]:
         slab: list[tuple[int, int, int, int, int]] = []
         named: set[str | None] = {None}
-        digest, start, end, group = hashlib.sha256(), 0, 0, None
+        digest, start, end, group = Hasher(), 0, 0, None
         for part in read_parts(spans, source, stats, report):
             if not part.continues:
                 if end:
-                    slab.append((start, end - start, key_of(digest), group_key(group), 0))
+                    slab.append((start, end - start, key_of(digest.digest()), group_key(group), 0))
                 if len(slab) == SLAB:
                     yield np.array(slab, DOCUMENT)
                     slab, named = [], {None}
-                digest, start, group = hashlib.sha256(), end, part.group
+                digest, start, group = Hasher(), end, part.group
                 if group not in named:
                     named.add(group)
                     names.write(f"{json.dumps(group)}\n")
             digest.update(part.text)
             end += text.write(part.text)
-        yield np.array([*slab, (start, end - start, key_of(digest), group_key(group), 0)] if end else [], DOCUMENT)
+        yield np.array(
+            [*slab, (start, end - start, key_of(digest.digest()), group_key(group), 0)] if end else [], DOCUMENT
+        )
 
     folder.mkdir()
     with (folder / TEXT).open("wb", BLOCK) as text, (folder / GROUP_NAMES).open("w") as names:
@@ -277,16 +278,16 @@ def _append(store: Path, shard: Path, source: int) -> None:
     shutil.rmtree(shard, ignore_errors=True)
 
 
-MAX_SKIPPED = 10**9
-
-
 def find_ids(documents: Documents, sources: Sequence[Source], leave_out: Sequence[Path]) -> list[tuple[str | int, int]]:
-    """For each stored document, the id of the source's document that it comes from, and its offset in that one."""
+    """For each stored document, return the id of the source's document that holds it, and its offset there.
+
+    The cache keeps no ids, so the sources are read again.
+    """
     if documents.starts[-1] - documents.total_bytes > MAX_SKIPPED:
         raise HchunkError(f"It lies among over {MAX_SKIPPED / 1e9:g} GB of training text.")
     found: list[tuple[str | int, int]] = []
     starts = documents.starts.tolist()
-    for name, start, end in _stretches(documents, sources, leave_out):
+    for name, start, end in _document_ranges(documents, sources, leave_out):
         while len(found) < len(starts) and starts[len(found)] < end:
             found.append((name, starts[len(found)] - start))
         if len(found) == len(starts):
@@ -294,10 +295,10 @@ def find_ids(documents: Documents, sources: Sequence[Source], leave_out: Sequenc
     raise HchunkError("It has changed.")
 
 
-def _stretches(
+def _document_ranges(
     documents: Documents, sources: Sequence[Source], leave_out: Sequence[Path]
 ) -> Iterator[tuple[str | int, int, int]]:
-    """For each part read: its document's id and start in the stored text, and its own end."""
+    """For each part read, yield its document's id, that document's start in the stored text, and the part's end."""
     name: str | int = ""
     start = end = 0
     for listing in list_sources(sources, leave_out, files_reached):

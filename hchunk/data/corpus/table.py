@@ -1,9 +1,8 @@
-"""Documents as ranges of one text in a memory-mapped file.
+"""A table of documents, each a range of one text. The text and the columns are memory-mapped files.
 
-Columns of numbers in files: written a slab at a time and memory-mapped, so that their size costs no memory.
+Columns are written and processed a slab of SLAB rows at a time, so a large corpus takes little memory.
 """
 
-import hashlib
 import json
 import mmap
 from collections.abc import Iterable, Iterator
@@ -17,14 +16,20 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hchunk.data.formats.base import to_bytes
+from hchunk.support.hashing import Hasher
 from hchunk.support.workers import Advance
 
 SLAB = 2**18  # rows
 MAX_IDLE_FETCHES = 16
+TEXT = "text"
+GROUP_NAMES = "group-names.jsonl"
+DOCUMENT = np.dtype([("starts", "<i8"), ("sizes", "<i8"), ("keys", "<u8"), ("groups", "<u8"), ("sources", "<i8")])
+HASHED_AT_ONCE = 2**24
 
 Buffer = bytes | mmap.mmap
 Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
 ColumnSlab = NDArray[Any]  # with named fields
 
 
@@ -56,9 +61,9 @@ def read_columns(folder: Path, dtype: np.dtype[Any]) -> dict[str, NDArray[Any]]:
 
 
 class Prefetcher:
-    """Has the system read ranges of a mapped file in the background, but only while the disk is being read.
+    """Asks the system to read ranges of a mapped file in the background, but only while the disk is being read.
 
-    Asking for a range that is in memory already costs as much as all else that the stream does for a window.
+    Asking for a range that is already in memory would double the stream's cost for each window.
     """
 
     def __init__(self, buffer: Buffer) -> None:
@@ -76,27 +81,21 @@ class Prefetcher:
 
 
 def disk_reads() -> int:
-    """A count that grows whenever this process waits for a page, or has one fetched."""
+    """Return a count that grows whenever this process waits for a page, or has one fetched."""
     import resource  # Windows has none, nor any madvise.
 
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_majflt + usage.ru_inblock
 
 
-TEXT = "text"
-GROUP_NAMES = "group-names.jsonl"
-DOCUMENT = np.dtype([("starts", "<i8"), ("sizes", "<i8"), ("keys", "<u8"), ("groups", "<u8"), ("sources", "<i8")])
-HASHED_AT_ONCE = 2**24
-
-
-def key_of(digest: "hashlib._Hash") -> int:
-    """A digest's first 64 bits, which sort as whole digests do."""
-    return int.from_bytes(digest.digest()[:8], "big")
+def key_of(digest: bytes) -> int:
+    """Return a digest's first 64 bits, which sort as whole digests do."""
+    return int.from_bytes(digest[:8], "big")
 
 
 @lru_cache(2**12)
 def group_key(name: str | None) -> int:
-    return 0 if name is None else key_of(hashlib.sha256(to_bytes(name)))
+    return 0 if name is None else key_of(Hasher(to_bytes(name)).digest())
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +118,7 @@ class Documents:
         return cls(mapped(store / TEXT), **columns, store=store, folder=folder)[rows]  # type: ignore[arg-type]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker maps the files again."""
+        """Pickle only the paths, so that a worker maps the files again."""
         return Documents.open, (self.store, self.folder, slice(self.first, self.first + len(self)))
 
     def __len__(self) -> int:
@@ -143,7 +142,7 @@ class Documents:
         _, size_ranks, counts = np.unique(self.sizes, return_inverse=True, return_counts=True)
         alike = np.flatnonzero(counts[size_ranks] > 1)
         for number, start, size in zip(map(int, alike), self.starts[alike], self.sizes[alike], strict=True):
-            originals[number] = first.setdefault(hashlib.sha256(text[start : start + size]).digest(), number)
+            originals[number] = first.setdefault(Hasher(text[start : start + size]).digest(), number)
         return originals
 
     def ranges(self) -> Iterator[tuple[int, int]]:
@@ -162,8 +161,8 @@ class Documents:
             return {key: name for name in map(json.loads, lines) if (key := group_key(name)) in wanted}
 
     def digest(self, advance: Advance) -> str:
-        """SHA-256 of the documents' lengths and texts, in order. Their ids and files play no part."""
-        digest, text, unreported = hashlib.sha256(), memoryview(self.text), 0
+        """Hash the documents' lengths and texts, in order. Their ids and files play no part."""
+        digest, text, unreported = Hasher(), memoryview(self.text), 0
         for start, end in self.ranges():
             digest.update((end - start).to_bytes(8, "little"))
             for at in range(start, end, HASHED_AT_ONCE):

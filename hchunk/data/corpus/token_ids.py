@@ -1,9 +1,5 @@
-"""Tokenizers, and the training windows as ids, from the cache: tokenizing is far slower than a GPU reads.
+"""Trains a tokenizer on windows, and streams windows as ids. Both are cached: tokenizing is slower than a GPU reads."""
 
-The text that a tokenizer trains on, with its languages rebalanced if that is asked for.
-"""
-
-import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -22,39 +18,10 @@ from hchunk.data.corpus.table import Buffer, Ints, Prefetcher, load, mapped, sla
 from hchunk.data.corpus.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.support import workers
+from hchunk.support.hashing import hash_of
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Ids, Subwords, identity, load_tokenizer, make_tokenizer
 from hchunk.tokenizers.dropout import LONGEST_WORD, Sampler, mark_words
-
-
-def languages(windows: Windows) -> NDArray[Any]:
-    """Each window's group, or where the text has no groups, its source."""
-    return windows.groups if windows.documents.groups.any() else windows.sources
-
-
-def tokenizer_sample(settings: TokenizerConfig, windows: Windows) -> list[bytes]:
-    """Each language's share is proportional to its size to the power `balance`. A small language is repeated."""
-    if settings.balance == 1:
-        return windows.sample(settings.max_bytes)
-    labels = languages(windows)
-    order = np.random.default_rng(0).permutation(len(windows))
-    order = order[labels[order].argsort(kind="stable")]
-    members = np.split(order, np.unique(labels[order], return_index=True)[1][1:])
-    if len(members) < 2:
-        raise HchunkError("balance: needs several languages. Name a source for each, or set data.group or --group.")
-    sizes = np.array([windows.sizes[which].sum() for which in members])
-    weights = sizes**settings.balance
-    quotas = (weights / weights.sum() * min(settings.max_bytes, windows.total_bytes)).astype(np.int64)
-    sample: list[bytes] = []
-    for which, size, quota in zip(members, sizes.tolist(), quotas.tolist(), strict=True):
-        repeats, rest = divmod(quota, size)
-        filled = windows.sizes[which].cumsum()
-        whole = int(filled.searchsorted(rest, side="right"))
-        sample += list(windows.take(which)) * repeats if repeats else []
-        sample += windows.take(which[:whole])
-        sample.append(windows[which[whole]][: rest - (filled[whole - 1] if whole else 0)])
-    return sample
-
 
 JOB_BYTES = 2**22
 ENCODED_AT_ONCE = 2**18
@@ -68,6 +35,8 @@ Encode = Callable[[Sequence[bytes]], list[Ids]]
 
 
 class Encoded(NamedTuple):
+    """One window as a model reads it."""
+
     size: int  # of the window, in bytes
     ids: NDArray[Any]  # of any integer type, and read-only
 
@@ -80,20 +49,9 @@ class EncodedBlock(NamedTuple):
     ends: Ints
 
 
-def trained_tokenizer(settings: TokenizerConfig, windows: Windows, cache: Cache) -> Subwords:
-    def build(folder: Path) -> Metadata:
-        tokenizer = make_tokenizer(settings, tokenizer_sample(settings, windows))
-        (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
-        return {}
-
-    inputs = [identity(settings), windows.identity, version("tokenizers")]
-    if settings.balance < 1:
-        inputs.append(hashlib.sha256(languages(windows).tobytes()).hexdigest())
-    entry = cache.get("tokenizer", inputs, build)
-    return load_tokenizer(entry.folder / "tokenizer.json")
-
-
 def as_bytes(windows: Windows, seed: int, skip: int) -> Iterator[Encoded]:
+    """Yield the windows in training order, less the first `skip`, with their bytes as ids."""
+
     def blocks() -> Iterator[EncodedBlock]:
         for which in windows.order(seed, skip):
             starts, sizes = windows.offsets[which], windows.sizes[which]
@@ -105,7 +63,7 @@ def as_bytes(windows: Windows, seed: int, skip: int) -> Iterator[Encoded]:
 class CachedIds:
     """The token ids of every window, or only of the first `expected` bytes in one seed's order.
 
-    With `marked`, they are as `mark_words` gives them, for `with_dropout`.
+    With `marked`, the ids carry the word marks of `mark_words`, which `with_dropout` needs.
     """
 
     def __init__(
@@ -114,7 +72,7 @@ class CachedIds:
         self.windows, self.seed = windows, seed
         self.encode: Encode = partial(mark_words, tokenizer) if marked else tokenizer.encode
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2 ** (15 if marked else 16) else "<u4")
-        inputs = [windows.hash, windows.context, hashlib.sha256(tokenizer.to_json().encode()).hexdigest()]
+        inputs = [windows.hash, windows.context, hash_of(tokenizer.to_json())]
         if marked:
             inputs += ["marked", LONGEST_WORD]
         # Rounded up, so that runs of about one budget share an entry.
@@ -128,7 +86,7 @@ class CachedIds:
         self.edges: Ints = load(entry.folder / "edges", "<i8")
 
     def stream(self, skip: int) -> Iterator[Encoded]:
-        """Should a run get further than expected, the rest is encoded as it is read."""
+        """Yield the windows in training order, less the first `skip`. Those past the cached ones are encoded here."""
 
         def blocks() -> Iterator[EncodedBlock]:
             nonlocal skip
@@ -178,7 +136,10 @@ class CachedIds:
 
 
 def with_dropout(marked: CachedIds, sampler: Sampler, skip: int) -> Generator[Encoded, None, None]:
-    """A window's ids follow from its place in the stream, so they differ by epoch, and are the same on resuming."""
+    """Yield the training stream with BPE-dropout.
+
+    A window's ids depend on its place in the stream, so they differ between epochs and are the same after resuming.
+    """
 
     def jobs(first: int) -> Iterator[workers.Job[tuple[NDArray[Any], EncodedBlock]]]:
         for batch in batched(marked.stream(first), DROPOUT_JOB_BYTES, attrgetter("size")):
@@ -212,7 +173,7 @@ def _encode(
 
 
 def _views(buffer: Buffer, dtype: np.dtype[Any], blocks: Iterator[EncodedBlock]) -> Iterator[Encoded]:
-    """While one block is read, the system is fetching the next from disk."""
+    """Yield each window's ids as a view of `buffer`, while the system fetches the next block from disk."""
     ids, prefetcher = np.frombuffer(buffer, dtype), Prefetcher(buffer)
     current: Iterable[Encoded] = ()
     for block in blocks:
@@ -226,3 +187,50 @@ def _cut(ids: NDArray[Any], block: EncodedBlock) -> Iterator[Encoded]:
     """Slice out each window's ids. `tuple.__new__` saves the Python call that `Encoded(...)` makes for each."""
     views = [ids[start:end] for start, end in zip(block.starts.tolist(), block.ends.tolist(), strict=True)]
     return map(tuple.__new__, repeat(Encoded), zip(block.sizes.tolist(), views, strict=True))
+
+
+def _language_keys(windows: Windows) -> NDArray[Any]:
+    """Return each window's group, or its source if the text has no groups."""
+    return windows.groups if windows.documents.groups.any() else windows.sources
+
+
+def tokenizer_sample(settings: TokenizerConfig, windows: Windows) -> list[bytes]:
+    """Draw the text that a tokenizer trains on.
+
+    Each language's share is proportional to its size to the power `balance`, so a small language may be repeated.
+    """
+    if settings.balance == 1:
+        return windows.sample(settings.max_bytes)
+    labels = _language_keys(windows)
+    order = np.random.default_rng(0).permutation(len(windows))
+    order = order[labels[order].argsort(kind="stable")]
+    members = np.split(order, np.unique(labels[order], return_index=True)[1][1:])
+    if len(members) < 2:
+        raise HchunkError("balance: needs several languages. Name a source for each, or set data.group or --group.")
+    sizes = np.array([windows.sizes[which].sum() for which in members])
+    weights = sizes**settings.balance
+    quotas = (weights / weights.sum() * min(settings.max_bytes, windows.total_bytes)).astype(np.int64)
+    sample: list[bytes] = []
+    for which, size, quota in zip(members, sizes.tolist(), quotas.tolist(), strict=True):
+        repeats, rest = divmod(quota, size)
+        filled = windows.sizes[which].cumsum()
+        whole = int(filled.searchsorted(rest, side="right"))
+        sample += list(windows.take(which)) * repeats if repeats else []
+        sample += windows.take(which[:whole])
+        sample.append(windows[which[whole]][: rest - (filled[whole - 1] if whole else 0)])
+    return sample
+
+
+def trained_tokenizer(settings: TokenizerConfig, windows: Windows, cache: Cache) -> Subwords:
+    """Train a tokenizer on the windows, or load it from the cache."""
+
+    def build(folder: Path) -> Metadata:
+        tokenizer = make_tokenizer(settings, tokenizer_sample(settings, windows))
+        (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
+        return {}
+
+    inputs = [identity(settings), windows.identity, version("tokenizers")]
+    if settings.balance < 1:
+        inputs.append(hash_of(_language_keys(windows).tobytes()))
+    entry = cache.get("tokenizer", inputs, build)
+    return load_tokenizer(entry.folder / "tokenizer.json")

@@ -1,34 +1,89 @@
-"""Windows, which are what every arm trains on and scores.
-
-The order in which windows are trained on. An order is an endless stream of blocks of window numbers.
-"""
+"""Windows, which every arm trains on and scores: where documents are cut into them, and their training order."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, count, pairwise
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hchunk.data.cache import Cache, Metadata
-from hchunk.data.corpus.cutting import cut, divide, pieces
-from hchunk.data.corpus.table import Documents, Ints, Keys, read_columns, slabs, write_columns
+from hchunk.data.corpus import table as arrays
+from hchunk.data.corpus.table import Buffer, Documents, Ints, Keys, read_columns, slabs, write_columns
 from hchunk.support import workers
-from hchunk.support.workers import batched
+from hchunk.support.text import decoded
 
-BLOCK = 1024
+ORDER_BLOCK = 1024  # window numbers in each block of the training order
+# Enough text to estimate a rate from.
+SAMPLE_BYTES = 1_000_000
+WINDOW = np.dtype([("owners", "<i8"), ("offsets", "<i8"), ("sizes", "<i8")])
+
+
+def character_starts(text: bytes) -> Ints:
+    """Return the offset of each character's first byte. A byte that is not UTF-8 is a character of its own."""
+    codes = np.frombuffer(decoded(text).encode("utf-32-le", "surrogatepass"), "<u4")
+    sizes = np.where(codes >> 8 == 0xDC, 1, np.digitize(codes, [0, 0x80, 0x800, 0x10000]))
+    return sizes.cumsum() - sizes
+
+
+def character_front(text: Buffer, at: int) -> int:
+    """Return the offset at which the character that holds the byte `at` begins."""
+    return next((front for front in range(at, max(-1, at - 4), -1) if text[front] & 0xC0 != 0x80), at)
+
+
+def cut(text: bytes, limit: int) -> list[int]:
+    """Return the edges, from 0 to `len(text)`, of pieces of at most `limit` bytes.
+
+    A piece ends before whitespace if there is any in its last eighth, and else between characters.
+    """
+    return [0, *_inner_edges(text, 0, len(text), limit), len(text)] if text else [0]
+
+
+def pieces(text: bytes, limit: int) -> list[bytes]:
+    """Cut a text at the edges that `cut` gives."""
+    return [text[start:end] for start, end in pairwise(cut(text, limit))]
+
+
+def _inner_edges(text: Buffer, edge: int, stop: int, limit: int) -> Iterator[int]:
+    eighth = limit // 8
+    while (end := edge + limit) < stop:
+        tail = text[end - eighth : end + 1]
+        if (space := max(tail.rfind(32), tail.rfind(10), tail.rfind(9), tail.rfind(13))) >= 0:
+            edge = end - eighth + space
+        elif tail[-1] & 0xC0 != 0x80:
+            edge = end
+        else:
+            edge = character_front(text, end)
+        yield edge
+
+
+def divide(documents: Documents, limit: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+    """Cut every document as `cut` does. Yield slabs of the pieces' documents, offsets in the whole text, and sizes."""
+    for rows in arrays.slabs(len(documents)):
+        starts, sizes = documents.starts[rows], documents.sizes[rows]
+        ends = starts + sizes
+        long = zip(starts[sizes > limit].tolist(), ends[sizes > limit].tolist(), strict=True)
+        edges = (edge for start, end in long for edge in _inner_edges(documents.text, start, end, limit))
+        low = starts[0]
+        while low < ends[-1]:
+            some = np.fromiter(islice(edges, arrays.SLAB), np.int64)
+            high = some[-1] if len(some) == arrays.SLAB else ends[-1]
+            offsets = np.sort(np.concatenate([[low], starts[(low < starts) & (starts < high)], some[some < high]]))
+            owners = starts.searchsorted(offsets, "right") - 1
+            yield rows.start + owners, offsets, np.minimum(np.append(offsets[1:], high), ends[owners]) - offsets
+            low = high
 
 
 def permutation(size: int, seed: int | list[int]) -> Ints:
-    """`default_rng(seed).permutation(size)`, in half the memory."""
+    """Return `default_rng(seed).permutation(size)`, using half the memory."""
     order = np.arange(size, dtype=np.uint32 if size < 2**32 else np.int64)
     np.random.default_rng(seed).shuffle(order)
     return order  # type: ignore[return-value]
 
 
 class _Epochs:
-    """A fresh permutation for each epoch."""
+    """An endless order of `size` items, with a fresh permutation for each epoch."""
 
     def __init__(self, size: int, seed: int, *stream: int) -> None:
         self.size, self.seed, self.stream = size, seed, stream
@@ -47,22 +102,23 @@ class _Epochs:
 
 
 def shuffled(size: int, seed: int, skip: int) -> Iterator[Ints]:
+    """Yield blocks of window numbers without end, shuffled anew each epoch, less the first `skip`."""
     epochs = _Epochs(size, seed)
-    return (epochs.between(start, start + BLOCK) for start in count(skip, BLOCK))
+    return (epochs.between(start, start + ORDER_BLOCK) for start in count(skip, ORDER_BLOCK))
 
 
 def mixed(counts: Sequence[int], rates: Sequence[float], seed: int, skip: int) -> Iterator[Ints]:
-    """Sources of `counts` windows, each shuffled by itself, and interleaved evenly in proportion to `rates`.
+    """Do as `shuffled` does for sources of `counts` windows, interleaved evenly in proportion to `rates`.
 
-    A source's j-th window falls due at the time `(j + 0.5) / rate`. That gives any place in the order at once.
+    A source's j-th window falls due at the time `(j + 0.5) / rate`, so any place in the order can be found at once.
     """
     share, firsts = np.array(rates) / sum(rates), np.cumsum([0, *counts])
     sources = [_Epochs(size, seed, number + 1) for number, size in enumerate(counts)]
 
     def due(block: int) -> Ints:
-        return np.floor(block * BLOCK * share + 0.5).astype(np.int64)
+        return np.floor(block * ORDER_BLOCK * share + 0.5).astype(np.int64)
 
-    first = max(0, skip - len(counts)) // BLOCK
+    first = max(0, skip - len(counts)) // ORDER_BLOCK
     skip -= int(due(first).sum())
     for block in count(first):
         spans = list(zip(due(block).tolist(), due(block + 1).tolist(), strict=True))
@@ -73,18 +129,11 @@ def mixed(counts: Sequence[int], rates: Sequence[float], seed: int, skip: int) -
         skip = max(0, skip - len(windows))
 
 
-__all__ = ["SAMPLE_BYTES", "WINDOW", "Windows", "batched", "cut", "pieces", "stored_windows"]
-
-# Enough text to estimate a rate from.
-SAMPLE_BYTES = 1_000_000
-WINDOW = np.dtype([("owners", "<i8"), ("offsets", "<i8"), ("sizes", "<i8")])
-
-
 class Windows:
-    """Documents, and for each window the document that owns it, its offset in their whole text, and its size."""
+    """The windows of some documents. Each has a document that owns it, an offset in the whole text, and a size."""
 
     def __init__(self, documents: Documents, context: int, shares: Sequence[float] | None, folder: Path) -> None:
-        """`shares` mix the sources by bytes. `folder` holds the windows, cut already."""
+        """Open the windows that `folder` holds. `shares` are the sources' shares of the training bytes."""
         self.documents, self.context, self.shares, self.folder = documents, context, shares, folder
         columns = read_columns(folder, WINDOW)
         self.owners: Ints = columns["owners"]
@@ -120,13 +169,13 @@ class Windows:
         return self.documents.sources[self.owners]
 
     def originals(self, which: Ints | slice) -> Ints:
-        """For each of the windows `which`, its document, or else the first among theirs that has the same text."""
+        """For each window in `which`, return the first of their documents that has the same text as its own."""
         owners = self.owners[which]
         _, firsts, texts = np.unique(self.documents.originals[owners], return_index=True, return_inverse=True)
         return owners[firsts][texts]
 
     def in_copies(self, which: Ints | slice) -> Ints:
-        """The places among the windows `which` of those whose document repeats an earlier one of theirs."""
+        """Return the places in `which` of the windows whose document is a copy of an earlier one among them."""
         return np.flatnonzero(self.originals(which) != self.owners[which])
 
     @property
@@ -141,29 +190,29 @@ class Windows:
         return [(b - a, int(self.sizes[a:b].sum())) for a, b in pairwise(edges.tolist())]
 
     def epochs(self, bytes_read: float) -> list[float]:
-        """How often each source is read, where they are mixed by weight. Else one figure, which holds for all."""
+        """Return how often each source is read. Without weights, return one figure for all."""
         if not self.shares:
             return [bytes_read / self.total_bytes]
         return [bytes_read * share / size for share, (_, size) in zip(self.shares, self._by_source, strict=True)]
 
     def order(self, seed: int, skip: int = 0) -> Iterator[Ints]:
-        """The training order, less its first `skip` windows, in blocks of window numbers, without end."""
+        """Yield the training order without end, in blocks of window numbers, less its first `skip` windows."""
         if not self.shares:
             return shuffled(len(self), seed, skip)
         rates = [share * count / size for share, (count, size) in zip(self.shares, self._by_source, strict=True)]
         return mixed([count for count, _ in self._by_source], rates, seed, skip)
 
     def shuffled(self, seed: int, skip: int = 0) -> Iterator[bytes]:
-        """The windows of `order`."""
+        """Yield the windows' texts in the training order."""
         return chain.from_iterable(map(self.take, self.order(seed, skip)))
 
     def sample(self, max_bytes: int, seed: int = 0) -> list[bytes]:
-        """Random windows of at most `max_bytes` in all. Only weights make one come twice."""
+        """Draw random windows of at most `max_bytes` in all. A window can come twice only if sources have weights."""
         if self.shares:
             blocks = self.order(seed)
         else:
             drawn = permutation(len(self), seed)
-            blocks = (drawn[start : start + BLOCK] for start in range(0, len(self), BLOCK))
+            blocks = (drawn[start : start + ORDER_BLOCK] for start in range(0, len(self), ORDER_BLOCK))
         sample: list[bytes] = []
         room = min(max_bytes, self.total_bytes)
         for block in blocks:
@@ -175,7 +224,7 @@ class Windows:
 
 
 def stored_windows(documents: Documents, context: int, cache: Cache, shares: Sequence[float] | None = None) -> Windows:
-    """The windows of documents that are in the cache. They are cut once, and cached too."""
+    """Cut documents that are in the cache into windows of at most `context` bytes, which are cached too."""
 
     def build(folder: Path) -> Metadata:
         jobs = [partial(_write_hash, documents, folder), partial(_write_windows, documents, context, folder)]

@@ -1,4 +1,4 @@
-"""One reader for each file format. None of them changes a byte of a document's text."""
+"""The table of file formats, each with its reader. No reader changes a byte of a document's text."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 from hchunk.config.data import Source
 from hchunk.data.cache import holds_texts
-from hchunk.data.file import File
-from hchunk.data.formats.base import DocumentPart, Input
+from hchunk.data.formats.base import DocumentPart, OpenFile
 from hchunk.data.formats.columns import read_arrow, read_parquet
 from hchunk.data.formats.fasta import read_fasta, read_fastq
 from hchunk.data.formats.records import read_json, read_json_lines
 from hchunk.data.formats.tables import read_csv, read_tsv
 from hchunk.data.formats.text import read_lines, read_text, read_wet
-from hchunk.data.streams import suffixes
+from hchunk.data.streams import SourceFile, suffixes
 from hchunk.errors import HchunkError
 
 
 class Format(NamedTuple):
-    read: Callable[[Input], Iterator[DocumentPart]]
+    read: Callable[[OpenFile], Iterator[DocumentPart]]
     suffixes: tuple[str, ...]
     binary: bool = False
 
@@ -37,26 +36,25 @@ FORMATS = {
     "fasta": Format(read_fasta, (".fa", ".fasta", ".fna", ".faa", ".fas", ".ffn", ".frn", ".fsa", ".mfa", *_ALIGNED)),
     "fastq": Format(read_fastq, (".fq", ".fastq")),
 }
-# All others are text where `detect` is off, since runs of earlier releases find their text again by its hash.
-_FIRST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".fa", ".fasta", ".fna")
 # Scoring these as text would give a plausible number for the wrong bytes.
 CONTAINERS = re.compile(r"\.(zip|7z|rar|lz4|lzma|br|pdf|epub|docx|xlsx)")
-AS_IT_IS = "take its exact bytes with data.format=text or --data-format text"
+RAW_BYTES_HINT = "take its exact bytes with data.format=text or --data-format text"
 
 
-def suffix_format(file: File) -> str:
+def suffix_format(file: SourceFile) -> str:
+    """Return the format that a file's suffix names, or "text"."""
     suffix, _ = suffixes(file)
     return next((name for name, known in FORMATS.items() if suffix in known.suffixes), "text")
 
 
-def format_of(file: File, source: Source) -> str:
-    """The format that is asked for, or else the one that the file's name gives."""
+def format_of(file: SourceFile, source: Source) -> str:
+    """Return the format that the source sets, or else that of the file's suffix. Containers are refused."""
     if source.format != "auto" and not holds_texts(file.path):
         return source.format
     suffix, _ = suffixes(file)
     if CONTAINERS.fullmatch(suffix):
         raise HchunkError(
             f"{file.path}: hchunk does not read {suffix} files. Unpack or convert it, leave it out with data.exclude, "
-            f"or {AS_IT_IS}."
+            f"or {RAW_BYTES_HINT}."
         )
-    return suffix_format(file) if source.detect or suffix in _FIRST_SUFFIXES else "text"
+    return suffix_format(file)

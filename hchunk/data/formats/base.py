@@ -1,7 +1,4 @@
-"""The input and the output of a file format's reader.
-
-A conversation, as chat data sets hold one: a list of turns, each with a role and its content.
-"""
+"""What the readers of all formats share: their input and output, and finding a record's text, id and group."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -10,48 +7,21 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from hchunk.config.data import Reading, Source
-from hchunk.data.file import File
 from hchunk.data.stats import ReadStats
-from hchunk.data.streams import Stream
+from hchunk.data.streams import SourceFile, Stream
 from hchunk.errors import HchunkError
 from hchunk.support.workers import Advance
 
-# Where a record that has no "text" may have its conversation.
+NO_GROUP = "(none)"
+MISSING: Any = object()  # the value of a field that a record lacks
+# The fields that may hold a conversation, in a record that has no "text".
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 BETWEEN_TURNS = "\n\n"
 _CONTENT = ("content", "value", "text")
 
 
-def conversation_text(turns: Any) -> str | None:
-    """What the turns say, without their roles, since those are written differently by every chat template.
-
-    It is None if this is no conversation. A table's cell may hold one as JSON.
-    """
-    if isinstance(turns, str | bytes):
-        with suppress(ValueError, RecursionError):
-            turns = json.loads(turns)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        return None
-    if turns and not any(key in turn for turn in turns for key in _CONTENT):
-        return None
-    said = [_content(next((turn[key] for key in _CONTENT if turn.get(key) is not None), "")) for turn in turns]
-    return None if None in said else BETWEEN_TURNS.join(filter(None, said))
-
-
-def _content(content: Any) -> str | None:
-    """A turn's content is a string, or a list of parts, of which images and calls of tools have no text."""
-    if isinstance(content, list):
-        texts = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
-        return "".join(texts) if all(isinstance(text, str) for text in texts) else None
-    return content if isinstance(content, str) else None
-
-
-NO_GROUP = "(none)"
-MISSING: Any = object()
-
-
 class DocumentPart(NamedTuple):
-    """A document, or some of it, so that a long one need not fit in memory."""
+    """A document, or a part of one, so that a long document need not fit in memory."""
 
     id: str | int
     text: bytes
@@ -60,12 +30,12 @@ class DocumentPart(NamedTuple):
 
 
 def to_bytes(text: str) -> bytes:
-    """UTF-8. Half an emoji, as scraped JSON often has, becomes its three bytes."""
+    """Encode text as UTF-8. A lone surrogate, such as half an emoji in scraped JSON, becomes its three bytes."""
     return text.encode("utf-8", "surrogatepass")
 
 
-def spelling(name: str, fields: Iterable[str]) -> str | None:
-    """The field that `name` means: itself, else one that differs in letter case or in spaces around it."""
+def matching_field(name: str, fields: Iterable[str]) -> str | None:
+    """Return the field called `name`, or else one that differs only in letter case or in spaces around it."""
     fields = list(fields)
     for same in (str, str.lower, lambda field: field.strip().lower()):
         wanted = same(name)
@@ -76,21 +46,21 @@ def spelling(name: str, fields: Iterable[str]) -> str | None:
 
 
 def look_up(record: Any, name: str) -> Any:
-    """A record's field, or MISSING. A dot in `name` goes into a nested record, unless a field is called just that."""
+    """Return a record's field, or MISSING. A dot in `name` goes into a nested record, unless a field has that name."""
     if not isinstance(record, dict):
         return MISSING
     if name in record:
         return record[name]
-    if (field := spelling(name, record)) is not None:
+    if (field := matching_field(name, record)) is not None:
         return record[field]
     outer, dot, inner = name.partition(".")
     return look_up(look_up(record, outer), inner) if dot else MISSING
 
 
 def text_of(record: dict[str, Any], how: Reading) -> tuple[Any, bool]:
-    """What a record has for its text, and whether it is that of a conversation."""
+    """Return the value that holds a record's text, and whether it was joined from a conversation."""
     value = look_up(record, how.field)
-    if isinstance(value, str | bytes | None) and not (how.field in CONVERSATION_FIELDS and how.detect):
+    if isinstance(value, str | bytes | None) and how.field not in CONVERSATION_FIELDS:
         return value, False
     others = CONVERSATION_FIELDS if value is MISSING and how.field == "text" else ()
     for turns in (value, *(look_up(record, name) for name in others)):
@@ -100,14 +70,16 @@ def text_of(record: dict[str, Any], how: Reading) -> tuple[Any, bool]:
 
 
 @dataclass(frozen=True)
-class Input:
+class OpenFile:
+    """The input of a format's reader: a stream of plain bytes, with its file and its source's settings."""
+
     stream: Stream
     seekable: IO[bytes] | None  # the same bytes, where they can be read in any order
-    file: File
+    file: SourceFile
     source: Source
     stats: ReadStats
-    advance: Advance  # for what is not read through `stream`
-    lines_before: Callable[[], int]  # where the stream starts inside the file
+    advance: Advance  # reports the bytes that are not read through `stream`
+    lines_before: Callable[[], int]  # counts the file's lines before the stream's start
     wants_ids: bool
 
     @property
@@ -115,6 +87,7 @@ class Input:
         return self.file.name
 
     def at(self, unit: str, number: int) -> str:
+        """Name a place in the file for a message, such as "a.jsonl, line 3"."""
         return f"{self.name}, {unit} {number + self.lines_before()}"
 
     def no_field(self, place: str, fields: Iterable[str]) -> HchunkError:
@@ -123,7 +96,7 @@ class Input:
         return HchunkError(f'{place}: no field "{self.source.field}" (it has: {found}). Set data.field or --field.')
 
     def part(self, record: dict[str, Any], unit: str, number: int, *, exact_id: bool = False) -> DocumentPart:
-        """The document of a record, in any format that has fields."""
+        """Turn a record into a document. With `exact_id`, only a field spelt "id" gives the document's id."""
         text, is_conversation = text_of(record, self.source)
         if is_conversation:
             self.stats.add("conversations")
@@ -137,7 +110,7 @@ class Input:
                 f"{type(text).__name__}, not a string."
             )
         own = None if not self.wants_ids else record.get("id") if exact_id else look_up(record, "id")
-        name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else label(own)
+        name = self.file.path if own is None or own is MISSING else own if isinstance(own, int) else as_label(own)
         group = self.group(look_up(record, self.source.group), record) if self.source.group and text else None
         return DocumentPart(name, text or b"", group)
 
@@ -155,10 +128,35 @@ class Input:
             first = not self.stats["ungrouped"]
             self.stats.add("ungrouped", first and f"in {self.name} (it has: {', '.join(fields) or 'no fields'})")
             return NO_GROUP
-        return label(value)
+        return as_label(value)
 
 
-def label(value: Any) -> str:
+def as_label(value: Any) -> str:
+    """Turn any field's value into a string, for use as an id or a group's name."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return json.dumps(value, default=str) if isinstance(value, dict | list | float | bool) else str(value)
+
+
+def conversation_text(turns: Any) -> str | None:
+    """Join the contents of a chat's turns, or return None if `turns` is not a list of turns or the JSON of one.
+
+    The roles are left out, since every chat template writes them differently.
+    """
+    if isinstance(turns, str | bytes):
+        with suppress(ValueError, RecursionError):
+            turns = json.loads(turns)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return None
+    if turns and not any(key in turn for turn in turns for key in _CONTENT):
+        return None
+    said = [_content(next((turn[key] for key in _CONTENT if turn.get(key) is not None), "")) for turn in turns]
+    return None if None in said else BETWEEN_TURNS.join(filter(None, said))
+
+
+def _content(content: Any) -> str | None:
+    """Return the text of a turn's content, which is a string or a list of parts. Images and tool calls have none."""
+    if isinstance(content, list):
+        texts = [part.get("text") or "" if isinstance(part, dict) else part for part in content]
+        return "".join(texts) if all(isinstance(text, str) for text in texts) else None
+    return content if isinstance(content, str) else None

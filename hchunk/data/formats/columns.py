@@ -1,5 +1,6 @@
 """Parquet and Arrow. Only the columns that are asked for are converted."""
 
+import json
 import mmap
 import os
 import shutil
@@ -9,8 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
 
-from hchunk.data.file import row_filter
-from hchunk.data.formats.base import CONVERSATION_FIELDS, DocumentPart, Input, spelling
+from hchunk.data.formats.base import CONVERSATION_FIELDS, DocumentPart, OpenFile, matching_field
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
 from hchunk.support.workers import Advance
@@ -20,7 +20,7 @@ MAX_ROWS = 1024
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_parquet(given: Input) -> Iterator[DocumentPart]:
+def read_parquet(given: OpenFile) -> Iterator[DocumentPart]:
     import pyarrow.parquet
 
     with _opened(given, "Parquet") as stream:
@@ -28,13 +28,13 @@ def read_parquet(given: Input) -> Iterator[DocumentPart]:
         names = file.schema_arrow.names
         row_bytes = stream.seek(0, os.SEEK_END) / max(file.metadata.num_rows, 1)
         read = partial(_parquet_batches, file, lambda rows: given.advance(round(rows * row_bytes)))
-        columns = _wanted(given, names)
+        columns = _wanted_columns(given, names)
         batches = _filtered(given, names, read, columns) if given.file.card.filters else read(columns)
         yield from _parts(given, names, batches)
 
 
 def _parquet_batches(file: Any, advance: Advance, columns: list[str]) -> Iterator[Any]:
-    """This asks for no column's own metadata, since Arrow ends the process if that is damaged."""
+    """Yield batches of about BATCH_BYTES. No column's metadata is read, since Arrow aborts if that is damaged."""
     for number in range(file.num_row_groups):
         group = file.metadata.row_group(number)
         rows = max(1, min(MAX_ROWS, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
@@ -44,7 +44,7 @@ def _parquet_batches(file: Any, advance: Advance, columns: list[str]) -> Iterato
 
 
 def _filtered(
-    given: Input, names: list[str], read: Callable[[list[str]], Iterator[Any]], columns: list[str]
+    given: OpenFile, names: list[str], read: Callable[[list[str]], Iterator[Any]], columns: list[str]
 ) -> Iterator[Any]:
     import pyarrow
 
@@ -58,7 +58,7 @@ def _filtered(
             raise HchunkError(f'{given.name}: the "filters" of its card do not fit its columns ({error}).') from None
 
 
-def read_arrow(given: Input) -> Iterator[DocumentPart]:
+def read_arrow(given: OpenFile) -> Iterator[DocumentPart]:
     import pyarrow
 
     with _opened(given, "Arrow") as stream:
@@ -73,10 +73,10 @@ def read_arrow(given: Input) -> Iterator[DocumentPart]:
         reader = pyarrow.ipc.open_file(source) if is_file else pyarrow.ipc.open_stream(source)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
         names = reader.schema.names
-        yield from _parts(given, names, _slices(given, batches, _wanted(given, names)))
+        yield from _parts(given, names, _slices(given, batches, _wanted_columns(given, names)))
 
 
-def _slices(given: Input, batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
+def _slices(given: OpenFile, batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
     for batch in filter(len, batches):
         batch.validate()
         row_bytes = max(1, batch.nbytes // len(batch))
@@ -87,8 +87,8 @@ def _slices(given: Input, batches: Iterable[Any], columns: list[str]) -> Iterato
 
 
 @contextmanager
-def _opened(given: Input, kind: str) -> Iterator[IO[bytes]]:
-    """Both formats are read out of order, so a compressed or piped file is first copied."""
+def _opened(given: OpenFile, kind: str) -> Iterator[IO[bytes]]:
+    """Yield a seekable stream, which both formats need. A compressed or piped file is first copied."""
     import pyarrow
 
     try:
@@ -104,9 +104,9 @@ def _opened(given: Input, kind: str) -> Iterator[IO[bytes]]:
         raise HchunkError(f"{given.name}: is cut short, damaged or not {kind} ({error}).") from error
 
 
-def _wanted(given: Input, names: list[str]) -> list[str]:
+def _wanted_columns(given: OpenFile, names: list[str]) -> list[str]:
     def column(field: str) -> str | None:
-        return spelling(field, names) or spelling(field.partition(".")[0], names)
+        return matching_field(field, names) or matching_field(field.partition(".")[0], names)
 
     choices = (given.source.field, *(CONVERSATION_FIELDS if given.source.field == "text" else ()))
     if (text := next(filter(column, choices), None)) is None:
@@ -115,7 +115,7 @@ def _wanted(given: Input, names: list[str]) -> list[str]:
     return sorted(set(filter(None, map(column, fields))))
 
 
-def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[DocumentPart]:
+def _parts(given: OpenFile, names: list[str], batches: Iterable[Any]) -> Iterator[DocumentPart]:
     import pyarrow
 
     number, others = 0, dict.fromkeys(names)  # So that a message can list every column.
@@ -137,3 +137,12 @@ def _parts(given: Input, names: list[str], batches: Iterable[Any]) -> Iterator[D
         for row in zip(*columns.values(), strict=True):
             number += 1
             yield given.part(others | dict(zip(columns, row, strict=True)), "row", number)
+
+
+def row_filter(filters: str) -> tuple[Any, set[str]]:
+    """Return Arrow's expression for `CardSettings.filters`, and the columns that it uses."""
+    from pyarrow.parquet import filters_to_expression
+
+    clauses = json.loads(filters)
+    clauses = [clauses] if isinstance(clauses[0][0], str) else clauses
+    return filters_to_expression(clauses), {column for clause in clauses for column, _, _ in clause}

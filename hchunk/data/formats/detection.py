@@ -8,15 +8,14 @@ import tarfile
 import numpy as np
 
 from hchunk.config.data import Source
-from hchunk.data.file import File
 from hchunk.data.formats.base import CONVERSATION_FIELDS
-from hchunk.data.streams import HEAD, suffixes, wide_encoding
+from hchunk.data.streams import HEAD, SourceFile, suffixes
 from hchunk.support.text import decoded
 
 # A share of control characters that no text has. Random bytes have 10%.
 MAX_CONTROLS = 0.03
 NUMBERS = "token ids or other numbers"
-# What token ids are saved as. Some of these are also used for text, as .tokens is by WikiText.
+# The suffixes of files of token ids. Some of these are also used for text, as .tokens is by WikiText.
 NUMBER_SUFFIXES = re.compile(
     r"\.(bin|np[yz]|pth?|pkl|safetensors|h5|id[sx]|tok(ens)?|ds|me?m?map|(u|i|u?int)(8|16|32|64))"
 )
@@ -48,12 +47,17 @@ _FORMATS = {
 }
 _RECORDS = re.compile(_START + rb'(?P<array>\[\s*)?(?P<record>\{\s*"[^"\n]*"\s*:)')
 _KEY = re.compile(rb'"([^"\\]*)"\s*:')
+# No UTF-8 text starts so: with another encoding's byte-order mark, with one that was decoded in the wrong byte order,
+# or with NULs after each ASCII character.
+_MISREAD = re.compile(
+    rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff|\xef\xbf\xbe|.{0,8}?(?:(?:[\t-~]\0){7}|(?:[\t-~]\0\0\0){4})", re.DOTALL
+)
 _COLUMNAR = ("parquet", "arrow")
 _PROSE = (".txt", ".md", ".rst")
 
 
 def is_tar(head: bytes) -> bool:
-    """By the checksum of its first header, since the oldest kind has no signature."""
+    """True if `head` starts with a tar header. Its checksum decides, since the oldest kind has no signature."""
     try:
         return b"\0" in head[:157] and bool(tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "replace"))
     except tarfile.HeaderError:
@@ -61,26 +65,26 @@ def is_tar(head: bytes) -> bool:
 
 
 def binary_kind(head: bytes) -> str | None:
-    """In words, what a file is that has the signature of something other than text."""
+    """Describe a file that has the signature of something other than text, as in "an image", or return None."""
     found = _BINARY.match(head)
     return list(_SIGNATURES)[int(str(found.lastgroup)[1:])] if found else None
 
 
-def other_than_text(head: bytes, file: File, source: Source) -> str | None:
-    """In words, what a file is that cannot be taken as text."""
+def non_text_kind(head: bytes, file: SourceFile, source: Source) -> str | None:
+    """Describe a file that cannot be read as text, by its signature or as bare numbers, or return None."""
     signed = binary_kind(head)
     if resembled_format(head) or (signed and not NUMBER_SUFFIXES.fullmatch(suffixes(file)[0])):
         return signed
     return NUMBERS if _are_numbers(head, file, source) else signed
 
 
-def _are_numbers(head: bytes, file: File, source: Source) -> bool:
-    """Whether a file holds bare numbers, such as token ids, which have no signature."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and wide_encoding(head[:4096]):
+def _are_numbers(head: bytes, file: SourceFile, source: Source) -> bool:
+    """True if a file holds bare numbers, such as token ids, which have no signature."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return False
     if NUMBER_SUFFIXES.fullmatch(suffixes(file)[0]):
-        return is_noise(head) or bool(re.fullmatch(rb"\d[\d\s,]*", head))
-    if source.encoding or file.card.encoding or len(head) < 256 or not is_noise(head) or wide_encoding(head[:4096]):
+        return has_many_controls(head) or bool(re.fullmatch(rb"\d[\d\s,]*", head))
+    if source.encoding or file.card.encoding or len(head) < 256 or not has_many_controls(head) or is_misread(head):
         return False
     # The first and the last of every four bytes are alike in text and in noise. In ids of 2, 4 or 8 bytes, one is
     # a low byte and the other a high one, which is smaller. Chance alone makes a gap of 1.4 / sqrt(rows) deviations.
@@ -88,8 +92,14 @@ def _are_numbers(head: bytes, file: File, source: Source) -> bool:
     return bool(np.ptp(ends.mean(0)) > ends.std() * max(0.25, 6 / len(ends) ** 0.5))
 
 
-def is_noise(head: bytes) -> bool:
+def has_many_controls(head: bytes) -> bool:
+    """True if `head` has a larger share of control characters than any text has."""
     return len(head) - len(head.translate(None, _CONTROLS)) > MAX_CONTROLS * len(head) + 1
+
+
+def is_misread(head: bytes) -> bool:
+    """True if bytes that should be UTF-8 by now start as no text does, because the file has another encoding."""
+    return bool(_MISREAD.match(head))
 
 
 def is_columnar(head: bytes) -> bool:
@@ -97,13 +107,14 @@ def is_columnar(head: bytes) -> bool:
 
 
 def resembled_format(head: bytes) -> str | None:
+    """Return the format that a file with this start seems to have, or None for plain text."""
     if _first_fields(head):
         return "json"
     return next((name for name, pattern in _FORMATS.items() if pattern.match(head)), None)
 
 
-def is_meant(kind: str, head: bytes, file: File, source: Source) -> bool:
-    """Whether to read a file in the format that it resembles. A .txt is text, and so is the JSON in a repository."""
+def should_read_as(kind: str, head: bytes, file: SourceFile, source: Source) -> bool:
+    """True if a file should be read in the format that it resembles. A .txt stays text, as does JSON among code."""
     suffix, compression = suffixes(file)
     if kind in _COLUMNAR or (kind == "json" and source.field != "text"):
         return True
@@ -114,7 +125,7 @@ def is_meant(kind: str, head: bytes, file: File, source: Source) -> bool:
 
 
 def _first_fields(head: bytes) -> set[str]:
-    """The fields of the first record, if this is JSON Lines or an array of records."""
+    """Return the fields of the first record, if this is JSON Lines or an array of records."""
     if not (found := _RECORDS.match(head)):
         return set()
     rest = head[found.start("record") :]

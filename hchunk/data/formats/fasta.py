@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from hchunk.data.formats.base import MISSING, DocumentPart, Input
+from hchunk.data.formats.base import MISSING, DocumentPart, OpenFile
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
 from hchunk.support.text import encoded
@@ -15,22 +15,22 @@ from hchunk.support.text import encoded
 _SEQUENCE = string.ascii_letters.encode() + b"-.*"
 # HH-suite's records of secondary structure and its confidence, which stand among an alignment's sequences.
 _ANNOTATIONS = ("ss_dssp", "sa_dssp", "ss_pred", "ss_conf")
+_LINE_MARKS = ">;#"  # The first starts a header, and the others a comment.
+_HEADER_OR_COMMENT = re.compile(rf"\n[ \t]*([{_LINE_MARKS}][^\n]*)")
 
-RecordBlock = tuple[
-    int, str, bytes
-]  # A record's number, its name, and some of its letters. Each record has one at least.
-
-
-def read_fasta(given: Input) -> Iterator[DocumentPart]:
-    skipped = _ANNOTATIONS if given.source.detect else ()
-    return _sequences(given, (block for block in _fasta_blocks(given) if block[1] not in skipped))
+# A record's number, its name, and some of its letters. Each record has at least one block.
+RecordBlock = tuple[int, str, bytes]
 
 
-def read_fastq(given: Input) -> Iterator[DocumentPart]:
+def read_fasta(given: OpenFile) -> Iterator[DocumentPart]:
+    return _sequences(given, (block for block in _fasta_blocks(given) if block[1] not in _ANNOTATIONS))
+
+
+def read_fastq(given: OpenFile) -> Iterator[DocumentPart]:
     return _sequences(given, _fastq_blocks(given))
 
 
-def _sequences(given: Input, records: Iterator[RecordBlock]) -> Iterator[DocumentPart]:
+def _sequences(given: OpenFile, records: Iterator[RecordBlock]) -> Iterator[DocumentPart]:
     def checked(block: RecordBlock) -> RecordBlock:
         number, _, letters = block
         if others := letters.translate(None, _SEQUENCE):
@@ -47,16 +47,13 @@ def _sequences(given: Input, records: Iterator[RecordBlock]) -> Iterator[Documen
             yield from (DocumentPart(name, block, group, continues=bool(at)) for at, block in enumerate(blocks))
 
 
-def _fasta_blocks(given: Input) -> Iterator[RecordBlock]:
-    marks = ">;#" if given.source.detect else ">;"
-    header_or_comment = re.compile(rf"\n[ \t]*([{marks}][^\n]*)")
+def _fasta_blocks(given: OpenFile) -> Iterator[RecordBlock]:
     text = io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape")
     number, name = 0, ""
     while block := text.read(BLOCK) + text.readline(BLOCK):
-        if given.source.detect:
-            block = block.replace("\0", "\n")  # ffindex ends each of its entries with one.
-        is_plain = not any(mark in block for mark in marks)
-        for at, piece in enumerate([block] if is_plain else header_or_comment.split(f"\n{block}")):
+        block = block.replace("\0", "\n")  # ffindex ends each of its entries with one.
+        is_plain = not any(mark in block for mark in _LINE_MARKS)
+        for at, piece in enumerate([block] if is_plain else _HEADER_OR_COMMENT.split(f"\n{block}")):
             if at % 2 == 0:
                 letters = encoded(piece).translate(None, b" \t\n")
                 if number and b">" not in letters:
@@ -69,8 +66,8 @@ def _fasta_blocks(given: Input) -> Iterator[RecordBlock]:
                 number, name = number + 1, next(iter(piece[1:].split()), given.file.path)
 
 
-def _fastq_blocks(given: Input) -> Iterator[RecordBlock]:
-    """A read may be wrapped over lines. Its qualities may start with @ or +, so they are skipped by their number."""
+def _fastq_blocks(given: OpenFile) -> Iterator[RecordBlock]:
+    """Yield each read's bases. Its qualities may be wrapped, and start with @ or +, so they are skipped by count."""
     lines = (line.strip() for line in io.TextIOWrapper(given.stream, "utf-8-sig", "surrogateescape"))
     for number, header in enumerate(filter(None, lines), 1):
         if not header.startswith("@"):
@@ -89,9 +86,9 @@ def _fastq_blocks(given: Input) -> Iterator[RecordBlock]:
 
 
 def _between_gaps(
-    given: Input, blocks: Iterable[bytes], name: str, group: str | None, least: int
+    given: OpenFile, blocks: Iterable[bytes], name: str, group: str | None, least: int
 ) -> Iterator[DocumentPart]:
-    """The stretches between runs of at least `least` Ns, each named for its offset in the record."""
+    """Yield the stretches between runs of at least `least` Ns, each named for its offset in the record."""
     gap = re.compile(rb"(?<![Nn])([Nn]{%d,})" % least)
     start = offset = dropped = 0
     open_run, fresh = b"", True  # Ns at a block's end wait for the next block; `least` of them stand for any more.

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hchunk.data.formats.base import DocumentPart, Input
+from hchunk.data.formats.base import DocumentPart, OpenFile
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
 
@@ -16,7 +16,7 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
 
 
-def read_json_lines(given: Input) -> Iterator[DocumentPart]:
+def read_json_lines(given: OpenFile) -> Iterator[DocumentPart]:
     if given.file.card.field:
         yield from read_json(given)
         return
@@ -40,30 +40,33 @@ def read_json_lines(given: Input) -> Iterator[DocumentPart]:
         yield given.part(record, "line", number, exact_id=True)
 
 
-def read_json(given: Input) -> Iterator[DocumentPart]:
+def read_json(given: OpenFile) -> Iterator[DocumentPart]:
     """Read an array of records, or JSON Lines, which many .json files really hold."""
     if not (given.file.card.field or NOT_LINES.match(given.stream.peek())):
         yield from read_json_lines(given)
         return
-    for number, value in enumerate(_under_field(given) if given.file.card.field else _Values(given), 1):
+    for number, value in enumerate(_under_field(given) if given.file.card.field else _JsonValues(given), 1):
         yield given.part(
             value if isinstance(value, dict) else {given.source.field: value}, "record", number, exact_id=True
         )
 
 
-def _under_field(given: Input) -> Iterator[Any]:
-    """The records under the key that a data set's card names."""
+def _under_field(given: OpenFile) -> Iterator[Any]:
+    """Yield the records under the key that a data set's card names."""
     key = given.file.card.field
-    for value in _Values(given):
+    for value in _JsonValues(given):
         if not (isinstance(value, dict) and key in value):
             raise HchunkError(f'{given.name}: has no key "{key}", which its card gives as its "field".')
         yield from value[key] if isinstance(value[key], list) else [value[key]]
 
 
-class _Values:
-    """The objects of a file, and the items of its arrays, with only one of them in memory at a time."""
+class _JsonValues:
+    """Iterates over a file's top-level values and the items of its top-level arrays, one in memory at a time.
 
-    def __init__(self, given: Input) -> None:
+    ijson will not do: it refuses NaN in any field, and its fast parser turns a lone surrogate into "?".
+    """
+
+    def __init__(self, given: OpenFile) -> None:
         self.given, self.stream = given, io.TextIOWrapper(given.stream, "utf-8-sig")
         self.text, self.at, self.lines = "", 0, 1
 

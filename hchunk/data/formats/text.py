@@ -1,7 +1,4 @@
-"""A text file is one document, byte for byte, unless a separator or a data set's card divides it.
-
-WET, the plain text that Common Crawl extracts from its pages. A record's payload is a document.
-"""
+"""Plain text, and WET, which is the plain text that Common Crawl extracts from its pages."""
 
 import codecs
 import io
@@ -10,7 +7,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from hchunk.data.formats.base import MISSING, DocumentPart, Input, look_up
+from hchunk.data.formats.base import MISSING, DocumentPart, OpenFile, look_up
 from hchunk.data.streams import BLOCK, Stream
 from hchunk.errors import HchunkError
 from hchunk.support.text import encoded
@@ -26,7 +23,8 @@ _MARKER = re.compile(
 )
 
 
-def read_text(given: Input) -> Iterator[DocumentPart]:
+def read_text(given: OpenFile) -> Iterator[DocumentPart]:
+    """Read a file as one document, byte for byte, unless a separator or a data set's card divides it."""
     card = given.file.card
     if separator := given.source.separator:
         return _divided(given, _separator(encoded(separator)))
@@ -35,11 +33,12 @@ def read_text(given: Input) -> Iterator[DocumentPart]:
     return _whole(given)
 
 
-def read_lines(given: Input) -> Iterator[DocumentPart]:
+def read_lines(given: OpenFile) -> Iterator[DocumentPart]:
+    """Read each line as a document, without its line end."""
     return _divided(given, _DIVIDERS["line"])
 
 
-def _whole(given: Input) -> Iterator[DocumentPart]:
+def _whole(given: OpenFile) -> Iterator[DocumentPart]:
     group, continues, markers = given.group(MISSING), False, list[tuple[bytes, bytes]]()
     while block := given.stream.read(BLOCK):
         markers += [] if len(markers) > 1 else _MARKER.findall(block)
@@ -50,12 +49,12 @@ def _whole(given: Input) -> Iterator[DocumentPart]:
 
 
 def _separator(mark: bytes) -> re.Pattern[bytes]:
-    """A line that holds nothing else, with its line end. A marker in angle brackets also counts inside a line."""
+    """Return a pattern for a line that holds only `mark`. A mark in angle brackets also matches inside a line."""
     line = rb"(?<![^\r\n])%s[ \t]{0,%d}(?:%s|\Z)" % (re.escape(mark), MAX_PADDING, _END)
     return re.compile(line + b"|" + re.escape(mark) if mark[:1] + mark[-1:] == b"<>" else line)
 
 
-def _divided(given: Input, divider: re.Pattern[bytes], *, keep: bool = False) -> Iterator[DocumentPart]:
+def _divided(given: OpenFile, divider: re.Pattern[bytes], *, keep: bool = False) -> Iterator[DocumentPart]:
     if given.stream.peek().startswith(codecs.BOM_UTF8):
         given.stream.read(len(codecs.BOM_UTF8))
     reach = len(encoded(given.source.separator or "")) + MAX_PADDING + 4
@@ -70,7 +69,7 @@ def _divided(given: Input, divider: re.Pattern[bytes], *, keep: bool = False) ->
 
 
 def _pieces(stream: Stream, divider: re.Pattern[bytes], reach: int, keep: bool) -> Iterator[tuple[bytes, bool]]:
-    """Yield some text, and whether a divider ends it. No divider is longer than `reach`, so that much is held back."""
+    """Yield pieces of text, each with whether a divider ends it. `reach` is the longest that a divider can be."""
     text, at, more = b"", 0, True
     while more:
         more = bool(block := stream.read(BLOCK))
@@ -87,8 +86,11 @@ def _pieces(stream: Stream, divider: re.Pattern[bytes], reach: int, keep: bool) 
             at = settled
 
 
-def read_wet(given: Input) -> Iterator[DocumentPart]:
-    """warcio's ArchiveIterator ends in silence where a file is cut short, so this drives its parser of records."""
+def read_wet(given: OpenFile) -> Iterator[DocumentPart]:
+    """Read each record's payload as a document.
+
+    This drives warcio's parser of records itself, since its ArchiveIterator ends silently where a file is cut short.
+    """
     from warcio.exceptions import ArchiveLoadFailed
     from warcio.recordloader import ArcWarcRecordLoader
 

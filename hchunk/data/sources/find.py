@@ -10,15 +10,14 @@ from dataclasses import replace
 from itertools import compress
 from pathlib import Path, PurePath
 
-from hchunk.config.data import BUILT_IN, SPLITS, DataConfig, Source
-from hchunk.data.cache import ENTRY, Cache, cache_folder, holds_texts
-from hchunk.data.file import STDIN, File, is_stdin
-from hchunk.data.sources import folders, hub
-from hchunk.data.sources.data_sets import files_by_card, without_metadata
-from hchunk.data.sources.listing import Listing, exclude_patterns, matching
-from hchunk.data.sources.migrations import RULES
-from hchunk.data.sources.splits import note_mixed
+from hchunk.config.data import PYTHON, SPLITS, DataConfig, Source
+from hchunk.data.cache import CACHE_NAME, Cache, cache_folder, holds_texts
+from hchunk.data.sources import hub, layouts
+from hchunk.data.sources.data_sets import files_by_card, files_by_name, front_matter, note_unread_card, without_metadata
+from hchunk.data.sources.layouts import note_mixed
+from hchunk.data.sources.listing import Listing, compile_globs, exclusion
 from hchunk.data.stats import ReadStats
+from hchunk.data.streams import STDIN, SourceFile, is_stdin
 from hchunk.errors import HchunkError
 
 # Installed packages, tests that only some builds ship, and generated tables that nearly repeat each other.
@@ -31,8 +30,8 @@ class AllExcluded(HchunkError):
 
 
 def absolute(source: str) -> str:
-    """The same source, from any working directory."""
-    if source in BUILT_IN or is_stdin(source):
+    """Rewrite a source so that it means the same from any working directory."""
+    if source == PYTHON or is_stdin(source):
         return source
     if name := hub.parse(source):
         return str(name.absolute())
@@ -41,7 +40,7 @@ def absolute(source: str) -> str:
 
 
 def anchored(data: DataConfig) -> DataConfig:
-    """The same config, with every source made absolute."""
+    """Return the config with every source made absolute."""
 
     def anchor(entry: str | Source) -> str | Source:
         return absolute(entry) if isinstance(entry, str) else entry.model_copy(update={"path": absolute(entry.path)})
@@ -55,12 +54,15 @@ def list_sources(
     leave_out: Sequence[Path] = (),
     reach: Callable[[Listing], int] = lambda listing: len(listing.files),
 ) -> list[Listing]:
-    """Each source's files, in sorted order. A file that two sources read alike belongs to the first that gets to it.
+    """List each source's files in sorted order. A file that two sources name belongs to the first that reads it.
 
-    `reach` tells how many files a source gets to before its `max_bytes`. It is asked only where that matters.
+    Folders in `leave_out` are skipped. `reach` counts the files that a source reads before its `max_bytes`, and is
+    called only where that matters.
     """
     listings = [Listing(source, [], ReadStats(), []) for source in sources]
-    roots, found = zip(*(_files(listing, leave_out) for listing in listings), strict=True) if listings else ((), ())
+    roots, found = (
+        zip(*(_find_files(listing, leave_out) for listing in listings), strict=True) if listings else ((), ())
+    )
     owners: dict[Hashable, tuple[int, int]] = {}  # The source, and the file's place in it.
     reached: dict[int, int] = {}
 
@@ -69,7 +71,9 @@ def list_sources(
             reached[owner] = reach(listings[owner])
         return not place or place < reached.get(owner, place + 1)
 
-    for number, (listing, files, origin) in enumerate(zip(listings, found, _origins(sources, roots), strict=True)):
+    for number, (listing, files, origin) in enumerate(
+        zip(listings, found, _group_prefixes(sources, roots), strict=True)
+    ):
         for file in files:
             identity = identity_of(file, listing.source)
             if identity in owners and owners[identity][0] == number:
@@ -82,17 +86,17 @@ def list_sources(
     return listings
 
 
-def identity_of(file: File, source: Source) -> Hashable:
-    """It is equal for two files that give the same text because they are one file."""
+def identity_of(file: SourceFile, source: Source) -> Hashable:
+    """Return a key that is equal for two paths to the same text of the same file."""
     return file.path if file.is_remote else os.path.realpath(file.path), source.field, file.members
 
 
-def _not_held_out(files: list[File], listing: Listing, leave_out: Sequence[Path]) -> list[File]:
-    """Of a training source's files, those that no source of a held-out split names."""
+def _without_held_out(files: list[SourceFile], listing: Listing, leave_out: Sequence[Path]) -> list[SourceFile]:
+    """Leave out the files of a training source that a held-out split also names."""
     source, held = listing.source, set()
-    for other in (other for other in source.held_out if other.splits[0] in RULES[source.rules].kept_out):
-        with suppress(HchunkError):  # Files that are gone are not among these either.
-            own = _files(Listing(other, [], ReadStats(), []), leave_out)[1]
+    for other in source.held_out:
+        with suppress(HchunkError):  # A held-out source that is gone names no training file.
+            own = _find_files(Listing(other, [], ReadStats(), []), leave_out)[1]
             held |= {(identity_of(file, other), file.card.filters) for file in own}
     if not held:
         return files
@@ -103,8 +107,8 @@ def _not_held_out(files: list[File], listing: Listing, leave_out: Sequence[Path]
     return [file for file, skipped in zip(files, is_held, strict=True) if not skipped]
 
 
-def _origins(sources: Sequence[Source], roots: Sequence[Path | None]) -> list[str]:
-    """Each source's folder, below the one that they all lie in. A source that has no folder goes by its name."""
+def _group_prefixes(sources: Sequence[Source], roots: Sequence[Path | None]) -> list[str]:
+    """Return each source's `SourceFile.origin`: its folder below the one that all share, or else its name."""
     named = [at for at, source in enumerate(sources) if source.group in ("file", "folder")]
     folders = {at: os.path.abspath(root) for at in named if (root := roots[at])}
     origins = {at: sources[at].path for at in named if len(named) > 1 and not is_stdin(sources[at].path)}
@@ -113,42 +117,41 @@ def _origins(sources: Sequence[Source], roots: Sequence[Path | None]) -> list[st
     return [origins.get(at, "") for at in range(len(sources))]
 
 
-def _files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, list[File]]:
-    """The local folder that a source starts from, if there is one, and its files."""
+def _find_files(listing: Listing, leave_out: Sequence[Path]) -> tuple[Path | None, list[SourceFile]]:
+    """Return the local folder that a source starts from, if there is one, and its files."""
     source = listing.source
     if is_stdin(source.path):
-        return None, [File(STDIN, STDIN)]
+        return None, [SourceFile(STDIN, STDIN)]
     if holds_texts(source.path):
-        Cache(Path(source.path).parent).claim(os.path.basename(source.path))
+        Cache(cache_folder()).pin(os.path.basename(source.path))
         if not os.path.isfile(source.path):
             raise HchunkError(f"{source.path}: held texts from Python, and has left the cache. Pass them again.")
-        return None, [File(source.path, os.path.basename(source.path))]
+        return None, [SourceFile(source.path, os.path.basename(source.path))]
     path, name = Path(os.path.expanduser(source.path)), hub.parse(source.path)
-    is_folder = source.detect and os.path.isdir(path)
-    card = folders.front_matter(path) if is_folder else b""
+    is_folder = os.path.isdir(path)
+    card = front_matter(path) if is_folder else b""
     if name or b"config_name" in card:
         try:
             root, files = Path(name.name) if name else path, files_by_card(listing, name)
-            files = _not_held_out(_not_excluded(files, root, listing), listing, leave_out)
+            files = _without_held_out(_without_excluded(files, root, listing), listing, leave_out)
             return None if name and not name.is_local else root, files
         except hub.NotOpened as error:  # As where only a part of a data set was downloaded.
             if name:
                 raise
             listing.stats.add("broken card", error)
-    root, paths = _local(source.path, listing.stats)
-    files = [File(str(path), _relative(path, root)) for path in _not_ours(paths, leave_out)]
-    if source.detect and source.path not in BUILT_IN:
-        folders.note_unread_card(root, files, listing.stats)
-    choose = RULES[source.rules].choose
+    root, paths = _local_paths(source.path, listing.stats)
+    files = [SourceFile(str(path), _relative(path, root)) for path in _without_runs_and_cache(paths, leave_out)]
+    if source.path != PYTHON:
+        note_unread_card(root, files, listing.stats)
     if os.path.isfile(path):  # A file that is named outright is wanted.
-        return root, _not_held_out(choose(files, listing, False), listing, leave_out)
+        return root, _without_held_out(files_by_name(files, listing, False), listing, leave_out)
     if is_folder:
-        folders.note_missing_shards(files, listing.stats)
-    files = _not_excluded(files, root, listing)
-    if source.path in BUILT_IN:
-        return root, _not_held_out(files, listing, leave_out)
-    files = without_metadata(choose(files, listing, is_folder), listing, has_card=bool(card))
-    files = _not_held_out(files, listing, leave_out)
+        layouts.note_missing_shards(files, listing.stats)
+    files = _without_excluded(files, root, listing)
+    if source.path == PYTHON:
+        return root, _without_held_out(files, listing, leave_out)
+    files = without_metadata(files_by_name(files, listing, is_folder), listing, has_card=bool(card))
+    files = _without_held_out(files, listing, leave_out)
     note_mixed((file.relative for file in files), source, listing.stats)
     return root, files
 
@@ -157,20 +160,21 @@ def _relative(path: Path, root: Path) -> str:
     return "/".join(path.parts[len(root.parts) :])
 
 
-def _not_ours(paths: list[Path], runs: Sequence[Path]) -> Iterator[Path]:
-    """The paths that are neither in one of the runs nor in an entry of the cache."""
+def _without_runs_and_cache(paths: list[Path], runs: Sequence[Path]) -> Iterator[Path]:
+    """Yield the paths that are neither in one of the runs nor in an entry of the cache."""
     cache, *inside = (os.path.join(os.path.realpath(folder), "") for folder in (cache_folder(), *runs))
     for path in paths:
         real = os.path.realpath(path)
-        is_entry = real.startswith(cache) and ENTRY.fullmatch(real.removeprefix(cache).partition(os.sep)[0])
+        is_entry = real.startswith(cache) and CACHE_NAME.fullmatch(real.removeprefix(cache).partition(os.sep)[0])
         if not (is_entry or real.startswith(tuple(inside))):
             yield path
 
 
-def _not_excluded(files: list[File], root: Path, listing: Listing) -> list[File]:
-    excluded: set[File] = set()
+def _without_excluded(files: list[SourceFile], root: Path, listing: Listing) -> list[SourceFile]:
+    excluded: set[SourceFile] = set()
     for pattern in listing.source.exclude or ():
-        matched = list(compress(files, matching(exclude_patterns(pattern, root), [file.relative for file in files])))
+        matcher = exclusion(pattern, root)
+        matched = [file for file in files if matcher.match_file(file.relative)]
         listing.stats.add(f"tried {pattern}")
         listing.stats.add(f"matched {pattern}", count=len(matched))
         excluded.update(matched)
@@ -184,9 +188,9 @@ def _not_excluded(files: list[File], root: Path, listing: Listing) -> list[File]
     return remaining
 
 
-def _local(source: str, stats: ReadStats) -> tuple[Path, list[Path]]:
-    """The folder that a source starts from, and its files. A path that exists is never read as a glob."""
-    if source in BUILT_IN:
+def _local_paths(source: str, stats: ReadStats) -> tuple[Path, list[Path]]:
+    """Return the folder that a source starts from, and its files. A path that exists is never read as a glob."""
+    if source == PYTHON:
         root = Path(sysconfig.get_path("stdlib"))
         return root, sorted(file for file in _walk(root, set(), _NOT_STDLIB) if file.suffix == ".py")
     path = os.path.expanduser(source)
@@ -205,14 +209,14 @@ def _local(source: str, stats: ReadStats) -> tuple[Path, list[Path]]:
 
 
 def _glob(pattern: str, skipped: set[Path]) -> tuple[Path, list[Path]]:
-    """The folder before the first wildcard, and the matches."""
+    """Return the folder before the first wildcard, and the matches."""
     parts = PurePath(pattern).parts
     fixed = next((at for at, part in enumerate(parts) if glob.has_magic(_ESCAPED.sub("", part))), len(parts) - 1)
     root = Path(*(_ESCAPED.sub(r"\1", part) for part in parts[:fixed]))
     # `**` follows links. The system ends one loop after 40 turns, but two make 2**40 paths.
     if "**" in parts and _count_loops(root) > 1:
-        files = list(_walk(root, skipped))
-        return root, list(compress(files, matching([parts[fixed:]], [_relative(file, root) for file in files])))
+        matcher = compile_globs([parts[fixed:]])
+        return root, [file for file in _walk(root, skipped) if matcher.match_file(_relative(file, root))]
     return root, list(map(Path, glob.glob(pattern, recursive=True)))
 
 

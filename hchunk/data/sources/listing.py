@@ -1,11 +1,8 @@
-"""What a source comes to, before any of it is read.
-
-The globs of `data.exclude`.
-"""
+"""The list of a source's files, and the globs of `data.exclude` that shorten it."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import dropwhile
@@ -14,46 +11,33 @@ from pathlib import Path, PurePath
 from pathspec import GitIgnoreSpec
 
 from hchunk.config.data import Source
-from hchunk.data.file import File
 from hchunk.data.stats import ReadStats
+from hchunk.data.streams import SourceFile
+from hchunk.errors import HchunkError
 
 Pattern = tuple[str, ...]  # a glob, split at its slashes
 
-# A set in brackets, or any one character but a wildcard.
-_SET_OR_LITERAL = re.compile(r"\[!?+\]?+[^]]*\]|[^*?]")
-_FIRST_SYMBOL = 0x10000
+
+def compile_globs(patterns: Iterable[Pattern]) -> GitIgnoreSpec:
+    """Return a matcher for the relative paths that a pattern matches from their start, and for all below them."""
+    lines = ["/" + "/".join(pattern) for pattern in patterns]
+    return GitIgnoreSpec.from_lines(lines, backend="simple")
 
 
-def matching(patterns: Iterable[Pattern], paths: Sequence[str]) -> list[bool]:
-    """For each relative path, whether a pattern matches it from its start, or matches a folder that it is in.
-
-    Stored runs find their text again by these globs, which are the shell's. In a .gitignore, `!`, `#`, `^`, backslashes
-    and trailing spaces mean something else, and `[!a]` can match a slash. So pathspec sees each character of the paths
-    as a symbol with no meaning, and each set or literal of a glob as the set of the symbols that it stands for.
-    """
-    characters = set("".join(paths)) - {"/"}
-    symbols = {character: chr(code) for code, character in enumerate(characters, _FIRST_SYMBOL)}
-
-    def as_set(found: re.Match[str]) -> str:
-        members = (symbol for character, symbol in symbols.items() if fnmatchcase(character, found[0]))
-        return f"[_{''.join(members)}]"  # A set cannot be empty, and `_` is no symbol.
-
-    lines = ["".join(f"/{_SET_OR_LITERAL.sub(as_set, part)}" for part in pattern) for pattern in patterns]
-    spec, table = GitIgnoreSpec.from_lines(lines, backend="simple"), str.maketrans(symbols)
-    return [spec.match_file(path.translate(table)) for path in paths]
-
-
-def exclude_patterns(glob: str, root: Path) -> set[Pattern]:
-    """What a glob means for paths relative to `root`. It matches a file or a folder, at any depth.
+def exclusion(glob: str, root: Path) -> GitIgnoreSpec:
+    """Return a matcher for a glob of `data.exclude`. It takes paths relative to `root`, and matches at any depth.
 
     The working directory plays no part, since a stored run reads its corpus again from anywhere.
     """
     pattern = tuple(dropwhile(os.pardir.__eq__, PurePath(os.path.normpath(os.path.expanduser(glob))).parts))
-    return {("**", *pattern), *_below(pattern, root)} if pattern else set()
+    try:
+        return compile_globs([("**", *pattern), *_without_root(pattern, root)] if pattern else [])
+    except (ValueError, re.error) as error:
+        raise HchunkError(f'data.exclude: "{glob}" is not a valid glob ({error}).') from None
 
 
-def _below(pattern: Pattern, root: Path) -> Iterator[Pattern]:
-    """A glob may start with the source's own path, as it would in a shell. Yield what can be left of it after that."""
+def _without_root(pattern: Pattern, root: Path) -> Iterator[Pattern]:
+    """Yield what is left of a glob that starts with the source's own path, as a glob in a shell would."""
     if pattern[0] != os.sep and (root / pattern[0]).exists():
         return
     reached: set[int] = set()  # How many of the glob's parts the root's folders so far can have matched.
@@ -71,7 +55,7 @@ def _fits(name: str, part: str) -> bool:
 
 
 def glob_warnings(tried: Iterable[tuple[str, bool]]) -> list[str]:
-    """Warn of each glob that matched in no source. `tried` has each glob, and whether it matched, for each source."""
+    """Return a warning for each glob that matched in no source. `tried` joins the `globs` of all listings."""
     tried = set(tried)
     return [
         f'data.exclude: "{glob}" matches no file, so it left nothing out.'
@@ -85,12 +69,12 @@ class Listing:
     """A source, and the files that it stands for."""
 
     source: Source
-    files: list[File]
+    files: list[SourceFile]
     stats: ReadStats
-    splits: list[str]  # those that its folder has, of which `files` are one
+    splits: list[str]  # all the splits of the source's folder; `files` are those of one
 
     @property
     def globs(self) -> list[tuple[str, bool]]:
-        """Each glob of `exclude` that was tried, and whether it matched a file or, once they are read, a member."""
+        """Each glob of `exclude` that was tried, and whether it matched a file or an archive's member."""
         stats, globs = self.stats, self.source.exclude or ()
         return [(glob, bool(stats[f"matched {glob}"])) for glob in globs if stats[f"tried {glob}"]]
