@@ -78,6 +78,7 @@ def _find_header(
     """
     titles: list[str] = []
     fields: list[str] = []
+    lone_header = 0  # the number of a line below the first that has only the field's name
     for number, own in islice(_header_candidates(given, lines, separators), MAX_TITLES):
         splits = sorted(
             ((mark, next(csv.reader(own, delimiter=mark))) for mark in separators), key=lambda split: -len(split[1])
@@ -87,11 +88,13 @@ def _find_header(
             titles.append(own[0])
             continue
         for separator, names in splits:
-            if matching_field(given.source.field, [name.strip('" ') for name in names] + names) is not None and (
-                len(names) > 1 or not titles
-            ):
-                given.stats.add("titles", given.name, sum(not title.startswith("sep=") for title in titles))
+            if matching_field(given.source.field, [name.strip('" ') for name in names] + names) is None:
+                continue
+            skipped = sum(not title.startswith("sep=") for title in titles)
+            if len(names) > 1 or not skipped:
+                given.stats.add("titles", given.name, skipped)
                 return number, separator if len(names) > 1 else NO_SEPARATOR, names
+            lone_header = lone_header or number
         separator, cells = splits[0]
         names = [name for name in cells if name]
         if len(names) > 1 and not own[0].startswith("#"):
@@ -102,6 +105,11 @@ def _find_header(
         if not own[0].startswith(("#", "sep=")):
             fields = fields or names
         titles.append(own[0])
+    if lone_header:
+        raise HchunkError(
+            f'{given.at("line", lone_header)}: has only "{given.source.field}". In a table of one column, the header '
+            "must come first. Delete the lines above it, or set data.field or --field to the first line's name."
+        )
     if fields or titles:
         raise given.no_field(given.name, fields or [titles[0].strip()])
     return None
