@@ -28,9 +28,12 @@ def sizes(flops, *overrides):
     tokens, hnet = config.arms.values()
     bpe = Vocabulary(tokens.tokenizer.vocab_size)
     first = LanguageModel.build(tokens, bpe, config.context, "meta").sizes()
-    bare = LanguageModel.build(hnet.model_copy(update={"ngram_rows": 1}), bpe, config.context, "meta").sizes()
-    hnet = hnet.model_copy(update={"ngram_rows": 1 + (first.parameters - bare.parameters) // hnet.width[0]})
-    return first, LanguageModel.build(hnet, bpe, config.context, "meta").sizes()
+
+    def with_rows(rows):
+        return LanguageModel.build(hnet.model_copy(update={"ngram_rows": rows}), bpe, config.context, "meta").sizes()
+
+    one, two = with_rows(1).parameters, with_rows(2).parameters
+    return first, with_rows(1 + (first.parameters - one) // (two - one))
 
 
 def test_from_1e11_to_1e21_the_arms_match_and_grow_with_the_budget():

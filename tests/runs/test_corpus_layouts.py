@@ -29,7 +29,7 @@ def test_a_run_on_a_folder_whose_name_is_not_utf8_is_scored_on_its_test_split(co
     assert hchunk.evaluate(out).arms["hnet"].bits_per_byte == pytest.approx(results.arms["hnet"].bits_per_byte)
 
 
-def test_an_earlier_releases_run_that_read_every_split_of_a_folder_still_finds_its_text(tmp_path):
+def test_an_earlier_releases_run_that_read_every_split_of_a_folder_is_refused_and_loses_nothing(tmp_path):
     run = shutil.copytree(STORED / "format-6-unfinished", tmp_path / "run")
     first, *rest = (run / "corpus.jsonl").read_bytes().splitlines(keepends=True)
     (tmp_path / "corpus.jsonl").mkdir()
@@ -37,8 +37,7 @@ def test_an_earlier_releases_run_that_read_every_split_of_a_folder_still_finds_i
     (tmp_path / "corpus.jsonl/train.jsonl").write_bytes(b"".join(rest))
     for name in ("config.yaml", "unfinished.json"):
         (run / name).write_text((run / name).read_text().replace("/data/", f"{tmp_path}/"))
-    results = hchunk.train(run / "config.yaml", out=run)
-    expected = json.loads((run / "expected.json").read_text())["hnet"]["bits_per_byte"]
-    assert results.arms["hnet"].bits_per_byte == pytest.approx(expected, rel=1e-3)
-    assert "they were read as one" in results.warnings[0]
-    assert not ModelFolder(STORED / "format-6/hnet").origin().data.detect
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    with pytest.raises(hchunk.HchunkError, match="differs in: corpus"):
+        hchunk.train(run / "config.yaml", out=run)
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before

@@ -138,10 +138,10 @@ def test_an_impossible_run_is_refused_before_anything_is_written(config, tmp_pat
     ("keys", "ignored"),
     [
         (["chunker={kind: stride, guidance: 0.5, controller: true}"], ["guidance", "controller"]),
-        (["chunker={kind: space, ratio_weight: 2}", "recipe=tiny"], ["ratio_weight"]),
-        (["chunker={kind: entropy, controller: false}", "recipe=tiny"], ["controller"]),
+        (["chunker={kind: space, ratio_weight: 2}", "recipe=lean-lookup"], ["ratio_weight"]),
+        (["chunker={kind: entropy, controller: false}", "recipe=lean-lookup"], ["controller"]),
         (["chunker={kind: learned, guidance: 0.5, controller: true}"], []),
-        (["chunker={kind: space, max_length: 9, pooling: max}", "recipe=tiny"], []),
+        (["chunker={kind: space, max_length: 9, pooling: max}", "recipe=lean-lookup"], []),
         (["chunker.kind=stride", "recipe=paper"], []),
     ],
 )
@@ -171,7 +171,7 @@ def test_tables_are_sized_to_the_model_by_default(config, arms):
     sizes = hchunk.plan({"data": data, "flops": 1e10, "context": 64, "arms": arms}, timed=False).arms
     hnet = sizes["hnet"]
     if tokens := sizes.get("bpe"):
-        assert tokens.embedding_parameters == (321 + 320) * 32  # The start symbol has a row too.
-        assert abs(hnet.parameters - tokens.parameters) <= 16
+        assert tokens.embedding_parameters == 321 * 32 + 320 * 30  # A table's row is six slices of five.
+        assert abs(hnet.parameters - tokens.parameters) <= 8
     else:
         assert (hnet.embedding_parameters - 257 * 16) / hnet.parameters == pytest.approx(0.5, abs=0.001)

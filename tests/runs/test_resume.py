@@ -217,7 +217,7 @@ def test_damage_to_a_checkpoints_header_is_found(broken, old, new):
 
 def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(config, broken):
     newest = checkpoint.checkpoints(broken / "hnet")[0]
-    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\":99"))
+    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\": 99"))
     with pytest.raises(HchunkError, match=r"format_version 99.*Upgrade"):
         hchunk.train(config, SHORT, out=broken)
 

@@ -9,7 +9,7 @@ import yaml
 
 import hchunk
 from hchunk.config import TokenizerConfig
-from hchunk.config.resolve import resolve
+from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import intervals
 from hchunk.runs import train as running
 from hchunk.runs.planning import make_plan
@@ -120,7 +120,7 @@ def test_a_study_tries_kmers_on_dna_and_unigram_on_prose(corpora):
 
 
 def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe(tmp_path):
-    template = open_sizes("auto", [], tmp_path)
+    template = open_sizes(Draft.read("auto"), [])
     assert for_alphabet(template.tree, b"eta oin") == template.tree
     config = config_at(template._replace(tree=for_alphabet(template.tree, b"ACGT")), 1e9)
     tokenizer, (trial,) = config.arms["tokens"].tokenizer, TUNING[0].trials.values()
@@ -209,16 +209,12 @@ def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
     assert resolve("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None
 
 
-def test_a_run_from_before_format_8_goes_on_by_its_command_with_the_defaults_that_it_began_with(corpora, tmp_path):
-    keys = [*QUICK, corpora["dna"], "flops=3e7", "arms.hnet=null", "arms.mine.chunker.kind=stride"]
-    then = ["data.rules=1", "data.holdout_groups=true", "data.fasta.upper=false", "arms.mine.mlp_ratio=null"]
-    first = hchunk.train("auto", keys + then, out=tmp_path)
-    stored = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    for key in "rules", "holdout_groups", "holdout_test":
-        del stored["data"][key]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored, sort_keys=False))
-    shutil.rmtree(tmp_path / "mine")
-    assert hchunk.train("auto", keys, out=tmp_path).comparisons == first.comparisons
+def test_a_run_goes_on_under_other_ways_of_reading_wherever_they_give_the_same_text(corpora, tmp_path):
+    keys = [*QUICK, corpora["dna"], "flops=3e7", "arms.hnet=null"]
+    first = hchunk.train("auto", [*keys, "data.holdout_groups=true", "data.fasta.split_at_n=999"], out=tmp_path)
+    assert hchunk.train("auto", keys, out=tmp_path) == first
+    with pytest.raises(hchunk.HchunkError, match=r"differs in: corpus, .*data.fasta.upper \(was True, now False\)"):
+        hchunk.train("auto", [*keys, "data.fasta.upper=false"], out=tmp_path)
 
 
 def test_a_sweep_compares_methods_as_arms_tunes_rates_away_and_trains_the_rival(corpora, tmp_path, monkeypatch):

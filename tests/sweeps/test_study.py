@@ -128,6 +128,7 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
         points = []
         for choice in choices:
             point = SimpleNamespace(choice=choice, config=resolve(template, choice.overrides), folder=Path(str(choice)))
+            point.run = SimpleNamespace(model=lambda arm: SimpleNamespace(exists=True))
             scores.update({point.folder / name: score(name, point.config) for name in point.config.arms})
             points.append(point)
         trained.extend(points)
@@ -138,7 +139,6 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
         return [SimpleNamespace(arm=arm, rank=1, models=[name]) for arm, name in best.items()]
 
     monkeypatch.setattr(search, "rank", rank)
-    monkeypatch.setattr(search, "is_model", scores.__contains__)
     search.search(template, [1e12], train)
     assert [point.choice.varied[1] for point in trained] == [
         *("size=-1", "size=+0", "size=+1", "size=+2", "size=+3"),

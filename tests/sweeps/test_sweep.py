@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -343,3 +344,11 @@ def test_without_nvidia_smi_every_gpu_is_free_up_to_the_jobs(gpus, caplog):
     devices = Devices("cuda", 2)
     assert [devices.take() for _ in range(3)] == ["cuda:0", "cuda:1", None]
     assert "nvidia-smi gave no answer" in caplog.text
+
+
+def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, monkeypatch, no_figures):
+    monkeypatch.setattr(dispatch, "Worker", Inline)
+    grid = {"flops": 1e8, "curve.points": 1, "arms.hnet": None, "arms.bpe": {"layout": [["T1"]], "width": [[8], [16]]}}
+    tree = yaml.safe_load(config.read_text()) | {"data": {}}
+    result = hchunk.sweep(tree, grid, data=[prose(seed, 60) for seed in range(40)], out=tmp_path / "out")
+    assert sorted(row.setting for row in result.ranking) == ["width=[16]", "width=[8]"]
