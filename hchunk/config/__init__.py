@@ -2,12 +2,11 @@
 
 from hchunk.config.arm import ArmConfig, ChunkerConfig, TrainingConfig
 from hchunk.config.base import Context, Section
-from hchunk.config.data import STDLIB, DataConfig, Reading
+from hchunk.config.data import DataConfig, Reading
 from hchunk.config.run import Config, RunConfig
 from hchunk.config.tokenizer import TokenizerConfig
 
 __all__ = [
-    "STDLIB",
     "ArmConfig",
     "ChunkerConfig",
     "Config",

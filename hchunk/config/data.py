@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, Va
 
 from hchunk.config.base import Count, Name, Positive, Section, listed
 
-STDLIB, PYTHON = "builtin:stdlib", "builtin:python"  # Both are the running Python's standard library.
-BUILT_IN = (STDLIB, PYTHON)
+PYTHON = "builtin:python"  # the running Python's standard library
 SPLITS = ("train", "validation", "test")
 HELD_OUT = SPLITS[1:]
 # The role of a source that `eval` is given. It stands for a folder's test split, if there is one.
@@ -35,20 +34,16 @@ class Reading(Section):
     """One format for every file. `auto` goes by suffix, and then by content."""
     separator: Name | None = None
     """The line between the documents of a text file, such as an end-of-text marker."""
-    detect: bool = True
-    """With false, files are read by their suffix alone and folders are read whole, as before model format 7."""
     encoding: Name | None = None
-    """Converts files from this encoding to UTF-8, over whose bytes they are then scored."""
+    """The files' encoding, if it is not UTF-8. They are converted, and scored over their bytes in UTF-8."""
     group: Name | None = None
     """The field that groups documents, or `file` or `folder`."""
     exclude: Annotated[list[Name], BeforeValidator(listed)] | None = None
-    """Globs of files and folders to leave out."""
+    """Files and folders to leave out, as patterns like those of a .gitignore."""
     max_bytes: Count | None = None
     """The most text to read from each source of each split."""
     fasta: FastaConfig = FastaConfig()
-    """For FASTA and FASTQ files."""
-    rules: Annotated[Count, Field(le=2)] = 2
-    """The version of the rules that divide files into splits. A stored run keeps its own, to find its text again."""
+    """How to read FASTA and FASTQ files."""
 
     @field_validator("encoding")
     @classmethod
@@ -80,6 +75,7 @@ class Source(Reading):
     def of(
         cls, entry: "str | Source", reading: Reading, splits: tuple[str, ...] = (), held_out: Iterable["Source"] = ()
     ) -> "Source":
+        """Give an entry of the config the keys of `reading` that it leaves out."""
         own = {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_unset=True)
         shared = reading.model_dump(include=set(Reading.model_fields))
         source = cls.model_validate(shared | own | {"fasta": shared["fasta"] | own.get("fasta", {})})
@@ -98,7 +94,7 @@ class Source(Reading):
 
 
 def _entry(value: Any) -> str | Source:
-    """By hand, since pydantic words a mistake in a union once for each of its members."""
+    """Check one source. pydantic itself would word a mistake in a union once for each of its members."""
     if isinstance(value, Source) or (isinstance(value, str) and value):
         return value
     if not isinstance(value, dict):
@@ -163,7 +159,7 @@ class DataConfig(Reading):
 
     @property
     def shares(self) -> list[float] | None:
-        """Of the training bytes, for each source. None where no source has a weight."""
+        """Each source's share of the training bytes. None where no source has a weight."""
         weights = [source.weight for source in self.sources("train")]
         total = sum(weight or 1 for weight in weights)
         return [(weight or 1) / total for weight in weights] if len(weights) > 1 and any(weights) else None

@@ -39,6 +39,8 @@ WORDING = {
     "titles": "skipped {count:,} lines above a table's header, such as in {example}.",
     "headers": "skipped {count:,} rows that repeat their table's header, such as {example}.",
     "short rows": "{count:,} rows have fewer cells than their header, such as {example}.",
+    "bare quotes": "{count:,} rows have quotes that were kept as text, since their table is not quoted, such as "
+    "{example}.",
     "joined": "{count:,} rows have a quoted cell over several lines that could each be a row, such as {example}.",
     "not letters": "{count:,} characters of its sequences are no bases or amino acids, such as in {example}.",
     "gaps": "left out {count:,} bases in runs of N.",

@@ -13,6 +13,7 @@ from random import Random
 
 import numpy as np
 
+from hchunk.data.corpus.windows import character_starts
 from hchunk.support.text import decoded
 from hchunk.tokenizers import Ids
 
@@ -58,11 +59,9 @@ def frequent_words(windows: Iterable[bytes]) -> set[str]:
     return {word for word, _ in counts.most_common(FREQUENT_WORDS)}
 
 
-def _for_bytes(text: str, labels: Ids) -> Ids:
+def _for_bytes(window: bytes, labels: Ids) -> Ids:
     """Repeat each character's label for each of its bytes."""
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), dtype="<u4")
-    sizes = 1 + np.searchsorted([0x80, 0x800, 0x10000], codes, side="right")
-    return labels.repeat(np.where(codes >> 8 == 0xDC, 1, sizes))
+    return labels.repeat(np.diff(character_starts(window), append=len(window)))
 
 
 def by_kind(window: bytes) -> Ids:
@@ -76,7 +75,7 @@ def by_frequency(window: bytes, frequent: set[str]) -> Ids:
     labels = np.full(len(text), 2)
     for start, end in word_spans(text):
         labels[start - text.endswith(" ", 0, start) : end] = text[start:end].lower() not in frequent
-    return _for_bytes(text, labels)
+    return _for_bytes(window, labels)
 
 
 def by_letter(window: bytes) -> Ids:
@@ -85,7 +84,7 @@ def by_letter(window: bytes) -> Ids:
     labels = np.full(len(text), 6)
     for start, end in word_spans(text):
         labels[start:end], labels[end : end + 1] = np.arange(end - start).clip(max=4), 5
-    return _for_bytes(text, labels)
+    return _for_bytes(window, labels)
 
 
 def by_token(window: bytes, ends: Ids) -> Ids:

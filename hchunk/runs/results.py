@@ -11,7 +11,7 @@ from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.history import excerpt_of
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment_texts
-from hchunk.config.data import BUILT_IN
+from hchunk.config.data import PYTHON
 from hchunk.data.corpus.corpus import CorpusSizes, source_names
 from hchunk.evaluation.fairness import bytes_contend
 from hchunk.evaluation.judge import Conditions
@@ -104,7 +104,7 @@ def finished_results(plan: Plan, run: RunFolder, device: torch.device) -> RunRes
 
 def _may_quote(plan: Plan) -> bool:
     """Whether the report may quote the corpus. A built-in corpus is public."""
-    return plan.config.quote or all(source.path in BUILT_IN for source in plan.config.data.all_sources)
+    return plan.config.quote or all(source.path == PYTHON for source in plan.config.data.all_sources)
 
 
 def _curve(plan: Plan) -> list[bytes]:

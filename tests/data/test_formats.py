@@ -87,9 +87,6 @@ def test_files_as_people_save_them(tmp_path, name, content, texts, expected):
         ("a.csv", b"My export\nn,body\n1,a\n", r"it has: n, body\)"),
         ("a.csv", b'text,"n\na,1\n', "line 1: a quoted name in the header does not end"),
         ("a.tsv", b'n\ttext\n1\ta\n2\t"b\nc', "line 3: a quoted cell does not end"),
-        ("a.tsv", b'n\ttext\n1\t"Oh," I said\n2\tb', "line 2: a quoted cell does not end .* its quotes are text"),
-        ("a.tsv", b'n\ttext\n1\t"Hi"\n2\tsay "x"\n', "line 2: has a cell in quotes, but line 3 has a quote"),
-        ("a.csv", b'n\ttext\n1\tsay "x"\n2\t"Hi"\n', "line 3: has a cell in quotes, but line 2 has a quote"),
         ("a.csv", b"n,text\n1,caf\xe9", r"not UTF-8 .* data\.encoding"),
         ("a.json", b'[\n{"text": "a"},\n{"text": b}]', "line 3: not valid JSON"),
         ("a.json", b'[{"text": "a"}', "ends inside an array"),
@@ -184,3 +181,11 @@ def test_runs_of_n_are_found_across_lines_and_blocks(tmp_path_factory, letters, 
             for document in documents(path, fasta={"split_at_n": least, "upper": False})
         ]
     assert found == [*((f"s:{run.start()}", run[0]) for run in re.finditer(r"\S+", masked)), ("t:0", "C")]
+
+
+@pytest.mark.parametrize(
+    "texts", [['"Oh," I said', '"open', 'x "y"'], ['"Go.', "b", 'Back."', '"Hi"'], ['"Hi"', 'say "x"']]
+)
+def test_a_table_with_tabs_and_no_quoting_keeps_its_quotes(tmp_path, texts):
+    (path := tmp_path / "a.tsv").write_text("n\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
+    assert [document.text.decode() for document in read_documents([str(path)], Reading(), [])] == texts

@@ -1,21 +1,23 @@
-"""CSV and TSV, quoted as `csv` reads them. Every cell is text: `NA` and `007` stay as they are."""
+"""CSV and TSV. Every cell is text: `NA` and `007` stay as they are."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, tee
+from typing import Any
 
 from hchunk.data.formats.base import DocumentPart, OpenFile, matching_field
 from hchunk.errors import HchunkError
 
 MAX_TITLES = 20
 LONGEST_CELL = 2**28
+# Characters, from the first quote on, that decide whether a table with tabs is quoted.
+SAMPLE_SIZE = 2**22
 BOM = "\ufeff"
 _OPEN_CELL = re.compile(r'(^|[,;\t|]) ?"[^"]*$')
 # For a table of one column, whose cells may hold any separator without quotes. No decoded text holds this.
 NO_SEPARATOR = "\udfff"
-_HOW_TO_QUOTE = 'Put quotes around each cell that holds a ", and double that one, or save the table as JSON Lines.'
 
 
 def read_csv(given: OpenFile) -> Iterator[DocumentPart]:
@@ -34,11 +36,11 @@ def _read(given: OpenFile, separators: str, *, is_tsv: bool) -> Iterator[Documen
     if not (found := _find_header(given, lines, given.file.card.sep or separators, top)):
         return
     number, separator, header = found
-    may_be_unquoted, first_lines = separator == "\t" or (is_tsv and len(header) == 1), dict[str, int]()
+    may_be_unquoted = separator == "\t" or (is_tsv and len(header) == 1)
     # Spaces after a separator are text, unless the header has them too.
     padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     header = [name.strip().strip('"') for name in header] if padded else header
-    for start, row, row_lines in _rows(given, lines, number, separator, padded):
+    for start, row in _rows(given, lines, separator, number, len(header), may_be_unquoted, padded):
         if len(row) <= 1 and not "".join(row).strip() and (len(header) > 1 or not row):
             continue
         if any(row[len(header) :]):
@@ -51,10 +53,6 @@ def _read(given: OpenFile, separators: str, *, is_tsv: bool) -> Iterator[Documen
         if _repeats_header(row, header):
             given.stats.add("headers", given.at("line", start))
             continue
-        if may_be_unquoted and '"' in (text := "".join(row_lines)):
-            _check_quotes(given, start, row, text, first_lines)
-            if len(row_lines) > 1 and _could_be_rows(row_lines, separator, len(header)):
-                given.stats.add("joined", given.at("line", start))
         # Of two columns with one name, the first wins.
         cells = {
             name: cell or None for name, cell in reversed(list(zip(header, row + [""] * len(header), strict=False)))
@@ -146,41 +144,74 @@ def _header_candidates(given: OpenFile, lines: Iterator[str], separators: str) -
 
 
 def _rows(
-    given: OpenFile, lines: Iterator[str], number: int, separator: str, padded: bool
-) -> Iterator[tuple[int, list[str], list[str]]]:
-    """Yield each row's first line number, its cells, and its lines. `number` is that of the header's last line."""
-    row_lines: list[str] = []
+    given: OpenFile, lines: Iterator[str], separator: str, number: int, width: int, may_be_unquoted: bool, padded: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's first line number and its cells.
 
-    def recorded() -> Iterator[str]:
+    Many programs write TSV with no quoting, so that a quote is just text. The rows tell which way `csv` must read them.
+    """
+    dialect: dict[str, Any] = {"delimiter": separator, "strict": True, "skipinitialspace": padded}
+    votes = 1
+    if may_be_unquoted:
         for line in lines:
-            row_lines.append(line)
+            if '"' in line:
+                ahead, lines = tee(chain([line], lines))
+                votes = _votes_for_quoting(_records(ahead, **dialect), separator, width)
+                del ahead  # Else it would keep every line.
+                break
+            number += 1
+            yield number, next(csv.reader([line], **dialect))
+    for own, row in _records(lines, quoting=csv.QUOTE_NONE if votes < 0 else csv.QUOTE_MINIMAL, **dialect):
+        if isinstance(row, csv.Error):
+            raise HchunkError(
+                f"{given.at('line', number + 1)}: a quoted cell does not end properly ({row}). "
+                'The file is cut short, or a " inside the cell is not doubled.'
+            )
+        if votes < 0 and any(cell.startswith('"') for cell in row):
+            given.stats.add("bare quotes", given.at("line", number + 1))
+        elif may_be_unquoted and len(own) > 1 and (width > 1 or not votes) and _could_be_rows(own, separator, width):
+            given.stats.add("joined", given.at("line", number + 1))
+        yield number + 1, row
+        number += len(own)
+
+
+def _records(lines: Iterator[str], **dialect: Any) -> Iterator[tuple[list[str], list[str] | csv.Error]]:
+    """Yield each row's lines, and its cells or what is wrong with it."""
+    own: list[str] = []
+
+    def taken() -> Iterator[str]:
+        for line in lines:
+            own.append(line)
             yield line
 
-    try:
-        for row in csv.reader(recorded(), delimiter=separator, skipinitialspace=padded, strict=True):
-            yield number + 1, row, row_lines
-            number, row_lines = number + len(row_lines), []
-    except csv.Error as error:
-        raise HchunkError(
-            f"{given.at('line', number + 1)}: a quoted cell does not end properly ({error}). "
-            f"The file is cut short, or its quotes are text. {_HOW_TO_QUOTE}"
-        ) from None
+    rows = csv.reader(taken(), **dialect)
+    while True:
+        own = []
+        try:
+            yield own, next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield own, error
 
 
-def _check_quotes(given: OpenFile, start: int, row: list[str], text: str, first_lines: dict[str, int]) -> None:
-    """Refuse a table in which `csv` removes some quotes and keeps others, since all of them may be text.
-
-    Many programs write TSV with no quoting. `text` is the row as written, and `first_lines` is kept between rows.
-    """
-    if text.count('"') > "".join(row).count('"'):
-        first_lines.setdefault("quoted", start)
-    if any(cell.replace('"', '""') not in text for cell in row if '"' in cell):
-        first_lines.setdefault("bare", start)
-    if len(first_lines) == 2:
-        raise HchunkError(
-            f"{given.at('line', first_lines['quoted'])}: has a cell in quotes, but line {first_lines['bare']} has a "
-            f"quote that is text, so it is unclear whether the table is quoted. {_HOW_TO_QUOTE}"
-        )
+def _votes_for_quoting(records: Iterator[tuple[list[str], list[str] | csv.Error]], separator: str, width: int) -> int:
+    """The number of rows that show the table to be quoted, minus the number that show it not to be."""
+    votes = size = 0
+    for own, row in records:
+        text = "".join(own)
+        if isinstance(row, csv.Error):
+            whole = text.endswith(("\n", "\r")) or len(own) > 1 < width
+            is_cut = "end of data" in str(row) and not (whole and _could_be_rows(own, separator, width))
+            votes += 1 if is_cut else -1
+        elif len(own) > 1 < width:
+            votes += 1 if len(row) == width and not _could_be_rows(own, separator, width) else -1
+        elif not text.startswith(BOM) and (special := [cell for cell in row if '"' in cell or "\t" in cell]):
+            doubled = all('"' + cell.replace('"', '""') + '"' in text for cell in special)
+            votes += 1 if doubled and len(row) == width else -1 if '"' in text else 0
+        if (size := size + len(text)) > SAMPLE_SIZE:
+            break
+    return votes
 
 
 def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
