@@ -188,4 +188,4 @@ def test_runs_of_n_are_found_across_lines_and_blocks(tmp_path_factory, letters, 
 )
 def test_a_table_with_tabs_and_no_quoting_keeps_its_quotes(tmp_path, texts):
     (path := tmp_path / "a.tsv").write_text("n\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts)))
-    assert [document.text.decode() for document in read_documents([str(path)], Reading(), [])] == texts
+    assert read(path) == [text.encode() for text in texts]
