@@ -1,7 +1,4 @@
-"""The error for a problem that the user can mend.
-
-Imports the libraries of an optional extra.
-"""
+"""The errors for problems that the user can fix, and helpers that raise them."""
 
 import importlib
 from collections.abc import Iterator
@@ -10,15 +7,15 @@ from typing import Any
 
 
 class HchunkError(Exception):
-    """A problem that the user can mend. The message names the file or key, and the cause."""
+    """A problem that the user can fix. The message names the file or key, and the cause."""
 
 
 class ArgumentError(HchunkError, TypeError):
-    """A call with an argument of the wrong kind. Python itself raises a `TypeError` for that, so this is one too."""
+    """An argument is missing, unknown or of the wrong type. It is also a `TypeError`, as Python's own error is."""
 
 
 class WriteError(HchunkError, OSError):
-    """A file could not be written. Python itself raises an `OSError` for that, so this is one too."""
+    """A file could not be written. It is also an `OSError`, as Python's own error is."""
 
 
 @contextmanager
@@ -31,7 +28,7 @@ def naming(subject: str) -> Iterator[None]:
 
 
 def require(module: str, extra: str) -> Any:
-    """Import and return `module`. Raises HchunkError, naming the `extra` to install, if that fails."""
+    """Import and return an optional `module`, or raise `HchunkError` with the `extra` to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

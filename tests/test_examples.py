@@ -64,7 +64,8 @@ hchunk.runs.results.report_page = lambda *_: ""
 
     stored = json.loads((tmp_path / "runs/notebook/results.json").read_text())
     score = f"{stored['arms']['hnet']['bits_per_byte']:.4f}"
-    assert re.search(r'hnet <progress value="1.000">', shown("train"))
+    assert re.search(r"training hnet .*100%", shown("train"))
+    assert str(tmp_path) not in shown("train")
     assert f">{score}</td>" in shown("train")
     assert re.search(rf"hnet +learned chunks +{score}", shown("train", "text/plain"))
     printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))

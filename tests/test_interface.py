@@ -7,6 +7,7 @@ import pickle
 import re
 from itertools import count
 from types import SimpleNamespace
+from typing import get_args, get_type_hints
 
 import datasets
 import numpy as np
@@ -24,13 +25,12 @@ from hchunk.config.loading import as_override, overridden, read_config, read_yam
 from hchunk.data.corpus.documents import read_documents
 from hchunk.data.sources.in_memory import as_sources
 from hchunk.runs.arguments import run_arguments
-from hchunk.sweeps import dispatch
 from hchunk.sweeps.points import choices
 from tests.helpers import AWKWARD, prose, write_jsonl
 from tests.integrations.conftest import hub  # noqa: F401
-from tests.sweeps.test_sweep import SMALL, Inline, no_figures  # noqa: F401
 
 TEXTS = [prose(seed, 120) for seed in range(240)]  # those of the tests' config
+SMALL = ["flops=1e8", "curve.points=1", "data.max_bytes=10000", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1,[T1],C1]"]
 SHORT = ["one text", "007", "2020-01-01", "a\r\0", "学"]
 
 
@@ -110,9 +110,7 @@ def test_a_run_on_texts_is_the_run_on_their_file_and_can_be_repeated_and_scored_
     assert plan.corpus.test.bytes == len("".join(SHORT).encode())
 
 
-@pytest.mark.usefixtures("no_figures")
-def test_a_sweep_takes_dicts_and_texts(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "Worker", Inline)
+def test_a_sweep_takes_dicts_and_texts(config, tmp_path):
     grid = {"flops": 2e8, "curve.points": 1, "arms": {"hnet": None, "bpe.layout": [["C1"]]}, "seed": range(2)}
     result = hchunk.sweep(read_yaml(config), grid, data=TEXTS, trials=[{"arms.bpe.width": [16]}], out=tmp_path / "out")
     assert result.to_pandas()[["arm", "seeds"]].values.tolist() == [["bpe", [0, 1]]]
@@ -194,11 +192,15 @@ def test_frames_hold_the_same_numbers(model, run):
         (lambda it: it.model.score(5), "score: text should be bytes, a string or a list, not 5."),
         (lambda it: it.model.score(["a", None]), "score: text[1] should be"),
         (lambda it: it.model.score(np.arange(3)), "score: text[0] should be"),
-        (lambda it: it.model.score({"text": ["a"]}), "score: text is a dict, whose keys are no texts"),
-        (lambda it: it.model.embed(pd.DataFrame({"text": ["a"]})), "embed: text is a DataFrame"),
+        (lambda it: it.model.score({"text": ["a"]}), "score: text should be bytes, a string or a list, not a dict"),
+        (
+            lambda it: it.model.embed(pd.DataFrame({"text": ["a"]})),
+            "embed: text should be bytes, a string or a list, not a DataFrame",
+        ),
         (lambda it: it.model.boundaries("a", shift=0.5), "boundaries: shift should be a whole number"),
         (lambda it: it.model.embed("a", 1), "stage should be from -1 to 0"),
         (lambda it: it.model.generate("a", max_tokens=3), 'no argument "max_tokens". Did you mean "max_bytes"?'),
+        (lambda it: it.model.generate("a", "3"), "generate: max_bytes should be a whole number, not '3'."),
         (lambda it: it.model.stream(["a"]), "stream: prompt should be"),
         (lambda it: hchunk.export_boundaries("a/path"), "export_boundaries: model should be a loaded Model"),
         (lambda it: hchunk.export_boundaries(it.model), 'the argument "data" is missing'),
@@ -226,16 +228,24 @@ def test_a_wrong_argument_is_named(call, message, run):
         call(SimpleNamespace(model=hchunk.load(run / "hnet"), config=run.parent / "tiny.yaml"))
 
 
+def annotations(function):
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            yield from get_type_hints(get_args(parameter.annotation)[0]).items()
+        else:
+            yield name, parameter.annotation
+
+
 def test_every_argument_of_every_public_function_refuses_another_type(run):
     model, tokenizer = hchunk.load(run / "hnet"), hchunk.load_tokenizer(run / "bpe")
     functions = [getattr(hchunk, name) for name in hchunk.__all__ if name.islower() and name != "register"]
     functions += [model.score, model.boundaries, model.embed, model.generate, tokenizer.encode, tokenizer.decode]
     for function in functions:
-        for name, parameter in inspect.signature(function).parameters.items():
+        for name, hint in annotations(function):
             wrong = [object()]
-            if parameter.annotation in (bool, bool | None):
+            if hint in (bool, bool | None):
                 wrong += ["false", 1]
-            if parameter.annotation in (int, float, int | None):
+            if hint in (int, float, int | None):
                 wrong += ["7", True]
             for value in wrong:
                 with pytest.raises(HchunkError, match=f"^{function.__name__}: {name} should be") as raised:

@@ -7,11 +7,11 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from hchunk.cli import bench, boundaries, cache, check, convert, evaluate, generate, harness, runs, sweeps, tokenizers
+from hchunk.cli import cache, evaluate, models, runs, tokenizers
 
 
 class _Command(TyperCommand):
-    """Its help says `--data DATA`, where typer would show a Python type such as `<list[str]>`."""
+    """A command whose help says `--data DATA`, where typer would show a Python type such as `<list[str]>`."""
 
     def __init__(self, *arguments: Any, **keys: Any) -> None:
         super().__init__(*arguments, **keys)
@@ -32,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, sweeps, check, bench, evaluate, boundaries, generate, convert, harness, cache, tokenizers):
+for module in (runs, evaluate, models, cache, tokenizers):  # in the order of --help
     for command in module.app.registered_commands:
         command.cls = _Command
     app.add_typer(module.app, name="tokenizer" if module is tokenizers else None)

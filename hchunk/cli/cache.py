@@ -15,14 +15,16 @@ app = typer.Typer()
 @app.command()
 def cache(
     prune: Annotated[bool, Option("--prune", help="Remove what no live process uses.")] = False,
-    older_than: Annotated[float, Option(metavar="DAYS", help="Spare what was used within this many days.")] = 0,
-    keep_bytes: Annotated[float, Option(metavar="BYTES", help="Stop at this size, such as 20e9.")] = 0,
-    texts: Annotated[bool, Option("--texts", help="Also remove texts from Python: maybe their only copy.")] = False,
+    older_than: Annotated[float, Option(metavar="DAYS", help="Keep what was used within this many days.")] = 0,
+    keep_bytes: Annotated[float, Option(metavar="BYTES", help="Stop once the cache is this small, such as 20e9.")] = 0,
+    texts: Annotated[
+        bool, Option("--texts", help="Also remove texts from Python, which may have no other copy.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """List the cache of prepared text, or prune it.
 
-    It is the folder HCHUNK_CACHE, else ~/.cache/hchunk. What was used longest ago is removed first.
+    The cache is the folder HCHUNK_CACHE, else ~/.cache/hchunk. The least recently used entries are removed first.
     """
     with terminal.session():
         if prune:

@@ -17,6 +17,7 @@ ConfigAndOverrides = Annotated[
     list[str] | None,
     Argument(metavar="[CONFIG] KEY=VALUE", help="By default `small` on a GPU, and `quickstart` on a CPU."),
 ]
+Model = Annotated[str, Argument(help="A model folder, such as runs/first/hnet, or OWNER/NAME on the Hub.")]
 Plugins = Annotated[
     list[Path] | None,
     Option(metavar="FILE", help="A Python file that registers chunkers, blocks or losses; repeatable."),
@@ -24,12 +25,12 @@ Plugins = Annotated[
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the output if it exists. An input or a model's file is never replaced.")
 ]
-Quote = Annotated[bool, Option("--quote", help="Let the page name the groups, and not number them.")]
+Quote = Annotated[bool, Option("--quote", help="Show the groups' names on the page, in place of numbers.")]
 Shift = Annotated[
     int | None,
     Option(
-        help="0 gives the router's own positions, and any other number moves them so many bytes later. "
-        "Else a chunk is the text that one step of the main network predicts, in whole characters."
+        help="0 gives the router's own positions, and N moves them N bytes later. "
+        "By default a chunk is the text that one step of the main network predicts, in whole characters."
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
@@ -55,7 +56,7 @@ Precision = Annotated[str, Option(help="float32, or bfloat16, in which near-ties
 
 
 def config_and_overrides(arguments: list[str] | None) -> tuple[str | None, list[str]]:
-    """The config, if one is given, and the overrides."""
+    """Split the arguments into the config, or None if there is none, and the overrides."""
     overrides = list(arguments or ())
     given = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
     return overrides.pop(0) if given else None, overrides

@@ -1,16 +1,24 @@
-"""The commands that plan, prepare and train a run."""
+"""The commands that take a config: they train a run, a sweep or a study, or plan, check and time one."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import Config, Json, Overrides, Plugins
+from hchunk.cli.options import Config, ConfigAndOverrides, Json, Overrides, Plugins, config_and_overrides
 
 app = typer.Typer()
+
+Jobs = Annotated[int | None, Option(help="Train at most this many runs at once. On a CPU, each gets one thread.")]
+Cluster = Annotated[str | None, Option(help="Submit each job through submitit: slurm, or local to try it out.")]
+Submit = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="A parameter of submitit's, such as slurm_partition=gpu; repeatable."),
+]
 
 
 @app.command()
@@ -23,7 +31,7 @@ def train(
     """Train every arm to the same FLOPs, and compare them."""
     with terminal.session(plugin):
         results = hchunk.train(config, overrides or (), out=out)
-    if not results:  # Of several processes, only the first has them.
+    if not results:  # When several processes train together, only the first gets the results.
         return
     terminal.show_result(results)
     terminal.show([f"Curves, boundaries and details: {out / 'report.html'}"])
@@ -52,3 +60,90 @@ def prepare(config: Config, overrides: Overrides = None, as_json: Json = False, 
     with terminal.session(plugin):
         summary = hchunk.prepare(config, overrides or ())
     terminal.show_result(summary, as_json=as_json)
+
+
+@app.command()
+def sweep(
+    config: Config,
+    out: Annotated[Path, Option(help="The sweep's folder. A sweep in it is resumed, or gains the new points.")],
+    grid: Annotated[
+        list[str] | None,
+        Argument(metavar="KEY=A,B,C", help="Such as seed=0,1,2. A key with one value is a plain override."),
+    ] = None,
+    trials: Annotated[
+        Path | None, Option(metavar="FILE", help="A YAML list of sets of overrides. Each is tried with the whole grid.")
+    ] = None,
+    jobs: Jobs = None,
+    cluster: Cluster = None,
+    submit: Submit = None,
+    as_json: Json = False,
+    plugin: Plugins = None,
+) -> None:
+    """Train a run for each point of a grid, one on each free GPU, and rank them on the validation split."""
+    with terminal.session(plugin):
+        summary = hchunk.sweep(
+            config, grid or (), out=out, trials=trials, jobs=jobs, cluster=cluster, submit=submit or ()
+        )
+    terminal.show_result(summary, as_json=as_json)
+    if summary.report and not as_json:
+        terminal.show(
+            [
+                f"Report: {out / 'report' / 'index.html'}. Every setting: {out / 'ranking.csv'}",
+                f"To score the best settings on a test split: hchunk eval {shlex.quote(str(out))} --report DIR",
+            ]
+        )
+    if any(point.error is not None for point in summary.points):
+        raise SystemExit(1)
+
+
+@app.command()
+def study(
+    hours: Annotated[float, Option(help="The time for the whole study. More hours extend a study in --out.")],
+    out: Annotated[Path, Option(help="The study's folder. A study in it is resumed.")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[CONFIG] KEY=VALUE", help="Such as data.train=corpus/. The config is `auto` by default."),
+    ] = None,
+    plan: Annotated[bool, Option("--plan", help="Time the machine and show the runs, with no training.")] = False,
+    jobs: Jobs = None,
+    cluster: Cluster = None,
+    submit: Submit = None,
+    as_json: Json = False,
+    plugin: Plugins = None,
+) -> None:
+    """Find out within --hours whether to drop the tokenizer: train each arm at its best size for several budgets."""
+    config, overrides = config_and_overrides(arguments)
+    with terminal.session(plugin):
+        result = hchunk.study(
+            config or "auto",
+            overrides,
+            hours=hours,
+            out=out,
+            plan=plan,
+            jobs=jobs,
+            cluster=cluster,
+            submit=submit or (),
+        )
+    terminal.show_result(result, as_json=as_json)
+    if result.report and result.report.scaling and not as_json:
+        terminal.show([f"Report: {out / 'report' / 'index.html'}. Every trial: {out / 'ranking.csv'}"])
+    if any(point.error is not None for point in result.points or ()):
+        raise SystemExit(1)
+
+
+@app.command()
+def check(arguments: ConfigAndOverrides = None, as_json: Json = False, plugin: Plugins = None) -> None:
+    """Check this machine's fast training paths against the reference path."""
+    with terminal.session(plugin):
+        found = hchunk.check(*config_and_overrides(arguments))
+    terminal.show_result(found, as_json=as_json)
+    if not found.chosen:
+        raise SystemExit(1)
+
+
+@app.command()
+def bench(arguments: ConfigAndOverrides = None, as_json: Json = False, plugin: Plugins = None) -> None:
+    """Time each arm's training steps, and each kernel."""
+    with terminal.session(plugin):
+        figures = hchunk.benchmark(*config_and_overrides(arguments))
+    terminal.show_result(figures, as_json=as_json)

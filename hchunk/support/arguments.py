@@ -1,146 +1,171 @@
-"""What every public function does first: it checks its arguments against its annotations, and shows its progress.
-
-Check and normalise the arguments that several public functions share.
-"""
+"""Check the arguments of public functions: their types, through pydantic, and the values that several of them share."""
 
 import difflib
 import functools
-import inspect
 import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
-from numbers import Real
+from inspect import Parameter, Signature, signature
 from types import NoneType, UnionType
-from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ParamSpec, TypeVar, Union, Unpack, get_args, get_origin, get_type_hints
+
+from pydantic import BeforeValidator, Field, InstanceOf, ValidationError, validate_call
 
 from hchunk.errors import ArgumentError, HchunkError
 from hchunk.support.files import PathLike
-from hchunk.support.progress import showing_progress
+from hchunk.support.progress import showing_in_notebook
 
 OneOrMore = PathLike | Iterable[PathLike]
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 PRECISIONS = ("float32", "bfloat16")
 MAX_SHIFT = 4  # bytes, which reach across any one character
 
+# What a message asks for, by the type of pydantic's error, or by the class that an instance check names.
+_EXPECTED = {
+    "bool_type": "True or False",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bytes_type": "bytes",
+    "list_type": "a list",
+    "str": "a string",
+    "PathLike": "a path",
+    "Mapping": "a dict",
+    "Iterable": "a list",
+    "NoneType": "None",
+    "Model": "a loaded Model",
+}
+
 
 def listed(values: OneOrMore) -> list[str]:
+    """Return one path or string, or several, as a list of strings."""
     return [os.fspath(value) for value in ([values] if isinstance(values, str | os.PathLike) else values)]
 
 
 def one_of(choices: Collection[str], name: str, value: str) -> str:
+    """Return the value of the argument `name`, or raise `HchunkError` if it is not among the choices."""
     if value not in choices:
         raise HchunkError(f'{name}: "{value}" is not one of {", ".join(choices)}.')
     return value
 
 
 def checked_shift(shift: int | None) -> int | None:
+    """Return the shift of boundaries, or raise `HchunkError` if it is out of range."""
     if shift and abs(shift) > MAX_SHIFT:
         raise HchunkError(f"--shift must be a whole number from -{MAX_SHIFT} to {MAX_SHIFT}.")
     return shift
 
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
-
-_NAMES: dict[Any, str] = {
-    str: "a string",
-    bytes: "bytes",
-    bool: "True or False",
-    int: "a whole number",
-    float: "a number",
-    os.PathLike: "a path",
-    Mapping: "a dict",
-    NoneType: "None",
-}
-_WRONG: Any = object()
-
-
 def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """A call that does not fit the signature raises an `ArgumentError`, which names the argument."""
-    signature, title = inspect.signature(function), function.__name__
+    """Make a function check its arguments against its annotations, and show its progress in a notebook.
+
+    A call that does not fit raises `ArgumentError`, which names the function and the argument.
+    """
 
     @functools.wraps(function)
-    def call(*arguments: Arguments.args, **keys: Arguments.kwargs) -> Returned:
-        if unknown := [key for key in keys if key not in signature.parameters]:
-            nearest = difflib.get_close_matches(unknown[0], signature.parameters.keys() - {"self"}, n=1, cutoff=0)[0]
-            raise ArgumentError(f'{title}: has no argument "{unknown[0]}". Did you mean "{nearest}"?')
+    def call(*arguments: Any, **keys: Any) -> Returned:
         try:
-            bound = signature.bind_partial(*arguments, **keys)
-        except TypeError as error:
-            by_name = inspect.getfullargspec(function).kwonlyargs
-            hint = f" These go by name: {', '.join(by_name)}." if by_name and "positional" in str(error) else ""
-            raise ArgumentError(f"{title}: {error}.{hint}") from None
-        for name, value in bound.arguments.items():
-            bound.arguments[name] = _checked(value, signature.parameters[name].annotation, f"{title}: {name}")
-        for name, parameter in signature.parameters.items():
-            if name not in bound.arguments and parameter.default is parameter.empty:
-                raise ArgumentError(f'{title}: the argument "{name}" is missing.')
-        with showing_progress():
-            return function(*bound.args, **bound.kwargs)
+            arguments, checked = _validator(function)(*arguments, **keys)
+        except ValidationError as error:
+            raise _explained(error, function) from None
+        with showing_in_notebook():
+            return function(*arguments, **{key: checked[key] for key in keys})
 
     return call
 
 
-def _checked(value: Any, hint: Any, name: str) -> Any:
-    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    for option in options:
-        if (fitted := _fitted(value, option, name)) is not _WRONG:
-            return fitted
-    raise ArgumentError(f"{name} should be {_described(hint)}, not {_brief(value)}.")
+def _parameters(function: Callable[..., Any]) -> list[Parameter]:
+    """Return the function's parameters, with `**keys: Unpack[SomeTypedDict]` as one optional parameter for each key."""
+    found = []
+    for parameter in signature(function).parameters.values():
+        if get_origin(parameter.annotation) is Unpack:
+            hints = get_type_hints(get_args(parameter.annotation)[0])
+            found += [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=hints[key]) for key in hints]
+        else:
+            found.append(parameter)
+    return found
 
 
-def _fitted(value: Any, hint: Any, name: str) -> Any:
-    """The value as the function should get it, or _WRONG. numpy's and torch's scalars stand for Python's."""
-    kind = get_origin(hint) or hint
-    if kind in (Any, inspect.Parameter.empty):
+@functools.cache
+def _validator(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Build a function that checks `function`'s arguments and returns them, so that no error of its body is caught."""
+
+    def arguments_of(*arguments: Any, **keys: Any) -> Any:
+        return arguments, keys
+
+    parameters = _parameters(function)
+    arguments_of.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    arguments_of.__annotations__ = {parameter.name: _rule(parameter.annotation) for parameter in parameters}
+    return validate_call(config={"strict": True, "arbitrary_types_allowed": True})(arguments_of)
+
+
+def _rule(hint: Any) -> Any:
+    """Rewrite an annotation for pydantic, which would copy a mapping and wrap a data set in an iterator."""
+    kind, inner = get_origin(hint) or hint, get_args(hint)
+    if kind in (Any, Parameter.empty):
+        return Any
+    if kind in (Union, UnionType):
+        return Annotated[Union[tuple(map(_rule, inner))], Field(union_mode="left_to_right")]  # noqa: UP007
+    if kind is Iterable and inner != (Any,):
+        return Annotated[list[_rule(inner[0])], Field(fail_fast=True), BeforeValidator(_as_list)]  # type: ignore[misc]
+    if kind in (bool, int, float, bytes):
+        return Annotated[kind, BeforeValidator(_as_builtin)]
+    return Annotated[kind, InstanceOf()] if isinstance(kind, type) else hint  # type: ignore[misc]
+
+
+def _as_builtin(value: Any) -> Any:
+    """Return the same value in Python's own type: for a scalar of numpy's or torch's, for 1e6, and for a bytearray."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return bytes(value) if isinstance(value, bytearray) else value
+
+
+def _as_list(value: Any) -> Any:
+    """Return an iterable's items, or a string as a list of one. A dict or a table would give only its keys."""
+    if not isinstance(value, Iterable) or isinstance(value, Mapping) or hasattr(value, "columns"):
         return value
-    if kind is bool:
-        return flag if isinstance(flag := _scalar(value), bool) else _WRONG
-    if kind in (int, float):
-        return _number(value, kind)
-    if kind is bytes:
-        with suppress(TypeError, ValueError):
-            return bytes(value) if memoryview(value).itemsize == 1 else _WRONG
-        return _WRONG
-    if kind is Iterable:
-        return _items(value, get_args(hint)[0], name)
-    return value if isinstance(value, kind) else _WRONG
+    return [value] if isinstance(value, str) else list(value)
 
 
-def _scalar(value: Any) -> Any:
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+def _explained(error: ValidationError, function: Callable[..., Any]) -> Exception:
+    """Turn pydantic's list of faults into one sentence about one argument."""
+    title, parameters, faults = function.__name__, _parameters(function), error.errors()
+    names = [parameter.name for parameter in parameters]
+    if raised := [fault["ctx"]["error"] for fault in faults if "error" in fault.get("ctx", ())]:
+        return raised[0]  # The caller's own generator raised it.
+    first = min(faults, key=lambda fault: fault["type"].startswith("missing"))
+    where = first["loc"][0]
+    if first["type"] == "unexpected_positional_argument":
+        by_name = ", ".join(parameter.name for parameter in parameters if parameter.kind is Parameter.KEYWORD_ONLY)
+        return ArgumentError(
+            f"{title}: too many positional arguments." + f" These go by name: {by_name}." * bool(by_name)
+        )
+    name = names[where] if isinstance(where, int) else where
+    if first["type"] == "unexpected_keyword_argument":
+        hints = [f' Did you mean "{near}"?' for near in difflib.get_close_matches(name, set(names) - {"self"}, 1, 0)]
+        return ArgumentError(f'{title}: has no argument "{name}".{"".join(hints)}')
+    if "argument" in first["type"]:
+        return ArgumentError(
+            f'{title}: the argument "{name}" is {"missing" if "missing" in first["type"] else "given twice"}.'
+        )
+    # A union has a fault for each of its types. The fault of a list's item says more than those of the whole list.
+    by_item: dict[str, list[Any]] = {}
+    for fault in (fault for fault in faults if fault["loc"][0] == where):
+        by_item.setdefault("".join(f"[{at}]" for at in fault["loc"][1:] if isinstance(at, int)), []).append(fault)
+    item = max(by_item, key=len)
+    *others, last = dict.fromkeys(map(_expected, by_item[item]))
+    expected = f"{', '.join(others)} or {last}" if others else last
+    return ArgumentError(f"{title}: {name}{item} should be {expected}, not {_brief(by_item[item][0]['input'])}.")
 
 
-def _number(value: Any, kind: type) -> Any:
-    if isinstance(number := _scalar(value), Real) and not isinstance(number, bool):
-        with suppress(ValueError, OverflowError):
-            return kind(number) if kind is float or kind(number) == number else _WRONG
-    return _WRONG
-
-
-def _items(values: Any, hint: Any, name: str) -> Any:
-    kinds = get_args(hint) or (hint,)
-    if not isinstance(values, Iterable):
-        return _WRONG
-    if hint is Any or (isinstance(values, str) and str in kinds):  # One string stands for a list of one.
-        return values
-    if isinstance(values, str) or (isinstance(values, bytes) and hint is not int):
-        return _WRONG
-    if bytes in kinds and (isinstance(values, Mapping) or hasattr(values, "columns")):
-        raise ArgumentError(f'{name} is a {type(values).__name__}, whose keys are no texts. Pick one, as in ["text"].')
-    return [item if type(item) in kinds else _checked(item, hint, f"{name}[{at}]") for at, item in enumerate(values)]
-
-
-def _described(hint: Any) -> str:
-    if get_origin(hint) in (Union, UnionType):
-        *others, last = dict.fromkeys(map(_described, get_args(hint)))
-        return f"{', '.join(others)} or {last}" if others else last
-    if (kind := get_origin(hint) or hint) is Iterable:
-        return "a list"
-    return _NAMES.get(kind) or f"a loaded {kind.__name__}"
+def _expected(fault: Any) -> str:
+    kind = fault.get("ctx", {}).get("class", fault["type"])
+    return _EXPECTED.get(kind) or fault["msg"].removeprefix("Input should be ")
 
 
 def _brief(value: Any) -> str:
-    plain = isinstance(value, str | bytes | int | float | list | tuple | NoneType) or type(value) is dict
+    plain = isinstance(value, str | bytes | int | float | list | tuple | NoneType)
     return reprlib.repr(value) if plain else f"a {type(value).__name__}"

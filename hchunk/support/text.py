@@ -1,4 +1,4 @@
-"""Turn any bytes into text and back, and make text safe to show in a terminal or a page."""
+"""Turn any bytes into text and back, and show text, sizes and durations in a terminal or a page."""
 
 import re
 
@@ -12,12 +12,12 @@ def decoded(data: bytes) -> str:
 
 
 def encoded(text: str) -> bytes:
-    """The inverse of `decoded`."""
+    """Encode as UTF-8, and restore the invalid bytes that `decoded` kept."""
     return text.encode("utf-8", "surrogateescape")
 
 
 def invalid_bytes(data: bytes) -> int:
-    """How many of the bytes are not UTF-8."""
+    """Count the bytes that are not valid UTF-8."""
     return len(data) - len(data.decode(errors="ignore").encode())
 
 

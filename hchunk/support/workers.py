@@ -1,8 +1,8 @@
-"""Runs jobs in other processes, and relays their progress and their log.
+"""Run jobs in other processes, and relay their progress and their log.
 
-A `multiprocessing.Process` will not do, nor the pools built on it. Spawning one runs the caller's script again, a
-fork keeps its parent's locks after that is killed, and the pools leak semaphores then. So a worker is a plain
-subprocess, at the other end of a `multiprocessing` connection. Nothing but that connection is ever unpickled.
+A worker is a plain subprocess at the other end of a `multiprocessing` connection, because no library's pool fits.
+Spawning runs the caller's script again, a fork keeps its parent's locks after the parent is killed, and loky's workers
+outlive a killed parent. Nothing but that connection is ever unpickled.
 """
 
 import logging
@@ -26,31 +26,30 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from hchunk.errors import HchunkError
+from hchunk.support.progress import SECONDS_BETWEEN_UPDATES
+from hchunk.support.progress import Advance as Advance
+from hchunk.support.progress import Meter as Meter
 
 log = logging.getLogger("hchunk")
 
 VARIABLE = "HCHUNK_WORKERS"
 THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS", VARIABLE)
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+IS_POSIX = hasattr(signal, "SIGHUP")  # Linux and macOS, but not Windows
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if IS_POSIX else ()
 MAX_BY_DEFAULT = 8
 # Below this many bytes, starting processes takes longer than it saves.
 PARALLEL_BYTES = 48_000_000
-QUIET_SECONDS = 0.5
-SECONDS_BETWEEN_UPDATES = 0.25
 
 T = TypeVar("T")
-Advance = Callable[[int], None]  # Told how many more bytes are done.
 Job = Callable[[Advance], T]
 
 
 class Ended(HchunkError):
-    """A worker's process ended before its job had."""
+    """A worker's process ended before its job did."""
 
     def __init__(self, status: int) -> None:
-        super().__init__(
-            f"A process that prepares the corpus ended with status {status}. "
-            f"If memory ran out, set {VARIABLE} to fewer."
-        )
+        cause = ", which usually means that memory ran out" if status == -signal.SIGKILL else ""
+        super().__init__(f"A worker process ended with status {status}{cause}.")
         self.status = status
 
 
@@ -62,30 +61,16 @@ class WorkerTraceback(Exception):
     """The `__cause__` of any error that a job raised in a worker. The message is the traceback there."""
 
 
-class Meter:
-    """Logs the progress of a task, unless it is over at once. It counts bytes, unless a `unit` is named."""
-
-    def __init__(self, task: str, total: int, unit: str = "") -> None:
-        self.task, self.total, self.unit, self.done = task, total, unit, 0
-        self.last, self.shown, self.lock = time.monotonic(), False, threading.Lock()
-
-    def advance(self, count: int) -> None:
-        with self.lock:
-            self.done += count
-            if time.monotonic() - self.last > QUIET_SECONDS:
-                self._show(min(self.done / self.total, 1) if self.total else 0)
-
-    def finish(self) -> None:
-        if self.shown:
-            self._show(1)
-
-    def _show(self, share: float) -> None:
-        self.last, self.shown = time.monotonic(), True
-        state = f"{self.done:,} of {self.total:,} {self.unit}" if self.unit else f"{self.done / 1e6:,.0f} MB"
-        log.info(state, extra={"task": self.task, "done": share})
+def require_posix() -> None:
+    """Raise `HchunkError` on Windows, which lacks the signals that stop a worker and let a run save its step."""
+    if not IS_POSIX:
+        raise HchunkError(
+            "Training needs Linux or macOS. On Windows, run it in WSL: https://learn.microsoft.com/windows/wsl/install"
+        )
 
 
 def worker_count() -> int:
+    """Return the number of processes for data jobs: HCHUNK_WORKERS, or else one for each core, up to a limit."""
     if asked := os.environ.get(VARIABLE):
         if not (asked.isdecimal() and 1 <= int(asked) <= 1024):
             raise HchunkError(f'{VARIABLE}: should be a whole number from 1 to 1024 (it is "{asked}").')
@@ -96,7 +81,7 @@ def worker_count() -> int:
 
 def run(jobs: Iterable[Job[T]], meter: Meter, *, parallel: bool) -> Generator[T, None, None]:
     """Yield the jobs' results in order. If `parallel`, workers run them, only a few jobs ahead of the caller."""
-    if (count := worker_count()) > 1 and parallel:
+    if (count := worker_count()) > 1 and parallel and IS_POSIX:
         yield from _in_workers(jobs, meter.advance, count)
     else:
         yield from (job(meter.advance) for job in jobs)
@@ -110,6 +95,8 @@ def _in_workers(jobs: Iterable[Job[T]], advance: Advance, count: int) -> Generat
         worker = idle.get()
         try:
             return worker.run(job, advance)
+        except Ended as error:
+            raise HchunkError(f"Preparing the corpus failed. {error} A lower {VARIABLE} needs less memory.") from error
         finally:
             idle.put(worker)
 
@@ -131,7 +118,7 @@ def _log_here(record: logging.LogRecord) -> None:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """A job's last message. Those before it are log records, and counts for `advance`."""
+    """A job's last message to the parent. The earlier ones are log records, and counts for `advance`."""
 
     result: Any = None
     error: Exception | None = None
@@ -139,22 +126,23 @@ class _Outcome:
 
 
 class Worker:
-    """A process that runs jobs one at a time. It ends when this process does, however that happens.
+    """A process that runs jobs one at a time. It ends when its parent does, even if the parent is killed.
 
     A worker ignores Ctrl-C and SIGHUP, which are for its parent to act on. It ignores SIGTERM too, since a run that is
     told to stop needs data until it has saved a step. A `graceful` worker is instead ended by SIGTERM, so its job can
-    catch that and save first.
+    catch that and save first. `one_thread` limits the numerical libraries in the worker to one thread.
     """
 
     def __init__(self, *, one_thread: bool = True, graceful: bool = False) -> None:
+        require_posix()
         self._connection, connection = Pipe()
-        # Nothing is sent on this one. The worker waits for it to be closed, which the system does if we are killed.
+        # The lifeline carries no data. The worker waits for it to close, which also happens if the parent is killed.
         lifeline, self._lifeline = Pipe(duplex=False)
         ends = connection.fileno(), lifeline.fileno()
         command = [sys.executable, "-P", "-u", "-c", f"from {__name__} import _serve; _serve(*{ends}, {graceful})"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         environment |= dict.fromkeys(THREAD_LIMITS if one_thread else (), "1")
-        # The worker inherits the mask, so that none of them can end it before it has come to ignore them.
+        # The worker inherits the blocked signals, so none can end it before it has set its own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             with connection, lifeline:
@@ -201,8 +189,8 @@ def _send(connection: Connection, message: object) -> None:
         connection.send_bytes(content)
 
 
-class _Replies:
-    """The worker's end of the connection, as the queue that a `QueueHandler` wants."""
+class _ReplyQueue:
+    """Sends a worker's messages to its parent, and drops progress that comes too often. A `QueueHandler` puts here."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection, self.lock = connection, threading.Lock()
@@ -218,7 +206,7 @@ class _Replies:
 
 
 def _serve(connection_end: int, lifeline_end: int, graceful: bool) -> None:
-    """The worker's main program."""
+    """Run jobs from the connection until the parent ends. This is the worker's main function."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL if graceful else signal.SIG_IGN)
@@ -229,23 +217,23 @@ def _serve(connection_end: int, lifeline_end: int, graceful: bool) -> None:
         os.kill(os.getpid(), signal.SIGTERM if graceful else signal.SIGKILL)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    replies = _Replies(connection := Connection(connection_end))
+    replies = _ReplyQueue(connection := Connection(connection_end))
     # A job's own children must not hold the connection open, which would hide a crash from the parent.
     os.set_inheritable(connection_end, False)
     os.register_at_fork(after_in_child=connection.close)
     log.setLevel(logging.INFO)
-    log.addHandler(QueueHandler(replies))  # type: ignore[arg-type]  # It only ever puts.
+    log.addHandler(QueueHandler(replies))  # type: ignore[arg-type]  # It calls only `put_nowait`.
     log.propagate = False
     with suppress(EOFError, OSError):
         while job := connection.recv_bytes():
             try:
                 replies.put_nowait(_Outcome(pickle.loads(job)(replies.put_nowait)))
             except Exception as error:
-                replies.put_nowait(_Outcome(None, _portable(error), traceback.format_exc().rstrip()))
+                replies.put_nowait(_Outcome(None, _picklable(error), traceback.format_exc().rstrip()))
 
 
-def _portable(error: Exception) -> Exception:
-    """The error in a form that is sure to unpickle, which a library's or a user's own class is not."""
+def _picklable(error: Exception) -> Exception:
+    """Return the error in a form that the parent can unpickle. A library's or a user's own class may not be."""
     if isinstance(error, HchunkError):  # A job's own `Ended` must not pass for the end of this worker.
         return HchunkError(str(error))
     if isinstance(error, OSError):

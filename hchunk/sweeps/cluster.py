@@ -1,4 +1,4 @@
-"""Runs a sweep's jobs on SLURM, through submitit. The command stays on the login node, and hands out the jobs."""
+"""Run a sweep's jobs on SLURM, through submitit. The command stays on the login node, and hands out the jobs."""
 
 import logging
 import signal
@@ -14,7 +14,8 @@ from hchunk.config.loading import overridden
 from hchunk.errors import HchunkError, require
 from hchunk.model.plugins.parts import literals
 from hchunk.support.arguments import one_of
-from hchunk.support.workers import Advance, Job, JobError, T
+from hchunk.support.progress import Advance
+from hchunk.support.workers import Job, JobError, T
 
 log = logging.getLogger("hchunk")
 
@@ -23,11 +24,11 @@ FOLDER = ".cluster"  # in the sweep's folder. It holds each job's script and log
 JOBS_BY_DEFAULT = 16
 MINUTES_BY_DEFAULT = 24 * 60
 MAX_REQUEUES = 100
-SECONDS_BETWEEN_LOOKS = 1
+POLL_SECONDS = 1
 
 
 class Cluster:
-    """It hands out slots as `Devices` does. A slot is one job in the queue, which picks its device on its node."""
+    """Submits jobs, and hands out slots as `Devices` does. A slot is one job in the cluster's queue."""
 
     def __init__(self, name: str, settings: Iterable[str], out: Path, device: str, jobs: int | None) -> None:
         self.name, self.folder = one_of(CLUSTERS, "cluster", name), out / FOLDER
@@ -62,13 +63,13 @@ class Cluster:
             raise HchunkError(f"--cluster {self.name}: {error}") from error
         try:
             executor.update_parameters(**self._settings)
-        except (NameError, ValueError, AssertionError) as error:  # submitit raises them all.
+        except (NameError, ValueError, AssertionError) as error:  # submitit raises each for some wrong parameter.
             raise HchunkError(f"--submit: {error}") from error
         return executor
 
 
 class ClusterWorker:
-    """It stands in for a `Worker`, and for that worker's `process`."""
+    """Runs each job on the cluster. It has the methods of a `Worker`, and those of that worker's `process`."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.process, self._stopped = cluster, self, threading.Event()
@@ -77,7 +78,7 @@ class ClusterWorker:
         submitted = self.cluster.submit(job)
         relay(log.makeRecord(log.name, logging.INFO, "", 0, "submitted as job %s", (submitted.job_id,), None))
         while not submitted.done():
-            if self._stopped.wait(SECONDS_BETWEEN_LOOKS):
+            if self._stopped.wait(POLL_SECONDS):
                 submitted.cancel(check=False)
                 raise HchunkError(f"Job {submitted.job_id} was cancelled.")
         if error := submitted.exception():
@@ -98,12 +99,12 @@ class ClusterWorker:
 
 @dataclass(frozen=True)
 class _Task:
-    """A job, on its node. Shortly before its time limit it saves its step, and goes back into the queue."""
+    """Runs a job on its node. Shortly before the time limit, the job saves its step and goes back into the queue."""
 
     job: Job[Any]
 
     def __call__(self) -> tuple[Any, str | None]:
-        """Return the job's result, or else the message of a user's mistake."""
+        """Return the job's result and None, or None and the message of a user's mistake."""
         log.addHandler(handler := logging.StreamHandler())
         handler.addFilter(lambda record: not hasattr(record, "task"))
         log.setLevel(logging.INFO)
@@ -111,7 +112,7 @@ class _Task:
 
         def save_first(number: int, frame: FrameType | None) -> None:
             timed_out.set()
-            signal.raise_signal(signal.SIGTERM)  # Training holds it back until the step is saved.
+            signal.raise_signal(signal.SIGTERM)  # Training holds SIGTERM back until the step is saved.
 
         def end(number: int, frame: FrameType | None) -> None:
             if timed_out.is_set() and callable(requeue):
@@ -126,5 +127,5 @@ class _Task:
             return None, str(error)
 
     def checkpoint(self) -> Any:
-        """What submitit puts back into the queue. The run's folder holds all the state."""
+        """Return the task that submitit puts back into the queue. The run's folder holds all the state."""
         return require("submitit.helpers", "slurm").DelayedSubmission(self)

@@ -1,7 +1,4 @@
-"""Keeps a worker busy with a sweep's jobs on each free device. A crash loses only its own job.
-
-Hands out a sweep's devices: each GPU that nobody is using, or so many slots on the CPU.
-"""
+"""Run a sweep's jobs, with one worker on each free GPU or CPU slot. A crash loses only its own job."""
 
 import logging
 import os
@@ -20,20 +17,25 @@ from hchunk.errors import HchunkError
 from hchunk.model.devices import nvidia_smi, pick_device
 from hchunk.runs.folder import is_finished
 from hchunk.support.locks import Lock
-from hchunk.support.workers import Ended, JobError, Worker
+from hchunk.support.workers import JobError, Worker, require_posix
 from hchunk.sweeps.cluster import Cluster, ClusterWorker
 from hchunk.sweeps.jobs import ArmJob, Schedule, work
 from hchunk.training.signals import deferring_signals
 
 log = logging.getLogger("hchunk")
 
+MAX_JOBS = 1024
+POLL_SECONDS = 0.1
 SECONDS_BETWEEN_GPU_CHECKS = 10
-# In a container, others' processes are hidden, and only their memory shows. A desktop takes less than this.
+# A GPU with more memory in use is busy, even if a container hides the process. A desktop takes less than this.
 BUSY_MIB, BUSY_SHARE = 1024, 0.05
 
 
 class Devices:
-    """A slot is a name such as "cpu 2" or "cuda:1", whose first word is its device."""
+    """Hands out this machine's slots: each GPU that nobody is using, or `jobs` slots on the CPU.
+
+    A slot is a name such as "cpu 2" or "cuda:1", whose first word is its device. `most` slots can be taken at once.
+    """
 
     def __init__(self, name: str, jobs: int | None) -> None:
         device = pick_device(name)
@@ -48,22 +50,23 @@ class Devices:
             self._slots = list(self._uuids)
         self.most = min(jobs or len(self._slots), len(self._slots))
         self._taken: dict[str, Lock | None] = {}
-        self._next_look, self._warned = 0.0, set[str]()
+        self._next_check, self._warned = 0.0, set[str]()
 
     def take(self) -> str | None:
+        """Reserve a free slot, or return None if there is none now."""
         left = [slot for slot in self._slots if slot not in self._taken]
-        if not left or len(self._taken) >= self.most or time.monotonic() < self._next_look:
+        if not left or len(self._taken) >= self.most or time.monotonic() < self._next_check:
             return None
         if not self._uuids:
             self._taken[left[0]] = None
             return left[0]
         busy = self._busy()
         for slot in (slot for slot in left if self._uuids[slot] not in busy):
-            # A run takes seconds to show on its GPU, in which another sweep would take it too.
+            # A run takes seconds to show in nvidia-smi. The lock keeps other sweeps off the GPU meanwhile.
             if lock := Lock.take(Cache.shared().root / f"gpu-{self._uuids[slot]}.lock"):
                 self._taken[slot] = lock
                 return slot
-        self._next_look = time.monotonic() + SECONDS_BETWEEN_GPU_CHECKS
+        self._next_check = time.monotonic() + SECONDS_BETWEEN_GPU_CHECKS
         if not self._taken:
             self._warn("Every GPU is in use, so the sweep waits for one. device=cuda:N takes one regardless.")
         return None
@@ -71,9 +74,10 @@ class Devices:
     def give_back(self, slot: str) -> None:
         if lock := self._taken.pop(slot):
             lock.release()
-        self._next_look = 0
+        self._next_check = 0
 
     def _busy(self) -> set[str]:
+        """Return the UUIDs of the GPUs that other processes are using."""
         try:
             processes = nvidia_smi("compute-apps", "gpu_uuid,pid")
             gpus = nvidia_smi("gpu", "uuid,memory.used,memory.total")
@@ -93,18 +97,16 @@ class Devices:
             log.warning("%s", message)
 
 
-MAX_JOBS = 1024
-SECONDS_BETWEEN_LOOKS = 0.1
-
-
 class Launcher(NamedTuple):
-    """Where the jobs run."""
+    """Starts workers for a sweep or a study, on this machine or on a cluster."""
 
     slots: Devices | Cluster
     one_thread: bool  # for a job on this machine's CPU
 
     @classmethod
     def of(cls, device: str, out: Path, jobs: int | None, cluster: str | None, submit: list[str]) -> "Launcher":
+        """Check the options that say where jobs run."""
+        require_posix()
         if jobs is not None and not 1 <= jobs <= MAX_JOBS:
             raise HchunkError(f"--jobs: should be from 1 to {MAX_JOBS} (it is {jobs}).")
         if submit and not cluster:
@@ -118,7 +120,7 @@ class Launcher(NamedTuple):
 
 
 def run_all(schedule: Schedule, launcher: Launcher) -> None:
-    """At Ctrl-C, SIGTERM or SIGHUP every run saves its step, and the signal then has its usual effect."""
+    """Run every job of the schedule. At Ctrl-C, SIGTERM or SIGHUP, each run saves its step before the sweep ends."""
     devices, workers = launcher.slots, dict[str, Worker | ClusterWorker]()
     running: dict[Future[str | None], tuple[ArmJob, str]] = {}
     with ThreadPoolExecutor(devices.most) as threads, ExitStack() as cleanup, deferring_signals() as stop:
@@ -131,7 +133,7 @@ def run_all(schedule: Schedule, launcher: Launcher) -> None:
                 if (error := ended.result()) or _device(slot) != "cpu":
                     _stop([workers[slot]])
                 devices.give_back(slot)
-                _end(schedule, ended_job, error)
+                _record_outcome(schedule, ended_job, error)
                 job = schedule.next()
             elif job and (free := devices.take()):
                 if free not in workers or workers[free].process.poll() is not None:
@@ -140,11 +142,11 @@ def run_all(schedule: Schedule, launcher: Launcher) -> None:
                 running[threads.submit(_run, workers[free], job, free)] = job, free
                 job = schedule.next()
             elif running:
-                wait(running, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED)
+                wait(running, POLL_SECONDS, FIRST_COMPLETED)
             else:
-                time.sleep(SECONDS_BETWEEN_LOOKS)
+                time.sleep(POLL_SECONDS)
         _stop(list(workers.values()))
-        wait(running)  # For the last of their log.
+        wait(running)  # The threads relay the workers' last log records.
         if stop.signal:
             message = "Stopped, with %d of %d points finished. Repeat the command to resume."
             log.info(message, schedule.finished, schedule.total)
@@ -155,7 +157,7 @@ def _device(slot: str) -> str:
 
 
 def _run(worker: Worker | ClusterWorker, job: ArmJob, slot: str) -> str | None:
-    """Return the cause of the job's failure, or None."""
+    """Run the job, and return the cause of its failure, or None."""
 
     def relay(record: logging.LogRecord) -> None:
         progress = {"task": slot, "done": record.done} if hasattr(record, "done") else {}
@@ -163,9 +165,6 @@ def _run(worker: Worker | ClusterWorker, job: ArmJob, slot: str) -> str | None:
 
     try:
         worker.run(partial(work, job, _device(slot)), lambda _: None, relay)
-    except Ended as error:
-        cause = " The system kills a process so when memory runs out." * (error.status == -9)
-        return f"Its process ended with status {error.status}.{cause}"
     except (HchunkError, OSError) as error:
         return str(error)
     except JobError as error:
@@ -175,7 +174,7 @@ def _run(worker: Worker | ClusterWorker, job: ArmJob, slot: str) -> str | None:
 
 
 def _stop(workers: list[Worker | ClusterWorker]) -> None:
-    """They save their steps side by side."""
+    """Tell all the workers to stop before waiting for any, so that they save their steps at the same time."""
     for worker in workers:
         worker.stop()
     for worker in workers:
@@ -187,7 +186,7 @@ def _kill(workers: dict[str, Worker | ClusterWorker]) -> None:
         worker.close()
 
 
-def _end(schedule: Schedule, job: ArmJob, error: str | None) -> None:
+def _record_outcome(schedule: Schedule, job: ArmJob, error: str | None) -> None:
     schedule.end(job, error)
     if error:
         log.warning("%s failed, and the others go on. %s", job, error)

@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C, SIGTERM and SIGHUP until a step has ended and been saved."""
+"""Hold back Ctrl-C, SIGTERM and SIGHUP until a step has ended and been saved."""
 
 import signal
 import threading
@@ -7,17 +7,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from hchunk.support.workers import STOP_SIGNALS
+from hchunk.support.workers import STOP_SIGNALS, require_posix
 
 
 @dataclass
 class Stop:
+    """The number of the signal that asked to stop, or 0 while none has."""
+
     signal: int = 0
 
 
 @contextmanager
 def deferring_signals() -> Iterator[Stop]:
-    """At the block's end, a signal that came has its usual effect. A second Ctrl-C has it at once."""
+    """Record a signal to stop, and give it its usual effect only after the block. A second Ctrl-C acts at once."""
+    require_posix()
     stop = Stop()
 
     def defer(number: int, frame: FrameType | None) -> None:

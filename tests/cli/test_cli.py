@@ -27,10 +27,10 @@ def python(*arguments, cwd=ROOT):
     return done
 
 
-def test_help_does_not_import_torch():
+def test_help_imports_neither_torch_nor_pydantic():
     done = python("-X", "importtime", "-m", "hchunk", "--help")
     assert "boundaries" in done.stdout
-    assert "torch" not in done.stderr
+    assert not re.search("torch|pydantic", done.stderr)
 
 
 def test_help_shows_no_python_types():

@@ -7,17 +7,18 @@ import threading
 
 import pytest
 
-from hchunk.support import locks
 from hchunk.support.locks import Lock
 
 fcntl = pytest.importorskip("fcntl")
 
-KILLED = """
-import os, pathlib, sys
-from hchunk.support import locks
-locks._has_locks, locks.RENEWAL_SECONDS, locks.LEASE_SECONDS = lambda folder: False, 0.02, 0.2
-held = locks.Lock.take(pathlib.Path(sys.argv[1]))
-os.kill(os.getpid(), 9)
+HOLDER = """
+import fcntl, pathlib, sys
+def flock(*_): raise OSError(int(sys.argv[2]), "no locks")
+if sys.argv[2] != "None": fcntl.flock = flock
+from hchunk.support.locks import Lock
+held = Lock.take(pathlib.Path(sys.argv[1]))
+print(bool(held), flush=True)
+sys.stdin.read()
 """
 
 
@@ -26,16 +27,23 @@ def without_locks(monkeypatch, code=errno.ENOLCK):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(locks, "RENEWAL_SECONDS", 0.02)
-    monkeypatch.setattr(locks, "POLL_SECONDS", 0.01)
 
 
-@pytest.mark.parametrize("code", [None, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
-def test_a_lock_has_one_holder_on_any_file_system(tmp_path, monkeypatch, code):
+def holder(path, code):
+    command = [sys.executable, "-c", HOLDER, path, str(code)]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    assert process.stdout.readline() == "True\n"
+    return process
+
+
+@pytest.mark.parametrize("code", [None, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL])
+def test_on_any_file_system_a_lock_has_one_holder_until_it_is_killed_or_releases(tmp_path, monkeypatch, code):
     if code:
         without_locks(monkeypatch, code)
+    with holder(tmp_path / "lock", code) as process:
+        assert Lock.take(tmp_path / "lock") is None
+        process.kill()
     first = Lock.take(tmp_path / "lock")
-    assert first
     assert Lock.take(tmp_path / "lock") is None
     threading.Timer(0.05, first.release).start()
     with Lock.take(tmp_path / "lock", patience=60):
@@ -56,13 +64,15 @@ def test_a_lock_has_one_holder_even_if_the_last_one_removes_the_file(tmp_path, m
         assert Lock.take(path) is None
 
 
-def test_what_a_killed_process_left_is_taken_over(tmp_path, monkeypatch):
-    subprocess.run([sys.executable, "-c", KILLED, tmp_path / "lock"], check=False)
-    left = (tmp_path / "lock.lease").read_text()
+def test_without_flock_a_holder_on_another_machine_keeps_the_lock_and_its_file_is_named(tmp_path, monkeypatch, caplog):
+    with holder(tmp_path / "lock", errno.ENOLCK) as process:
+        process.kill()
+    left = tmp_path / "lock.soft"
+    left.write_text(left.read_text().replace(socket.gethostname(), "elsewhere"))
     without_locks(monkeypatch)
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.2)
-    (tmp_path / "lock").write_text("1\nelsewhere\n")  # An earlier release's soft lock.
-    for content in (left, left.replace(socket.gethostname(), "elsewhere"), ""):
-        (tmp_path / "lock.lease").write_text(content)
-        with Lock.take(tmp_path / "lock"):
-            assert f"={os.getpid()}\n" in (tmp_path / "lock.lease").read_text()
+    assert [Lock.take(tmp_path / "lock"), Lock.take(tmp_path / "lock", patience=0.1)] == [None, None]
+    (message,) = caplog.messages
+    assert str(left) in message
+    left.unlink()
+    with Lock.take(tmp_path / "lock"):
+        assert left.exists()

@@ -31,7 +31,7 @@ def run_apart(job, advance):
 
 def run_python(*arguments, **options):
     """Workers share the standard error of their parent, so this returns only once they too have ended."""
-    environment = os.environ | {"HCHUNK_WORKERS": "2", "PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"HCHUNK_WORKERS": "2", "PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-W", "error", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, **options)
 
@@ -59,14 +59,16 @@ def test_results_come_in_order_and_only_a_few_jobs_run_ahead(monkeypatch):
         os.kill(pids[0], 0)
 
 
-def leave(advance):
-    sys.exit(1)
+def be_killed(advance):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_worker_that_dies_is_an_error(monkeypatch):
+def test_a_killed_worker_is_an_error_that_names_the_corpus_only_for_a_data_job(monkeypatch):
     monkeypatch.setenv("HCHUNK_WORKERS", "2")
-    with pytest.raises(HchunkError, match="ended with status"):
-        list(workers.run([leave], workers.Meter("", 1), parallel=True))
+    with pytest.raises(HchunkError, match=r"^Preparing the corpus failed.*status -9.*HCHUNK_WORKERS"):
+        list(workers.run([be_killed], workers.Meter("", 1), parallel=True))
+    with pytest.raises(HchunkError, match=r"^A worker process ended with status -9, [a-z ]* memory ran out\.$"):
+        run_apart(be_killed, ignore)
 
 
 def crash_beside_a_child(advance):

@@ -15,16 +15,17 @@ from hchunk.support.workers import JobError
 from hchunk.sweeps import cluster
 from hchunk.sweeps.cluster import Cluster, ClusterWorker
 from hchunk.training.signals import deferring_signals
-from tests.sweeps.test_sweep import SMALL, no_figures  # noqa: F401
+
+SMALL = ["flops=1e8", "curve.points=1", "data.max_bytes=10000", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1,[T1],C1]"]
 
 
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster, "SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(cluster, "POLL_SECONDS", 0.05)
     return ClusterWorker(Cluster("local", [], tmp_path, "cpu", 1))
 
 
-@pytest.mark.usefixtures("no_figures")
+@pytest.mark.usefixtures("no_plots")
 def test_a_sweep_on_the_local_executor_gives_a_plain_runs_score(config, tmp_path):
     keys = [*SMALL, "arms.hnet=null"]
     (row,) = hchunk.sweep(config, keys, out=tmp_path / "sweep", cluster="local", submit=["timeout_min=9"]).ranking

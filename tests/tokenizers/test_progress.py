@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from hchunk.config import TokenizerConfig
-from hchunk.support import workers
+from hchunk.support import progress
 from hchunk.tokenizers import bpe as low_memory_bpe
 from hchunk.tokenizers import make_tokenizer
 from tests.helpers import prose
@@ -13,7 +13,7 @@ TEXTS = [prose(seed, 200).encode() for seed in range(5)]
 
 @pytest.fixture
 def shares(caplog, monkeypatch):
-    monkeypatch.setattr(workers, "QUIET_SECONDS", -1)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", -1)
     caplog.set_level(logging.INFO, "hchunk")
     return lambda task: [record.done for record in caplog.records if getattr(record, "task", "") == task]
 
