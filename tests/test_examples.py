@@ -64,7 +64,7 @@ hchunk.runs.results.report_page = lambda *_: ""
 
     stored = json.loads((tmp_path / "runs/notebook/results.json").read_text())
     score = f"{stored['arms']['hnet']['bits_per_byte']:.4f}"
-    assert re.search(r"training hnet .*100%", shown("train"))
+    assert re.search(r"(?s)training hnet .*scoring hnet [^\n]*100%", shown("train"))
     assert str(tmp_path) not in shown("train")
     assert f">{score}</td>" in shown("train")
     assert re.search(rf"hnet +learned chunks +{score}", shown("train", "text/plain"))

@@ -68,7 +68,10 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
         try:
             arguments, checked = _validator(function)(*arguments, **keys)
         except ValidationError as error:
-            raise _explained(error, function) from None
+            faults = error.errors()
+            if raised := [fault["ctx"]["error"] for fault in faults if "error" in fault.get("ctx", ())]:
+                raise raised[0] from None  # The caller's own generator raised it.
+            raise ArgumentError(f"{function.__name__}: {_message(faults, _parameters(function))}") from None
         with showing_in_notebook():
             return function(*arguments, **{key: checked[key] for key in keys})
 
@@ -111,7 +114,7 @@ def _rule(hint: Any) -> Any:
         return Annotated[list[_rule(inner[0])], Field(fail_fast=True), BeforeValidator(_as_list)]  # type: ignore[misc]
     if kind in (bool, int, float, bytes):
         return Annotated[kind, BeforeValidator(_as_builtin)]
-    return Annotated[kind, InstanceOf()] if isinstance(kind, type) else hint  # type: ignore[misc]
+    return InstanceOf[kind] if isinstance(kind, type) else hint  # type: ignore[misc,valid-type]
 
 
 def _as_builtin(value: Any) -> Any:
@@ -130,35 +133,33 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value)
 
 
-def _explained(error: ValidationError, function: Callable[..., Any]) -> Exception:
-    """Turn pydantic's list of faults into one sentence about one argument."""
-    title, parameters, faults = function.__name__, _parameters(function), error.errors()
-    names = [parameter.name for parameter in parameters]
-    if raised := [fault["ctx"]["error"] for fault in faults if "error" in fault.get("ctx", ())]:
-        return raised[0]  # The caller's own generator raised it.
+def _message(faults: list[Any], parameters: list[Parameter]) -> str:
+    """Describe one of the faults that pydantic found. A missing argument comes last, since a typo also causes one."""
     first = min(faults, key=lambda fault: fault["type"].startswith("missing"))
-    where = first["loc"][0]
-    if first["type"] == "unexpected_positional_argument":
+    kind, where, names = first["type"], first["loc"][0], [parameter.name for parameter in parameters]
+    if kind == "unexpected_positional_argument":
         by_name = ", ".join(parameter.name for parameter in parameters if parameter.kind is Parameter.KEYWORD_ONLY)
-        return ArgumentError(
-            f"{title}: too many positional arguments." + f" These go by name: {by_name}." * bool(by_name)
-        )
+        return "too many positional arguments." + (f" These go by name: {by_name}." if by_name else "")
     name = names[where] if isinstance(where, int) else where
-    if first["type"] == "unexpected_keyword_argument":
-        hints = [f' Did you mean "{near}"?' for near in difflib.get_close_matches(name, set(names) - {"self"}, 1, 0)]
-        return ArgumentError(f'{title}: has no argument "{name}".{"".join(hints)}')
-    if "argument" in first["type"]:
-        return ArgumentError(
-            f'{title}: the argument "{name}" is {"missing" if "missing" in first["type"] else "given twice"}.'
-        )
-    # A union has a fault for each of its types. The fault of a list's item says more than those of the whole list.
+    if kind == "unexpected_keyword_argument":
+        nearest = difflib.get_close_matches(name, set(names) - {"self"}, n=1, cutoff=0)
+        return f'has no argument "{name}".' + (f' Did you mean "{nearest[0]}"?' if nearest else "")
+    if kind == "multiple_argument_values":
+        return f'the argument "{name}" is given twice.'
+    if kind.startswith("missing"):
+        return f'the argument "{name}" is missing.'
+    return _wrong_type(name, [fault for fault in faults if fault["loc"][0] == where])
+
+
+def _wrong_type(name: str, faults: list[Any]) -> str:
+    """Say what an argument, or else its wrong item, should be. A union has one fault for each of its types."""
     by_item: dict[str, list[Any]] = {}
-    for fault in (fault for fault in faults if fault["loc"][0] == where):
+    for fault in faults:
         by_item.setdefault("".join(f"[{at}]" for at in fault["loc"][1:] if isinstance(at, int)), []).append(fault)
     item = max(by_item, key=len)
     *others, last = dict.fromkeys(map(_expected, by_item[item]))
     expected = f"{', '.join(others)} or {last}" if others else last
-    return ArgumentError(f"{title}: {name}{item} should be {expected}, not {_brief(by_item[item][0]['input'])}.")
+    return f"{name}{item} should be {expected}, not {_brief(by_item[item][0]['input'])}."
 
 
 def _expected(fault: Any) -> str:

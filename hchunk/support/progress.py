@@ -17,7 +17,7 @@ from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from hchunk.support.local_paths import shareable
@@ -69,10 +69,10 @@ class Display(logging.Handler):
         stderr = cast(TextIO, _UnfailingStream(sys.stderr))
         return Progress(
             TextColumn("{task.description}", markup=False),
-            BarColumn(12),
+            BarColumn(12, table_column=Column(no_wrap=True)),
             TaskProgressColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.fields[state]}", markup=False),
+            TimeRemainingColumn(table_column=Column(no_wrap=True)),
+            TextColumn("{task.fields[state]}", markup=False, table_column=Column()),  # Only this column wraps.
             console=Console(file=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False),
             redirect_stdout=False,
         )

@@ -98,7 +98,7 @@ def test_a_notebook_keeps_the_bars_with_text_escaped_and_no_local_path(monkeypat
     monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(kernel=None))
     monkeypatch.setattr("IPython.display.display", show)
     with progress.showing_in_notebook():
-        log.info("[red]<b>\x1b", extra={"task": f"scoring {tmp_path / 'hnet'}", "done": 1})
+        log.info("[red]<b>\x1b" + " long" * 50, extra={"task": f"scoring {tmp_path / 'hnet'}", "done": 1})
         log.info("Reading %s", tmp_path / "books")
     assert "Reading books" in outputs[-2]["text/html"]
     assert re.search(r"scoring hnet .*100%.*\[red\]&lt;b&gt;\\x1b", outputs[-1]["text/html"])

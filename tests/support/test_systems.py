@@ -9,10 +9,11 @@ import hchunk
 from tests.helpers import prose, write_jsonl
 
 WINDOWS = """
-import json, os, signal, sys
+import json, mmap, os, signal, sys
 import datasets, torch  # Libraries ask sys.platform, so they are imported before anything is hidden.
 del signal.SIGHUP, signal.SIGKILL, signal.SIGUSR2, signal.pthread_sigmask, os.register_at_fork, os.fork
 vars(os).pop("sched_getaffinity", None)
+mmap.mmap = type("mmap", (mmap.mmap,), {"madvise": property()})
 sys.modules.update(fcntl=None, resource=None)
 import hchunk
 """
