@@ -68,12 +68,12 @@ class HchunkLM(LM):  # type: ignore[misc]
     def loglikelihood(self, requests: list["Instance"]) -> list[tuple[float, bool]]:
         """Return each continuation's log probability after its context, and whether it is the greedy one."""
         pairs = ((as_bytes(request.args[0]), as_bytes(request.args[1])) for request in requests)
-        return self._answered("loglikelihood", requests, enumerate(likelihoods(self._inner, pairs, self._precision)))
+        return self._in_order("loglikelihood", requests, enumerate(likelihoods(self._inner, pairs, self._precision)))
 
     def loglikelihood_rolling(self, requests: list["Instance"]) -> list[float]:
         """Return each text's log probability on the windows of `hchunk eval`, so both give the same bits per byte."""
         log_p = totals(self._inner, (as_bytes(request.args[0]) for request in requests), self._precision)
-        return self._answered("loglikelihood_rolling", requests, enumerate(log_p))
+        return self._in_order("loglikelihood_rolling", requests, enumerate(log_p))
 
     def generate_until(self, requests: list["Instance"]) -> list[str]:
         """Continue each prompt until a stop string, or for four bytes for each token that the task allows."""
@@ -83,7 +83,7 @@ class HchunkLM(LM):  # type: ignore[misc]
 
         def answers() -> Iterable[tuple[int, str]]:
             for numbers in by_settings.values():
-                settings = _settings(requests[numbers[0]].args[1])
+                settings = _generation_arguments(requests[numbers[0]].args[1])
                 for first in range(0, len(numbers), self._batch_size):
                     batch = numbers[first : first + self._batch_size]
                     prompts: list[str] = [requests[number].args[0] for number in batch]
@@ -93,9 +93,9 @@ class HchunkLM(LM):  # type: ignore[misc]
                     decoded = (codecs.getincrementaldecoder("utf-8")("replace").decode(text) for text in texts)
                     yield from zip(batch, decoded, strict=True)
 
-        return self._answered("generate_until", requests, answers())
+        return self._in_order("generate_until", requests, answers())
 
-    def _answered(self, kind: str, requests: list["Instance"], answers: Iterable[tuple[int, _Answer]]) -> list[_Answer]:
+    def _in_order(self, kind: str, requests: list["Instance"], answers: Iterable[tuple[int, _Answer]]) -> list[_Answer]:
         """Put the answers in the requests' order. Cache each as it comes, so that an interrupted run keeps it."""
         done = {}
         for number, answer in answers:
@@ -107,7 +107,7 @@ class HchunkLM(LM):  # type: ignore[misc]
         return [done[number] for number in range(len(requests))]
 
 
-def _settings(given: dict[str, Any]) -> dict[str, Any]:
+def _generation_arguments(given: dict[str, Any]) -> dict[str, Any]:
     """Translate the harness's settings into arguments of `Model.generate`."""
     keys = normalize_gen_kwargs({key: value for key, value in given.items() if value is not None})
     if unknown := keys.keys() - _KNOWN_SETTINGS:

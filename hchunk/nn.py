@@ -26,16 +26,18 @@ from hchunk.model.chunkers.router import Learned
 from hchunk.model.sequences import Sequences
 from hchunk.support.arguments import one_of
 
+__all__ = ["Chunker", "Chunks", "entropy_rise"]
+
 
 @dataclass(frozen=True)
-class Form:
+class _BatchForm:
     """How the caller lays out one level. A packed one has no mask."""
 
     mask: Tensor | None
     offsets: Tensor
 
     @classmethod
-    def of(cls, like: Tensor, mask: Tensor | None, offsets: Tensor | None) -> "Form":
+    def of(cls, like: Tensor, mask: Tensor | None, offsets: Tensor | None) -> "_BatchForm":
         """`like` has one number a position."""
         if like.ndim != (2 if offsets is None else 1) or not (mask is None or offsets is None):
             raise HchunkError("A batch is [batch, length, ...] with a mask or none, or [positions, ...] with offsets.")
@@ -56,12 +58,12 @@ class Form:
         first = first.index_fill(0, self.offsets.long(), True)[:-1]
         return Sequences.of(torch.zeros_like(first, dtype=torch.long), first, length)
 
-    def keeping(self, starts: Tensor) -> "Form":
+    def of_chunks(self, starts: Tensor) -> "_BatchForm":
         offsets = torch.searchsorted(starts, self.offsets.long()).int()
         if self.mask is None:
-            return Form(None, offsets)
+            return _BatchForm(None, offsets)
         counts = offsets.diff()
-        return Form(torch.arange(int(counts.max()), device=counts.device) < counts[:, None], offsets)
+        return _BatchForm(torch.arange(int(counts.max()), device=counts.device) < counts[:, None], offsets)
 
     def pack(self, x: Tensor, name: str) -> Tensor:
         wanted = [int(self.offsets[-1])] if self.mask is None else list(self.mask.shape)
@@ -75,9 +77,6 @@ class Form:
         return rows.new_zeros(*self.mask.shape, *rows.shape[1:]).index_put((self.mask,), rows)
 
 
-__all__ = ["Chunker", "Chunks", "entropy_rise"]
-
-
 class Chunks:
     """Where chunks start, as a `Chunker` gives it.
 
@@ -86,14 +85,14 @@ class Chunks:
     """
 
     def __init__(self, p: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> None:
-        form = Form.of(p, mask, offsets)
+        form = _BatchForm.of(p, mask, offsets)
         p, outer = form.pack(p, "p").float(), form.sequences()
         if not ((p >= 0) & (p <= 1)).all():
             raise HchunkError("p: must lie between 0 and 1.")
         self._set(sequences.Chunks.where(torch.where(outer.position == 0, 1.0, p), outer), form)
 
-    def _set(self, chunks: sequences.Chunks, form: Form) -> Self:
-        self._chunks, self._outer, self._inner = chunks, form, form.keeping(chunks.starts)
+    def _set(self, chunks: sequences.Chunks, form: _BatchForm) -> Self:
+        self._chunks, self._outer, self._inner = chunks, form, form.of_chunks(chunks.starts)
         return self
 
     @property
@@ -148,7 +147,7 @@ class Chunker(torch.nn.Module):
 
     def forward(self, h: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> Chunks:
         """h: [batch, length, width], or [positions, width] with `offsets`"""
-        form, weight = Form.of(h[..., 0], mask, offsets), self.router.query
+        form, weight = _BatchForm.of(h[..., 0], mask, offsets), self.router.query
         if h.shape[-1] != len(weight):
             raise HchunkError(f"h: has width {h.shape[-1]}, and this Chunker was made for {len(weight)}.")
         chunks = self.router.chunks(form.pack(h, "h").to(weight.dtype), form.sequences())

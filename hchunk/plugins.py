@@ -6,7 +6,7 @@ Subclass one of the first five, and give the class a name with `hchunk.register`
 from hchunk.model.blocks.base import Layer, Linear, Shape
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec, Rule
 from hchunk.model.chunkers.router import Router
-from hchunk.model.plugins.losses import AuxiliaryLoss, LossSpec, Predictions
+from hchunk.model.plugins.parts import AuxiliaryLoss, LossSpec, Predictions
 from hchunk.model.sequences import Chunks, Sequences
 
 __all__ = ["AuxiliaryLoss", "Chunker", "Layer", "Router", "Rule"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from . import attention_cpu
-from .backend import uses_cpp, uses_flash
-from .recurrence import delay
+from .backend import call_cpp, uses_cpp, uses_flash
+from .primitives import delay
 
 
 def attend(
@@ -24,7 +24,7 @@ def attend(
     if v.dtype == torch.bfloat16 and uses_flash(v.device):
         return flash(q, k, v, offsets, longest, window)
     if uses_cpp(v.device):
-        return attention_cpu.operator(q, k, v, offsets, window or longest)
+        return operator(q, k, v, offsets, window or longest)
     return full(q, k, v, offsets) if window is None or window >= longest else banded(q, k, v, position, window)
 
 
@@ -71,3 +71,46 @@ def banded(q: Tensor, k: Tensor, v: Tensor, position: Tensor, window: int) -> Te
     reach = F.pad(position, (0, padding)).clamp(max=window - 1).view(-1, 1, window, 1)
     out = F.scaled_dot_product_attention(q, k, v, attn_mask=(distance >= 0) & (distance <= reach))
     return rearrange(out, "n h w d -> (n w) h d")[:length]
+
+
+def _call_kernel(inputs: list[Tensor], outputs: list[Tensor], offsets: Tensor, window: int, *, backward: bool) -> None:
+    _, heads, width = inputs[0].shape
+    call_cpp("attention", width, *inputs, *outputs, offsets, len(offsets) - 1, heads, window, backward)
+
+
+def _new_out(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+def _new_gradients(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _new_out(grad), _new_out(grad), _new_out(grad)
+
+
+@torch.library.custom_op("hchunk::attend", mutates_args=())
+def operator(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int) -> Tensor:
+    out = _new_out(q)
+    _call_kernel([q, k, v, v], [out, out, out], offsets, window, backward=False)
+    return out
+
+
+@torch.library.custom_op("hchunk::attend_backward", mutates_args=())
+def backward_operator(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = _new_gradients(grad)
+    _call_kernel([q, k, v, grad], list(gradients), offsets, window, backward=True)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.window = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *backward_operator(grad, *ctx.saved_tensors, ctx.window), None, None
+
+
+operator.register_fake(_new_out)
+backward_operator.register_fake(_new_gradients)
+operator.register_autograd(_backward, setup_context=_save)

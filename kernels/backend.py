@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ __all__ = ["jit", "launch", "power_of_two", "strips", "tile", "tl", "triton"]
 
 VARIABLE = "HCHUNK_KERNELS"
 TILE_ELEMENTS = 4096
+CPP_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16", torch.int32: "int32_t", torch.int64: "int64_t"}
 
 Work = tuple[tuple[int, int], ...]
 
@@ -94,3 +97,20 @@ def launch(kernel: Any, work: Work, *arguments: Tensor | int, **constants: int |
     tensors = [argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments]
     with torch.cuda.device_of(tensors[0]):
         kernel[grid](*tensors, **constants)
+
+
+def call_cpp(name: str, width: int, *arguments: Tensor | int) -> None:
+    """Run `name`.cpp, built for that width and the first argument's type. Outputs must be contiguous."""
+    arguments = tuple(value.contiguous() if isinstance(value, Tensor) else value for value in arguments)
+    types = tuple(f"{CPP_TYPES[value.dtype]}*" if isinstance(value, Tensor) else "int64_t" for value in arguments)
+    _build_cpp(name, width, types)(*arguments)
+
+
+@cache
+def _build_cpp(name: str, width: int, types: tuple[str, ...]) -> Any:
+    """Build the kernel with Inductor, which caches it on disk beside the kernels that it generates."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    defines = f"#define ELEMENT {types[0].rstrip('*')}\n#define ROW_WIDTH {width}\n"
+    files = (Path(__file__).with_name(f"{stem}.cpp").read_text(encoding="utf-8") for stem in ("prelude", name))
+    return CppPythonBindingsCodeCache.load_pybinding(types, defines + "".join(files))

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import cpp
-from .backend import jit, launch, strips, tl, uses_triton, uses_triton_or_cpp
+from .backend import call_cpp, jit, launch, strips, tl, uses_triton, uses_triton_or_cpp
 
 TAPS = 4
 STRIP = 32
@@ -122,7 +121,7 @@ def _kernel(
 def _launch(x: Tensor, taps: Tensor, *others: Tensor, gated: bool, backward: bool) -> None:
     bias = len(taps) > TAPS
     if not uses_triton(x.device):
-        return cpp.call("convolution", taps.shape[1], x, taps, *others, len(x), CPU_STRIP, gated, bias, backward)
+        return call_cpp("convolution", taps.shape[1], x, taps, *others, len(x), CPU_STRIP, gated, bias, backward)
     work, constants = strips(len(x), taps.shape[1], STRIP)
     constants |= {"GATED": gated, "BIAS": bias, "BACKWARD": backward}
     return launch(_kernel, work, x, taps, *others, len(x), STAGES=4, **constants)

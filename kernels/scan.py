@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import scan_kernels
 from .backend import launch, power_of_two, uses_triton
-from .recurrence import delay, recurrence
+from .primitives import delay, recurrence
 
 HEAD_WIDTHS = (16, 32, 64)
 LARGEST_STATE = 128

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import cpp
-from .backend import jit, launch, strips, tl, uses_triton, uses_triton_or_cpp
-from .recurrence import recurrence
+from .backend import call_cpp, jit, launch, strips, tl, uses_triton, uses_triton_or_cpp
+from .primitives import recurrence
 from .rows import gather, reduce
 
 # A start has p > 0.5, so older chunks weigh under 2**-32, and a strip of chunks needs no more history than this.
@@ -109,7 +108,7 @@ def operator(z: Tensor, weight: Tensor, carry: Tensor, confidence: Tensor, owner
     if not uses_triton(z.device):
         out, smooth = _new_outputs(z, weight, carry, confidence, owner)
         unused = z, weight, carry, confidence
-        cpp.call("spread", z.shape[1], z, weight, carry, owner, smooth, out, *unused, len(z), len(owner), False)
+        call_cpp("spread", z.shape[1], z, weight, carry, owner, smooth, out, *unused, len(z), len(owner), False)
         return out, smooth
     smooth = z.new_empty(z.shape)
     work, constants = strips(len(z), z.shape[1], HALO)
@@ -123,7 +122,7 @@ def backward_operator(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if not uses_triton(z.device):
         gradients = _new_gradients(grad, z, weight, carry, owner, smooth)
-        cpp.call("spread", z.shape[1], z, weight, carry, owner, smooth, grad, *gradients, len(z), len(owner), True)
+        call_cpp("spread", z.shape[1], z, weight, carry, owner, smooth, grad, *gradients, len(z), len(owner), True)
         return gradients
     grad_smooth, grad_confidence = reduce(grad, owner, len(z), "dot", smooth)
     work, constants = strips(len(z), z.shape[1], HALO)

@@ -15,7 +15,7 @@ from hchunk.tokenizers import Codec, Ids
 # The shifts reach across any one character. Of two that score the same, the earlier one is the best.
 SHIFTS = (0, 1, -1, 2, -2, 3, -3, 4, -4)
 
-Mask = NDArray[np.bool_]
+ByteMask = NDArray[np.bool_]
 # Given the model's segmentation of a text, a reference returns its own segmentation of the same text.
 Reference = Callable[[Segmented], Segmented]
 
@@ -49,7 +49,7 @@ class Agreement(Result):
 
 
 @dataclass
-class _Counts:
+class _StartCounts:
     """The counts behind an `Agreement`, summed over texts."""
 
     # A row for each shift: the positions that count, and among them our starts, their starts and the shared starts.
@@ -57,7 +57,7 @@ class _Counts:
     characters: int = 0  # the positions that count and start a character
     theirs_at_characters: int = 0
 
-    def add(self, ours: Mask, theirs: Mask, unforced: Mask, characters: Mask) -> None:
+    def add(self, ours: ByteMask, theirs: ByteMask, unforced: ByteMask, characters: ByteMask) -> None:
         """Compare our byte `t` with their byte `t + shift`. The pair counts only if neither is a forced start."""
         for row, shift in zip(self.by_shift, SHIFTS, strict=True):
             early, late = slice(max(0, len(unforced) - abs(shift))), slice(abs(shift), None)
@@ -97,7 +97,7 @@ def _scores(ours: int, theirs: int, shared: float) -> PrecisionRecall:
     )
 
 
-def _mask(offsets: Ids | list[int], size: int) -> Mask:
+def _mask(offsets: Ids | list[int], size: int) -> ByteMask:
     mask = np.zeros(size, bool)
     mask[offsets] = True
     return mask
@@ -105,7 +105,7 @@ def _mask(offsets: Ids | list[int], size: int) -> Mask:
 
 def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Reference]) -> list[Agreement]:
     """Score each of the model's stages against each stage of each reference."""
-    counts: dict[tuple[str, int, int], _Counts] = defaultdict(_Counts)
+    counts: dict[tuple[str, int, int], _StartCounts] = defaultdict(_StartCounts)
     for ours in segmentations:
         size = len(ours.document.text)
         characters, our_stages = _mask(ours.characters, size), [_mask(starts, size) for starts in ours.starts]
@@ -118,11 +118,11 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
     return [count.result(*key) for key, count in counts.items()]
 
 
-def tokens_of(tokenizer: Codec, model: LanguageModel, shift: int | None) -> Reference:
+def tokens_of(codec: Codec, model: LanguageModel, shift: int | None) -> Reference:
     """A tokenizer's tokens, written down as the model's chunks are with that `shift`, so that like cuts are equal."""
 
     def reference(ours: Segmented) -> Segmented:
-        tokens = ours.tokenized(tokenizer, whole_characters=shift != 0)
+        tokens = ours.tokenized(codec, whole_characters=shift != 0)
         return tokens.spaces_last() if model.arm.chunker and shift is None else tokens
 
     return reference

@@ -1,6 +1,5 @@
 """Write a model's boundaries as JSON Lines, Parquet, marked text or HTML. Documents stream a section at a time."""
 
-import hashlib
 import json
 import logging
 import re
@@ -23,7 +22,6 @@ import safetensors.torch
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment
 from hchunk.config import Reading
-from hchunk.config.data import Source
 from hchunk.data.arguments import reading
 from hchunk.data.corpus.documents import read_sources
 from hchunk.data.formats.base import DocumentPart
@@ -35,6 +33,7 @@ from hchunk.report.explorer import explorer_page
 from hchunk.report.outputs import writable
 from hchunk.support.arguments import OneOrMore, checked_shift, one_of, public
 from hchunk.support.files import PathLike, naming_failed_write, replacing
+from hchunk.support.hashing import hash_of
 from hchunk.support.results import Result
 from hchunk.support.text import decoded, encoded, printable
 from hchunk.support.workers import batched
@@ -51,21 +50,21 @@ MAX_ROW_BYTES = 2**31 - 1 - ROW_GROUP_BYTES
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 
 
-class Column(NamedTuple):
+class ExportColumn(NamedTuple):
     flag: str | None  # the option that adds the column, or None if it is always there
     depth: int  # 0: a number; 1: a list; 2: a list for each stage
     arrow_type: str  # of the items
 
 
 COLUMNS = {
-    "length": Column(None, 0, "int64"),
-    "starts": Column(None, 2, "int64"),
-    "windows": Column(None, 1, "int64"),
-    "probabilities": Column("probabilities", 2, "float32"),
-    "character_length": Column("characters", 0, "int64"),
-    "character_starts": Column("characters", 2, "int64"),
-    "character_windows": Column("characters", 1, "int64"),
-    "chunks": Column("chunks", 2, "string"),
+    "length": ExportColumn(None, 0, "int64"),
+    "starts": ExportColumn(None, 2, "int64"),
+    "windows": ExportColumn(None, 1, "int64"),
+    "probabilities": ExportColumn("probabilities", 2, "float32"),
+    "character_length": ExportColumn("characters", 0, "int64"),
+    "character_starts": ExportColumn("characters", 2, "int64"),
+    "character_windows": ExportColumn("characters", 1, "int64"),
+    "chunks": ExportColumn("chunks", 2, "string"),
 }
 
 # What one section adds to each column of its document. It is a list of lists, whatever the column's depth.
@@ -83,62 +82,25 @@ class Provenance(Result):
     reading: dict[str, Any]  # the settings that are not the defaults
 
     @classmethod
-    def of(cls, model: LanguageModel, name: str, precision: str, shift: int | None, how: Reading) -> "Provenance":
-        checksum = hashlib.sha256(safetensors.torch.save(model.network.state_dict())).hexdigest()
-        reading = how.model_dump(exclude_defaults=True, exclude={"exclude"})
-        return cls(hchunk=__version__, model=name, checksum=checksum, precision=precision, shift=shift, reading=reading)
+    def of(cls, model: Model, shift: int | None, how: Reading) -> "Provenance":
+        return cls(
+            hchunk=__version__,
+            model=model._hub_name or model._folder.resolve().name,
+            checksum=hash_of(safetensors.torch.save(model._inner.network.state_dict())),
+            precision=model._precision,
+            shift=shift,
+            reading=how.model_dump(exclude_defaults=True, exclude={"exclude"}),
+        )
 
     def __str__(self) -> str:
-        settings = {
-            "precision": self.precision,
-            "shift": "default" if self.shift is None else self.shift,
-        } | self.reading
+        shift = "default" if self.shift is None else self.shift
+        settings = {"precision": self.precision, "shift": shift} | self.reading
         listed = ", ".join(f"{key} {value}" for key, value in settings.items())
         return printable(f"Made by hchunk {self.hchunk} with {self.model} (SHA-256 {self.checksum}): {listed}.")
 
 
-def export(
-    model: LanguageModel,
-    made: Provenance,
-    sources: list[str],
-    reading: Reading,
-    out: Path | None,
-    format: str | None,
-    flags: Collection[str],
-    corpus: list[Source],
-) -> None:
-    """Do the work of `hchunk.export_boundaries`. `flags` names its true arguments. `corpus` is the model's own."""
-    by_suffix = {entry.suffix: name for name, entry in EXPORT_FORMATS.items()}
-    name = one_of(EXPORT_FORMATS, "format", format or by_suffix.get(out.suffix.lower() if out else "", "jsonl"))
-    writer = EXPORT_FORMATS[name]
-    if "probabilities" in flags and not (model.arm.chunker and writer.has_columns):
-        raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
-    if ("characters" in flags or "chunks" in flags) and not writer.has_columns:
-        raise HchunkError("--characters and --chunks need the format jsonl or parquet.")
-    if "history" in flags and name != "html":
-        raise HchunkError("--history needs the format html.")
-    if out is None and name == "parquet":
-        raise HchunkError("The format parquet needs --out FILE.")
-    if out:
-        writable(out, sources, reading, corpus, overwrite="overwrite" in flags)
-
-    warnings: list[str] = []
-    parts = read_sources(sources, reading, warnings)
-    first = list(islice(parts, 1))  # Reading ahead reports a bad file before anything is written.
-    content = Content(model, made, chain(first, parts), flags)
-    if out is None:
-        with naming_failed_write("standard output"):
-            writer.write(content, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
-    else:
-        with replacing(out) as scratch, scratch.open("wb") as stream:
-            writer.write(content, stream)
-    for warning in warnings:
-        log.warning("%s", warning)
-
-
 @dataclass(frozen=True)
-class Content:
+class Export:
     """What a format is given to write."""
 
     model: LanguageModel
@@ -150,7 +112,7 @@ class Content:
         return segment(self.model, self.parts, self.made.precision, self.made.shift, SECTION_BYTES)
 
     @property
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, ExportColumn]:
         return {name: column for name, column in COLUMNS.items() if column.flag is None or column.flag in self.flags}
 
     def documents(self) -> Iterator[tuple[str | int, Iterator[Fields]]]:
@@ -189,12 +151,12 @@ class Content:
             yield fields
 
 
-def _write_jsonl(content: Content, stream: BinaryIO) -> None:
+def _write_jsonl(export: Export, stream: BinaryIO) -> None:
     """Every section adds to all of a line's lists, so each list is spooled apart until its document ends."""
-    columns = content.columns
+    columns = export.columns
     lists = [key for key, column in columns.items() if column.depth]
-    ending = f', "{MADE_WITH}": {json.dumps(content.made)}}}\n'.encode()
-    for name, document in content.documents():
+    ending = f', "{MADE_WITH}": {json.dumps(export.made)}}}\n'.encode()
+    for name, document in export.documents():
         with ExitStack() as stack:
             spools: dict[str, list[IO[bytes]]] = {}
             for fields in document:
@@ -215,16 +177,16 @@ def _write_jsonl(content: Content, stream: BinaryIO) -> None:
             stream.write(ending)
 
 
-def _write_parquet(content: Content, stream: BinaryIO) -> None:
-    columns = content.columns
-    raw_chunks = {"raw_chunks": Column(None, 2, "binary")} if "chunks" in columns else {}
+def _write_parquet(export: Export, stream: BinaryIO) -> None:
+    columns = export.columns
+    raw_chunks = {"raw_chunks": ExportColumn(None, 2, "binary")} if "chunks" in columns else {}
     types = {"id": pyarrow.string()}
     for key, column in (columns | raw_chunks).items():
         types[key] = pyarrow.type_for_alias(column.arrow_type)
         for _ in range(column.depth):
             types[key] = pyarrow.list_(types[key])
-    schema = pyarrow.schema(types, {MADE_WITH: json.dumps(content.made)})
-    rows = (_parquet_row(name, document, columns) for name, document in content.documents())
+    schema = pyarrow.schema(types, {MADE_WITH: json.dumps(export.made)})
+    rows = (_parquet_row(name, document, columns) for name, document in export.documents())
     # Offsets rarely repeat, so a dictionary encoding of them would take many times their memory.
     with pyarrow.parquet.ParquetWriter(stream, schema, use_dictionary=["id"]) as writer:
         # However short its text, a row takes some memory.
@@ -232,7 +194,7 @@ def _write_parquet(content: Content, stream: BinaryIO) -> None:
             writer.write_table(pyarrow.Table.from_pylist(group, schema))
 
 
-def _parquet_row(name: str | int, document: Iterator[Fields], columns: dict[str, Column]) -> dict[str, Any]:
+def _parquet_row(name: str | int, document: Iterator[Fields], columns: dict[str, ExportColumn]) -> dict[str, Any]:
     by_section: dict[str, list[list[Any]]] = defaultdict(list)
     for fields in document:
         if fields["length"][0][0] * len(fields["starts"]) > MAX_ROW_BYTES:
@@ -249,23 +211,23 @@ def _parquet_row(name: str | int, document: Iterator[Fields], columns: dict[str,
     return row
 
 
-def _write_text(content: Content, stream: BinaryIO) -> None:
-    stream.write(str(content.made).encode())
-    for section in content.sections():
+def _write_text(export: Export, stream: BinaryIO) -> None:
+    stream.write(str(export.made).encode())
+    for section in export.sections():
         if not section.document.offset:
             stream.write(f"\n==> {printable(str(section.document.id))} <==\n".encode())
         stream.write(marked(section).encode())
     stream.write(b"\n")
 
 
-def _write_html(content: Content, stream: BinaryIO) -> None:
-    made, history = content.made, "history" in content.flags
-    page = explorer_page(content.model, content.parts, made.precision, made.shift, str(made), history=history)
+def _write_html(export: Export, stream: BinaryIO) -> None:
+    made, history = export.made, "history" in export.flags
+    page = explorer_page(export.model, export.parts, made.precision, made.shift, str(made), history=history)
     stream.writelines(map(str.encode, page))
 
 
 class ExportFormat(NamedTuple):
-    write: Callable[[Content, BinaryIO], None]
+    write: Callable[[Export, BinaryIO], None]
     suffix: str
     has_columns: bool
 
@@ -324,11 +286,36 @@ def export_boundaries(
             cannot hold what was asked for.
     """
     how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
-    flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks, "history": history}
-    wanted = [name for name, is_set in (flags | {"overwrite": overwrite}).items() if is_set]
-    name = model._hub_name or model._folder.resolve().name
-    made = Provenance.of(model._inner, name, model._precision, checked_shift(shift), how)
+    shift, sources = checked_shift(shift), as_sources(data, how, "data")
     path = None if out is None else Path(out)
-    # The paths in the config of a model from the Hub are those of someone else's machine.
-    corpus = corpus_of(model._inner.folder) if path and not model._hub_name else []
-    export(model._inner, made, as_sources(data, how, "data"), how, path, format, wanted, corpus)
+    by_suffix = {entry.suffix: name for name, entry in EXPORT_FORMATS.items()}
+    format = one_of(EXPORT_FORMATS, "format", format or by_suffix.get(path.suffix.lower() if path else "", "jsonl"))
+    writer = EXPORT_FORMATS[format]
+    if probabilities and not (model._inner.arm.chunker and writer.has_columns):
+        raise HchunkError("--probabilities needs a model with a chunker, and the format jsonl or parquet.")
+    if (characters or chunks) and not writer.has_columns:
+        raise HchunkError("--characters and --chunks need the format jsonl or parquet.")
+    if history and format != "html":
+        raise HchunkError("--history needs the format html.")
+    if path is None and format == "parquet":
+        raise HchunkError("The format parquet needs --out FILE.")
+    if path:
+        # The paths in the config of a model from the Hub are those of someone else's machine.
+        corpus = [] if model._hub_name else corpus_of(model._inner.folder)
+        writable(path, sources, how, corpus, overwrite=overwrite)
+
+    warnings: list[str] = []
+    parts = read_sources(sources, how, warnings)
+    first = list(islice(parts, 1))  # Reading ahead reports a bad file before anything is hashed or written.
+    flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks, "history": history}
+    wanted = [name for name, is_set in flags.items() if is_set]
+    export = Export(model._inner, Provenance.of(model, shift, how), chain(first, parts), wanted)
+    if path is None:
+        with naming_failed_write("standard output"):
+            writer.write(export, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+    else:
+        with replacing(path) as scratch, scratch.open("wb") as stream:
+            writer.write(export, stream)
+    for warning in warnings:
+        log.warning("%s", warning)

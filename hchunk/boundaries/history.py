@@ -44,7 +44,7 @@ def excerpt_of(curve: list[bytes]) -> Document:
     return Document("", pieces(max(curve[:8], key=len), EXCERPT_BYTES)[0])
 
 
-class Header(Versioned):
+class HistoryHeader(Versioned):
     text: str
 
 
@@ -73,23 +73,23 @@ class Snapshot(BaseModel):
 
 @dataclass(frozen=True)
 class HistoryRecorder:
-    """Appends points to a model folder's history."""
+    """Appends snapshots to a model folder's history."""
 
     path: Path
     excerpt: Document
 
     @classmethod
     def resuming(cls, folder: Path, excerpt: Document, saved_steps: int) -> "HistoryRecorder":
-        """Open the history, and drop its points after `saved_steps`, since training repeats those steps.
+        """Open the history, and drop its snapshots after `saved_steps`, since training repeats those steps.
 
         A history that has begun keeps its own excerpt.
         """
         lines = begun.read_bytes().splitlines() if (begun := history_file(folder)).exists() else []
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             excerpt = Document("", encoded(str(json.loads(lines[0])["text"]))) if saved_steps else excerpt
-        header = json.dumps(Header(text=decoded(excerpt.text)))
-        points = _complete_points(lines[1:]) if lines[:1] == [header.encode()] else ()
-        saved = [point.model_dump_json() for point in points if point.step <= saved_steps]
+        header = json.dumps(HistoryHeader(text=decoded(excerpt.text)))
+        snapshots = _complete_snapshots(lines[1:]) if lines[:1] == [header.encode()] else ()
+        saved = [snapshot.model_dump_json() for snapshot in snapshots if snapshot.step <= saved_steps]
         write_text(path := beside(folder, FILE), "\n".join([header, *saved, ""]))
         (folder / FILE).unlink(missing_ok=True)
         return cls(path, excerpt)
@@ -99,15 +99,15 @@ class HistoryRecorder:
         segmented, first = Segmented.of(model, self.excerpt, found.shifted), found.values[:, 0].tolist()
         rounded = [stage.round(3).tolist() for stage in segmented.probabilities]
         # Not validated: if the weights are not finite, the next training step reports it.
-        point = Snapshot.model_construct(
+        snapshot = Snapshot.model_construct(
             step=step, flops=flops, starts=segmented.starts, probabilities=rounded, first=first
         )
         with self.path.open("a") as file:
-            print(point.model_dump_json(), file=file, flush=True)
+            print(snapshot.model_dump_json(), file=file, flush=True)
             os.fsync(file.fileno())
 
 
-def _complete_points(lines: list[bytes]) -> Iterator[Snapshot]:
+def _complete_snapshots(lines: list[bytes]) -> Iterator[Snapshot]:
     """Stop at the first damaged line: a process that is killed can leave half of one."""
     for line in lines:
         try:
@@ -117,13 +117,13 @@ def _complete_points(lines: list[bytes]) -> Iterator[Snapshot]:
 
 
 def read_history(model: LanguageModel, shift: int | None) -> list[tuple[Snapshot, Segmented]]:
-    """Return each point with its boundaries. Raises `HchunkError` if the model has no history, or a damaged one."""
+    """Return each snapshot with its boundaries. Raises `HchunkError` if the model has no history, or a damaged one."""
     if not (model.arm.chunker and model.folder and (path := history_file(model.folder)).is_file()):
         raise HchunkError(f"--history needs an H-Net in the folder of its run, with ARM.{FILE} beside it.")
     try:
         header, *lines = read_bounded(path, MAX_JSON_BYTES).splitlines()
         excerpt = Document("", encoded(str(unversioned(json.loads(header), path, RESULTS_VERSION)["text"])))
-        return [(point, point.on(model, excerpt, shift)) for point in map(Snapshot.model_validate_json, lines)]
+        return [(snapshot, snapshot.on(model, excerpt, shift)) for snapshot in map(Snapshot.model_validate_json, lines)]
     except (HchunkError, OSError, ValueError, LookupError, RecursionError) as error:
         cause = str(error).partition("\n")[0].removeprefix(f"{path}: ").rstrip(".")
         raise HchunkError(f"{path}: cannot be read ({cause}). Leave out --history.") from error

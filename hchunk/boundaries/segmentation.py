@@ -52,9 +52,9 @@ class Segmented:
         """The same document, with one stage of other starts."""
         return replace(self, starts=[starts], probabilities=[])
 
-    def tokenized(self, tokenizer: Codec, *, whole_characters: bool = False) -> "Segmented":
-        """The same document, cut by a tokenizer."""
-        starts = tokenizer.starts(*tokenizer.encode([self.document.text])).tolist()
+    def tokenized(self, codec: Codec, *, whole_characters: bool = False) -> "Segmented":
+        """The same document, cut by a codec."""
+        starts = codec.starts(*codec.encode([self.document.text])).tolist()
         return self.with_starts(self.characters[self.in_characters(starts)].tolist() if whole_characters else starts)
 
     def spaces_last(self) -> "Segmented":

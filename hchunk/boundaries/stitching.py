@@ -21,8 +21,8 @@ from hchunk.kernels.attention import without_cudnn
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.workers import batched
 
-Given = TypeVar("Given")
-Made = TypeVar("Made")
+Item = TypeVar("Item")
+Mapped = TypeVar("Mapped")
 
 # The next window starts between these shares of a window, so a byte is read 1.8 times on average.
 EARLIEST, LATEST = 3 / 8, 3 / 4
@@ -59,7 +59,7 @@ def read_sections(
     batches = batched(_windows(model, parts), batch_bytes(model), lambda window: len(window.text))
     threads = torch.get_num_threads() if model.device.type == "cpu" else 1
     found = _in_threads(lambda batch: list(zip(batch, read(batch), strict=True)), batches, threads)
-    return _sections(model, _handed_over(model, chain.from_iterable(found)), shift, size)
+    return _sections(model, _without_overlap(model, chain.from_iterable(found)), shift, size)
 
 
 def shifted(model: LanguageModel, text: bytes, values: Floats, shift: int | None) -> Floats:
@@ -107,7 +107,7 @@ def _next_start(model: LanguageModel, window: bytes) -> int:
     return max(1, at)
 
 
-def _in_threads(function: Callable[[Given], Made], items: Iterator[Given], cores: int) -> Iterator[Made]:
+def _in_threads(function: Callable[[Item], Mapped], items: Iterator[Item], cores: int) -> Iterator[Mapped]:
     """Give each core batches of its own: a byte level's operations are too small to share among cores."""
     yield from map(function, islice(items, 1))  # Whatever is set up on first use is then set up once.
     threads = min(cores, MAX_THREADS)
@@ -122,7 +122,7 @@ def _in_threads(function: Callable[[Given], Made], items: Iterator[Given], cores
     yield from map(function, items)
 
 
-def _handed_over(model: LanguageModel, windows: Iterator[tuple[Window, Floats]]) -> Iterator[tuple[Window, Floats]]:
+def _without_overlap(model: LanguageModel, windows: Iterator[tuple[Window, Floats]]) -> Iterator[tuple[Window, Floats]]:
     """Cut each window down to the bytes that it speaks for. A document's first keeps the start symbol's column.
 
     A window hands over right after one of its starts, so no chunk is longer than the chunker allows.

@@ -71,7 +71,7 @@ class _Row:
     overlap: int = 0  # how many bytes of the next token the window holds already
 
 
-class Batch:
+class Generation:
     def __init__(self, model: LanguageModel, prompts: Sequence[bytes], settings: Settings, first: int = 0) -> None:
         """The prompts are numbered from `first`. A prompt's random draws depend only on the seed and its number."""
         self.model, self.settings = model, settings
@@ -81,7 +81,7 @@ class Batch:
             for number, (new, prompt) in enumerate(zip(self.continuations, prompts, strict=True), first)
             if not new.done
         ]
-        self._cache = DecodingState.empty(len(self._rows), model.device)
+        self._state = DecodingState.empty(len(self._rows), model.device)
         self._logits = torch.zeros(len(self._rows), model.tokenizer.vocab_size, device=model.device)
         self._mute = torch.from_numpy(model.tokenizer.mute).to(model.device)
 
@@ -96,12 +96,12 @@ class Batch:
         draws = [row.random.random() for row in self._rows]
         units = choose(self._logits.index_fill_(1, self._mute, -torch.inf), draws, self.settings)
         # Only reading a byte shows whether it starts a chunk.
-        self._logits, stages = self.model.network.advance(torch.tensor(units, device=self.model.device), self._cache)
+        self._logits, stages = self.model.network.advance(torch.tensor(units, device=self.model.device), self._state)
         for row, unit, count in zip(self._rows, units, stages.tolist(), strict=True):
             self._append(row, unit, count)
         if len(left := [at for at, row in enumerate(self._rows) if not row.new.done]) < len(self._rows):
             self._rows = [self._rows[at] for at in left]
-            self._cache, self._logits = self._cache.copy(left), self._logits[left]
+            self._state, self._logits = self._state.copy(left), self._logits[left]
 
     def _refill(self, stale: list[int]) -> None:
         """Fill the cache of these rows from their windows, and set the logits of their next unit."""
@@ -116,7 +116,7 @@ class Batch:
             row.stale, row.overlap = False, prefix.overlap
             row.last = model.tokenizer.pieces[prefix.ids[-1]][-1:] if len(prefix.ids) else b""
             chosen.append(prefix)
-        part = self._cache.part(torch.tensor(stale, device=model.device))
+        part = self._state.part(torch.tensor(stale, device=model.device))
         logits = prefill(model, [prefix.ids for prefix in chosen], part)
         for at, prefix, row_logits in zip(stale, chosen, logits, strict=True):
             tokens = torch.from_numpy(prefix.tokens).to(model.device)
@@ -128,9 +128,9 @@ class Batch:
         return prefixes, prefix_log_probabilities(self.model, prefixes)[None] if len(prefixes) > 1 else None
 
     def _append(self, row: _Row, unit: int, stages: int) -> None:
-        tokenizer = self.model.tokenizer
-        piece = tokenizer.pieces[unit]
-        known, text = (tokenizer.prefix.after(row.last, part) for part in (piece[: row.overlap], piece))
+        codec = self.model.tokenizer
+        piece = codec.pieces[unit]
+        known, text = (codec.prefix.after(row.last, part) for part in (piece[: row.overlap], piece))
         if not self.model.arm.layout.stages:
             stages = int(bool(row.window) and not known)
         row.new.add(text[len(known) :], stages)
@@ -151,7 +151,7 @@ def generate(model: LanguageModel, prompts: Sequence[bytes], settings: Settings,
     texts = []
     with generating(model, precision):
         for first in range(0, len(prompts), settings.batch_size):
-            batch = Batch(model, prompts[first : first + settings.batch_size], settings, first)
+            batch = Generation(model, prompts[first : first + settings.batch_size], settings, first)
             while not batch.done:
                 batch.advance()
             texts += [bytes(new.text) for new in batch.continuations]
@@ -160,7 +160,7 @@ def generate(model: LanguageModel, prompts: Sequence[bytes], settings: Settings,
 
 def stream(model: LanguageModel, prompt: bytes, settings: Settings, precision: str) -> Iterator[tuple[int, int]]:
     """Yield each new byte once no stop string can claim it, with the number of stages that start a chunk there."""
-    batch, given = Batch(model, [prompt], settings), 0
+    batch, given = Generation(model, [prompt], settings), 0
     (new,) = batch.continuations
     while not batch.done:
         with generating(model, precision):  # The caller's code must not run in inference mode, so no yield here.

@@ -65,7 +65,7 @@ def _windows(context: bytes, continuation: bytes, limit: int) -> list[Request]:
 class _Join:
     """A context and its continuation, as the ids of the context alone and of the whole."""
 
-    tokenizer: Codec
+    codec: Codec
     context: Ids
     whole: Ids
     spaced: bool  # whether the continuation starts with whitespace
@@ -83,18 +83,18 @@ class _Join:
 
     def score(self, logits: list[Tensor]) -> tuple[float, bool]:
         """Return what `likelihoods` yields, given the logits [units, vocabulary] of each of `rows`."""
-        tokenizer = self.tokenizer
+        codec = self.tokenizer
         # Offsets are in the text as the tokens spell it, with any prefix space.
-        text, join = tokenizer.join(self.whole.tolist()), int(tokenizer.sizes[self.context].sum())
+        text, join = codec.join(self.whole.tolist()), int(codec.sizes[self.context].sum())
         # No token that starts earlier can reach the join, so the cost up to here cancels.
-        skipped = max(0, self.shared - tokenizer.longest)
+        skipped = max(0, self.shared - codec.longest)
         # Log probabilities: `paths` of each row up to each of its tokens, and `ways` of each way to end the context.
         ways, paths = [], []
         for ids, row_logits, first in zip(self.rows, logits, (skipped, self.shared + 1), strict=False):
             log_p = row_logits[skipped:].float().log_softmax(1).cpu().double()
             taken = log_p[torch.arange(len(log_p)), torch.from_numpy(ids[skipped:])]
             paths.append(torch.cat([taken.new_zeros(1), taken.cumsum(0)]))
-            edges = np.append(0, tokenizer.sizes[ids].cumsum())
+            edges = np.append(0, codec.sizes[ids].cumsum())
             for count in range(first, int(edges.searchsorted(join, "right"))):
                 before, rest = paths[-1][count - skipped], text[edges[count] : join]
                 if not rest:
@@ -111,15 +111,15 @@ class _Join:
         The harness takes whitespace at the join to mean that the context's last word is complete. Nothing is then
         charged for that, which gives the number of its own token models wherever no token runs on into whitespace.
         """
-        tokens, values = self.tokenizer.extensions(rest)
+        tokens, values = self.codec.extensions(rest)
         return torch.from_numpy(tokens[values == following] if self.spaced else tokens)
 
     def _is_greedy(self, logits: Tensor, text: bytes, join: int) -> bool:
-        edges = np.append(0, self.tokenizer.sizes[self.whole].cumsum())
+        edges = np.append(0, self.codec.sizes[self.whole].cumsum())
         first = int(edges.searchsorted(join, "right")) - 1
         best = logits[first:].argmax(1).cpu().numpy()
         if rest := text[edges[first] : join]:
-            tokens = self.tokenizer.extensions(rest)[0]
+            tokens = self.codec.extensions(rest)[0]
             best[0] = tokens[int(logits[first].cpu()[torch.from_numpy(tokens)].argmax())]
         return bool((best == self.whole[first:]).all())
 

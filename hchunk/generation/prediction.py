@@ -23,7 +23,9 @@ from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Codec, Ids
 
 # A pre-tokenizer looks ahead: spaces split by what follows them, and digits can be grouped from the right.
-PROBES = [b"a", b"0", b"00"]
+LOOKAHEADS = [b"a", b"0", b"00"]
+# Each token prefix needs its own copy of the state, and a run of spaces can have a hundred prefixes.
+PREFIXES_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +38,13 @@ class TokenPrefix:
     next_bytes: Ids  # for each of `tokens`
 
 
-def token_prefixes(tokenizer: Codec, text: bytes) -> list[TokenPrefix]:
+def token_prefixes(codec: Codec, text: bytes) -> list[TokenPrefix]:
     """No token sequence begins with two of the prefixes, so their probabilities add. A byte model has exactly one."""
     prefixes = []
     # Whether a prefix space comes next can depend on the byte after it, so there can be two stems.
-    for stem, next_bytes in tokenizer.prefix.stems(text).items():
-        for ids, rest in _beginnings(tokenizer, stem):
-            tokens, values = tokenizer.extensions(rest)
+    for stem, next_bytes in codec.prefix.stems(text).items():
+        for ids, rest in _beginnings(codec, stem):
+            tokens, values = codec.extensions(rest)
             if (allowed := np.isin(values, next_bytes)).any():
                 prefixes.append(TokenPrefix(ids, len(rest), tokens[allowed], values[allowed]))
     return prefixes
@@ -57,14 +59,14 @@ def narrowed(prefixes: list[TokenPrefix], index: int) -> TokenPrefix:
     return TokenPrefix(prefix.ids, prefix.overlap, prefix.tokens[index, None], prefix.next_bytes[index, None])
 
 
-def _beginnings(tokenizer: Codec, stem: bytes) -> list[tuple[Ids, bytes]]:
+def _beginnings(codec: Codec, stem: bytes) -> list[tuple[Ids, bytes]]:
     """Wherever the next byte's token can start, list the tokenizations up to there, each with the bytes left over."""
-    first = max(0, len(stem) + 1 - tokenizer.longest)
-    places = {at for at in range(first, len(stem) + 1) if len(tokenizer.extensions(stem[at:])[0])}
-    texts = [stem[:at] for at in places] + [stem + probe for probe in _character_ends(stem) or PROBES]
+    first = max(0, len(stem) + 1 - codec.longest)
+    places = {at for at in range(first, len(stem) + 1) if len(codec.extensions(stem[at:])[0])}
+    texts = [stem[:at] for at in places] + [stem + probe for probe in _character_ends(stem) or LOOKAHEADS]
     beginnings = set()
-    for ids in tokenizer.spell(texts):
-        tokens, edges = ids.tolist(), [0, *tokenizer.sizes[ids].cumsum().tolist()]
+    for ids in codec.spell(texts):
+        tokens, edges = ids.tolist(), [0, *codec.sizes[ids].cumsum().tolist()]
         beginnings |= {(edge, *tokens[:count]) for count, edge in enumerate(edges) if edge in places}
     return [(np.array(ids, dtype=np.int64), stem[at:]) for at, *ids in sorted(beginnings)]
 
@@ -81,22 +83,18 @@ def _character_ends(text: bytes) -> list[bytes]:
     return []
 
 
-# Each token prefix needs its own copy of the cache, and a run of spaces can have a hundred prefixes.
-PREFIXES_AT_ONCE = 16
-
-
 def window(text: bytes, context: int) -> bytes:
     """Return the end of the text that the model reads. A window with no room for a byte drops its oldest quarter."""
     edges = cut(text, max(4, context // 4))  # Four bytes hold any character.
     return text[next(edge for edge in edges if len(text) - edge < context) :]
 
 
-def prefill(model: LanguageModel, rows: Sequence[Ids], cache: DecodingState) -> Tensor:
-    """Fill each row of the cache from its ids, and return the next unit's logits: [B, vocabulary]."""
+def prefill(model: LanguageModel, rows: Sequence[Ids], state: DecodingState) -> Tensor:
+    """Fill each row of the state from its ids, and return the next unit's logits: [B, vocabulary]."""
     count = max(1, batch_bytes(model) // (1 + max(map(len, rows))))
     parts = torch.arange(len(rows), device=model.device).split(count)
     packed = (pack(rows[at : at + count], read_last=True).to(model.device) for at in range(0, len(rows), count))
-    return torch.cat([model.network.prefill(ids, cache.part(part)) for ids, part in zip(packed, parts, strict=True)])
+    return torch.cat([model.network.prefill(ids, state.part(part)) for ids, part in zip(packed, parts, strict=True)])
 
 
 def prefix_log_probabilities(model: LanguageModel, prefixes: list[TokenPrefix]) -> Tensor:
@@ -112,13 +110,13 @@ def prefix_log_probabilities(model: LanguageModel, prefixes: list[TokenPrefix]) 
 def _branches(
     model: LanguageModel, prefixes: list[TokenPrefix], shared: int, trunk: DecodingState, logits: Tensor
 ) -> list[Tensor]:
-    """Step through each prefix's own ids, from a copy of `trunk`, the cache after the shared ids."""
-    cache, tails = trunk.copy([0] * len(prefixes)), [prefix.ids[shared:] for prefix in prefixes]
+    """Step through each prefix's own ids, from a copy of `trunk`, the state after the shared ids."""
+    state, tails = trunk.copy([0] * len(prefixes)), [prefix.ids[shared:] for prefix in prefixes]
     log_p = logits.log_softmax(1).repeat(len(prefixes), 1)
     for at in range(max(map(len, tails))):
         unfinished = [[row, tail[at]] for row, tail in enumerate(tails) if at < len(tail)]
         rows, ids = torch.tensor(unfinished).to(model.device).T
-        log_p[rows] = log_p[rows, ids, None] + model.network.advance(ids, cache.part(rows))[0].log_softmax(1)
+        log_p[rows] = log_p[rows, ids, None] + model.network.advance(ids, state.part(rows))[0].log_softmax(1)
     return [own[torch.from_numpy(prefix.tokens)] for own, prefix in zip(log_p, prefixes, strict=True)]
 
 

@@ -19,7 +19,7 @@ CONTROLLER_SCHEDULE = 0.05
 
 
 @dataclass
-class _Step:
+class _StepTotals:
     """Sums over the micro-batches so far."""
 
     batches: int = 0
@@ -35,7 +35,7 @@ class _Step:
 
 
 # Kept apart from the networks, so that a copy of one starts with no step.
-_unfinished: WeakKeyDictionary[Network, _Step] = WeakKeyDictionary()
+_unfinished: WeakKeyDictionary[Network, _StepTotals] = WeakKeyDictionary()
 
 
 def loss_of(
@@ -46,7 +46,10 @@ def loss_of(
     scored = real[:, 1:] & real[:, :-1] & (targets != start_token) & (targets != IGNORED)
     nats = F.cross_entropy(logits[:, :-1][scored], targets[scored], reduction="sum")
     training = network.training and torch.is_grad_enabled()
-    step = _step_of(network) if training and total is not None else _Step()
+    step = _StepTotals()
+    if training and total is not None:
+        _watch_optimisers()
+        step = _unfinished.setdefault(network, step)
     if body and training:
         nats = nats + _auxiliary_gradient(network, body, step)
     if total is None:
@@ -64,7 +67,7 @@ def loss_of(
     return (nats * step.correction + earlier_nats * (step.correction - earlier)) / max(1, float(total))
 
 
-def _auxiliary_gradient(network: Network, body: Body, step: _Step) -> Tensor | float:
+def _auxiliary_gradient(network: Network, body: Body, step: _StepTotals) -> Tensor | float:
     """Zero, with the gradient of the auxiliary losses, summed over positions. The step notes the routers' choices."""
     if not (body.chunks or network.loss_weights):
         return 0
@@ -77,17 +80,12 @@ def _auxiliary_gradient(network: Network, body: Body, step: _Step) -> Tensor | f
     return sum(term - term.detach() for term in terms.values())
 
 
-def _observe(network: Network, step: _Step) -> None:
+def _observe(network: Network, step: _StepTotals) -> None:
     for stage, routed in zip(network.stages(), step.routed, strict=False):
         # A saved adapter holds no thresholds, so a frozen chunker must keep its own.
         if isinstance(controller := getattr(stage.chunker, "controller", None), Controller):
             controller.frozen = not all(weight.requires_grad for weight in stage.chunker.parameters())
         stage.chunker.observe(int(routed[0]), int(routed[1]), routed[2:].numpy(), CONTROLLER_SCHEDULE)
-
-
-def _step_of(network: Network) -> _Step:
-    _watch_optimisers()
-    return _unfinished.setdefault(network, _Step())
 
 
 @cache

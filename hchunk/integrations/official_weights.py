@@ -31,6 +31,8 @@ from hchunk.support.files import utf8_path
 
 log = logging.getLogger("hchunk")
 
+START_BYTE = 254  # The official models read this byte in front of each text. It never occurs in UTF-8.
+MAX_NAMED = 3  # how many missing or extra tensors an error lists
 EMBEDDING = "embeddings.weight"  # Every official model has one, so what stands before this name is a model's prefix.
 # torch.compile, DDP, FSDP, activation checkpointing and Lightning put these into names, at any depth.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|model|_\w+_wrapped_module|_forward_module)\.")
@@ -119,10 +121,6 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     return f"is cut short, damaged or not a file of torch.save ({type(error).__name__})."
 
 
-START_BYTE = 254  # The official models read it in front of each text. It never occurs in UTF-8.
-MAX_NAMED = 3
-
-
 def our_weights(path: Path, config: OfficialConfig, network: Network) -> dict[str, Tensor]:
     """The state dict for `network`, which lies on the meta device. Every tensor must fit, and none may be left."""
     translation = _Translation(read_checkpoint(path), config)
@@ -188,8 +186,6 @@ class _Translation:
                 self.copy(f"{name}.mixer.out_proj.weight", layer.out.weight)
             case Mamba():
                 self.mamba(layer, f"{name}.mixer", self.config.taps(level))
-            case _:
-                raise HchunkError(f"the plug-in {type(layer).__name__} has the letter of one of its blocks.")
 
     def mamba(self, layer: Mamba, name: str, taps: int) -> None:
         self.copy(f"{name}.in_proj.weight", layer.gate.weight, layer.inputs.weight, layer.step.weight)
@@ -228,11 +224,10 @@ class _Translation:
         return tensor
 
     def check(self) -> None:
-        if faults := list(self._faults()):
-            raise HchunkError(f"does not fit its config. {' '.join(faults)}")
-
-    def _faults(self) -> Iterator[str]:
+        faults = []
         for kind, names in (("Missing", self.missing), ("Extra", list(self.theirs))):
             if names:
                 more = f" and {len(names) - MAX_NAMED:,} more" * (len(names) > MAX_NAMED)
-                yield f"{kind}: {', '.join(names[:MAX_NAMED])}{more}."
+                faults.append(f"{kind}: {', '.join(names[:MAX_NAMED])}{more}.")
+        if faults:
+            raise HchunkError(f"does not fit its config. {' '.join(faults)}")

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.embedding import MODULUS, hashes, symbols
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
@@ -47,13 +47,13 @@ class Copier(nn.Module):
         boost = (x * F.embedding(match.rank, self.trust)).sum(1) * (match.rank > 0)
         return logits.scatter_add_(1, match.guess.clamp(min=0)[:, None], boost[:, None].to(logits.dtype))
 
-    def remember(self, sequences: Sequences, cache: DecodingState) -> None:
-        cache.keep_last(self, sequences.ids, sequences, self.orders[-1] - 1)
-        cache.keep_all(self, hashes(sequences.ids, sequences.position, self.orders).T, sequences)
+    def remember(self, sequences: Sequences, state: DecodingState) -> None:
+        state.keep_last(self, sequences.ids, sequences, self.orders[-1] - 1)
+        state.keep_all(self, hashes(sequences.ids, sequences.position, self.orders).T, sequences)
 
-    def advance(self, step: Step) -> Match:
+    def advance(self, step: DecodingStep) -> Match:
         """`find` for one more position of each row."""
-        recent = step.recent(step.cache.push(self, step.ids))
+        recent = step.recent(step.state.push(self, step.ids))
         hashed = hashes(recent.ids, recent.position, self.orders).T[recent.offsets[1:] - 1]
         earlier, ids = step.keep(self, hashed)
         after = torch.arange(1, 1 + ids.shape[1], device=ids.device)

@@ -1,6 +1,6 @@
 """What a network keeps of the sequences that it has read, so that one more position costs one position's work.
 
-Beside its `forward`, a layer has `remember`, which fills the cache from whole sequences, and `advance`, which
+Beside its `forward`, a layer has `remember`, which fills the state from whole sequences, and `advance`, which
 takes one more position of each. `prefill` is the first two in one. Shapes use B for the rows that take part.
 """
 
@@ -56,7 +56,7 @@ class DecodingState:
         self[key] = last
 
     def keep_all(self, key: Hashable, x: Tensor, sequences: Sequences) -> None:
-        """Keep every position's input, for `Step.keep` and `Step.recompute`."""
+        """Keep every position's input, for `DecodingStep.keep` and `DecodingStep.recompute`."""
         rows = self.rows[(sequences.position == 0).cumsum(0) - 1]
         self.write((key, "x"), x, rows, sequences.position)
         self.write((key, "ids"), sequences.ids, rows, sequences.position)
@@ -77,19 +77,19 @@ class DecodingState:
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodingStep:
     """One more position, for some rows of one level."""
 
     ids: Tensor  # [B]
     position: Tensor  # [B]
-    cache: DecodingState
+    state: DecodingState
 
     @classmethod
-    def at(cls, level: Hashable, ids: Tensor, cache: DecodingState) -> "Step":
-        """`cache[level]` counts the positions that the level has read."""
-        position = cache[level]
-        cache[level] = position + 1
-        return cls(ids, position, cache)
+    def at(cls, level: Hashable, ids: Tensor, state: DecodingState) -> "DecodingStep":
+        """`state[level]` counts the positions that the level has read."""
+        position = state[level]
+        state[level] = position + 1
+        return cls(ids, position, state)
 
     @cached_property
     def longest(self) -> int:
@@ -108,8 +108,8 @@ class Step:
 
     def keep(self, key: Hashable, x: Tensor) -> tuple[Tensor, Tensor]:
         """Add x to what `keep_all` kept. -> [B, slots, ...] and [B, slots]: all of the rows' inputs, and their ids"""
-        rows, position = self.cache.rows, self.position
-        return self.cache.write((key, "x"), x, rows, position), self.cache.write((key, "ids"), self.ids, rows, position)
+        rows, position = self.state.rows, self.position
+        return self.state.write((key, "x"), x, rows, position), self.state.write((key, "ids"), self.ids, rows, position)
 
     def recompute(self, forward: Callable[[Tensor, Sequences], Tensor], x: Tensor) -> Tensor:
         """Run `forward` over all that `keep_all` kept and then x, and give each row's last result.

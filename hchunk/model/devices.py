@@ -50,7 +50,7 @@ def pick_device(name: str) -> torch.device:
 
 def passed_over() -> str | None:
     """Why a GPU that this machine has goes unused, if one does."""
-    with warnings.catch_warnings(record=True) as said:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     if available:
@@ -62,7 +62,7 @@ def passed_over() -> str | None:
     if torch.backends.mps.is_available():
         return "hchunk is untested on Apple's GPU, which device=mps selects"
     if not (gpu := first_gpu()):
-        return f"torch says: {str(said[0].message).splitlines()[0].rstrip('.')}" if said else None
+        return f"torch says: {str(caught[0].message).splitlines()[0].rstrip('.')}" if caught else None
     name, driver = gpu
     if not torch.version.cuda:
         return f"torch {torch.__version__} is a CPU build, which cannot use the {name}. Install a CUDA build"
@@ -74,11 +74,13 @@ def passed_over() -> str | None:
     )
 
 
-def _has_code_for(card: tuple[int, int]) -> bool:
-    """Machine code runs on later cards of its own generation, and PTX, named "compute", on all later cards."""
+def _has_code_for(capability: tuple[int, int]) -> bool:
+    """Machine code runs on later GPUs of its own generation, and PTX, named "compute", on all later GPUs."""
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     targets = [(kind, (int(major), int(minor))) for kind, major, minor in built]
-    return not built or any(target <= card and (kind == "compute" or target[0] == card[0]) for kind, target in targets)
+    return not built or any(
+        target <= capability and (kind == "compute" or target[0] == capability[0]) for kind, target in targets
+    )
 
 
 def first_gpu() -> tuple[str, str] | None:

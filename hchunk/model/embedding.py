@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
-from hchunk.kernels.recurrence import delay
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.kernels.primitives import delay
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.plugins.parts import OptimizerGroup
 from hchunk.model.sequences import START, Sequences, pack
 from hchunk.tokenizers import Ids
@@ -91,12 +91,12 @@ class Embedding(nn.Module):
         slices = _SumOfRows.apply(self.ngrams, entries, found, self.adds_to_gradient).view(len(x), -1)
         return x + (F.pad(slices, (0, spare)) if (spare := x.shape[1] - slices.shape[1]) else slices)
 
-    def remember(self, sequences: Sequences, cache: DecodingState) -> None:
-        cache.keep_last(self, sequences.ids, sequences, max(self.orders, default=1) - 1)
+    def remember(self, sequences: Sequences, state: DecodingState) -> None:
+        state.keep_last(self, sequences.ids, sequences, max(self.orders, default=1) - 1)
 
-    def advance(self, step: Step) -> Tensor:
+    def advance(self, step: DecodingStep) -> Tensor:
         """-> [B, D]"""
-        recent = step.cache.push(self, step.ids)
+        recent = step.state.push(self, step.ids)
         return self(step.recent(recent)).unflatten(0, recent.shape)[:, -1]
 
     def look_up(self, ids: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from hchunk.config import ArmConfig
 from hchunk.model.blocks.base import Head
 from hchunk.model.copying import Copier, Match
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.embedding import Embedding
-from hchunk.model.plugins.losses import LossSpec
-from hchunk.model.plugins.parts import build
+from hchunk.model.plugins.parts import LossSpec, build
 from hchunk.model.sequences import START, Capacity, Chunks, Sequences
 from hchunk.model.stage import Stage, build_stage
 from hchunk.tokenizers import Ids
@@ -64,34 +63,34 @@ class Network(nn.Module):
     def body(self, ids: Tensor, capacity: Capacity | None = None) -> Body:
         """With a capacity, `ids` may end in padding, and no shape depends on the data."""
         sequences = self._sequences(ids, capacity)
-        x, match = self._read(sequences)
+        x, match = self._embed(sequences)
         x, chunks = self.stage(x, sequences, capacity.chunks if capacity else ())
         return Body(x, match, sequences, chunks)
 
     def logits(self, x: Tensor, match: Match | None) -> Tensor:
         return self.copier.boost_(self.head(x), x, match) if self.copier and match else self.head(x)
 
-    def prefill(self, ids: Tensor, cache: DecodingState) -> Tensor:
-        """Starts the cache's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
+    def prefill(self, ids: Tensor, state: DecodingState) -> Tensor:
+        """Starts the state's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
         sequences = self._sequences(ids)
-        self.embedding.remember(sequences, cache)
+        self.embedding.remember(sequences, state)
         if self.copier:
-            self.copier.remember(sequences, cache)
-        (x, match), last = self._read(sequences), sequences.offsets[1:] - 1
-        x = self.stage.prefill(x, sequences, cache)
+            self.copier.remember(sequences, state)
+        (x, match), last = self._embed(sequences), sequences.offsets[1:] - 1
+        x = self.stage.prefill(x, sequences, state)
         return self.logits(x[last], match and Match(match.rank[last], match.guess[last])).float()
 
-    def advance(self, ids: Tensor, cache: DecodingState) -> tuple[Tensor, Tensor]:
+    def advance(self, ids: Tensor, state: DecodingState) -> tuple[Tensor, Tensor]:
         """One more unit a row, [B] -> the next unit's logits, and [B], how many stages start a chunk at this one"""
-        step = Step.at(self.stage, ids, cache)
+        step = DecodingStep.at(self.stage, ids, state)
         match = self.copier.advance(step) if self.copier else None
-        x, stages = self.stage.advance(self._shown(self.embedding.advance(step), match), step)
+        x, stages = self.stage.advance(self._with_guess(self.embedding.advance(step), match), step)
         return self.logits(x, match).float(), stages
 
     def route(self, ids: Tensor) -> list[Chunks]:
         """The chunks alone, which need only the encoders."""
         sequences = self._sequences(ids)
-        (x, _), found = self._read(sequences), []
+        (x, _), found = self._embed(sequences), []
         for stage in self.stages():
             chunks, x = stage.descend(stage.encoder(x, sequences), sequences)
             sequences = chunks.inner
@@ -101,7 +100,7 @@ class Network(nn.Module):
     def inner_states(self, ids: Tensor, stage: int) -> tuple[Tensor, Tensor]:
         """What the levels inside a stage give for each of its chunks, [K, D], and [K], where in `ids` those start."""
         sequences = self._sequences(ids)
-        (x, _), starts, inner = self._read(sequences), torch.arange(len(ids), device=ids.device), self.stage
+        (x, _), starts, inner = self._embed(sequences), torch.arange(len(ids), device=ids.device), self.stage
         for outer in islice(self.stages(), stage + 1):
             chunks, x = outer.descend(outer.encoder(x, sequences), sequences)
             sequences, starts, inner = chunks.inner, starts[chunks.starts], outer.inner
@@ -130,11 +129,11 @@ class Network(nn.Module):
         outermost = (part for part in (self.head, self.copier, *self.losses) if part is not None)
         return 3 * int(self.stage.flops(levels) + sum(part.flops(levels[0]) for part in outermost))
 
-    def _read(self, sequences: Sequences) -> tuple[Tensor, Match | None]:
+    def _embed(self, sequences: Sequences) -> tuple[Tensor, Match | None]:
         match = self.copier.find(sequences.ids, sequences.position) if self.copier else None
-        return self._shown(self.embedding(sequences), match), match
+        return self._with_guess(self.embedding(sequences), match), match
 
-    def _shown(self, x: Tensor, match: Match | None) -> Tensor:
+    def _with_guess(self, x: Tensor, match: Match | None) -> Tensor:
         return self.copier.show(x, match, self.embedding.units) if self.copier and match else x
 
     def _sequences(self, ids: Tensor, capacity: Capacity | None = None) -> Sequences:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from hchunk.kernels.backend import uses_flash
-from hchunk.kernels.recurrence import delay
-from hchunk.kernels.unfused import running_count
+from hchunk.kernels.primitives import delay, running_count
 from hchunk.tokenizers import Ids
 
 START = -1

@@ -9,7 +9,7 @@ from hchunk.kernels.spread import smoothed, spread
 from hchunk.model.blocks import Stack
 from hchunk.model.blocks.base import Linear
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
@@ -56,35 +56,37 @@ class Stage(nn.Module):
         x = x + self.skip(h)
         return x + h if self.identity_skip else x
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
         """The forward pass, after which `advance` can carry each sequence on."""
-        h = self.encoder.prefill(x, sequences, cache)
-        self.chunker.remember(h, sequences, cache)
+        h = self.encoder.prefill(x, sequences, state)
+        self.chunker.remember(h, sequences, state)
         chunks, z = self.descend(h, sequences)
-        x = spread(self.narrow(self.inner.prefill(z, chunks.inner, cache)), chunks.p, chunks.starts, sequences.position)
+        x = spread(self.narrow(self.inner.prefill(z, chunks.inner, state)), chunks.p, chunks.starts, sequences.position)
         last, latest = sequences.offsets[1:].long() - 1, chunks.starts[chunks.inner.offsets[1:] - 1]
-        cache[self] = sequences.offsets.diff().long()
-        cache[self, "since"], cache[self, "smooth"] = last - latest, x[last].float()
+        state[self] = sequences.offsets.diff().long()
+        state[self, "since"], state[self, "smooth"] = last - latest, x[last].float()
         if self.pooling != "select":
             # What the last position would pool if it were a start. Where it is one, this is never read.
             starts = torch.cat([chunks.starts, last]).unique()
-            cache[self, "pooled"] = pool(h, starts, sequences.position, self.pooling)[torch.searchsorted(starts, last)]
-        return self.decoder.prefill(self._with_skip(x, h), sequences, cache)
+            state[self, "pooled"] = pool(h, starts, sequences.position, self.pooling)[torch.searchsorted(starts, last)]
+        return self.decoder.prefill(self._with_skip(x, h), sequences, state)
 
-    def advance(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def advance(self, x: Tensor, step: DecodingStep) -> tuple[Tensor, Tensor]:
         """[B, D] -> [B, D], and [B], how many stages start a chunk. Only those rows reach the inner stage."""
-        cache, stages = step.cache, torch.zeros_like(step.ids)
-        h, since = self.encoder.advance(x, step), cache[self, "since"] + 1
+        state, stages = step.state, torch.zeros_like(step.ids)
+        h, since = self.encoder.advance(x, step), state[self, "since"] + 1
         p, pooled = self.chunker.decide(h, step, since), h
-        cache[self, "since"] = since * (p <= 0.5)
+        state[self, "since"] = since * (p <= 0.5)
         if self.pooling != "select":
-            cache[self, "pooled"] = pooled = pooled_with(cache[self, "pooled"], h, since, self.pooling)
+            state[self, "pooled"] = pooled = pooled_with(state[self, "pooled"], h, since, self.pooling)
         if len(starts := (p > 0.5).nonzero()[:, 0]):
-            part = cache.part(starts)
-            z, deeper = self.inner.advance(self.widen(pooled[starts]), Step.at(self.inner, step.ids[starts], part))
-            part[self, "smooth"] = smoothed(part[self, "smooth"], self.narrow(z), p[starts])
+            starting = state.part(starts)
+            z, deeper = self.inner.advance(
+                self.widen(pooled[starts]), DecodingStep.at(self.inner, step.ids[starts], starting)
+            )
+            starting[self, "smooth"] = smoothed(starting[self, "smooth"], self.narrow(z), p[starts])
             stages[starts] = 1 + deeper
-        return self.decoder.advance(self._with_skip(cache[self, "smooth"], h), step), stages
+        return self.decoder.advance(self._with_skip(state[self, "smooth"], h), step), stages
 
     def flops(self, levels: list[Ids]) -> int:
         outer = sum(part.flops(levels[0]) for part in (self.encoder, self.chunker, self.skip, self.decoder))
@@ -101,11 +103,11 @@ class Innermost(nn.Module):
     def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:
         return self.stack(x, sequences), []
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
-        cache[self] = sequences.offsets.diff().long()
-        return self.stack.prefill(x, sequences, cache)
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
+        state[self] = sequences.offsets.diff().long()
+        return self.stack.prefill(x, sequences, state)
 
-    def advance(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def advance(self, x: Tensor, step: DecodingStep) -> tuple[Tensor, Tensor]:
         return self.stack.advance(x, step), torch.zeros_like(step.ids)
 
     def flops(self, levels: list[Ids]) -> int:

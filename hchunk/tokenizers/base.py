@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.tokenizers.prefix import Prefix
+from hchunk.tokenizers.prefix import PrefixSpace
 
 Ids = NDArray[np.int64]
 
@@ -22,7 +22,7 @@ class Codec(ABC):
         self.longest = int(self.sizes.max())  # in bytes
         self.ids = {piece: token for token, piece in enumerate(pieces)}
         self.special: set[int] = set()
-        self.prefix = Prefix()
+        self.prefix = PrefixSpace()
 
     @property
     def vocab_size(self) -> int:

@@ -34,12 +34,18 @@ from hchunk.tokenizers.splitting import (
 )
 from hchunk.tokenizers.subwords import Subwords
 
-Array = NDArray[Any]
+Integers = NDArray[Any]
+Merges = list[tuple[str, str]]
 
 NONE = -1  # between words, and inside tokens
 # Words this long on average are mostly distinct; with less text than this, the library's memory does not matter.
 LONG_WORD = 16
 MUCH_TEXT = 10_000_000
+MAX_WORDS = 4
+# A SuperBPE's second stage sees each token of the first as one character, from here up.
+_FIRST_SYMBOL = 0x10000
+# The longest match costs the square of a word's length. BERT's limit is the same.
+_WORDPIECE_CHARACTERS = 100
 
 
 def suits(size: int, words: Iterable[str]) -> bool:
@@ -51,18 +57,18 @@ def suits(size: int, words: Iterable[str]) -> bool:
 
 
 @dataclass
-class _Pairs:
+class _PairGroup:
     """The pairs that have `token` on one side, sorted by the token on their other side."""
 
     token: int
     is_left: bool
-    others: Array
-    bounds: Array  # an upper bound on each pair's count
-    edges: Array  # of each pair's share of `places`
-    places: Array  # where their left tokens start, in order, or once did
+    others: Integers
+    bounds: Integers  # an upper bound on each pair's count
+    edges: Integers  # of each pair's share of `places`
+    places: Integers  # where their left tokens start, in order, or once did
 
 
-class _Words:
+class _MergingWords:
     def __init__(self, counts: Counter[bytes], size: int) -> None:
         self.names = sorted(ALPHABET)
         by_byte = np.argsort([to_piece(name)[0] for name in self.names]).astype(np.min_scalar_type(-size))
@@ -72,21 +78,21 @@ class _Words:
         weights = [0, *counts.values()]
         self.weights = np.repeat(np.array(weights, np.min_scalar_type(max(weights))), spans)
         self.lengths = np.ones(size, np.int32)
-        self.heap: list[tuple[int, int, int, int, _Pairs]] = []  # The library breaks ties for the lowest ids too.
+        self.heap: list[tuple[int, int, int, int, _PairGroup]] = []  # The library breaks ties for the lowest ids too.
         for token in range(len(self.names)):
             places = np.flatnonzero(self.ids == token).astype(np.uint32)
             self._add(token, True, places, self.ids[places + 1])
 
-    def _add(self, token: int, is_left: bool, places: Array, others: Array) -> None:
+    def _add(self, token: int, is_left: bool, places: Integers, others: Integers) -> None:
         places, others = places[others != NONE], others[others != NONE]
         if len(places):
             order = others.argsort(kind="stable")
             places, others = places[order].astype(np.uint32), others[order]
             edges = np.flatnonzero(np.concatenate([[True], others[1:] != others[:-1], [True]])).astype(np.uint32)
             bounds = np.add.reduceat(self.weights[places], edges[:-1], dtype=np.uint32)
-            self._offer(_Pairs(token, is_left, others[edges[:-1]], bounds, edges, places))
+            self._offer(_PairGroup(token, is_left, others[edges[:-1]], bounds, edges, places))
 
-    def _offer(self, pairs: _Pairs) -> None:
+    def _offer(self, pairs: _PairGroup) -> None:
         if bound := int(pairs.bounds[at := int(pairs.bounds.argmax())]):
             other = int(pairs.others[at])
             left, right = (pairs.token, other) if pairs.is_left else (other, pairs.token)
@@ -106,7 +112,7 @@ class _Words:
                 return self.names[left], self.names[right]
         return None
 
-    def _merge(self, left: int, right: int, places: Array) -> None:
+    def _merge(self, left: int, right: int, places: Integers) -> None:
         new, step = len(self.names), self.lengths[left]
         self.names.append(self.names[left] + self.names[right])
         self.lengths[new] = length = step + self.lengths[right]
@@ -121,9 +127,9 @@ class _Words:
         self._add(new, False, places - self.lengths[before], np.where(before == new, NONE, before))
 
 
-def learn(words: Iterable[str], size: int) -> tuple[dict[str, int], list[tuple[str, str]]]:
+def learn(words: Iterable[str], size: int) -> tuple[dict[str, int], Merges]:
     """Return the vocabulary and the merges, in the byte-level alphabet."""
-    state, merges = _Words(Counter(word.encode() for word in words), size), []
+    state, merges = _MergingWords(Counter(word.encode() for word in words), size), []
     meter = Meter("merging pairs", size - len(state.names), "merges")
     while len(state.names) < size and (merge := state.merge_commonest()):
         merges.append(merge)
@@ -132,16 +138,7 @@ def learn(words: Iterable[str], size: int) -> tuple[dict[str, int], list[tuple[s
     return {name: at for at, name in enumerate(state.names)}, merges
 
 
-Merges = list[tuple[str, str]]
-
-MAX_WORDS = 4
-# A SuperBPE's second stage sees each token of the first as one character, from here up.
-_FIRST_SYMBOL = 0x10000
-# The longest match costs the square of a word's length. BERT's limit is the same.
-_WORDPIECE_CHARACTERS = 100
-
-
-def _learn(
+def _learn_with_library(
     backend: tokenizers.Tokenizer, texts: Iterable[str], size: int, alphabet: list[str]
 ) -> tuple[dict[str, int], Merges]:
     """The vocabulary comes out smaller than asked if the texts run out of pairs to merge."""
@@ -155,7 +152,9 @@ def _learn(
 def learn_merges(settings: TokenizerConfig, texts: Sequence[bytes], size: int) -> tuple[dict[str, int], Merges]:
     if suits(sum(map(len, texts)), words(readable(texts, settings), training_patterns(settings))):
         return learn(words(readable(texts, settings), training_patterns(settings)), size)
-    return _learn(byte_level(models.BPE(), training_patterns(settings)), readable(texts, settings), size, ALPHABET)
+    return _learn_with_library(
+        byte_level(models.BPE(), training_patterns(settings)), readable(texts, settings), size, ALPHABET
+    )
 
 
 def train_bpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
@@ -181,7 +180,7 @@ def train_superbpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subword
     # The trainer cannot be told to skip a merge, so it learns spare ones.
     size = settings.vocab_size + (settings.vocab_size - len(ids)) // 4 + 16
     while True:
-        reached, learned = _learn(tokenizers.Tokenizer(models.BPE()), lines, size, list(map(chr, names)))
+        reached, learned = _learn_with_library(tokenizers.Tokenizer(models.BPE()), lines, size, list(map(chr, names)))
         pairs = [(left.translate(names), right.translate(names)) for left, right in learned]
         all_ids, all_merges = _appended(ids, merges, pairs, settings.vocab_size)
         if len(all_ids) == settings.vocab_size or len(reached) < size:

@@ -128,15 +128,15 @@ class _Ranks:
         return (pairs.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> 64 - self.bits).view(np.int64)
 
 
-def split_in_two(tokenizer: Codec, ids: Ids, share: float, random: np.random.Generator) -> Ids:
-    """For any kind of tokenizer: about `share` of the tokens are replaced by a random pair with the same bytes."""
+def split_in_two(codec: Codec, ids: Ids, share: float, random: np.random.Generator) -> Ids:
+    """For any kind of codec: about `share` of the tokens are replaced by a random pair with the same bytes."""
     result: list[int] = []
     for token, (chance, choice) in zip(ids.tolist(), random.random((len(ids), 2)).tolist(), strict=True):
-        piece = tokenizer.pieces[token] if chance < share else b""
-        cuts = [at for at in range(1, len(piece)) if piece[:at] in tokenizer.ids and piece[at:] in tokenizer.ids]
+        piece = codec.pieces[token] if chance < share else b""
+        cuts = [at for at in range(1, len(piece)) if piece[:at] in codec.ids and piece[at:] in codec.ids]
         if cuts:
             at = cuts[int(choice * len(cuts))]
-            result += [tokenizer.ids[piece[:at]], tokenizer.ids[piece[at:]]]
+            result += [codec.ids[piece[:at]], codec.ids[piece[at:]]]
         else:
             result.append(token)
     return np.array(result, dtype=np.int64)

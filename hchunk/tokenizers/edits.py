@@ -4,9 +4,9 @@ A tokenizer in the form that transformers reads, where the model's start symbol 
 """
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Iterator
+import string
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
@@ -15,10 +15,14 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from hchunk.errors import HchunkError
 from hchunk.tokenizers import spec as specs
 from hchunk.tokenizers.base import Codec, Ids
-from hchunk.tokenizers.subwords import Subwords
+from hchunk.tokenizers.prefix import without_prefix
+from hchunk.tokenizers.spec import Spec
+from hchunk.tokenizers.subwords import PROBES, Subwords, batches, changes
 from hchunk.tokenizers.unigram import log_shares
 
-_BYTE = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece's name for one
+START_TOKEN = "<|hchunk_start|>"
+# Mending may make a text this many times longer in tokens, which allows for a Unigram's ties and no more.
+MAX_GROWTH = 1.001
 
 
 def _essential(tokenizer: Subwords) -> set[int]:
@@ -70,7 +74,7 @@ def limited(tokenizer: Subwords, size: int) -> Subwords:
     spec = tokenizer.spec
     names = specs.vocabulary(spec)
     retained = {tokenizer.ids[bytes([value])] for value in range(256)}
-    retained |= {token for name, token in names.items() if token == tokenizer.unknown or _BYTE.fullmatch(name)}
+    retained |= {token for name, token in names.items() if token == tokenizer.unknown or specs.FALLBACK.fullmatch(name)}
     if len(tokenizer.merges):
         return _earliest_merges(tokenizer, retained, size)
     order = sorted(set(names.values()) - retained - tokenizer.special)
@@ -116,17 +120,79 @@ def trim(tokenizer: Subwords, counts: Ids, min_count: int, *, with_residues: boo
     return Subwords(specs.restricted(spec, retained) | {"model": model})
 
 
-START_TOKEN = "<|hchunk_start|>"
+def without_nfc(spec: Spec) -> Spec:
+    """Most text is in NFC already, so a tokenizer does as well without it."""
+    normalizers = specs.steps(spec, "normalizer")
+    return specs.with_steps(spec, "normalizer", [step for step in normalizers if step["type"] != "NFC"])
 
 
-def with_start_token(tokenizer: Codec) -> str:
-    """The content of a tokenizer.json with the same ids, which puts the start token in front of each text."""
-    spec = tokenizer.spec if isinstance(tokenizer, Subwords) else _byte_spec()
+def mended(tokenizer: Subwords, texts: Iterable[bytes]) -> Subwords:
+    """Add a token for every byte and drop NFC. Drop other lossy steps if they keep the first megabyte of `texts`.
+
+    Raises HchunkError if the tokenizer still loses bytes.
+    """
+    changed = Subwords.adopted(_with_every_byte(without_nfc(tokenizer.spec)))
+    if not (why := changed.loses):
+        return changed
+    # A window's edge is not its document's, so a space there may be stripped.
+    sample = next(batches(text.strip(b" ") for text in texts), [])
+    if (before := changed.counts(sample)).loss:
+        why, before = before.loss, tokenizer.counts(sample)
+    if sample and not before.loss:
+        plain = Subwords.adopted(_without_losses(changed.spec))
+        if not plain.loses and plain.counts(sample).uses.sum() <= MAX_GROWTH * before.uses.sum():
+            return plain
+    raise HchunkError(f"falling back to bytes is not enough to make it lossless: {why}.")
+
+
+def _with_every_byte(spec: Spec) -> Spec:
+    model = spec["model"]
+    if model["type"] == "WordLevel":  # A BPE with no merges also looks whole words up, and can fall back.
+        model |= {"type": "BPE", "merges": [], "ignore_merges": True, "byte_fallback": False}
+    if specs.is_byte_level(spec):
+        names = specs.ALPHABET
+    elif "byte_fallback" in model:
+        names, spec = [f"<0x{value:02X}>" for value in range(256)], specs.with_model(spec, byte_fallback=True)
+        spec = specs.with_steps(spec, "decoder", [{"type": "ByteFallback"}, *specs.steps(spec, "decoder")])
+    else:
+        raise HchunkError(f"a {model['type']} model that is not byte-level cannot fall back to bytes.")
+    known = specs.vocabulary(spec)
+    return specs.extended(spec, [name for name in names if name not in known])
+
+
+def _without_losses(spec: Spec) -> Spec:
+    """Drop each normalizer that changes text, but for a prefix space, and each pre-tokenizer that leaves some out."""
+    rest = specs.steps(without_prefix(spec), "normalizer")
+    lossy = [step for step in rest if any(changes(step, probe) for probe in PROBES)]
+    lossy += [
+        step
+        for step in specs.steps(spec, "pre_tokenizer")
+        if len("".join(specs.applied("pre_tokenizer", step, string.printable))) < len(string.printable)
+    ]
+    for part in ("normalizer", "pre_tokenizer"):
+        spec = specs.with_steps(spec, part, [step for step in specs.steps(spec, part) if step not in lossy])
+    return spec
+
+
+def repairs(before: Subwords, after: Subwords) -> Iterator[str]:
+    """Say what `mended` did to a tokenizer."""
+    if before.missing_bytes > after.missing_bytes:
+        yield f"added a token for each of the {before.missing_bytes} bytes that had none"
+    bare = without_prefix(before.spec), without_prefix(after.spec)
+    for part in ("normalizer", "pre_tokenizer"):
+        old, new = (Counter(step["type"] for step in specs.steps(spec, part)) for spec in bare)
+        if dropped := old - new:
+            yield f"dropped a {part.replace('_', '-')} that can change text ({', '.join(dropped)})"
+
+
+def with_start_token(codec: Codec) -> str:
+    """The content of a codec.json with the same ids, which puts the start token in front of each text."""
+    spec = codec.spec if isinstance(codec, Subwords) else _byte_spec()
     # A Unigram's list has no gaps, so the library numbers the token as we do. Inside the list, text could spell it.
     backend = specs.backend_of(specs.extended(spec, [START_TOKEN] * (spec["model"]["type"] != "Unigram")))
     backend.add_special_tokens([START_TOKEN])
     backend.post_processor = processors.TemplateProcessing(
-        single=f"{START_TOKEN} $A", pair=f"{START_TOKEN} $A $B", special_tokens=[(START_TOKEN, tokenizer.vocab_size)]
+        single=f"{START_TOKEN} $A", pair=f"{START_TOKEN} $A $B", special_tokens=[(START_TOKEN, codec.vocab_size)]
     )
     return backend.to_str()
 
@@ -152,7 +218,7 @@ def transformers_settings(context: int) -> dict[str, Any]:
     }
 
 
-def _byte_spec() -> specs.Spec:
+def _byte_spec() -> Spec:
     """Each byte is a token, and its id is its value."""
     backend = Backend(models.BPE({specs.to_name(bytes([value])): value for value in range(256)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -25,7 +25,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from hchunk.errors import HchunkError
 from hchunk.support.files import read_plain_json
 from hchunk.tokenizers import spec as specs
-from hchunk.tokenizers.prefix import Prefix
+from hchunk.tokenizers.prefix import PrefixSpace
 from hchunk.tokenizers.spec import MARKER, Spec, spec_of, to_name
 from hchunk.tokenizers.splitting import DIGITS, PATTERNS, byte_level
 from hchunk.tokenizers.subwords import PROBES, Encoder
@@ -50,7 +50,7 @@ def merges_of(tokens: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield parts[0], parts[1]
 
 
-def _joined(name: str, digits: str | None = None, *, keeps_end: bool = False) -> str:
+def _as_one_pattern(name: str, digits: str | None = None, *, keeps_end: bool = False) -> str:
     before, own, (marks, *spaces) = PATTERNS[name]
     return "|".join([*before, digits or own, marks, *[r"\s+$"] * keeps_end, *spaces])
 
@@ -59,11 +59,11 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)(?i:'(?:[sdmt]|ll|ve|re))?"
 # The first five are OpenAI's, under tiktoken's names. The others are Meta's and Alibaba's.
 NAMED = {
-    **dict.fromkeys(("gpt2", "r50k_base", "p50k_base"), _joined("gpt2")),
-    "cl100k_base": _joined("gpt4", keeps_end=True),
+    **dict.fromkeys(("gpt2", "r50k_base", "p50k_base"), _as_one_pattern("gpt2")),
+    "cl100k_base": _as_one_pattern("gpt4", keeps_end=True),
     "o200k_base": rf"{_CASED}|{DIGITS['left']}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    "llama3": _joined("gpt4"),
-    "qwen": _joined("gpt4", DIGITS["single"]),
+    "llama3": _as_one_pattern("gpt4"),
+    "qwen": _as_one_pattern("gpt4", DIGITS["single"]),
 }
 _ADVICE = f"Write SOURCE#PATTERN, where PATTERN is the regular expression itself, or one of: {', '.join(NAMED)}."
 # An escape, a class or one character, and any count behind it that gives nothing back.
@@ -208,7 +208,7 @@ def pair(path: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def read_vocab_merges(vocabulary: Path, merges: Path, pattern: str | None) -> specs.Spec:
+def read_vocab_merges(vocabulary: Path, merges: Path, pattern: str | None) -> Spec:
     """Convert the files, with the prefix space and the added tokens of any tokenizer_config.json beside them."""
     if missing := next((path for path in (vocabulary, merges) if not path.is_file()), None):
         raise HchunkError(f"needs its {missing.name} beside it.")
@@ -223,9 +223,9 @@ def read_vocab_merges(vocabulary: Path, merges: Path, pattern: str | None) -> sp
     settings = read_plain_json(path) if (path := merges.with_name(SETTINGS)).is_file() else {}
     kind = settings.get("tokenizer_class") or "GPT2"
     regex = expression(pattern or ("gpt2" if kind.startswith(_LIKE_GPT2) else "qwen" * kind.startswith("Qwen2")))
-    spec = specs.spec_of(byte_level(models.BPE(ids, pairs), [for_tokenizers(regex)]))
+    spec = spec_of(byte_level(models.BPE(ids, pairs), [for_tokenizers(regex)]))
     # What no merge makes, such as <|endoftext|>, is special.
     added = {number: {"content": name, "special": True} for name, number in ids.items() if name not in made}
     added |= {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
     spec["added_tokens"] = [_FLAGS | token | {"id": number} for number, token in sorted(added.items())]
-    return Prefix(start=bool(settings.get("add_prefix_space"))).written_into(specs.extended(spec, []))
+    return PrefixSpace(start=bool(settings.get("add_prefix_space"))).written_into(specs.extended(spec, []))

@@ -3,7 +3,6 @@
 The tokenizers that are a list of the commonest words, characters or k-mers.
 """
 
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +11,14 @@ from tokenizers import models
 
 from hchunk.config import TokenizerConfig
 from hchunk.errors import HchunkError, naming
+from hchunk.support.hashing import hash_of
 from hchunk.tokenizers import bpe, edits, unigram
-from hchunk.tokenizers.mending import mended, repairs
 from hchunk.tokenizers.sources import anchored, load_source
 from hchunk.tokenizers.spec import ALPHABET, to_name
 from hchunk.tokenizers.splitting import finished, readable, word_patterns, words
 from hchunk.tokenizers.subwords import Subwords
+
+log = logging.getLogger("hchunk")
 
 UNKNOWN = "[UNK]"
 
@@ -50,8 +51,6 @@ def _commonest(settings: TokenizerConfig, texts: Sequence[bytes], patterns: list
     return finished(model, patterns, settings)
 
 
-log = logging.getLogger("hchunk")
-
 TRAINERS = {
     "bpe": bpe.train_bpe,
     "superbpe": bpe.train_superbpe,
@@ -77,7 +76,7 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
         tokenizer = load_source(settings.source)
         if tokenizer.loses and settings.byte_fallback is not False:
             try:
-                tokenizer = mended(tokenizer, sample)
+                tokenizer = edits.mended(tokenizer, sample)
             except HchunkError as error:  # It can still be edited and studied. `admitted` keeps it from an arm.
                 if settings.byte_fallback:
                     raise HchunkError(f"{settings.source}: byte_fallback: {error}") from error
@@ -98,7 +97,7 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
 def about_repairs(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
     """Say how the tokenizer that `settings` gave was changed to spell every text, if it was."""
     if settings.source and (source := load_source(settings.source)).loses and not tokenizer.loses:
-        done = " and ".join(repairs(source, tokenizer)) or "let unknown words fall back to bytes"
+        done = " and ".join(edits.repairs(source, tokenizer)) or "let unknown words fall back to bytes"
         yield f"hchunk {done}, so that the tokenizer spells any text."
 
 
@@ -126,4 +125,4 @@ def identity(settings: TokenizerConfig) -> str:
     if not settings.source:
         return key
     source = load_source(settings.source)
-    return key + hashlib.sha256(source.to_json().encode()).hexdigest() + (source.loses or "")
+    return key + hash_of(source.to_json()) + (source.loses or "")

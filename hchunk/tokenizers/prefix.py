@@ -21,16 +21,16 @@ _UNDO_LINES = {"type": "Replace", "pattern": {"String": "\n "}, "content": "\n"}
 
 
 @dataclass(frozen=True)
-class Prefix:
+class PrefixSpace:
     start: bool = False
     lines: bool = False
 
     @classmethod
-    def named(cls, name: str) -> "Prefix":
+    def named(cls, name: str) -> "PrefixSpace":
         return cls(name != "none", name == "lines")
 
     @classmethod
-    def taken_from(cls, spec: Spec) -> tuple["Prefix", Spec]:
+    def taken_from(cls, spec: Spec) -> tuple["PrefixSpace", Spec]:
         """The prefix that a file asks for, and the file without it."""
         normalizers = steps(spec, "normalizer")
         start = normalizers[:1] == [_AT_START] or (
@@ -100,5 +100,5 @@ def _adds_prefix(normalizer: Spec) -> bool:
 
 def unconditional(spec: Spec) -> Spec:
     """Turn the library's own prefix space into ours, if it has one only at the start of the text."""
-    prefix, rest = Prefix.taken_from(spec)
-    return spec if (bare := without_prefix(rest)) is rest else Prefix(True, prefix.lines).written_into(bare)
+    prefix, rest = PrefixSpace.taken_from(spec)
+    return spec if (bare := without_prefix(rest)) is rest else PrefixSpace(True, prefix.lines).written_into(bare)

@@ -11,7 +11,7 @@ Spec = dict[str, Any]
 
 # SentencePiece writes a space as this, and a byte that has no token as <0xFF>.
 MARKER = "▁"
-_FALLBACK = re.compile("<0x([0-9A-F]{2})>")
+FALLBACK = re.compile("<0x([0-9A-F]{2})>")
 # The byte-level format writes a visible Latin-1 byte as itself, and the others as U+0100 onwards.
 _HIDDEN = [value for value in range(256) if not chr(value).isprintable() or value == 0x20]
 _FROM_LATIN_1 = {value: 0x100 + rank for rank, value in enumerate(_HIDDEN)}
@@ -102,7 +102,7 @@ def piece_reader(spec: Spec) -> Callable[[str], bytes]:
     is_special = {token["content"]: token["special"] for token in spec["added_tokens"]}
 
     def piece(name: str) -> bytes:
-        if model.get("byte_fallback") and (fallback := _FALLBACK.fullmatch(name)):
+        if model.get("byte_fallback") and (fallback := FALLBACK.fullmatch(name)):
             return bytes.fromhex(fallback[1])
         if name in is_special:
             return (name.replace(MARKER, " ") if marker and not is_special[name] else name).encode()
@@ -142,7 +142,7 @@ def _basic_names(spec: Spec) -> set[str]:
     if is_byte_level(spec):
         return _model_names(spec).intersection(ALPHABET)
     marks = {MARKER} if has_marker(spec) else set()
-    return {name for name in _model_names(spec) if name in marks or _FALLBACK.fullmatch(name)}
+    return {name for name in _model_names(spec) if name in marks or FALLBACK.fullmatch(name)}
 
 
 def _made_of_other_bytes(spec: Spec) -> set[str]:

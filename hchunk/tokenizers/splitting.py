@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from hchunk.config import TokenizerConfig
-from hchunk.tokenizers.prefix import Prefix
+from hchunk.tokenizers.prefix import PrefixSpace
 from hchunk.tokenizers.spec import spec_of
 from hchunk.tokenizers.subwords import Subwords, runs
 
@@ -65,12 +65,12 @@ def byte_level(model: models.Model, patterns: list[str]) -> tokenizers.Tokenizer
 
 def finished(model: models.Model, patterns: list[str], settings: TokenizerConfig) -> Subwords:
     """A trained model as a whole tokenizer, with its pre-tokenizer and its prefix space."""
-    return Subwords(Prefix.named(settings.prefix_space).written_into(spec_of(byte_level(model, patterns))))
+    return Subwords(PrefixSpace.named(settings.prefix_space).written_into(spec_of(byte_level(model, patterns))))
 
 
 def readable(texts: Iterable[bytes], settings: TokenizerConfig) -> Iterator[str]:
     """The valid UTF-8 in the texts, with their prefix spaces."""
-    prefix = Prefix.named(settings.prefix_space)
+    prefix = PrefixSpace.named(settings.prefix_space)
     return (run for text in texts for run in runs(prefix.add(text))[::2])
 
 

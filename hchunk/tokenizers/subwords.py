@@ -14,7 +14,7 @@ from hchunk.errors import HchunkError
 from hchunk.support.text import decoded, encoded
 from hchunk.tokenizers import spec as specs
 from hchunk.tokenizers.base import Codec, Ids
-from hchunk.tokenizers.prefix import Prefix, unconditional, without_prefix
+from hchunk.tokenizers.prefix import PrefixSpace, unconditional, without_prefix
 from hchunk.tokenizers.spec import MARKER, Spec
 
 _NOT_UTF_8 = re.compile("([\udc80-\udcff]+)")
@@ -26,15 +26,15 @@ PROBES = ["a", " a", "a  b \n\n\tc\r\n ", "x" * 600, "É é, 学 🙂 12345 don'
 Encoder = Callable[[list[str]], list[list[int]]]
 
 
-class Counts(NamedTuple):
+class TokenCounts(NamedTuple):
     uses: Ids  # of each token
     unknown: int  # how often the text held something that has no token
     loss: str | None  # why some of the text does not come back
 
 
-def runs(text: bytes, strays: re.Pattern[str] = _NOT_UTF_8) -> list[str]:
+def runs(text: bytes, unreadable: re.Pattern[str] = _NOT_UTF_8) -> list[str]:
     """Split a text into runs. The library can read the even ones. In the odd ones, bytes are lone surrogates."""
-    return strays.split(decoded(text))
+    return unreadable.split(decoded(text))
 
 
 def batches(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
@@ -79,7 +79,7 @@ class Subwords(Codec):
         self.ids = {pieces[number]: number for _, number in by_length if number not in self.special}
         self.missing_bytes = sum(bytes([value]) not in self.ids for value in range(256))
         self.byte_level = specs.is_byte_level(spec)
-        self._strays = _NOT_UTF_8 if self.byte_level else _NOT_SENTENCEPIECE
+        self._unreadable = _NOT_UTF_8 if self.byte_level else _NOT_SENTENCEPIECE
         self._no_token = self.vocab_size if self.unknown is None else self.unknown
         self._build_encoders(spec, library)
         written = [f"a {token['content']} b" for token in spec["added_tokens"] if not token["special"]]
@@ -92,7 +92,7 @@ class Subwords(Codec):
         if self.unknown is None and not complete:  # The library would fail on what it cannot encode, or drop it.
             key = {"unk_id": self.vocab_size} if self.model == "Unigram" else {"unk_token": "\0unknown"}
             spec = specs.with_model(specs.extended(spec, ["\0unknown"]), **key)
-        self.prefix, rest = Prefix.taken_from(spec := specs.without_specials(spec))
+        self.prefix, rest = PrefixSpace.taken_from(spec := specs.without_specials(spec))
         self._backend = specs.backend_of(bare := without_prefix(rest))
         self._normalizers = specs.steps(bare, "normalizer")
         is_bare = bare is rest and not self.prefix.start
@@ -103,7 +103,7 @@ class Subwords(Codec):
         words = words[:: 1 + len(words) // 100]
         spaced = (f" {word}".encode() for word in words)
         if not self.prefix.start and any(map(self._spells, self._library(words), spaced)):
-            self.prefix, self._attempts = Prefix(start=True), [self._encode_as_library, self._encode]
+            self.prefix, self._attempts = PrefixSpace(start=True), [self._encode_as_library, self._encode]
 
     @classmethod
     def adopted(cls, spec: Spec, library: Encoder | None = None) -> "Subwords":
@@ -133,19 +133,19 @@ class Subwords(Codec):
         return np.array([row for row in rows if self.special.isdisjoint(row)], dtype=np.int64).reshape(-1, 3)
 
     def spell(self, texts: Sequence[bytes]) -> list[Ids]:
-        exact = self._exact(texts)
+        exact = self._encode_exactly(texts)
         if len(exact) < len(texts):
-            why = self._cause(next(text for place, text in enumerate(texts) if place not in exact))
+            why = self._why_lost(next(text for place, text in enumerate(texts) if place not in exact))
             raise HchunkError(f"{self.name} loses bytes of this text, so any result would be wrong: {why}.")
         return [np.array(exact[place], dtype=np.int64) for place in range(len(texts))]
 
     def encode_lossily(self, texts: Sequence[bytes]) -> list[Ids]:
         """Like `encode`, but a text that would not come back gets the library's ids. These are never to be scored."""
-        return [ids[ids < self.vocab_size] for ids in self._closest(texts)[0]]
+        return [ids[ids < self.vocab_size] for ids in self._encode_or_approximate(texts)[0]]
 
     def encode_words(self, texts: Sequence[bytes]) -> Iterator[tuple[Ids, Ids]]:
         """Each text's ids, and the places among them where the pre-tokenizer starts a word."""
-        split = [runs(self.prefix.add(text), self._strays) for text in texts]
+        split = [runs(self.prefix.add(text), self._unreadable) for text in texts]
         valid = iter(
             self._backend.encode_batch([run for text_runs in split for run in text_runs[::2]], add_special_tokens=False)
         )
@@ -161,14 +161,14 @@ class Subwords(Codec):
                     words += [word or 0 for word in encoding.word_ids]
             yield np.array(ids, dtype=np.int64), np.flatnonzero(np.diff(words, prepend=-2))
 
-    def _closest(self, texts: Sequence[bytes]) -> tuple[list[Ids], bytes | None]:
+    def _encode_or_approximate(self, texts: Sequence[bytes]) -> tuple[list[Ids], bytes | None]:
         """The ids of each text, exact or not, and the first text that does not come back."""
-        found = self._exact(texts := [self.prefix.add(text) for text in texts])
+        found = self._encode_exactly(texts := [self.prefix.add(text) for text in texts])
         lost = {place: text for place, text in enumerate(texts) if place not in found}
         found.update(zip(lost, self._encode_as_library(list(lost.values())), strict=True))
         return [np.array(found[place], dtype=np.int64) for place in range(len(texts))], next(iter(lost.values()), None)
 
-    def _exact(self, texts: Sequence[bytes]) -> dict[int, list[int]]:
+    def _encode_exactly(self, texts: Sequence[bytes]) -> dict[int, list[int]]:
         """The ids of those texts that they spell exactly, by each text's place."""
         exact: dict[int, list[int]] = {}
         for attempt in self._attempts:
@@ -180,7 +180,7 @@ class Subwords(Codec):
     def _spells(self, ids: list[int], text: bytes) -> bool:
         return self._no_token not in ids and self.join(ids) == text
 
-    def _cause(self, text: bytes) -> str:
+    def _why_lost(self, text: bytes) -> str:
         """Say why a text does not come back, quoting at most one character of it."""
         changers = [step["type"] for step in self._normalizers if changes(step, text.decode(errors="ignore"))]
         if changers:
@@ -197,7 +197,7 @@ class Subwords(Codec):
         return self._library([self.prefix.remove(text).decode(errors="replace") for text in texts])
 
     def _encode(self, texts: Sequence[bytes]) -> list[list[int]]:
-        split = [runs(text, self._strays) for text in texts]
+        split = [runs(text, self._unreadable) for text in texts]
         readable = [run for text_runs in split for run in text_runs[::2]]
         valid = iter(_ids(self._backend, readable))
         batch: list[list[int]] = [[] for _ in texts]
@@ -209,10 +209,10 @@ class Subwords(Codec):
     def _bytes(self, run: str) -> list[int]:
         return [self.ids.get(bytes([value]), self._no_token) for value in encoded(run)]
 
-    def counts(self, texts: Iterable[bytes]) -> Counts:
+    def counts(self, texts: Iterable[bytes]) -> TokenCounts:
         uses, loss = np.zeros(self.vocab_size + 1, dtype=np.int64), None
         for batch in batches(texts):
-            ids, lost = self._closest(batch)
+            ids, lost = self._encode_or_approximate(batch)
             uses += np.bincount(np.concatenate(ids), minlength=len(uses))
-            loss = loss or (self._cause(lost) if lost else None)
-        return Counts(uses[:-1], int(uses[self._no_token]), loss)
+            loss = loss or (self._why_lost(lost) if lost else None)
+        return TokenCounts(uses[:-1], int(uses[self._no_token]), loss)

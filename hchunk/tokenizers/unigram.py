@@ -28,10 +28,10 @@ PRIOR_COUNT = 0.1
 # In bytes. Encoding takes time in proportion to the longest token.
 LONGEST_CHUNK = 256
 
-Scores = dict[str, float]
+LogProbabilities = dict[str, float]
 
 
-def log_shares(counts: dict[str, float]) -> Scores:
+def log_shares(counts: dict[str, float]) -> LogProbabilities:
     """Log probabilities from counts. They are rounded, so that they come back from JSON unchanged."""
     total = sum(counts.values()) + PRIOR_COUNT * len(counts)
     return {name: round(math.log((count + PRIOR_COUNT) / total), 4) for name, count in counts.items()}
@@ -86,7 +86,7 @@ def train_unigram(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords
 def _pruned(counts: dict[str, float], size: int) -> dict[str, float]:
     """Keep the bytes, and the tokens whose loss would cost most. The uses of the others pass to their parts."""
     scores, total = log_shares(counts), sum(counts.values())
-    parts = {name: _without(name, scores) for name in counts if len(name) > 1}
+    parts = {name: _best_split(name, scores) for name in counts if len(name) > 1}
 
     def cost(name: str) -> float:
         """The fall in log-likelihood, once the parts' probabilities have taken up the token's uses."""
@@ -102,7 +102,7 @@ def _pruned(counts: dict[str, float], size: int) -> dict[str, float]:
     return counts
 
 
-def _without(name: str, scores: Scores) -> tuple[str, ...]:
+def _best_split(name: str, scores: LogProbabilities) -> tuple[str, ...]:
     """The best segmentation of a token into others."""
     best: list[tuple[float, tuple[str, ...]]] = [(0, ())]
     for end in range(1, len(name) + 1):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hchunk.kernels import attention_cpu, convolution
+from hchunk.kernels import attention, convolution
 from hchunk.training.paths.setup import cpp_compiler
 from tests.helpers import positions
 from tests.kernels.cases import SHAPES, Operators, case, values_and_gradients
@@ -36,7 +36,7 @@ def test_attention_agrees_with_a_plain_loop_and_sees_nothing_later(width, dtype,
         offsets = torch.tensor([0, *lengths]).cumsum(0).int()
 
         def attend(q, k, v, offsets=offsets, window=window):
-            return attention_cpu.operator(q, k, v, offsets, window)
+            return attention.operator(q, k, v, offsets, window)
 
         inputs = [torch.randn(sum(lengths), 2, width).to(dtype) for _ in range(3)]
         assert_same(attend, attention_loop(positions(lengths), window), inputs, tolerance)
@@ -50,7 +50,7 @@ def test_attention_agrees_with_a_plain_loop_and_sees_nothing_later(width, dtype,
 @pytest.mark.parametrize("width", [8, 40, 72, 256])
 def test_attention_is_a_sound_operator(width, dtype):
     inputs = (torch.randn(9, 2, width, dtype=dtype, requires_grad=True) for _ in range(3))
-    checked = torch.library.opcheck(attention_cpu.operator, (*inputs, torch.tensor([0, 4, 9]).int(), 3))
+    checked = torch.library.opcheck(attention.operator, (*inputs, torch.tensor([0, 4, 9]).int(), 3))
     assert set(checked.values()) == {"SUCCESS"}
 
 

@@ -10,18 +10,24 @@ from hchunk.model.blocks.attention import Attention, SlidingAttention
 from hchunk.model.blocks.base import MLP, Layer, Norm, Shape
 from hchunk.model.blocks.convolution import GatedConvolution
 from hchunk.model.blocks.mamba import Mamba
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
 # As in the paper, a capital letter's layer is followed by an MLP.
-BLOCKS: dict[str, type[Layer]] = {"T": Attention, "W": SlidingAttention, "m": Mamba, "M": Mamba, "C": GatedConvolution}
+BLOCKS: dict[str, type[Layer]] = {
+    "T": Attention,
+    "t": Attention,
+    "W": SlidingAttention,
+    "w": SlidingAttention,
+    "m": Mamba,
+    "M": Mamba,
+    "C": GatedConvolution,
+}
 for letter, layer in BLOCKS.items():
     registry.register(letter)(layer)
-# Plug-ins could have these two letters before hchunk did.
-registry.DEFAULTS.update(t=Attention, w=SlidingAttention)
 
 
 class Block(nn.Module):
@@ -39,13 +45,13 @@ class Block(nn.Module):
             x = x + layer(norm(x), sequences)
         return x
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
-            layer.remember(normed := norm(x), sequences, cache)
+            layer.remember(normed := norm(x), sequences, state)
             x = x + layer(normed, sequences)
         return x
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
             x = x + layer.advance(norm(x), step)
         return x
@@ -71,14 +77,14 @@ class Stack(nn.Module):
         """A method, so that it can be compiled apart from the blocks."""
         return self.norm(x)
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
         """The forward pass, after which `advance` can carry each sequence on."""
         x = x.float()
         for block in self.blocks:
-            x = block.prefill(x, sequences, cache)
+            x = block.prefill(x, sequences, state)
         return self.norm(x)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         """[B, D] -> [B, D]"""
         x = x.float()
         for block in self.blocks:

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hchunk.kernels.attention import attend
-from hchunk.kernels.unfused import rotation
+from hchunk.kernels.primitives import rotation
 from hchunk.model.blocks.base import Layer, Linear, Shape
-from hchunk.model.decoding import SLOTS, DecodingState, Step
+from hchunk.model.decoding import SLOTS, DecodingState, DecodingStep
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -27,17 +27,17 @@ class Attention(Layer):
         y = attend(q, k, v, sequences.offsets, sequences.position, sequences.longest, self.window)
         return self.out(y.flatten(1))
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
         position, lengths = sequences.position, sequences.offsets.diff()
         owner, longest = (position == 0).cumsum(0) - 1, int(lengths.max())
         seen = position >= lengths[owner] - (self.window or longest)
         _, k, v = self._project(x[seen], position[seen])
-        self._store(k, v, cache, cache.rows[owner[seen]], position[seen], longest)
+        self._store(k, v, state, state.rows[owner[seen]], position[seen], longest)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         q, k, v = self._project(x, step.position)
-        stored = self._store(k, v, step.cache, step.cache.rows, step.position, step.longest)
-        k, v = (stored if len(x) == len(stored) else stored.index_select(0, step.cache.rows)).unbind(1)
+        stored = self._store(k, v, step.state, step.state.rows, step.position, step.longest)
+        k, v = (stored if len(x) == len(stored) else stored.index_select(0, step.state.rows)).unbind(1)
         filled = torch.arange(k.shape[2], device=x.device) <= step.position[:, None, None, None]
         return self.out(F.scaled_dot_product_attention(q[:, :, None], k, v, attn_mask=filled).flatten(1))
 
@@ -53,17 +53,17 @@ class Attention(Layer):
         return q.to(v.dtype), k.to(v.dtype), v
 
     def _store(
-        self, k: Tensor, v: Tensor, cache: DecodingState, rows: Tensor, position: Tensor, longest: int
+        self, k: Tensor, v: Tensor, state: DecodingState, rows: Tensor, position: Tensor, longest: int
     ) -> Tensor:
         """-> all rows' keys and values, [rows, 2, heads, slots, head width]. A sliding window's slots are a ring."""
         slots = -(-longest // SLOTS) * SLOTS
         slots = min(slots, self.window or slots)
-        if self not in cache.tensors:
-            cache.tensors[self] = k.new_zeros(cache.size, 2, self.heads, slots, k.shape[-1])
-        if (missing := slots - cache.tensors[self].shape[3]) > 0:
-            cache.tensors[self] = F.pad(cache.tensors[self], (0, 0, 0, missing))
-        cache.tensors[self][rows, :, :, position % slots] = torch.stack([k, v], dim=1)
-        return cache.tensors[self][:, :, :, :slots]
+        if self not in state.tensors:
+            state.tensors[self] = k.new_zeros(state.size, 2, self.heads, slots, k.shape[-1])
+        if (missing := slots - state.tensors[self].shape[3]) > 0:
+            state.tensors[self] = F.pad(state.tensors[self], (0, 0, 0, missing))
+        state.tensors[self][rows, :, :, position % slots] = torch.stack([k, v], dim=1)
+        return state.tensors[self][:, :, :, :slots]
 
     def flops(self, lengths: Ids) -> int:
         reach = lengths if self.window is None else np.minimum(lengths, self.window)

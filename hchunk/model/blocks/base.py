@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hchunk.config import ArmConfig
 from hchunk.config.arm import BY_LEVEL
-from hchunk.model.decoding import DecodingState, Step
-from hchunk.model.plugins.parts import OptimizerGroup, Part
+from hchunk.model.decoding import DecodingState, DecodingStep
+from hchunk.model.plugins.parts import NetworkPart, OptimizerGroup
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -45,7 +45,7 @@ class Shape:
         )
 
 
-class Layer(Part):
+class Layer(NetworkPart):
     """The part of a block that mixes positions. The block adds the norm, the residual and, for a capital, an MLP.
 
     A subclass writes `forward` and `flops`. The other two methods only make generation faster.
@@ -60,11 +60,11 @@ class Layer(Part):
         """[T, D] -> [T, D], to add to the residual stream"""
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        """Fill the cache from whole sequences."""
-        cache.keep_all(self, x, sequences)
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        """Fill the state from whole sequences."""
+        state.keep_all(self, x, sequences)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         """[B, D] -> [B, D], for one more position of each row"""
         return step.recompute(self, x)
 
@@ -115,10 +115,10 @@ class MLP(Layer):
     def forward(self, x: Tensor, sequences: Sequences | None) -> Tensor:
         return self.out(F.silu(self.gate(x)) * self.up(x))
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
         """No position depends on another."""
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         return self(x, None)
 
     def flops(self, lengths: Ids) -> int:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from hchunk.kernels.convolution import TAPS, convolve
 from hchunk.model.blocks.base import Layer, Linear, Shape
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -24,11 +24,11 @@ class ShortConvolution(nn.Module):
         taps = self.taps if self.bias is None else torch.cat([self.taps, self.bias[None]])
         return convolve(x, taps, sequences.position, gated=self.gated)
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        cache.keep_last(self, x, sequences, TAPS - 1)
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        state.keep_last(self, x, sequences, TAPS - 1)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
-        recent = step.cache.push(self, x)
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
+        recent = step.state.push(self, x)
         if not self.gated:
             return F.silu(self._last(recent)).to(x.dtype)
         value, gate_in, gate_out = recent.chunk(3, dim=2)
@@ -58,10 +58,10 @@ class GatedConvolution(Layer):
         weight = torch.cat([linear.weight for linear in maps])
         return self.out(self.convolution(F.linear(x, weight), sequences))
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        self.convolution.remember(self._inputs(x), sequences, cache)
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        self.convolution.remember(self._inputs(x), sequences, state)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         return self.out(self.convolution.advance(self._inputs(x), step))
 
     def _inputs(self, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hchunk.kernels.scan import scan
 from hchunk.model.blocks.base import Layer, Linear, Norm, Shape
 from hchunk.model.blocks.convolution import ShortConvolution
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
@@ -37,23 +37,23 @@ class Mamba(Layer):
         y = scan(inputs, step, self.log_rate.exp(), self.direct, sequences.position, self.state_size, sequences.longest)
         return self._output(y, x)
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
         """The last state is one sum: what each position wrote, decayed by the steps after it."""
-        self.convolution.remember(inputs := self.inputs(x), sequences, cache)
+        self.convolution.remember(inputs := self.inputs(x), sequences, state)
         u, b, _ = self._split(self.convolution(inputs, sequences))
         lengths, states = sequences.lengths.tolist(), []
         for own_u, own_b, step in zip(*(y.split(lengths) for y in (u, b, self._step_size(x))), strict=True):
             later = step.flip(0).cumsum(0).flip(0) - step
             weight = step * (-later * self.log_rate.exp()).exp()
             states.append(torch.einsum("tn,thp->hnp", own_b, own_u * weight[..., None]))
-        cache[self] = torch.stack(states).float()
+        state[self] = torch.stack(states).float()
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         u, b, c = self._split(self.convolution.advance(self.inputs(x), step))
         size = self._step_size(x)[..., None]
-        state = step.cache[self].mul_((-size * self.log_rate.exp()[:, None]).exp()[..., None])  # [B, heads, N, P]
-        step.cache[self] = state.addcmul_(b[:, None, :, None], (size * u)[:, :, None])
-        y = (c[:, None, None] @ state)[:, :, 0] + self.direct[:, None] * u
+        scanned = step.state[self].mul_((-size * self.log_rate.exp()[:, None]).exp()[..., None])  # [B, heads, N, P]
+        step.state[self] = scanned.addcmul_(b[:, None, :, None], (size * u)[:, :, None])
+        y = (c[:, None, None] @ scanned)[:, :, 0] + self.direct[:, None] * u
         return self._output(y.flatten(1), x)
 
     def _step_size(self, x: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.model.chunkers.control import capped
-from hchunk.model.decoding import DecodingState, Step
-from hchunk.model.plugins.parts import Part
+from hchunk.model.decoding import DecodingState, DecodingStep
+from hchunk.model.plugins.parts import NetworkPart
 from hchunk.model.sequences import Chunks, Sequences
 
 
@@ -31,7 +31,7 @@ class ChunkerSpec:
         return cls(arm.width[level], level, arm.stage_rate, arm.chunker, arm.entropy_model)
 
 
-class Chunker(Part):
+class Chunker(NetworkPart):
     """A subclass writes `forward`, and `flops` if it has matrix products. The rest is optional."""
 
     role = "chunker"
@@ -90,21 +90,21 @@ class Chunker(Part):
         """-> [T], booleans. The plan sizes an arm by these, with no weights: by default, evenly spaced at the rate."""
         return (sequences.position << 20) % round(self.rate * 2**20) < 2**20
 
-    def remember(self, h: Tensor, sequences: Sequences, cache: DecodingState) -> None:
+    def remember(self, h: Tensor, sequences: Sequences, state: DecodingState) -> None:
         if self.looks_one_back:
-            cache.keep_last((self, "h"), h, sequences, 1)
-            cache.keep_last((self, "ids"), sequences.ids, sequences, 1)
+            state.keep_last((self, "h"), h, sequences, 1)
+            state.keep_last((self, "ids"), sequences.ids, sequences, 1)
         else:
-            cache.keep_all(self, h, sequences)
+            state.keep_all(self, h, sequences)
 
-    def advance(self, h: Tensor, step: Step) -> Tensor:
+    def advance(self, h: Tensor, step: DecodingStep) -> Tensor:
         """`forward` for one more position of each row."""
         if not self.looks_one_back:
             return step.recompute(self, h)
-        pairs = step.recent(step.cache.push((self, "ids"), step.ids))
-        return self(step.cache.push((self, "h"), h).flatten(0, 1), pairs)[1::2]
+        pairs = step.recent(step.state.push((self, "ids"), step.ids))
+        return self(step.state.push((self, "h"), h).flatten(0, 1), pairs)[1::2]
 
-    def decide(self, h: Tensor, step: Step, since: Tensor) -> Tensor:
+    def decide(self, h: Tensor, step: DecodingStep, since: Tensor) -> Tensor:
         """`chunks` for one more position, which lies `since` after the latest start. -> [B], its p"""
         p = self.probability(self.advance(h, step).float(), step.position)
         return torch.where((since == self.config.max_length) & (p <= 0.5), 1.0, p) if self.config.max_length else p

@@ -10,7 +10,7 @@ from hchunk.model.blocks import Stack
 from hchunk.model.blocks.base import Head
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
 from hchunk.model.chunkers.control import Controller
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.embedding import Embedding
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
@@ -50,11 +50,11 @@ class Entropy(Chunker):
     def observe(self, positions: int, chunks: int, statistics: NDArray[np.float64], schedule: float = 1) -> None:
         self.controller.observe(positions, chunks, statistics, schedule)
 
-    def remember(self, h: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        self.embedding.remember(sequences, cache)
-        self.stack.prefill(self.embedding(sequences), sequences, cache)
+    def remember(self, h: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        self.embedding.remember(sequences, state)
+        self.stack.prefill(self.embedding(sequences), sequences, state)
 
-    def advance(self, h: Tensor, step: Step) -> Tensor:
+    def advance(self, h: Tensor, step: DecodingStep) -> Tensor:
         """The byte that follows is not known yet, so there is only the entropy."""
         logits = self.head(self.stack.advance(self.embedding.advance(step), step))
         return entropy(logits.float().log_softmax(-1))[:, None]

@@ -21,12 +21,19 @@ from hchunk.model.chunkers.base import Chunker, Rule
 from hchunk.model.devices import seeded
 from hchunk.model.network import Network
 from hchunk.model.plugins import registry
-from hchunk.model.plugins.losses import AuxiliaryLoss, Predictions
-from hchunk.model.plugins.parts import Part
+from hchunk.model.plugins.parts import AuxiliaryLoss, NetworkPart, Predictions
 from hchunk.model.sequences import START, Sequences
 from hchunk.tokenizers import Ids
 
-MAX_LENGTH = 2048  # of a window
+MAX_LENGTH = 2048  # the most positions in a trial window
+SHORT = 48  # the most positions before a cut, in a short window
+AFTER_CUT = 8  # positions after a cut
+MAX_CUTS = 256  # before distinct units, and again after a rule's starts
+RANDOM_CUTS = 64
+SEARCHED = 65_536  # how many units of the text are searched for a rule's starts
+ROUNDING = 1e-4  # Outputs count as equal within this share of the largest one.
+FLOPS_TOLERANCE = 0.02
+KEEP_STATE = "Keep its state in parameters, submodules and persistent buffers."
 
 # The FLOPs of the products that torch's counter leaves out, from the shapes of their arguments.
 UNCOUNTED: dict[object, Callable[..., int]] = {
@@ -51,8 +58,8 @@ class Inputs(NamedTuple):
         return Inputs(torch.cat([self.x, more.x]), torch.cat([self.ids, more.ids]))
 
 
-class PluginRun:
-    def __init__(self, part: Part, network: Network, sample: list[Ids]) -> None:
+class PluginTrial:
+    def __init__(self, part: NetworkPart, network: Network, sample: list[Ids]) -> None:
         text = np.concatenate(sample).astype(np.int64)
         self.part, self.network = part, network
         self.length = min(network.longest, MAX_LENGTH)
@@ -95,39 +102,29 @@ class PluginRun:
         else:
             part(x, sequences)
         for name, term in terms.items():
-            _with_shape(f'its loss "{name}"', term, x.shape[:1])
+            _require_shape(f'its loss "{name}"', term, x.shape[:1])
 
 
-def output_of(part: Part, inputs: Inputs) -> Tensor:
+def output_of(part: NetworkPart, inputs: Inputs) -> Tensor:
     """A block's output, or a chunker's probabilities."""
     x, sequences = inputs.x, inputs.sequences
     output = part(x.clone(), sequences)
     if not isinstance(part, Chunker):
-        if _with_shape("its output", output, x.shape).dtype == torch.float64:
+        if _require_shape("its output", output, x.shape).dtype == torch.float64:
             raise HchunkError("its output is float64. Convert it to the type of its input.")
         return output
     p = part.probability(output.float(), sequences.position) if isinstance(output, Tensor) else output
-    p = part.forced(_with_shape("its output", p, x.shape[:1]), sequences.position)
+    p = part.forced(_require_shape("its output", p, x.shape[:1]), sequences.position)
     if ((p < 0) | (p > 1)).any():
         raise HchunkError("its output must be booleans, or probabilities from 0 to 1.")
     return p
 
 
-def _with_shape(subject: str, value: object, shape: torch.Size) -> Tensor:
+def _require_shape(subject: str, value: object, shape: torch.Size) -> Tensor:
     if not isinstance(value, Tensor) or value.shape != shape:
         found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
         raise HchunkError(f"for {shape[0]} positions, {subject} must be a tensor of shape {list(shape)}, not {found}.")
     return value
-
-
-SHORT = 48  # positions before a cut
-AFTER_CUT = 8
-MAX_CUTS = 256  # of each kind
-RANDOM_CUTS = 64
-SEARCHED = 65_536  # units of the text, for the places where a rule starts a chunk
-ROUNDING = 1e-4  # of the largest output
-FLOPS_TOLERANCE = 0.02
-KEEP_STATE = "Keep its state in parameters, submodules and persistent buffers."
 
 
 class _NotFinite(HchunkError):
@@ -136,12 +133,12 @@ class _NotFinite(HchunkError):
 
 def check_plugins(network: Network, sample: list[Ids]) -> list[str]:
     """Try each plug-in on the CPU, at its real width, with `sample` as its text. Return warnings, or raise."""
-    unlike = {(part.registered_as, part.width, getattr(part, "level", 0)): part for part in _plugins(network)}
+    distinct = {(part.registered_as, part.width, getattr(part, "level", 0)): part for part in _plugins(network)}
     warnings: list[str] = []
-    for part in unlike.values():
+    for part in distinct.values():
         with _checking(part.title):
             _check_untied(part)
-            trial = PluginRun(copy.deepcopy(part), network, sample)
+            trial = PluginTrial(copy.deepcopy(part), network, sample)
             # An auxiliary loss is given the targets, and takes no part in a score.
             if not isinstance(part, AuxiliaryLoss):
                 _check_causal_with_noise(trial)
@@ -155,13 +152,13 @@ def check_trained_plugins(network: Network, sample: list[Ids]) -> None:
     for part in _plugins(network):
         if not isinstance(part, AuxiliaryLoss):
             with _checking(f"after training, {part.title}"):
-                trial = PluginRun(_reloaded(part), network, sample)
+                trial = PluginTrial(_reloaded(part), network, sample)
                 _check_causal(trial)
                 _check_saved(part, trial, network.head.weight.device)
 
 
-def _plugins(network: Network) -> Iterator[Part]:
-    parts = (module for module in network.modules() if isinstance(module, Part))
+def _plugins(network: Network) -> Iterator[NetworkPart]:
+    parts = (module for module in network.modules() if isinstance(module, NetworkPart))
     return (part for part in parts if part.registered_as and registry.is_plugin(type(part)))
 
 
@@ -171,7 +168,7 @@ def _checking(subject: str) -> Iterator[None]:
         yield
 
 
-def _check_causal_with_noise(trial: PluginRun) -> None:
+def _check_causal_with_noise(trial: PluginTrial) -> None:
     """A weight that starts at zero would hide what flows through it. Some weights must stay positive, however."""
     weights = {weight: weight.clone() for weight in trial.part.parameters()}
     for positive in (False, True):
@@ -185,12 +182,12 @@ def _check_causal_with_noise(trial: PluginRun) -> None:
     return _check_causal(trial)
 
 
-def _check_causal(trial: PluginRun) -> None:
+def _check_causal(trial: PluginTrial) -> None:
     window, other = trial.window(0, min(SHORT, trial.length)), trial.window(SHORT, min(SHORT, trial.length) - 3)
-    alone = _finite(trial.output(window))
+    alone = _require_finite(trial.output(window))
     if _differ(alone, trial.output(window, seed=1)):
         raise HchunkError("it draws random numbers outside training. Draw them only if self.training is true.")
-    if _differ(_finite(trial.output(window, training=True)), trial.output(window, training=True)):
+    if _differ(_require_finite(trial.output(window, training=True)), trial.output(window, training=True)):
         raise HchunkError(f"one input and seed give it two outputs. Draw random numbers from torch. {KEEP_STATE}")
     for inputs, cut in _cuts(trial):
         _check_cut(trial, inputs, cut)
@@ -203,7 +200,7 @@ def _check_causal(trial: PluginRun) -> None:
         raise HchunkError("it learns from the text that it scores. Change its state only if self.training is true.")
 
 
-def _cuts(trial: PluginRun) -> Iterator[tuple[Inputs, int]]:
+def _cuts(trial: PluginTrial) -> Iterator[tuple[Inputs, int]]:
     """Windows, each with a place to cut. A cut lies before each distinct unit, since a leak may need a rare one."""
     text, longest = trial.text[SHORT:-AFTER_CUT].numpy(), min(SHORT, trial.length - 1)
     places = [*np.unique(text, return_index=True)[1][:MAX_CUTS], *torch.randint(len(text), (RANDOM_CUTS,)).tolist()]
@@ -215,7 +212,7 @@ def _cuts(trial: PluginRun) -> Iterator[tuple[Inputs, int]]:
         yield from _cuts_after_starts(trial)
 
 
-def _cuts_after_starts(trial: PluginRun) -> Iterator[tuple[Inputs, int]]:
+def _cuts_after_starts(trial: PluginTrial) -> Iterator[tuple[Inputs, int]]:
     """A rule's leak may need a rare phrase. So cut right after its starts, once for each pair of units there."""
     seen: set[tuple[int, ...]] = set()
     for start in range(0, min(len(trial.text), SEARCHED), trial.length):
@@ -226,14 +223,17 @@ def _cuts_after_starts(trial: PluginRun) -> Iterator[tuple[Inputs, int]]:
                 yield window.first(at + 2 + AFTER_CUT), at + 2
 
 
-def _check_cut(trial: PluginRun, inputs: Inputs, cut: int) -> None:
-    """What lies before the cut must not move if the rest is dropped, is unlike it, or repeats it."""
+def _check_cut(trial: PluginTrial, inputs: Inputs, cut: int) -> None:
+    """What lies before the cut must not move if the rest is dropped, is different it, or repeats it."""
     (x, ids), kept = inputs, inputs.first(cut)
-    unlike = Inputs(10 * torch.randn_like(x[cut:]), torch.randint_like(ids[cut:], trial.network.head.out_features))
+    different = Inputs(10 * torch.randn_like(x[cut:]), torch.randint_like(ids[cut:], trial.network.head.out_features))
     repeated = Inputs(x[cut - 1].expand_as(x[cut:]), ids[cut - 1].clamp(min=0).expand_as(ids[cut:]))
     # In training, only inputs of one shape draw the same random numbers.
-    for training, variants in (False, [kept.then(unlike), kept.then(repeated), kept]), (True, [kept.then(unlike)]):
-        before = _finite(trial.output(inputs, training)[:cut])
+    for training, variants in (
+        (False, [kept.then(different), kept.then(repeated), kept]),
+        (True, [kept.then(different)]),
+    ):
+        before = _require_finite(trial.output(inputs, training)[:cut])
         if any(_differ(before, trial.output(variant, training)[:cut]) for variant in variants):
             raise HchunkError(
                 f"it looks ahead{' in training' * training}: its output before position {cut} changes with the "
@@ -241,17 +241,17 @@ def _check_cut(trial: PluginRun, inputs: Inputs, cut: int) -> None:
             )
 
 
-def _check_flops(trial: PluginRun) -> Iterator[str]:
+def _check_flops(trial: PluginTrial) -> Iterator[str]:
     half = trial.length // 2
     counted, for_half = trial.counted_flops(2 * half), trial.counted_flops(half)
     # The counter charges a product over all pairs of positions in full. Half of them are masked in a causal one.
     least = counted - max(0, counted - 2 * for_half)
-    stated = _stated(trial.part, 2 * half)
+    stated = _stated_flops(trial.part, 2 * half)
     figures = f"states {stated:,.0f} FLOPs for a window of {2 * half:,} positions, and torch counts {counted:,}."
     if not stated >= least * (1 - FLOPS_TOLERANCE):
         raise HchunkError(f"it {figures} The arm would get more compute than the others: correct its flops method.")
     lengths = half, 2 * half, half // 2
-    together, apart = _stated(trial.part, *lengths), sum(_stated(trial.part, length) for length in lengths)
+    together, apart = _stated_flops(trial.part, *lengths), sum(_stated_flops(trial.part, length) for length in lengths)
     if abs(together - apart) > FLOPS_TOLERANCE * apart:
         raise HchunkError(
             f"it states {together:,.0f} FLOPs for three windows, but {apart:,.0f} for them one by one. "
@@ -261,21 +261,21 @@ def _check_flops(trial: PluginRun) -> Iterator[str]:
         yield f"{figures} Unless it has products that torch cannot see, the arm gets less compute than the others."
 
 
-def _stated(part: Part, *lengths: int) -> float:
+def _stated_flops(part: NetworkPart, *lengths: int) -> float:
     flops: object = part.flops(np.array(lengths))
     if not isinstance(flops, Real):
         raise HchunkError(f"its flops method must return one number, not {type(flops).__name__}.")
     return float(flops)
 
 
-def _check_untied(part: Part) -> None:
+def _check_untied(part: NetworkPart) -> None:
     names: dict[int, str] = {}
     for name, tensor in part.state_dict().items():
         if tensor.numel() and (first := names.setdefault(tensor.untyped_storage().data_ptr(), name)) != name:
             raise HchunkError(f"{first} and {name} share memory, so they cannot be saved. Keep it under one name.")
 
 
-def _reloaded(part: Part) -> Part:
+def _reloaded(part: NetworkPart) -> NetworkPart:
     """What saving the part and loading it would give."""
     loaded = part.build_again()
     try:
@@ -285,13 +285,13 @@ def _reloaded(part: Part) -> Part:
     return loaded
 
 
-def _check_saved(part: Part, trial: PluginRun, device: torch.device | str = "cpu") -> None:
+def _check_saved(part: NetworkPart, trial: PluginTrial, device: torch.device | str = "cpu") -> None:
     inputs = Inputs(*(tensor.to(device) for tensor in trial.window(0, trial.length)))
     if _differ(output_of(part.eval(), inputs), output_of(_reloaded(part).to(device).eval(), inputs)):
         raise HchunkError(f"saved and loaded, it gives another output, so another model would be scored. {KEEP_STATE}")
 
 
-def _finite(output: Tensor) -> Tensor:
+def _require_finite(output: Tensor) -> Tensor:
     if not output.isfinite().all():
         raise _NotFinite("its output is not finite.")
     return output

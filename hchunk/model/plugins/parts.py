@@ -4,30 +4,32 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, ValidationError, WrapValidator, create_model
-from torch import nn
+from torch import Tensor, nn
 
 from hchunk.config import ArmConfig, Section
 from hchunk.config.layout import blocks
 from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.model.plugins import registry
+from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
 
 # A module's `optimizer_group` decides the optimiser and the learning rate of all the weights inside it.
 OptimizerGroup = Literal["hidden", "embedding", "router", "other"]
 
 
-class Part(nn.Module):
+class NetworkPart(nn.Module):
     """The keyword-only arguments of a subclass's `__init__` are its options, which a config can set."""
 
     role: ClassVar[str]
     registered_as = ""
-    build_again: Callable[[], "Part"]
+    build_again: Callable[[], "NetworkPart"]
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -42,27 +44,57 @@ class Part(nn.Module):
         return 0
 
 
-class Use(NamedTuple):
+@dataclass(frozen=True)
+class LossSpec:
+    width: int  # of the outermost level
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One forward pass in training."""
+
+    hidden: Tensor  # [T, D], what the head reads
+    logits: Tensor  # [T, vocabulary]
+    targets: Tensor  # [T], the unit to predict at each position; negative in padding
+    sequences: Sequences
+    chunks: list[Chunks]  # one a stage, outermost first
+
+
+class AuxiliaryLoss(NetworkPart):
+    """An arm takes one with `losses: {NAME: WEIGHT}`. Any weights of its own are saved with the model."""
+
+    role = "auxiliary loss"
+
+    def __init__(self, spec: LossSpec) -> None:
+        super().__init__(spec.width)
+
+    def forward(self, predictions: Predictions) -> Tensor:
+        """-> [T], the loss at each position. Padding is left out afterwards."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward.")
+
+
+class PartName(NamedTuple):
     key: str  # of the arm
     role: str
     name: str
 
 
-def uses(arm: ArmConfig) -> Iterator[Use]:
+def named_parts(arm: ArmConfig) -> Iterator[PartName]:
     """Every part that an arm names."""
     stacks = {"layout": arm.layout.at_depth(1).stacks}
     if arm.chunker:
-        yield Use("chunker.kind", "chunker", arm.chunker.kind)
+        yield PartName("chunker.kind", "chunker", arm.chunker.kind)
         if arm.chunker.entropy_model:
             stacks["chunker.entropy_model.layout"] = arm.chunker.entropy_model.layout.stacks
     for key, own in stacks.items():
-        yield from (Use(key, "block", letter) for letter in dict.fromkeys(blocks("".join(own))))
-    yield from (Use("losses", "auxiliary loss", name) for name in arm.losses)
+        yield from (PartName(key, "block", letter) for letter in dict.fromkeys(blocks("".join(own))))
+    yield from (PartName("losses", "auxiliary loss", name) for name in arm.losses)
 
 
 def plugins_of(*arms: ArmConfig) -> list[str]:
     """The names of the plug-ins that these arms use."""
-    named = (use for arm in arms for use in uses(arm))
+    named = (use for arm in arms for use in named_parts(arm))
     return list(dict.fromkeys(use.name for use in named if registry.is_plugin(registry.find(use.role, use.name))))
 
 
@@ -72,7 +104,7 @@ def with_options(arm: ArmConfig, prefix: str = "") -> ArmConfig:
     `prefix` goes in front of the key that an error names.
     """
     options = {}
-    for key, role, name in uses(arm):
+    for key, role, name in named_parts(arm):
         with naming(prefix + key):
             part = registry.find(role, name)
         options[name] = _options(part, arm.options.get(name, {}), f"{prefix}options.{name}").model_dump(mode="json")
@@ -83,13 +115,13 @@ def with_options(arm: ArmConfig, prefix: str = "") -> ArmConfig:
 
 def build(role: str, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> Any:
     kind = registry.find(role, name)
-    part = _plugin(kind, name, spec, options) if registry.is_plugin(kind) else kind(spec)
+    part = _build_plugin(kind, name, spec, options) if registry.is_plugin(kind) else kind(spec)
     part.registered_as, part.build_again = name, partial(build, role, name, spec, options)
     return part
 
 
-def _plugin(kind: Any, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> Part:
-    base = next(base for base in kind.__mro__ if issubclass(base, Part) and not registry.is_plugin(base))
+def _build_plugin(kind: Any, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> NetworkPart:
+    base = next(base for base in kind.__mro__ if issubclass(base, NetworkPart) and not registry.is_plugin(base))
     # A model is sized and loaded on the meta device, where a plug-in's own constants would lose their values.
     with torch.device("cpu"):
         part = kind(spec, **dict(_options(kind, options[name], f"options.{name}")) if name in options else {})
@@ -113,7 +145,10 @@ def _options(part: type, given: Mapping[str, Any], key: str) -> BaseModel:
         if argument.kind == argument.KEYWORD_ONLY and (required or _is_json(argument.default)):
             implied = Any if required or argument.default is None else type(argument.default)
             annotation = implied if argument.annotation is argument.empty else argument.annotation
-            fields[name] = Annotated[annotation, WrapValidator(_typed)], ... if required else argument.default
+            fields[name] = (
+                Annotated[annotation, WrapValidator(_check_as_literal)],
+                ... if required else argument.default,
+            )
     if given and not fields:
         raise HchunkError(f"{key}: {part.__name__} has no options. They are the keyword-only arguments of __init__.")
     return validate(create_model("Options", __base__=Section, __module__=part.__module__, **fields), given, key)
@@ -125,7 +160,7 @@ def _is_json(value: object) -> bool:
     return False
 
 
-def _typed(value: Any, check: Callable[[Any], Any]) -> Any:
+def _check_as_literal(value: Any, check: Callable[[Any], Any]) -> Any:
     """A config's values are text. One that spells a number or a boolean is taken as that, if the annotation allows."""
     try:
         return check(literals(value))

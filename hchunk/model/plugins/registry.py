@@ -3,7 +3,6 @@
 A name is only ever looked up. Code runs when the user imports it, names its file, or has installed its package.
 """
 
-import hashlib
 import importlib.util
 import inspect
 import os
@@ -18,13 +17,11 @@ from typing import Any, TypeVar
 
 from hchunk.errors import HchunkError
 from hchunk.support.files import PathLike
+from hchunk.support.hashing import hash_of
 
 ENTRY_POINTS = "hchunk.plugins"
 
 Class = TypeVar("Class", bound=type)
-
-# hchunk's own classes for names that a plug-in may still take.
-DEFAULTS: dict[str, Any] = {}
 
 _classes: dict[str, Any] = {}
 _files: list[Path] = []
@@ -70,10 +67,9 @@ def find(role: str, name: str) -> Any:
         for entry in entry_points(group=ENTRY_POINTS, name=name):
             if isinstance(loaded := entry.load(), type):  # Else it is a module, which has called `register`.
                 register(name)(loaded)
-    classes = _classes | {default: part for default, part in DEFAULTS.items() if default not in _classes}
-    if name in classes and classes[name].role == role:
-        return classes[name]
-    known = ", ".join(known for known, part in classes.items() if part.role == role) or "none"
+    if name in _classes and _classes[name].role == role:
+        return _classes[name]
+    known = ", ".join(known for known, part in _classes.items() if part.role == role) or "none"
     raise HchunkError(
         f'there is no {role} "{name}" (known: {known}). If it is a plug-in, that plug-in is missing: '
         "give its file with --plugin FILE, import its module, or install its package."
@@ -88,7 +84,7 @@ def load_file(file: PathLike) -> None:
     """Import a Python file for the classes that it registers. A second call does nothing."""
     if (path := Path(file).expanduser().resolve()) in _files:
         return
-    name = f"hchunk_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    name = f"hchunk_plugin_{hash_of(os.fsencode(path))[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not (path.is_file() and spec and spec.loader):
         raise HchunkError(f"--plugin {file}: " + ("is not a .py file." if path.exists() else "no such file."))
@@ -129,7 +125,7 @@ class Bundle:
         pickled = cloudpickle.dumps(classes)
         sources = (getattr(inspect.getmodule(part), "__file__", None) for part in classes.values())
         code = b"".join(Path(source).read_bytes() for source in sources if source and os.path.isfile(source))
-        return cls(tuple(_files), pickled, hashlib.sha256(pickled + code).hexdigest())
+        return cls(tuple(_files), pickled, hash_of(pickled, code))
 
     def install(self) -> None:
         if self.pickled:

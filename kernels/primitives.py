@@ -1,4 +1,4 @@
-"""PyTorch functions that torch.compile must call unchanged, because the code that it generates for them is worse."""
+"""A first-order linear recurrence by repeated doubling, for the references of smoothing and of Mamba-2."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,16 +8,34 @@ import torch
 from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
-def unfused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def delay(x: Tensor, steps: int) -> Tensor:
+    """`x[t - steps]` along the first axis, and zero before the beginning."""
+    return torch.cat([x.new_zeros(steps, *x.shape[1:]), x])[: x.shape[0]]
+
+
+def recurrence(values: Tensor, carry: Tensor, reach: int) -> Tensor:
+    """`s[t] = values[t] + carry[t] * s[t-1]` along the first axis, over at least the last `reach` terms.
+
+    `carry[0]` is 0, so that nothing wraps around.
+    """
+    covered = 1
+    while covered < reach:
+        values = torch.addcmul(values, carry, values.roll(covered, 0))
+        carry = carry * carry.roll(covered, 0)
+        covered *= 2
+    return values
+
+
+def unfused(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Turn a function that has no gradient into one operator of a compiled graph. Eager code calls it directly."""
     operator = torch.library.custom_op(f"hchunk::{function.__name__}", function, mutates_args=())
     operator.register_fake(function)
 
     @wraps(function)
-    def call(*arguments: Arguments.args, **keys: Arguments.kwargs) -> Result:
+    def call(*arguments: Arguments.args, **keys: Arguments.kwargs) -> Returned:
         return (operator if torch.compiler.is_compiling() else function)(*arguments, **keys)
 
     return call
