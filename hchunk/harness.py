@@ -17,7 +17,7 @@ from hchunk.generation.likelihood import likelihoods, totals
 from hchunk.loading import load
 from hchunk.support.files import PathLike
 
-require("lm_eval.models", "harness")  # It registers the harness's own types, which are left out if ours is first.
+require("lm_eval.models", "harness")  # The harness registers its own model types only if this import is first.
 
 from lm_eval.api.model import LM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
@@ -66,17 +66,47 @@ class HchunkLM(LM):  # type: ignore[misc]
         self._batch_size = max(1, (max_batch_size or 32) if str(batch_size).startswith("auto") else int(batch_size))
 
     def loglikelihood(self, requests: list["Instance"]) -> list[tuple[float, bool]]:
-        """Return each continuation's log probability after its context, and whether it is the greedy one."""
+        """Score continuations.
+
+        Args:
+            requests: Each holds a context and its continuation.
+
+        Returns:
+            Each continuation's log probability after its context, and whether greedy decoding would give it.
+
+        Raises:
+            HchunkError: The model's predictions are not finite, or its tokenizer loses bytes of a text.
+        """
         pairs = ((as_bytes(request.args[0]), as_bytes(request.args[1])) for request in requests)
         return self._in_order("loglikelihood", requests, enumerate(likelihoods(self._inner, pairs, self._precision)))
 
     def loglikelihood_rolling(self, requests: list["Instance"]) -> list[float]:
-        """Return each text's log probability on the windows of `hchunk eval`, so both give the same bits per byte."""
+        """Score whole texts on the windows of `hchunk eval`, so that both give the same bits per byte.
+
+        Args:
+            requests: Each holds a text.
+
+        Returns:
+            Each text's log probability.
+
+        Raises:
+            HchunkError: The model's tokenizer loses bytes of a text.
+        """
         log_p = totals(self._inner, (as_bytes(request.args[0]) for request in requests), self._precision)
         return self._in_order("loglikelihood_rolling", requests, enumerate(log_p))
 
     def generate_until(self, requests: list["Instance"]) -> list[str]:
-        """Continue each prompt until a stop string, or for four bytes for each token that the task allows."""
+        """Continue each prompt until a stop string, or for four bytes for each token that the task allows.
+
+        Args:
+            requests: Each holds a prompt and the task's settings for generating.
+
+        Returns:
+            Each prompt's new text.
+
+        Raises:
+            HchunkError: A setting is out of range, or the model's predictions are not finite.
+        """
         by_settings = defaultdict(list)
         for number, request in enumerate(requests):
             by_settings[json.dumps(request.args[1], sort_keys=True)].append(number)

@@ -1,9 +1,7 @@
 """The chunking layers, for a PyTorch model of your own. The names in `__all__` are public.
 
-A batch is padded, `[batch, length, ...]` with an optional `mask`, or packed, `[positions, ...]` with `offsets`. What
-comes back is in the same form, with zeros for padding.
-
-Between the padded or packed batches of someone else's model, and the packed levels that the kernels take.
+A batch is padded, `[batch, length, ...]` with an optional `mask`, or packed, `[positions, ...]` with `offsets`. A
+result has the same form as the input, with zeros for padding.
 """
 
 from dataclasses import dataclass
@@ -31,14 +29,14 @@ __all__ = ["Chunker", "Chunks", "entropy_rise"]
 
 @dataclass(frozen=True)
 class _BatchForm:
-    """How the caller lays out one level. A packed one has no mask."""
+    """Converts between the caller's batch and the packed rows that the kernels take. A packed batch has no mask."""
 
     mask: Tensor | None
     offsets: Tensor
 
     @classmethod
     def of(cls, like: Tensor, mask: Tensor | None, offsets: Tensor | None) -> "_BatchForm":
-        """`like` has one number a position."""
+        """Check a batch's mask or offsets against `like`, which has one number for each position."""
         if like.ndim != (2 if offsets is None else 1) or not (mask is None or offsets is None):
             raise HchunkError("A batch is [batch, length, ...] with a mask or none, or [positions, ...] with offsets.")
         if offsets is None:
@@ -59,6 +57,7 @@ class _BatchForm:
         return Sequences.of(torch.zeros_like(first, dtype=torch.long), first, length)
 
     def of_chunks(self, starts: Tensor) -> "_BatchForm":
+        """Return the form of a batch that has one position for each of these starts."""
         offsets = torch.searchsorted(starts, self.offsets.long()).int()
         if self.mask is None:
             return _BatchForm(None, offsets)
@@ -78,10 +77,16 @@ class _BatchForm:
 
 
 class Chunks:
-    """Where chunks start, as a `Chunker` gives it.
+    """Where the chunks of a batch start. A `Chunker` returns one, or you can make one from a rule of your own.
 
-    To use a rule of your own, give `p`: for each position a boolean, or a probability. A chunk starts where it is
-    above 0.5, and at each sequence's first position.
+    Args:
+        p: A boolean or a probability for each position. A chunk starts where it is above 0.5, and at each sequence's
+            first position.
+        mask: [batch, length], true at the real positions of a padded batch. None means that all are real.
+        offsets: [sequences + 1], where each sequence of a packed batch begins, and then where the last one ends.
+
+    Raises:
+        HchunkError: `p` is outside 0 to 1, the batch is empty, or `mask` or `offsets` does not fit it.
     """
 
     def __init__(self, p: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> None:
@@ -116,23 +121,56 @@ class Chunks:
         return self._inner.offsets
 
     def pool(self, x: Tensor, mode: str = "select") -> Tensor:
-        """One row a chunk: that of its start, or the "mean" or "max" of the rows since the start before, up to it."""
+        """Reduce a level to one row for each chunk.
+
+        Args:
+            x: One row for each position.
+            mode: "select" takes the start's own row. "mean" and "max" take the rows after the previous start, up to and
+                including this one.
+
+        Returns:
+            [batch, most chunks, ...], or [chunks, ...] for a packed batch.
+
+        Raises:
+            HchunkError: `x` does not have the batch's shape, or `mode` is unknown.
+        """
         rows, chunks = self._outer.pack(x, "x"), self._chunks
         mode = one_of(("select", "mean", "max"), "mode", mode)
         pooled = pool(rows.reshape(len(rows), -1), chunks.starts, chunks.outer.position, mode)
         return self._inner.unpack(pooled.view(-1, *rows.shape[1:]))
 
     def spread(self, z: Tensor) -> Tensor:
-        """One row a position: that of the latest start, smoothed with those before by `p`, which gets a gradient."""
+        """Dechunk: smooth the chunks by `p`, and give each position its chunk's row. `p` gets a gradient.
+
+        Args:
+            z: One row for each chunk, as `pool` returns.
+
+        Returns:
+            [batch, length, ...], or [positions, ...] for a packed batch.
+
+        Raises:
+            HchunkError: `z` does not have one row for each chunk.
+        """
         rows, chunks = self._inner.pack(z, "z"), self._chunks
-        # The C++ kernel takes only a run's two precisions, and nothing here would check that it builds.
+        # The C++ kernel takes only float32 and bfloat16, and only hchunk's own training checks that it builds.
         kernels = not uses_cpp(rows.device)
         x = spread(rows.reshape(len(rows), -1), chunks.p, chunks.starts, chunks.outer.position, kernels=kernels)
         return self._outer.unpack(x.view(-1, *rows.shape[1:]))
 
 
 class Chunker(torch.nn.Module):
-    """The H-Net's router, which learns to start a chunk at one position in `rate`, from the past alone."""
+    """The H-Net's router, which learns where to start chunks, from earlier positions alone.
+
+    Args:
+        width: The width of the hidden states.
+        rate: The target number of positions in a chunk, above 1 and at most 4096.
+        max_length: Force a start once a chunk has this many positions.
+        ratio_weight: The weight of the paper's ratio loss, which holds the rate.
+        guidance: The weight of the loss that draws starts to where the `guide` of `loss` is highest.
+
+    Raises:
+        HchunkError: An argument is out of range.
+    """
 
     def __init__(
         self, width: int, rate: float, *, max_length: int | None = None, ratio_weight: float = 1, guidance: float = 0.3
@@ -146,7 +184,19 @@ class Chunker(torch.nn.Module):
         self.router = Learned(ChunkerSpec(width, 0, rate, config))
 
     def forward(self, h: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> Chunks:
-        """h: [batch, length, width], or [positions, width] with `offsets`"""
+        """Decide where chunks start.
+
+        Args:
+            h: [batch, length, width], or [positions, width] with `offsets`.
+            mask: As for `Chunks`.
+            offsets: As for `Chunks`.
+
+        Returns:
+            The chunks, for pooling, spreading and `loss`.
+
+        Raises:
+            HchunkError: `h` has another width, the batch is empty, or `mask` or `offsets` does not fit it.
+        """
         form, weight = _BatchForm.of(h[..., 0], mask, offsets), self.router.query
         if h.shape[-1] != len(weight):
             raise HchunkError(f"h: has width {h.shape[-1]}, and this Chunker was made for {len(weight)}.")
@@ -154,10 +204,19 @@ class Chunker(torch.nn.Module):
         return Chunks.__new__(Chunks)._set(chunks, form)
 
     def loss(self, chunks: Chunks, guide: Tensor | None = None) -> Tensor:
-        """The ratio loss and the guidance, weighted, as a mean over positions. Add it to the model's own loss.
+        """Compute the ratio loss and the guidance, to add to the model's own loss.
 
-        Guidance draws starts to where `guide`, one number a position, is highest. Both terms use the statistics of
-        the call before, which each call in training mode updates.
+        Both terms use the statistics of the previous call. Each call in training mode updates those.
+
+        Args:
+            chunks: What `forward` returned.
+            guide: One number for each position, such as `entropy_rise(logits)`. Starts are drawn to the highest.
+
+        Returns:
+            The weighted sum of the two terms, as a mean over positions.
+
+        Raises:
+            HchunkError: `guide` has the wrong shape, or is missing though `guidance` is not 0.
         """
         found = chunks._chunks
         if guide is None and self.router.config.guidance:
@@ -175,6 +234,13 @@ class Chunker(torch.nn.Module):
 
 
 def entropy_rise(logits: Tensor) -> Tensor:
-    """[..., length, vocabulary] -> [..., length]: how far each prediction's entropy exceeds the one before, in nats"""
+    """Compute how far each prediction's entropy exceeds that of the one before, as a guide for `Chunker.loss`.
+
+    Args:
+        logits: [..., length, vocabulary].
+
+    Returns:
+        [..., length], in nats, with no gradient. The first position has 0.
+    """
     nats = entropy(logits.detach().float().log_softmax(-1).clamp(min=-100))  # A logit may be -inf.
     return nats.diff(dim=-1, prepend=nats[..., :1])

@@ -1,4 +1,8 @@
-"""Causal attention inside packed sequences, over all earlier positions or over a sliding window."""
+"""Causal attention inside packed sequences, over all earlier positions or over a sliding window.
+
+A GPU uses flash attention. Compiled code on a CPU uses attention.cpp, because torch's own CPU attention takes no packed
+batch, and is slow in bfloat16. `full` and `banded` are the references.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,6 +56,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The lengths differ in every batch.
 def full(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+    """Attend over all earlier positions, one sequence at a time."""
     lengths = [length for length in offsets.diff().tolist() if length]
     rows = []
     for sequence in zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True):
@@ -61,7 +66,7 @@ def full(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
 
 
 def banded(q: Tensor, k: Tensor, v: Tensor, position: Tensor, window: int) -> Tensor:
-    """Each block of `window` positions sees itself and the block before, so the cost is linear in T."""
+    """Attend over a sliding window. Each block of `window` rows sees itself and the one before, so cost is linear."""
     length = q.shape[0]
     padding = -length % window
     q, k, v = (rearrange(F.pad(x, (0, 0, 0, 0, 0, padding)), "(n w) h d -> n h w d", w=window) for x in (q, k, v))

@@ -1,4 +1,7 @@
-"""Chooses between Triton, C++ and the PyTorch references, and lets the kernels' modules load without Triton."""
+"""Choose between Triton, C++ and the PyTorch references, and launch a kernel of either language.
+
+The kernels' modules take `tl` and `jit` from here, so that they load without Triton.
+"""
 
 import os
 from collections.abc import Callable
@@ -44,11 +47,12 @@ def uses_flash(device: torch.device) -> bool:
 
 
 def has_cpp(device: torch.device) -> bool:
+    """True if compiled code on this device would use the C++ kernels."""
     return device.type == "cpu" and not references_asked()
 
 
 def uses_cpp(device: torch.device) -> bool:
-    """Only compiled code uses the C++ kernels, because it is sure to have a C++ compiler."""
+    """True inside compiled code on a CPU. Only there is a C++ compiler sure to be installed."""
     return torch.compiler.is_compiling() and has_cpp(device)
 
 
@@ -62,9 +66,10 @@ def references_asked() -> bool:
 
 
 def jit(function: Callable[..., Any]) -> Any:
+    """Apply `triton.jit`, or return the function unchanged if Triton is not installed."""
     if triton is None:
         return function
-    # These change with every batch, and Triton would compile again when one happens to be a multiple of 16.
+    # These arguments change with every batch, and Triton would compile again when one happens to be a multiple of 16.
     varying = [name for name in ("length", "chunks", "count", "spans") if name in function.__annotations__]
     return triton.jit(function, do_not_specialize=varying)
 
@@ -100,7 +105,10 @@ def launch(kernel: Any, work: Work, *arguments: Tensor | int, **constants: int |
 
 
 def call_cpp(name: str, width: int, *arguments: Tensor | int) -> None:
-    """Run `name`.cpp, built for that width and the first argument's type. Outputs must be contiguous."""
+    """Run the function `kernel` of `name`.cpp, built for that width and the first argument's type.
+
+    Tensors that the kernel writes to must be contiguous.
+    """
     arguments = tuple(value.contiguous() if isinstance(value, Tensor) else value for value in arguments)
     types = tuple(f"{CPP_TYPES[value.dtype]}*" if isinstance(value, Tensor) else "int64_t" for value in arguments)
     _build_cpp(name, width, types)(*arguments)

@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, *, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
-    """logits: [T, vocabulary]; targets: [T], negative in padding -> the summed nats, and [T], with no gradient"""
+    """Return the summed nats and, if `with_entropy`, each prediction's entropy, [T], which has no gradient.
+
+    `logits` is [T, vocabulary]. `targets` is [T], and negative in padding.
+    """
     return (fused if torch.compiler.is_compiling() else reference)(logits, targets, with_entropy)
 
 
@@ -33,6 +36,8 @@ def fused(logits: Tensor, targets: Tensor, with_entropy: bool) -> tuple[Tensor, 
 
 
 class _Nats(torch.autograd.Function):
+    """The summed cross-entropy, given `log_total`, [T], the logsumexp of each row of logits."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, log_total: Tensor, targets: Tensor) -> Tensor:
         ctx.save_for_backward(logits, log_total, targets)

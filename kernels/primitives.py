@@ -1,4 +1,4 @@
-"""A first-order linear recurrence by repeated doubling, for the references of smoothing and of Mamba-2."""
+"""Small PyTorch functions that the references and the model share."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -17,9 +17,9 @@ def delay(x: Tensor, steps: int) -> Tensor:
 
 
 def recurrence(values: Tensor, carry: Tensor, reach: int) -> Tensor:
-    """`s[t] = values[t] + carry[t] * s[t-1]` along the first axis, over at least the last `reach` terms.
+    """Compute `s[t] = values[t] + carry[t] * s[t-1]` along the first axis, by repeated doubling.
 
-    `carry[0]` is 0, so that nothing wraps around.
+    Each result sums at least its last `reach` terms. `carry[0]` must be 0, so that nothing wraps around.
     """
     covered = 1
     while covered < reach:
@@ -30,7 +30,10 @@ def recurrence(values: Tensor, carry: Tensor, reach: int) -> Tensor:
 
 
 def unfused(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Turn a function that has no gradient into one operator of a compiled graph. Eager code calls it directly."""
+    """Make torch.compile call a function unchanged, as one operator, where its own code would be worse.
+
+    The function must need no gradient. Eager code calls it directly.
+    """
     operator = torch.library.custom_op(f"hchunk::{function.__name__}", function, mutates_args=())
     operator.register_fake(function)
 
@@ -43,7 +46,7 @@ def unfused(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retu
 
 @unfused
 def running_count(mask: Tensor) -> Tensor:
-    """On a GPU, Inductor turns a long cumsum into a split scan, which has had faults (PyTorch issue 197493)."""
+    """Count the true entries up to each one. Inductor's long cumsum on a GPU has had faults (PyTorch issue 197493)."""
     return mask.cumsum(0)
 
 

@@ -44,10 +44,10 @@ def scan(
 
 
 def factors(step: Tensor, rate: Tensor, direct: Tensor, position: Tensor, span: int) -> tuple[Tensor, Tensor]:
-    """The factors of each position: those inside its span, [z, H, 3, span], and across its edges, [z, H, 2, span].
+    """Compute each position's factors: inside its span, [z, H, 3, span], and across its edges, [z, H, 2, span].
 
-    Inside: the step, the running total of the log decay, and the direct term. Across: the share of the entering
-    state that the position reads, and the weight with which it writes to the leaving state.
+    Inside: the step, the running total of the log decay, and the direct term. Across: the share of the entering state
+    that the position reads, and the weight with which it writes to the leaving state.
     """
     step, position = _spans(step, span).mT, _spans(position, span)[:, None]
     slots = torch.arange(span, device=step.device)
@@ -64,6 +64,7 @@ def _spans(x: Tensor, span: int) -> Tensor:
 
 
 def reference(inputs: Tensor, inside: Tensor, edges: Tensor, position: Tensor, state_size: int, longest: int) -> Tensor:
+    """Compute the scan from `factors`: masked attention within each span, plus the state that enters the span."""
     (step, total, direct), (reads, writes) = inside.unbind(2), edges.unbind(2)
     _, heads, span = step.shape
     widths = [inputs.shape[1] - 2 * state_size, state_size, state_size]
@@ -103,6 +104,7 @@ def _tile(inputs: Tensor, state_size: int) -> int:
 
 
 def _carry(inputs: Tensor, values: Tensor, edges: Tensor, states: Tensor, state_size: int, *, reverse: bool) -> None:
+    """Fill `states` with the state that leaves each span or, in reverse, the gradient of the one that enters."""
     spans, heads, padded, _ = states.shape
     tile, segment = _tile(inputs, state_size), 16
     work = (heads * padded, tile), (spans, segment)

@@ -15,7 +15,7 @@ from hchunk.tokenizers import Codec, Ids
 # The shifts reach across any one character. Of two that score the same, the earlier one is the best.
 SHIFTS = (0, 1, -1, 2, -2, 3, -3, 4, -4)
 
-ByteMask = NDArray[np.bool_]
+ByteMask = NDArray[np.bool_]  # one entry for each byte of a text
 # Given the model's segmentation of a text, a reference returns its own segmentation of the same text.
 Reference = Callable[[Segmented], Segmented]
 
@@ -58,7 +58,10 @@ class _StartCounts:
     theirs_at_characters: int = 0
 
     def add(self, ours: ByteMask, theirs: ByteMask, unforced: ByteMask, characters: ByteMask) -> None:
-        """Compare our byte `t` with their byte `t + shift`. The pair counts only if neither is a forced start."""
+        """Count one text. The model's start at byte `t` is compared with the reference's at `t + shift`.
+
+        A pair of bytes counts only if neither is a forced start.
+        """
         for row, shift in zip(self.by_shift, SHIFTS, strict=True):
             early, late = slice(max(0, len(unforced) - abs(shift))), slice(abs(shift), None)
             here, there = (early, late) if shift >= 0 else (late, early)
@@ -119,7 +122,7 @@ def agreement(segmentations: Iterable[Segmented], references: Mapping[str, Refer
 
 
 def tokens_of(codec: Codec, model: LanguageModel, shift: int | None) -> Reference:
-    """A tokenizer's tokens, written down as the model's chunks are with that `shift`, so that like cuts are equal."""
+    """Make a reference of a codec's tokens, moved as `shift` moves the model's chunks, so that equal cuts match."""
 
     def reference(ours: Segmented) -> Segmented:
         tokens = ours.tokenized(codec, whole_characters=shift != 0)

@@ -25,7 +25,7 @@ class TokenizerFit(PrecisionRecall):
 
 
 class DistillationReport(Result):
-    """Measured on `bytes` of text that neither tokenizer trained on."""
+    """A distilled tokenizer against a BPE of its size, on `bytes` of text that neither trained on."""
 
     bytes: int
     shift: int | None

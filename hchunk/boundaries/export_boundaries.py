@@ -72,7 +72,7 @@ Fields = dict[str, list[list[Any]]]
 
 
 class Provenance(Result):
-    """What an export was made with. It holds no local path, since an export travels."""
+    """The model and the settings that made an export. It holds no local path, since exports are shared."""
 
     hchunk: str  # the version
     model: str  # the name of its folder, or its name on the Hub
@@ -101,7 +101,7 @@ class Provenance(Result):
 
 @dataclass(frozen=True)
 class Export:
-    """What a format is given to write."""
+    """One export in progress: the model, the text still to be read, and the optional columns that were asked for."""
 
     model: LanguageModel
     made: Provenance
@@ -127,6 +127,7 @@ class Export:
         return ((name, self._fields(group)) for (_, name), group in groupby(self.sections(), document_of))
 
     def _fields(self, document: Iterator[Segmented]) -> Iterator[Fields]:
+        """Yield each section's fields, with offsets that count from the start of its document."""
         character_offset = 0
         for section in document:
             text, offset = section.document.text, section.document.offset
@@ -152,7 +153,7 @@ class Export:
 
 
 def _write_jsonl(export: Export, stream: BinaryIO) -> None:
-    """Every section adds to all of a line's lists, so each list is spooled apart until its document ends."""
+    """Write one line a document. Each section adds to every list, so the lists are spooled until the document ends."""
     columns = export.columns
     lists = [key for key, column in columns.items() if column.depth]
     ending = f', "{MADE_WITH}": {json.dumps(export.made)}}}\n'.encode()
@@ -178,6 +179,7 @@ def _write_jsonl(export: Export, stream: BinaryIO) -> None:
 
 
 def _write_parquet(export: Export, stream: BinaryIO) -> None:
+    """Write one row a document. Chunks that are not UTF-8 go to the column "raw_chunks"."""
     columns = export.columns
     raw_chunks = {"raw_chunks": ExportColumn(None, 2, "binary")} if "chunks" in columns else {}
     types = {"id": pyarrow.string()}

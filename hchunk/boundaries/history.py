@@ -1,7 +1,7 @@
 """Record and read ARM.history.jsonl, the router's starts in one excerpt over the course of training.
 
 The excerpt is validation text, so the file lies in the run's folder, and not in the model's.
-The file's first line holds the excerpt. Each later line is a `Snapshot`, recorded when the validation curve gains one.
+The file's first line holds the excerpt. Each later line is a `Snapshot`, one for each point of the validation curve.
 """
 
 import json
@@ -49,6 +49,8 @@ class HistoryHeader(Versioned):
 
 
 class Snapshot(BaseModel):
+    """The router's own starts in the excerpt at one step, and its probabilities, as `Segmented` holds them."""
+
     step: int
     flops: int
     starts: Annotated[list[list[int]], Field(min_length=1)]
@@ -73,7 +75,7 @@ class Snapshot(BaseModel):
 
 @dataclass(frozen=True)
 class HistoryRecorder:
-    """Appends snapshots to a model folder's history."""
+    """Appends snapshots to a model's history."""
 
     path: Path
     excerpt: Document

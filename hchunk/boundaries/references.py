@@ -29,7 +29,7 @@ _CHOICES = (
 
 
 def open_reference(name: str, model: LanguageModel, precision: str, reading: Reading, shift: int | None) -> Reference:
-    """Find what `name` stands for. "bpe" is the tokenizer in the folder of `model`.
+    """Return the reference that `name` stands for. "bpe" is the tokenizer in the folder of `model`.
 
     Unless `shift` is 0, tokens and another model's chunks are in whole characters, as the model's own are.
     """
@@ -63,7 +63,7 @@ def _characters(ours: Segmented) -> Segmented:
 
 
 def _model_folder(name: str) -> Path | None:
-    """The folder, if `name` is an hchunk model. Any other repository on the Hub stands for its tokenizer."""
+    """Return the folder if `name` is an hchunk model. Any other repository on the Hub stands for its tokenizer."""
     if not (repository := hub.Repository.named(name)) or "/" not in repository.name:
         return local_model(name)
     is_ours = bool(repository.folder) and not names_file(repository.folder)  # It names one of a run's models.

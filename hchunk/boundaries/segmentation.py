@@ -17,7 +17,7 @@ from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Codec, Ids
 
-# Given some windows and their ids, one more row for each: see `stitching.Reader`.
+# Given some windows and their ids, it returns one more row of values for each window: see `stitching.Reader`.
 Extra = Callable[[list[Window], list[Ids]], Iterable[Floats]]
 
 
@@ -31,7 +31,7 @@ class Segmented:
 
     @classmethod
     def of(cls, model: LanguageModel, document: Document, values: Floats) -> "Segmented":
-        """`values` has a row for each stage, with the probability of a start at each byte."""
+        """Find the starts in `values`, [stages, bytes], which holds the probability of a start at each byte."""
         starts = [np.flatnonzero(row > 0.5) for row in values[: stage_count(model)]]
         inner = (row[outer] for row, outer in zip(values[1:], starts[:-1], strict=False))
         return cls(document, [own.tolist() for own in starts], [values[0], *inner] if model.arm.chunker else [])
@@ -58,7 +58,7 @@ class Segmented:
         return self.with_starts(self.characters[self.in_characters(starts)].tolist() if whole_characters else starts)
 
     def spaces_last(self) -> "Segmented":
-        """Tokens take the space in front of a word, and chunks end in it. Give it to the token before, to compare."""
+        """Move each token's leading space to the token before. Tokens start with a space, and chunks end in one."""
         text = self.document.text
         moved = {at + (0 < at < len(text) - 1 and text[at] == 32 != text[at + 1]) for at in self.starts[-1]}
         return self.with_starts(sorted(moved))
@@ -97,7 +97,7 @@ def route(
     size: float,
     extra: Extra | None = None,
 ) -> Iterator[Stretch]:
-    """`segment` as arrays, whose last row can be the caller's own."""
+    """Like `segment`, but yield arrays of probabilities. `extra` adds a last row, with a value for each byte."""
 
     def read(windows: list[Window]) -> list[Floats]:
         batch = model.tokenizer.encode([window.text for window in windows])
@@ -113,6 +113,7 @@ def route(
 
 
 def _router_probabilities(model: LanguageModel, batch: list[Ids], precision: str) -> list[Floats]:
+    """Return each window's probabilities of a start, [stages, 1 + bytes], with 0 at bytes that a stage never sees."""
     with inference(model, precision):
         stages = model.network.route(pack(batch, read_last=True).to(model.device))
     edges = np.cumsum([1 + len(ids) for ids in batch])

@@ -1,8 +1,8 @@
-"""Read a document of any length in overlapping windows, and join what a model says of each byte into sections.
+"""Read a document of any length in overlapping windows, and join the model's values for each byte into sections.
 
-A window starts cold, so what it says of its first bytes is dropped: the window before has read those too. The text
-itself decides where a window starts. A passage therefore meets the same windows wherever it lies in a document, and an
-edit moves only the boundaries near it.
+A window's first bytes have little context, so their values come from the window before, which has read them too. A hash
+of the text decides where a window starts. A passage therefore meets the same windows wherever it lies in a document,
+and an edit moves only the boundaries near it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ Mapped = TypeVar("Mapped")
 
 # The next window starts between these shares of a window, so a byte is read 1.8 times on average.
 EARLIEST, LATEST = 3 / 8, 3 / 4
-# No shift carries a start so many bytes, even with the move to a character's front.
+# Sections are computed with this many bytes of overlap. No shift moves a start so far, even to a character's front.
 MARGIN = 8
 MAX_THREADS, BATCHES_A_THREAD = 16, 16
 
@@ -40,7 +40,7 @@ class Window(NamedTuple):
 
 
 # For each window, an array of [rows, 1 + bytes]. The start symbol has the first column, and each byte one more.
-# Each stage has a row of the probability of a start, which is 0 where it does not look. Other rows are the caller's.
+# Each stage has a row of the probability of a start, 0 at bytes that it never sees. Other rows are the caller's.
 Reader = Callable[[list[Window]], list[Floats]]
 
 
@@ -48,8 +48,8 @@ class Stretch(NamedTuple):
     """A document or a part of it, which begins with a start of every stage. Its arrays are [rows, bytes]."""
 
     document: Document
-    values: Floats  # as they were read
-    shifted: Floats
+    values: Floats  # at the router's own positions
+    shifted: Floats  # after `shifted`
 
 
 def read_sections(
@@ -80,6 +80,7 @@ def shifted(model: LanguageModel, text: bytes, values: Floats, shift: int | None
 
 
 def _windows(model: LanguageModel, parts: Iterable[DocumentPart]) -> Iterator[Window]:
+    """Cut each document into overlapping windows of at most the model's context."""
     context, number, offset, text = model.network.context, 0, 0, b""
     name: str | int = ""
     for part in chain(parts, [DocumentPart("", b"", None)]):
@@ -96,7 +97,7 @@ def _windows(model: LanguageModel, parts: Iterable[DocumentPart]) -> Iterator[Wi
 
 
 def _next_start(model: LanguageModel, window: bytes) -> int:
-    """Of the places that may start the next window, the one whose eight bytes have the lowest hash."""
+    """Return the next window's offset in this one: of the allowed places, that whose eight bytes hash lowest."""
     earliest, latest = int(EARLIEST * len(window)), int(LATEST * len(window))
     words = np.ndarray(latest - earliest, "<u8", window + bytes(8), earliest, strides=(1,))
     at = character_front(window, earliest + int((words * np.uint64(0x9E3779B97F4A7C15)).argmin()))
@@ -108,7 +109,7 @@ def _next_start(model: LanguageModel, window: bytes) -> int:
 
 
 def _in_threads(function: Callable[[Item], Mapped], items: Iterator[Item], cores: int) -> Iterator[Mapped]:
-    """Give each core batches of its own: a byte level's operations are too small to share among cores."""
+    """Map `function` over the items in order, one item a thread. A byte level is too small to share among cores."""
     yield from map(function, islice(items, 1))  # Whatever is set up on first use is then set up once.
     threads = min(cores, MAX_THREADS)
     while threads > 1 and (some := list(islice(items, threads * BATCHES_A_THREAD))):
@@ -123,9 +124,9 @@ def _in_threads(function: Callable[[Item], Mapped], items: Iterator[Item], cores
 
 
 def _without_overlap(model: LanguageModel, windows: Iterator[tuple[Window, Floats]]) -> Iterator[tuple[Window, Floats]]:
-    """Cut each window down to the bytes that it speaks for. A document's first keeps the start symbol's column.
+    """Trim each window to the bytes whose values it supplies. A document's first keeps the start symbol's column.
 
-    A window hands over right after one of its starts, so no chunk is longer than the chunker allows.
+    The next window takes over right after a start of this one, so no chunk is longer than the chunker allows.
     """
     done = 0
     for window, values in windows:
@@ -144,6 +145,7 @@ def _without_overlap(model: LanguageModel, windows: Iterator[tuple[Window, Float
 def _sections(
     model: LanguageModel, windows: Iterator[tuple[Window, Floats]], shift: int | None, size: float
 ) -> Iterator[Stretch]:
+    """Join trimmed windows into sections of about `size` bytes, each ending before a start of the innermost stage."""
     innermost = max(0, model.arm.layout.stages - 1)
     for window, values in windows:
         if not window.offset:  # `given` is how much of `held` the section before has covered.

@@ -26,7 +26,7 @@ from hchunk.model.storage.folder import LanguageModel
 
 @dataclass
 class Continuation:
-    """The new bytes of one prompt, until a stop string or the limit."""
+    """The bytes that have been generated for one prompt. It ends at a stop string or at `max_bytes`."""
 
     settings: Settings
     text: bytearray = field(default_factory=bytearray)
@@ -66,12 +66,14 @@ class _Row:
     new: Continuation
     random: np.random.Generator
     window: bytes  # the text that the model has read
-    stale: bool = True  # whether the cache has yet to be filled from the window
+    stale: bool = True  # whether the decoding state has yet to be filled from the window
     last: bytes = b""  # the last byte of the tokens so far, which can be a prefix space
     overlap: int = 0  # how many bytes of the next token the window holds already
 
 
 class Generation:
+    """A batch of prompts that are being continued. Call `advance` until `done`, and read `continuations`."""
+
     def __init__(self, model: LanguageModel, prompts: Sequence[bytes], settings: Settings, first: int = 0) -> None:
         """The prompts are numbered from `first`. A prompt's random draws depend only on the seed and its number."""
         self.model, self.settings = model, settings
@@ -104,7 +106,7 @@ class Generation:
             self._state, self._logits = self._state.copy(left), self._logits[left]
 
     def _refill(self, stale: list[int]) -> None:
-        """Fill the cache of these rows from their windows, and set the logits of their next unit."""
+        """Fill the decoding state of these rows from their windows, and set the logits of their next unit."""
         model, chosen = self.model, []
         prefixes_of = cache(self._prefixes)  # Rows with the same window share the work.
         for row in (self._rows[at] for at in stale):
@@ -128,6 +130,7 @@ class Generation:
         return prefixes, prefix_log_probabilities(self.model, prefixes)[None] if len(prefixes) > 1 else None
 
     def _append(self, row: _Row, unit: int, stages: int) -> None:
+        """Add a unit's bytes to a row, less any prefix space and any bytes that the window already holds."""
         codec = self.model.tokenizer
         piece = codec.pieces[unit]
         known, text = (codec.prefix.after(row.last, part) for part in (piece[: row.overlap], piece))
@@ -140,6 +143,7 @@ class Generation:
 
 @contextmanager
 def generating(model: LanguageModel, precision: str) -> Iterator[None]:
+    """Enter inference at this precision, and explain any failure of the device."""
     advice = "Try a smaller batch_size, or --device cpu.", "HCHUNK_KERNELS=reference in the environment"
     # Inference mode makes each of a step's many small operations cheaper, but autocast then keeps no cast weights.
     mode = torch.inference_mode() if precision == "float32" else nullcontext()
@@ -148,6 +152,7 @@ def generating(model: LanguageModel, precision: str) -> Iterator[None]:
 
 
 def generate(model: LanguageModel, prompts: Sequence[bytes], settings: Settings, precision: str) -> list[bytes]:
+    """Return the new bytes for each prompt."""
     texts = []
     with generating(model, precision):
         for first in range(0, len(prompts), settings.batch_size):
@@ -159,7 +164,10 @@ def generate(model: LanguageModel, prompts: Sequence[bytes], settings: Settings,
 
 
 def stream(model: LanguageModel, prompt: bytes, settings: Settings, precision: str) -> Iterator[tuple[int, int]]:
-    """Yield each new byte once no stop string can claim it, with the number of stages that start a chunk there."""
+    """Yield each new byte, with the number of stages that start a chunk there.
+
+    A byte is held back while it could still be part of a stop string.
+    """
     batch, given = Generation(model, [prompt], settings), 0
     (new,) = batch.continuations
     while not batch.done:

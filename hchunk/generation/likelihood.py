@@ -1,8 +1,9 @@
 """The probability of a continuation, given that a text begins with a context.
 
-For a byte model that is a plain sum. A token can span the join, and then holds bytes of both. So a token model is
-charged for the tokenization of the whole, over the probability of all the ways in which the context can end: at a
-token's edge, or inside a longer token. The choices of one question then have one divisor, whichever of them span.
+For a byte model, the log probability is a sum over the continuation's bytes. A token, however, can span the join and
+hold bytes of both. So a token model is charged the probability of the whole text's tokens, divided by that of all the
+ways in which the context can end: at a token's edge, or inside a longer token. The choices of one question then share a
+divisor, whichever of them have a spanning token.
 """
 
 import math
@@ -28,7 +29,7 @@ Request = tuple[bytes, bytes]  # a context and its continuation
 def likelihoods(model: LanguageModel, pairs: Iterable[Request], precision: str) -> Iterator[tuple[float, bool]]:
     """Yield each continuation's log probability, and whether every unit of it is the model's first choice.
 
-    It adds up the scores of each request's windows. A batch can span several requests.
+    A request's score is the sum over its windows. A batch of windows can span several requests.
     """
     windows, ahead = tee(_windows(*pair, model.network.context) for pair in pairs)
     batches = batched(chain.from_iterable(ahead), batch_bytes(model), lambda pair: sum(map(len, pair)))
@@ -115,6 +116,7 @@ class _Join:
         return torch.from_numpy(tokens[values == following] if self.spaced else tokens)
 
     def _is_greedy(self, logits: Tensor, text: bytes, join: int) -> bool:
+        """True if every token from the join on is the likeliest of those that agree with the context."""
         edges = np.append(0, self.codec.sizes[self.whole].cumsum())
         first = int(edges.searchsorted(join, "right")) - 1
         best = logits[first:].argmax(1).cpu().numpy()

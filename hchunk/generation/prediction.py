@@ -1,9 +1,8 @@
-"""Run a model over a text, and find the probabilities of what comes next.
-
-List the token prefixes of a text: the token sequences that a longer text which begins with it can begin with.
+"""The probabilities of what follows a text, which may end in the middle of a token.
 
 After "Once up", the next byte may start a token, or lie inside " upon". A model that is shown only the text's own
-tokenization rules the second out, since it has learned that " up" is never followed by "on".
+tokenization rules the second out, since it has learned that " up" is never followed by "on". So this module lists the
+text's token prefixes, the token sequences with which a longer text can begin, and sums over them.
 """
 
 from collections.abc import Sequence
@@ -22,7 +21,8 @@ from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Codec, Ids
 
-# A pre-tokenizer looks ahead: spaces split by what follows them, and digits can be grouped from the right.
+# A pre-tokenizer looks ahead: spaces split by what follows them, and digits can be grouped from the right. So the
+# text is also tokenized with each of these behind it.
 LOOKAHEADS = [b"a", b"0", b"00"]
 # Each token prefix needs its own copy of the state, and a run of spaces can have a hundred prefixes.
 PREFIXES_AT_ONCE = 16
@@ -39,7 +39,7 @@ class TokenPrefix:
 
 
 def token_prefixes(codec: Codec, text: bytes) -> list[TokenPrefix]:
-    """No token sequence begins with two of the prefixes, so their probabilities add. A byte model has exactly one."""
+    """List a text's token prefixes. They exclude each other, so their probabilities add. A byte model has one."""
     prefixes = []
     # Whether a prefix space comes next can depend on the byte after it, so there can be two stems.
     for stem, next_bytes in codec.prefix.stems(text).items():
@@ -90,7 +90,7 @@ def window(text: bytes, context: int) -> bytes:
 
 
 def prefill(model: LanguageModel, rows: Sequence[Ids], state: DecodingState) -> Tensor:
-    """Fill each row of the state from its ids, and return the next unit's logits: [B, vocabulary]."""
+    """Fill each row of `state` from its ids, and return the next unit's logits: [B, vocabulary]."""
     count = max(1, batch_bytes(model) // (1 + max(map(len, rows))))
     parts = torch.arange(len(rows), device=model.device).split(count)
     packed = (pack(rows[at : at + count], read_last=True).to(model.device) for at in range(0, len(rows), count))
@@ -98,7 +98,7 @@ def prefill(model: LanguageModel, rows: Sequence[Ids], state: DecodingState) -> 
 
 
 def prefix_log_probabilities(model: LanguageModel, prefixes: list[TokenPrefix]) -> Tensor:
-    """One value for each prefix and each of its last tokens, given the ids that all the prefixes begin with."""
+    """Return the log probability of each prefix with each of its last tokens, given the ids that all share."""
     columns = zip(*(prefix.ids.tolist() for prefix in prefixes), strict=False)
     shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))
     trunk = DecodingState.empty(1, model.device)
@@ -121,6 +121,7 @@ def _branches(
 
 
 def next_byte_probabilities(model: LanguageModel, text: bytes) -> Floats:
+    """Return the probability of each of the 256 values of the byte that follows the text."""
     prefixes = token_prefixes(model.tokenizer, window(text, model.network.context))
     weights = prefix_log_probabilities(model, prefixes).cpu().double().softmax(0)
     check_finite(weights)

@@ -1,7 +1,4 @@
-"""Sample one unit for each row of logits.
-
-The settings of `Model.generate` and `Model.stream`, with their limits.
-"""
+"""The settings of generation, and sampling one unit for each row of logits."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +13,8 @@ from hchunk.errors import HchunkError
 
 
 class Settings(Section):
+    """The arguments of `Model.generate` and `Model.stream`, with their limits."""
+
     max_bytes: Annotated[Whole, Field(ge=0)]
     temperature: Weight = 1
     top_k: Count | None = None

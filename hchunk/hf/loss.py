@@ -1,4 +1,7 @@
-"""The loss under transformers. However an optimiser's step is cut into micro-batches, they add up to one batch."""
+"""The training loss under transformers' Trainer.
+
+However Trainer cuts an optimiser's step into micro-batches, their losses and gradients add up to those of one batch.
+"""
 
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,13 +17,13 @@ from hchunk.model.network import Body, Network
 from hchunk.training.objective import Objective
 
 IGNORED = -100
-# A controller's gain follows the learning rate, which is not known here. This is that of a run's last steps.
+# A controller's gain follows the learning rate, which is not known here. This share of the peak is a run's last.
 CONTROLLER_SCHEDULE = 0.05
 
 
 @dataclass
 class _StepTotals:
-    """Sums over the micro-batches so far."""
+    """Sums over the micro-batches that the current step has had so far."""
 
     batches: int = 0
     labels: int = 0  # as Trainer counts them, with any start tokens
@@ -30,18 +33,22 @@ class _StepTotals:
 
     @property
     def correction(self) -> float:
-        """Turns a mean over Trainer's count into one over the labels that are scored. Usually it is 1."""
+        """The factor from a mean over Trainer's count of labels to a mean over those that are scored. Usually 1."""
         return self.labels / self.scored if self.scored else 1
 
 
-# Kept apart from the networks, so that a copy of one starts with no step.
+# The totals are not attributes of a network, so that a copy of the network starts with none.
 _unfinished: WeakKeyDictionary[Network, _StepTotals] = WeakKeyDictionary()
 
 
 def loss_of(
     network: Network, logits: Tensor, labels: Tensor, real: Tensor, body: Body | None, total: Tensor | int | None
 ) -> Tensor:
-    """This batch's share of the mean cross-entropy. `total` is Trainer's count of the labels in the whole step."""
+    """Return this micro-batch's share of the step's mean cross-entropy.
+
+    `logits` is [batch, length, vocabulary]. `labels` and `real`, the mask, are [batch, length]. `total` is Trainer's
+    count of the labels in the whole step, or None if this batch is the whole step.
+    """
     targets, start_token = labels[:, 1:], logits.shape[2]
     scored = real[:, 1:] & real[:, :-1] & (targets != start_token) & (targets != IGNORED)
     nats = F.cross_entropy(logits[:, :-1][scored], targets[scored], reduction="sum")
@@ -68,7 +75,7 @@ def loss_of(
 
 
 def _auxiliary_gradient(network: Network, body: Body, step: _StepTotals) -> Tensor | float:
-    """Zero, with the gradient of the auxiliary losses, summed over positions. The step notes the routers' choices."""
+    """Return a zero that has the gradient of the auxiliary losses, and add the routers' statistics to `step`."""
     if not (body.chunks or network.loss_weights):
         return 0
     _, terms, statistics = Objective(network).loss(*body, body.sequences.ids.roll(-1))
@@ -81,6 +88,7 @@ def _auxiliary_gradient(network: Network, body: Body, step: _StepTotals) -> Tens
 
 
 def _observe(network: Network, step: _StepTotals) -> None:
+    """Give each chunker the statistics of a finished step."""
     for stage, routed in zip(network.stages(), step.routed, strict=False):
         # A saved adapter holds no thresholds, so a frozen chunker must keep its own.
         if isinstance(controller := getattr(stage.chunker, "controller", None), Controller):
@@ -90,7 +98,7 @@ def _observe(network: Network, step: _StepTotals) -> None:
 
 @cache
 def _watch_optimisers() -> None:
-    """Trainer does not tell a model which micro-batch is a step's last, so the optimiser's step ends it."""
+    """End the step when any optimiser steps, since Trainer does not tell a model which micro-batch is the last."""
 
     def finish(*_: object) -> None:
         while _unfinished:

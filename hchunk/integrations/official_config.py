@@ -1,4 +1,4 @@
-"""The config of an official H-Net (github.com/goombalab/hnet), as an arm of ours."""
+"""Read the config of an official H-Net (github.com/goombalab/hnet), and translate it into an hchunk arm."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ from hchunk.kernels.convolution import TAPS
 from hchunk.support.files import read_plain_json
 
 CONTEXT = 8192  # bytes, as in the paper's training
-MAX_WINDOW = 8 * CONTEXT  # A wider one sees every position anyway.
+MAX_WINDOW = 8 * CONTEXT  # An attention window wider than this counts as full attention.
 MLP_MULTIPLE = 128
 MAMBA_HEAD_WIDTH = 64
 # The paper's targets, which a checkpoint does not record. Only further training reads them.
@@ -30,7 +30,7 @@ class MambaConfig(Section):
     d_conv: Annotated[ByLevel, one_or_more(Annotated[Count, Field(le=TAPS)])] = 4
     expand: Annotated[ByLevel, one_or_more(Count)] = 2
     d_state: Annotated[ByLevel, one_or_more(Size)] = 128
-    chunk_size: Any = Field(default=None, exclude=True)  # It tunes the official kernel, and changes no result.
+    chunk_size: Any = Field(default=None, exclude=True)  # tunes the official kernel, and changes no result
 
 
 class AttentionConfig(Section):
@@ -40,7 +40,7 @@ class AttentionConfig(Section):
 
 
 class OfficialConfig(Section):
-    """An unknown key is refused, since it comes from a fork whose model may differ."""
+    """The official config file. An unknown key is refused, since it comes from a fork whose model may differ."""
 
     arch_layout: Blocks
     d_model: list[Size]
@@ -70,10 +70,10 @@ class OfficialConfig(Section):
         return window if window <= MAX_WINDOW else 0
 
     def arm(self, name: str) -> ArmConfig:
-        """`name` is the config's, for messages."""
+        """Return the same model as an hchunk arm. `name` is what errors call this config."""
         layout, stages = self.arch_layout, self.arch_layout.stages
         levels = [self._level(level, name) for level in range(stages + 1)]
-        # Attention over a window has its own letters here.
+        # hchunk writes attention over a window as W or w.
         stacks = (
             stack.translate(str.maketrans("Tt", "Ww")) if self._window(level) else stack
             for stack, level in zip(layout.stacks, layout.levels, strict=True)
@@ -86,7 +86,10 @@ class OfficialConfig(Section):
         return validate(ArmConfig, keys, f"{name}, in hchunk's keys")
 
     def _level(self, level: int, name: str) -> dict[str, Any]:
-        """One level's values. The official ones of blocks that it lacks can be anything, so they are replaced."""
+        """Return one level's sizes under hchunk's keys.
+
+        An official config may hold any values for attention at a level that has none, so valid ones replace them.
+        """
         letters, width = self.arch_layout.letters(level), self.d_model[level]
         heads, turned = _at(self.attn_cfg.num_heads, level), _at(self.attn_cfg.rotary_emb_dim, level)
         expansion = _at(self.ssm_cfg.expand, level)
@@ -122,7 +125,7 @@ def read_official_config(path: Path) -> OfficialConfig:
 
 
 def _published(depth: int, widths: list[int]) -> OfficialConfig:
-    """The six differ only in their widths and in the depth of the main network."""
+    """Return the config of a published model. The six differ only in their widths and the main network's depth."""
     main, mlp_widths = [f"T{depth}"], {1024: 2816, 1536: 4096, 2048: 5504}
     keys = {
         "arch_layout": ["m4", main if len(widths) == 2 else ["T1m4", main, "m4T1"], "m4"],

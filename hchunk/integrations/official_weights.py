@@ -1,6 +1,6 @@
-"""The tensors of an official H-Net checkpoint, under our names. They are views of the mapped file, and not copies.
+"""Find an official H-Net's tensors in a checkpoint, and rename them for hchunk's network.
 
-Find an official H-Net's tensors in a file that a trainer saved. No code from the file is run.
+No code from the file is run. Where possible, the tensors are views of the mapped file and not copies.
 """
 
 import logging
@@ -76,7 +76,7 @@ def _models(content: object, place: str, seen: set[int]) -> Iterator[tuple[str, 
 class _Placeholder:
     """Stands in for each class or function that `weights_only` does not know, such as that of a trainer's options.
 
-    It makes an OrderedDict, the one type to which torch's unpickler gives both entries and attributes.
+    Calling it gives an OrderedDict, the one type to which torch's unpickler gives both entries and attributes.
     """
 
     def __new__(cls, *arguments: object) -> Any:
@@ -122,7 +122,10 @@ def _why_unreadable(path: Path, error: Exception) -> str:
 
 
 def our_weights(path: Path, config: OfficialConfig, network: Network) -> dict[str, Tensor]:
-    """The state dict for `network`, which lies on the meta device. Every tensor must fit, and none may be left."""
+    """Return the state dict for `network`, which is on the meta device.
+
+    Raise `HchunkError` if a tensor of the checkpoint is missing, left over or of the wrong shape.
+    """
     translation = _Translation(read_checkpoint(path), config)
     with naming(str(path)):
         translation.network(network)
@@ -131,7 +134,7 @@ def our_weights(path: Path, config: OfficialConfig, network: Network) -> dict[st
 
 
 class _Translation:
-    """Each method takes one of our modules, and the name that the official code has for it."""
+    """Collects hchunk's tensors from the official ones. A method takes an hchunk module and its official name."""
 
     def __init__(self, theirs: dict[str, Tensor], config: OfficialConfig) -> None:
         self.theirs, self.config = theirs, config
@@ -158,7 +161,7 @@ class _Translation:
         self.stack(stage.encoder, f"{name}.encoder", stage.level)
         self.copy(f"{name}.routing_module.q_proj_layer.weight", router.get_parameter("query"))
         self.copy(f"{name}.routing_module.k_proj_layer.weight", router.get_parameter("key"))
-        # The statistics of a step before, as a new router has them.
+        # A checkpoint has no statistics of the previous step, so these are a new router's.
         self.put(router.get_buffer("share"), torch.tensor(1 / router.rate))
         self.put(router.get_buffer("threshold"), torch.tensor(0.0))
         for padding in stage.widen.parameters():
@@ -200,20 +203,21 @@ class _Translation:
         self.copy(f"{name}.out_proj.weight", layer.out.weight)
 
     def copy(self, name: str, *ours: Tensor) -> None:
-        """Their tensor `name` is these of ours, one below the other."""
+        """Take the official tensor `name`, and split its rows among these tensors of ours."""
         rows = [len(tensor) for tensor in ours]
         for tensor, part in zip(ours, self.take(name, (sum(rows), *ours[0].shape[1:])).split(rows), strict=True):
             self.put(tensor, part)
 
     def put(self, ours: Tensor, value: Tensor) -> None:
-        """A file may hold one tensor under two names, and safetensors takes each just once."""
+        """Record the value of one of our tensors. Shared memory is copied, since safetensors cannot save it."""
         value = value.contiguous()
         self.found[id(ours)] = value.clone() if value.data_ptr() in self.addresses else value
         self.addresses.add(value.data_ptr())
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Remove an official tensor from those that are left, check it, and return it."""
         if (tensor := self.theirs.pop(name, None)) is None:
-            self.missing.append(name)  # The others are worth knowing of too.
+            self.missing.append(name)  # `check` reports all the missing names together.
             return torch.empty(shape, device="meta")
         if tensor.shape != shape:
             raise HchunkError(f"{name} has the shape {list(tensor.shape)}, and the config needs {list(shape)}.")

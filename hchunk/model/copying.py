@@ -1,4 +1,4 @@
-"""Copying: where the last few units have come before in the window, the model is shown what followed them then."""
+"""Copying: if the last few units occurred earlier in the window, show the model the unit that followed them there."""
 
 from typing import NamedTuple
 
@@ -15,21 +15,22 @@ from hchunk.tokenizers import Ids
 class Match(NamedTuple):
     """For each position, the latest earlier occurrence of its longest n-gram that has one."""
 
-    rank: Tensor  # [T], of that n-gram's order, from 1; 0 where there is none
+    rank: Tensor  # [T], the place of that n-gram's order in `orders`, from 1; 0 where nothing matches
     guess: Tensor  # [T], the unit that followed it; START where there is none
 
 
 class Copier(nn.Module):
-    """It adds the guess to the input, and raises its logit by as much as the last hidden state trusts it."""
+    """Adds the guessed unit's embedding to the input, and raises its logit by a learned amount."""
 
     def __init__(self, width: int, orders: list[int]) -> None:
         super().__init__()
         self.orders = sorted(set(orders))
-        # Each has a row for each rank.
+        # Both tables have a row for each rank of a match.
         self.scale_and_shift = nn.Parameter(torch.zeros(1 + len(self.orders), 2 * width))
         self.trust = nn.Parameter(torch.zeros(1 + len(self.orders), width))
 
     def find(self, ids: Tensor, position: Tensor) -> Match:
+        """Find the match of each position. `ids` and `position` are [T]."""
         first = torch.arange(len(ids), device=ids.device) - position
         # A stable sort puts each n-gram of a window right behind its latest earlier occurrence.
         keys, places = (first * MODULUS + hashes(ids, position, self.orders)).sort(stable=True)
@@ -38,12 +39,15 @@ class Copier(nn.Module):
         return Match(rank, ids[place])
 
     def show(self, x: Tensor, match: Match, units: Tensor) -> Tensor:
-        """[T, D] -> the same. The guess's embedding is turned half way round, to tell it from the unit just read."""
+        """[T, D] -> [T, D]: add the guess's row of the embedding `units`.
+
+        That row is rolled by half its width, so that the model can tell the guess from the unit just read.
+        """
         scale, shift = F.embedding(match.rank, self.scale_and_shift).chunk(2, dim=1)
         return x + scale * F.embedding(symbols(match.guess), units).roll(x.shape[1] // 2, 1) + shift
 
     def boost_(self, logits: Tensor, x: Tensor, match: Match) -> Tensor:
-        """Changes `logits` in place, since they are a token model's largest tensor."""
+        """Raise each guess's logit by `x @ trust[rank]`. This works in place, since logits are large."""
         boost = (x * F.embedding(match.rank, self.trust)).sum(1) * (match.rank > 0)
         return logits.scatter_add_(1, match.guess.clamp(min=0)[:, None], boost[:, None].to(logits.dtype))
 
@@ -66,7 +70,10 @@ class Copier(nn.Module):
 
 
 def _longest(after: Tensor) -> tuple[Tensor, Tensor]:
-    """[orders, T], the place after an n-gram's last occurrence, or 0 -> the highest rank with one, and its place"""
+    """Return the rank of each position's longest match, and the place after it, each [T].
+
+    `after` is [orders, T]: the place after each n-gram's latest occurrence, or 0 if it has none.
+    """
     ranks = torch.arange(1, 1 + len(after), device=after.device)[:, None]
     rank = (ranks * (after > 0)).amax(0)
     return rank, (after * (ranks == rank)).sum(0)

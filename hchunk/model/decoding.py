@@ -1,7 +1,7 @@
-"""What a network keeps of the sequences that it has read, so that one more position costs one position's work.
+"""The state that a network keeps while it generates, so that one more position costs one position's work.
 
-Beside its `forward`, a layer has `remember`, which fills the state from whole sequences, and `advance`, which
-takes one more position of each. `prefill` is the first two in one. Shapes use B for the rows that take part.
+Beside `forward`, a layer has `remember`, which fills the state from whole prompts, and `advance`, which reads one more
+position of each. A stack's or a stage's `prefill` does `forward` and `remember` in one pass.
 """
 
 from collections.abc import Callable, Hashable
@@ -20,9 +20,12 @@ SLOTS = 64
 
 @dataclass(frozen=True)
 class DecodingState:
-    """Tensors with one row a sequence, each under its owner's key. Reading and writing reach only `rows`."""
+    """Tensors with one row for each sequence, each under a key that names the module that stored it.
 
-    size: int
+    Reading and writing reach only `rows`, since an inner stage advances only the rows that start a chunk.
+    """
+
+    size: int  # the rows of each tensor
     rows: Tensor  # [B], ascending
     tensors: dict[Hashable, Tensor] = field(default_factory=dict)
 
@@ -39,30 +42,30 @@ class DecodingState:
         self.tensors[key].index_copy_(0, self.rows, values)
 
     def part(self, which: Tensor) -> "DecodingState":
-        """Some of these rows, in the same memory."""
+        """Return a view of some of the rows, which shares this state's memory."""
         return replace(self, rows=self.rows[which])
 
     def copy(self, which: list[int]) -> "DecodingState":
-        """Some of these rows, as often as they are named, in memory of their own."""
+        """Return a new state with copies of these rows. A row may be named more than once."""
         rows, copied = self.rows[which], DecodingState.empty(len(which), self.rows.device)
         copied.tensors.update({key: tensor.index_select(0, rows) for key, tensor in self.tensors.items()})
         return copied
 
     def keep_last(self, key: Hashable, x: Tensor, sequences: Sequences, count: int) -> None:
-        """Of x, [T, ...], each sequence's last `count` rows, oldest first, with zeros before its start."""
+        """Store each sequence's last `count` rows of x, [T, ...], oldest first, with zeros before its start."""
         at = sequences.offsets[1:, None] + torch.arange(-count, 0, device=x.device)
         last = x[at.clamp(min=0)]
         last[at < sequences.offsets[:-1, None]] = 0
         self[key] = last
 
     def keep_all(self, key: Hashable, x: Tensor, sequences: Sequences) -> None:
-        """Keep every position's input, for `DecodingStep.keep` and `DecodingStep.recompute`."""
+        """Store x, [T, ...], and the ids at every position, for `DecodingStep.keep` and `recompute`."""
         rows = self.rows[(sequences.position == 0).cumsum(0) - 1]
         self.write((key, "x"), x, rows, sequences.position)
         self.write((key, "ids"), sequences.ids, rows, sequences.position)
 
     def write(self, key: Hashable, values: Tensor, rows: Tensor, position: Tensor) -> Tensor:
-        """Put each value in its row's slot. -> [B, slots, ...], all that these rows hold"""
+        """Store each value at its row and position, and return all that is under the key: [B, slots, ...]."""
         stored = self.tensors.get(key, values.new_zeros(self.size, 0, *values.shape[1:]))
         if (missing := int(position.max()) + 1 - stored.shape[1]) > 0:
             stored = self.tensors[key] = F.pad(stored, (0, 0) * (values.ndim - 1) + (0, missing + SLOTS))
@@ -70,7 +73,10 @@ class DecodingState:
         return stored[self.rows]
 
     def push(self, key: Hashable, x: Tensor) -> Tensor:
-        """[B, ...] -> [B, count + 1, ...]: what `keep_last` kept, and then x, which takes the oldest row's place."""
+        """Append x, [B, ...], to the rows of `keep_last`, and return them all: [B, count + 1, ...].
+
+        The oldest row is then dropped from the state.
+        """
         recent = torch.cat([self[key], x[:, None]], dim=1)
         self[key] = recent[:, 1:]
         return recent
@@ -86,20 +92,20 @@ class DecodingStep:
 
     @classmethod
     def at(cls, level: Hashable, ids: Tensor, state: DecodingState) -> "DecodingStep":
-        """`state[level]` counts the positions that the level has read."""
+        """Begin the next step of a level, and count it. `state[level]` is how many positions the level has read."""
         position = state[level]
         state[level] = position + 1
         return cls(ids, position, state)
 
     @cached_property
     def longest(self) -> int:
-        """The most positions in a row, this one included."""
+        """The length of the longest row, with the new position."""
         return int(self.position.max()) + 1
 
     def recent(self, ids: Tensor) -> Sequences:
-        """[B, count], from `push` -> those positions packed, for a forward pass that looks back no further.
+        """Pack the ids from `push`, [B, count], for a forward pass that looks back no further than that.
 
-        Only each row's last result holds.
+        Only the result at each row's last position is valid.
         """
         rows, count = ids.shape
         position = self.position[:, None] + torch.arange(1 - count, 1, device=ids.device)
@@ -107,14 +113,14 @@ class DecodingStep:
         return Sequences(ids.flatten(), position.flatten(), offsets, count, None)
 
     def keep(self, key: Hashable, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Add x to what `keep_all` kept. -> [B, slots, ...] and [B, slots]: all of the rows' inputs, and their ids"""
+        """Append x to what `keep_all` stored. Return the rows' inputs, [B, slots, ...], and ids, [B, slots]."""
         rows, position = self.state.rows, self.position
         return self.state.write((key, "x"), x, rows, position), self.state.write((key, "ids"), self.ids, rows, position)
 
     def recompute(self, forward: Callable[[Tensor, Sequences], Tensor], x: Tensor) -> Tensor:
-        """Run `forward` over all that `keep_all` kept and then x, and give each row's last result.
+        """Run `forward` over the inputs that `keep_all` stored and then x, and return each row's last result.
 
-        It suits any causal module, at the cost of a whole window's work.
+        This is right for any causal module, but costs a whole window's work.
         """
         inputs, ids = self.keep(forward, x)
         position = torch.arange(ids.shape[1], device=x.device).expand_as(ids)

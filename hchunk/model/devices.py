@@ -1,4 +1,4 @@
-"""Picks a device, and describes the hardware."""
+"""Pick a device, describe the hardware, and explain its failures."""
 
 import logging
 import math
@@ -26,6 +26,7 @@ _NO_MEMORY = re.compile(r"DefaultCPUAllocator|out of memory|std::bad_alloc|CUBLA
 
 
 def pick_device(name: str) -> torch.device:
+    """Return the device that the setting `device` names. Raise `HchunkError` if it is not available."""
     if (kernels := os.environ.get(VARIABLE)) not in (None, "", "reference", "triton"):
         raise HchunkError(f'{VARIABLE}: "{kernels}" is neither reference nor triton.')
     if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9]\d?))?", name):
@@ -49,7 +50,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def passed_over() -> str | None:
-    """Why a GPU that this machine has goes unused, if one does."""
+    """Return the reason why torch cannot use this machine's GPU. None if it can, or if there is no GPU."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
@@ -75,7 +76,10 @@ def passed_over() -> str | None:
 
 
 def _has_code_for(capability: tuple[int, int]) -> bool:
-    """Machine code runs on later GPUs of its own generation, and PTX, named "compute", on all later GPUs."""
+    """True if this build of torch can run on a GPU of this compute capability.
+
+    Machine code ("sm") runs on later GPUs of its own generation, and PTX ("compute") on all later GPUs.
+    """
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     targets = [(kind, (int(major), int(minor))) for kind, major, minor in built]
     return not built or any(
@@ -84,7 +88,7 @@ def _has_code_for(capability: tuple[int, int]) -> bool:
 
 
 def first_gpu() -> tuple[str, str] | None:
-    """Its name and its driver's version, whether or not torch can use it."""
+    """Return the first NVIDIA GPU's name and its driver's version, whether or not torch can use it."""
     with suppress(OSError, subprocess.SubprocessError):
         for name, driver in nvidia_smi("gpu", "name,driver_version"):
             return name, driver
@@ -92,6 +96,7 @@ def first_gpu() -> tuple[str, str] | None:
 
 
 def nvidia_smi(subject: str, columns: str) -> list[list[str]]:
+    """Run `nvidia-smi --query-SUBJECT=COLUMNS`, and return its rows."""
     command = ["nvidia-smi", f"--query-{subject}={columns}", "--format=csv,noheader,nounits"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
     return [row for row in (line.split(", ") for line in lines) if len(row) == len(columns.split(","))]
@@ -103,7 +108,7 @@ def _warn_once(message: str) -> None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. A CPU without the instructions emulates them, up to a hundred times slower than float32."""
+    """True if the device has bfloat16 in hardware. Emulation is up to a hundred times slower than float32."""
     if device.type != "cpu":
         return fast_gpu(device)
     in_use = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
@@ -130,7 +135,7 @@ def describe(device: torch.device) -> Hardware:
 
 
 def memory(device: torch.device) -> float:
-    """In bytes."""
+    """Return the device's total memory, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
@@ -140,7 +145,7 @@ def memory(device: torch.device) -> float:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """In the block, the CPU's random numbers follow from `seed`. The caller's own are left as they were."""
+    """Seed the CPU's random numbers inside the block, and restore the caller's afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -151,13 +156,17 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def in_brief(error: Exception) -> str:
+    """Return an error's type and message on one short line."""
     message = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0]  # The compiler ends each with the same advice.
     return " ".join([f"{type(error).__name__}:", *message.split()])[:300]
 
 
 @contextmanager
 def explaining_failures(subject: str, out_of_memory: str, reference_path: str) -> Iterator[None]:
-    """Turn what the device or the compiler raises into a message that says what to try."""
+    """Turn an error from the device, a kernel or the compiler into an `HchunkError` that says what to try.
+
+    `out_of_memory` is the advice for that case, and `reference_path` names the setting that turns the kernels off.
+    """
     try:
         yield
     except (HchunkError, OSError):

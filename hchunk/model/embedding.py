@@ -1,6 +1,7 @@
-"""Unit embeddings, with a table of n-grams on top.
+"""The embedding of bytes or tokens, plus a table of the n-grams that end at each position.
 
-The n-grams that end at each position, and the choice of those that deserve a place in a table.
+A hashed table gives every n-gram an entry, which others share. A selected table gives the most informative n-grams an
+entry each, and the others none.
 """
 
 from collections.abc import Sequence
@@ -27,12 +28,12 @@ PRIOR_COUNT = 8
 
 
 def symbols(ids: Tensor) -> Tensor:
-    """Rows of an embedding: 0 for the start symbol and for padding, and then the vocabulary."""
+    """Return each id's row in the embedding: 0 for the start symbol and for padding, and `id + 1` for a unit."""
     return (ids - START).clamp(min=0)
 
 
 def hashes(ids: Tensor, position: Tensor, orders: Sequence[int]) -> Tensor:
-    """[T] -> [orders, T], each under MODULUS: the n-gram that ends at each position. `orders` must ascend."""
+    """[T] -> [orders, T]: the hash, under MODULUS, of each n-gram that ends at a position. `orders` must ascend."""
     # Under FSDP, the compiler takes a module's integers for symbols, unless they are used as indices.
     orders, read = [index(order) for order in orders], symbols(ids)
     hashed, found = torch.zeros_like(read), []
@@ -44,7 +45,7 @@ def hashes(ids: Tensor, position: Tensor, orders: Sequence[int]) -> Tensor:
 
 
 def most_informative(windows: Sequence[Ids], orders: Sequence[int], count: int) -> Ids:
-    """The hashes of up to `count` n-grams, best first: those that save the most nats on the next unit of `windows`.
+    """Return the hashes of the `count` n-grams that save the most nats on the next unit of `windows`, best first.
 
     An n-gram is compared with its ending of the next lower order, as in entropy pruning (Stolcke, 1998). Each position
     is left out of its own counts, so that a rare n-gram gains nothing by remembering what followed it.
@@ -67,7 +68,11 @@ def most_informative(windows: Sequence[Ids], orders: Sequence[int], count: int) 
 
 
 class Embedding(nn.Module):
-    """Each n-gram's entry is as wide as one slice of the embedding. The orders add to the slices in turn."""
+    """A unit's vector, plus the entries of the n-grams that end at it.
+
+    The width is cut into `ngram_slices` slices, and an entry is one slice wide. The first order adds to the first
+    slice, the next to the second, and so on, in as many turns as that takes.
+    """
 
     optimizer_group: OptimizerGroup = "embedding"
 
@@ -83,7 +88,7 @@ class Embedding(nn.Module):
         self.adds_to_gradient = False
 
     def forward(self, sequences: Sequences) -> Tensor:
-        """-> [T, D]"""
+        """Return the embedding of each position, [T, D]."""
         x = F.embedding(symbols(sequences.ids), self.units)
         if self.ngrams is None:
             return x
@@ -95,12 +100,15 @@ class Embedding(nn.Module):
         state.keep_last(self, sequences.ids, sequences, max(self.orders, default=1) - 1)
 
     def advance(self, step: DecodingStep) -> Tensor:
-        """-> [B, D]"""
+        """Return the embedding of each row's new position, [B, D]."""
         recent = step.state.push(self, step.ids)
         return self(step.recent(recent)).unflatten(0, recent.shape)[:, -1]
 
     def look_up(self, ids: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
-        """-> two of [turns, T * slices]: the entry that each slice adds in each turn, and 1 if it has one, else 0"""
+        """Return the entry that each slice adds in each turn, and its weight: 1, or 0 if it has no entry.
+
+        Both are [turns, T * slices].
+        """
         hashed, slices = hashes(ids, position, self.orders), index(self.slices)
         if self.keys is None:
             entries, found = hashed % index(self.entries), torch.ones_like(hashed)
@@ -115,20 +123,23 @@ class Embedding(nn.Module):
 
     @property
     def free_parameters(self) -> int:
-        """Those of a selected table that no n-gram has. It is 0 on the meta device, where that is not known."""
+        """The parameters of a selected table that no n-gram uses. It is 0 on the meta device, where that is unknown."""
         if self.keys is None or self.ngrams is None or self.keys.is_meta:
             return 0
         return int((self.keys == MODULUS).sum()) * self.ngrams.shape[1]
 
     def select(self, ranked: Ids) -> None:
-        """Give a selected table's entries to the first of these n-grams' hashes."""
+        """Assign a selected table's entries to the best n-grams. `ranked` has their hashes, best first."""
         assert self.keys is not None
         chosen = torch.from_numpy(ranked[: self.entries]).unique()
         self.keys[: len(chosen)] = chosen
 
 
 class _SumOfRows(torch.autograd.Function):
-    """It can add straight to `table.grad`. Autograd would fill and add a second table, the model's largest tensor."""
+    """A weighted sum of a table's rows, whose backward pass can add straight to `table.grad`.
+
+    Autograd would allocate a second table for the gradient, and the table is the model's largest tensor.
+    """
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor, adds_to_gradient: bool) -> Tensor:

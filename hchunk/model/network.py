@@ -1,4 +1,4 @@
-"""The language model. A Transformer is the case with no chunking."""
+"""The network from ids to logits. A Transformer is the case with no chunking stage."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,17 +20,20 @@ from hchunk.tokenizers import Ids
 
 
 class Output(NamedTuple):
+    """The result of a forward pass."""
+
     logits: Tensor  # [T, vocabulary]
     sequences: Sequences
     chunks: list[Chunks]  # one a stage, outermost first
 
     @property
     def levels(self) -> list[Ids]:
+        """The sequences' lengths at each level, outermost first, as `training_flops` takes them."""
         return _levels(self.sequences, self.chunks)
 
 
 class Body(NamedTuple):
-    """A forward pass, up to the head."""
+    """The result of a forward pass that stops before the head."""
 
     x: Tensor  # [T, D]
     match: Match | None
@@ -45,7 +48,7 @@ def _levels(sequences: Sequences, chunks: list[Chunks]) -> list[Ids]:
 
 class Network(nn.Module):
     def __init__(self, arm: ArmConfig, vocab_size: int, context: int, longest: int) -> None:
-        """`context` is the most bytes in a window, and `longest` the most positions that those make."""
+        """`context` is the most bytes in a window, and `longest` is the most positions that a window can have."""
         super().__init__()
         self.context, self.longest = context, longest
         self.embedding = Embedding(vocab_size, arm)
@@ -56,22 +59,23 @@ class Network(nn.Module):
         self.losses: Any = nn.ModuleList(build("auxiliary loss", name, spec, arm.options) for name in self.loss_weights)
 
     def forward(self, ids: Tensor) -> Output:
-        """ids: [T], as `pack` lays them out"""
+        """Predict the next unit at each position. `ids` is [T], as `pack` lays windows out."""
         x, match, sequences, chunks = self.body(ids)
         return Output(self.logits(x, match), sequences, chunks)
 
     def body(self, ids: Tensor, capacity: Capacity | None = None) -> Body:
-        """With a capacity, `ids` may end in padding, and no shape depends on the data."""
+        """Run everything but the head. With a capacity, `ids` may end in padding, and every shape is fixed."""
         sequences = self._sequences(ids, capacity)
         x, match = self._embed(sequences)
         x, chunks = self.stage(x, sequences, capacity.chunks if capacity else ())
         return Body(x, match, sequences, chunks)
 
     def logits(self, x: Tensor, match: Match | None) -> Tensor:
+        """[T, D] -> [T, vocabulary]"""
         return self.copier.boost_(self.head(x), x, match) if self.copier and match else self.head(x)
 
     def prefill(self, ids: Tensor, state: DecodingState) -> Tensor:
-        """Starts the state's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
+        """Fill one row of `state` from each sequence in `ids`, and return the next logits: [B, vocabulary]."""
         sequences = self._sequences(ids)
         self.embedding.remember(sequences, state)
         if self.copier:
@@ -81,14 +85,17 @@ class Network(nn.Module):
         return self.logits(x[last], match and Match(match.rank[last], match.guess[last])).float()
 
     def advance(self, ids: Tensor, state: DecodingState) -> tuple[Tensor, Tensor]:
-        """One more unit a row, [B] -> the next unit's logits, and [B], how many stages start a chunk at this one"""
+        """Read one more unit in each row, [B].
+
+        Return the next logits, [B, vocabulary], and how many stages start a chunk at the unit just read, [B].
+        """
         step = DecodingStep.at(self.stage, ids, state)
         match = self.copier.advance(step) if self.copier else None
         x, stages = self.stage.advance(self._with_guess(self.embedding.advance(step), match), step)
         return self.logits(x, match).float(), stages
 
     def route(self, ids: Tensor) -> list[Chunks]:
-        """The chunks alone, which need only the encoders."""
+        """Return each stage's chunks, outermost first. Only the encoders and the chunkers run."""
         sequences = self._sequences(ids)
         (x, _), found = self._embed(sequences), []
         for stage in self.stages():
@@ -98,7 +105,7 @@ class Network(nn.Module):
         return found
 
     def inner_states(self, ids: Tensor, stage: int) -> tuple[Tensor, Tensor]:
-        """What the levels inside a stage give for each of its chunks, [K, D], and [K], where in `ids` those start."""
+        """Return the inner network's output for each chunk of a stage, [K, D], and the chunks' places in `ids`, [K]."""
         sequences = self._sequences(ids)
         (x, _), starts, inner = self._embed(sequences), torch.arange(len(ids), device=ids.device), self.stage
         for outer in islice(self.stages(), stage + 1):
@@ -111,7 +118,7 @@ class Network(nn.Module):
         return (module for module in self.modules() if isinstance(module, Stage))
 
     def expected_chunks(self, sequences: Sequences) -> list[Chunks]:
-        """Each stage's, if every chunker met its target. It reads no weights."""
+        """Return each stage's chunks as they would be if every chunker met its target. No weights are read."""
         found = []
         for stage in self.stages():
             p = stage.chunker.forced(stage.chunker.expected_starts(sequences).float(), sequences.position)
@@ -120,12 +127,12 @@ class Network(nn.Module):
         return found
 
     def expected_levels(self, ids: Tensor) -> list[Ids]:
-        """What `Output.levels` would be with those chunks."""
+        """Return the sequences' lengths at each level, with the chunks of `expected_chunks`."""
         sequences = self._sequences(ids)
         return _levels(sequences, self.expected_chunks(sequences))
 
     def training_flops(self, levels: list[Ids]) -> int:
-        """Forward and backward: three times the forward pass's matrix products."""
+        """Count the FLOPs of a forward and a backward pass, as three times the forward pass's matrix products."""
         outermost = (part for part in (self.head, self.copier, *self.losses) if part is not None)
         return 3 * int(self.stage.flops(levels) + sum(part.flops(levels[0]) for part in outermost))
 
@@ -140,5 +147,5 @@ class Network(nn.Module):
         if capacity is not None:
             return Sequences.of(ids, ids == START, capacity.longest, capacity.sequences)
         sequences = Sequences.of(ids, ids == START, self.longest)
-        # Someone else's code may pass more than a window, and the kernels rely on the bound.
+        # A user's code may pass a sequence longer than a window, and the kernels rely on `longest` as a bound.
         return replace(sequences, longest=max(sequences.longest, int(sequences.offsets.diff().max())))

@@ -1,7 +1,7 @@
 """Where sequences and chunks begin in a packed level.
 
-A level either has exactly as many rows as it needs, which the host must ask the device for, or a capacity that is
-fixed beforehand. The rows that are then left over are padding, in sequences of their own at the end.
+A level is sized in one of two ways. Either it has exactly as many rows as it needs, and the host must wait for the
+device to count them. Or it has a fixed capacity, and the spare rows are padding, in sequences of their own at the end.
 """
 
 from collections.abc import Sequence
@@ -26,16 +26,16 @@ class Capacity:
     positions: int
     chunks: tuple[int, ...]  # one a stage, outermost first
     sequences: int
-    longest: int  # of the sequences
+    longest: int  # the most positions in a sequence
 
 
 def places(mask: Tensor, size: int) -> Tensor:
-    """Where the first `size` true entries are, and `len(mask)` for each that is missing."""
+    """Return the indices of the first `size` true entries. If there are fewer, `len(mask)` fills the rest."""
     return torch.searchsorted(running_count(mask), torch.arange(1, size + 1, device=mask.device))
 
 
 def latest(mask: Tensor) -> Tensor:
-    """For each entry, the last true one at or before it. The first must be true."""
+    """For each entry, return the index of the last true entry at or before it. The first entry must be true."""
     counts = running_count(mask)
     return torch.searchsorted(counts, counts)
 
@@ -52,13 +52,24 @@ class Sequences:
 
     @classmethod
     def of(cls, ids: Tensor, first: Tensor, longest: int, max_sequences: int | None = None) -> "Sequences":
+        """Find the positions and offsets of a level.
+
+        Args:
+            ids: [T], which may end in PADDING.
+            first: [T], true at each sequence's first position.
+            longest: A bound on the sequences' lengths.
+            max_sequences: A bound on their number, which fixes the shape of `offsets`. None counts them.
+
+        Returns:
+            The sequences. Padding forms sequences of its own.
+        """
         rows, real = torch.arange(len(ids), device=ids.device), ids != PADDING
         # Flash attention leaves NaN in rows that no sequence covers, or that lie beyond `longest`.
         first = torch.where(real, first, (rows - real.sum()) % longest == 0)
         offsets = places(
             first, 1 + (int(first.sum()) if max_sequences is None else max_sequences + len(ids) // longest + 1)
         )
-        if max_sequences is None and uses_flash(ids.device):  # It starts work for `longest` rows of every sequence.
+        if max_sequences is None and uses_flash(ids.device):  # Flash attention's cost grows with `longest`.
             longest = int(offsets.diff().max())
         return cls(ids, rows - offsets[running_count(first) - 1], offsets.int(), longest, max_sequences)
 
@@ -73,17 +84,26 @@ class Sequences:
         return self.real & (self.position > 0)
 
     def earlier(self, x: Tensor, steps: int = 1) -> Tensor:
-        """[T, ...] -> the same: each position gets the row `steps` before it, or zeros if its sequence has none."""
+        """Look back within each sequence.
+
+        Args:
+            x: [T, ...], one row for each position.
+            steps: How many positions to look back.
+
+        Returns:
+            [T, ...], each position's earlier row, or zeros if that lies before its sequence's start.
+        """
         inside = (self.position >= steps).view(-1, *[1] * (x.ndim - 1))
         return torch.where(inside, delay(x, steps), x.new_zeros(()))
 
     @property
     def real_lengths(self) -> Tensor:
-        """Zero for a sequence of padding."""
+        """[sequences], each one's length, or 0 for a sequence of padding."""
         return torch.minimum(self.offsets, self.real.sum()).diff()
 
     @property
     def lengths(self) -> Ids:
+        """`real_lengths` as a NumPy array, which is what `flops` methods take."""
         return self.real_lengths.cpu().numpy().astype(np.int64)
 
 
@@ -93,13 +113,25 @@ class Chunks:
 
     p: Tensor  # [T], the probability of a chunk start, and 0 in padding
     starts: Tensor  # [K], the positions where p > 0.5, then T for each spare row
-    count: Tensor  # of the positions where p > 0.5. Above K, the level has overflowed and its results are void.
+    count: (
+        Tensor  # how many positions have p > 0.5. If that is above K, the level overflowed, and its results are void.
+    )
     outer: Sequences
     inner: Sequences
     scores: Tensor  # [T, ...], what the chunker's forward pass gave, for its losses
 
     @classmethod
     def where(cls, p: Tensor, outer: Sequences, capacity: int | None = None) -> "Chunks":
+        """Start a chunk wherever the probability is above 0.5.
+
+        Args:
+            p: [T], the probabilities, with 1 at each sequence's first position.
+            outer: The level to chunk.
+            capacity: The fixed K. None takes the number of starts.
+
+        Returns:
+            The chunks.
+        """
         p = torch.where(outer.real, p, 0)
         count = (p > 0.5).sum()
         starts = places(p > 0.5, int(count) if capacity is None else capacity)
@@ -108,11 +140,14 @@ class Chunks:
 
 
 def at(values: Tensor, starts: Tensor, spare: int) -> Tensor:
-    """[T] -> [K]"""
+    """[T] -> [K]: the value at each start, and `spare` for each spare row."""
     return torch.cat([values, values.new_full((1,), spare)])[starts]
 
 
 def pack(windows: Sequence[Ids], *, read_last: bool = False) -> Tensor:
-    """Each window behind a start symbol. No prediction follows the last unit, so scoring does not read it."""
+    """Join windows into one tensor of ids, [T], each behind a start symbol.
+
+    A window's last unit is left out unless `read_last`, since scoring predicts nothing from it.
+    """
     parts = [part for ids in windows for part in ([START], ids if read_last else ids[:-1])]
     return torch.from_numpy(np.concatenate(parts, dtype=np.int64))

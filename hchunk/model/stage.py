@@ -16,6 +16,7 @@ from hchunk.tokenizers import Ids
 
 
 def build_stage(arm: ArmConfig, level: int = 0) -> "Stage | Innermost":
+    """Build the network from this level inwards."""
     return Innermost(arm, level) if level == arm.layout.stages else Stage(arm, level)
 
 
@@ -44,12 +45,12 @@ class Stage(nn.Module):
         return self.decoder(self.ascend(z, chunks, h), sequences), [chunks, *deeper]
 
     def descend(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> tuple[Chunks, Tensor]:
-        """[T, D] -> its chunks, and [K, inner D]"""
+        """Chunk the encoder's output h, [T, D]. Return the chunks, and the inner stage's input, [K, inner D]."""
         chunks = self.chunker.chunks(h, sequences, capacity)
         return chunks, self.widen(pool(h, chunks.starts, sequences.position, self.pooling))
 
     def ascend(self, z: Tensor, chunks: Chunks, h: Tensor) -> Tensor:
-        """[K, inner D] -> [T, D]"""
+        """Dechunk the inner stage's output z, [K, inner D], and add the skip from h. The result is [T, D]."""
         return self._with_skip(spread(self.narrow(z), chunks.p, chunks.starts, chunks.outer.position), h)
 
     def _with_skip(self, x: Tensor, h: Tensor) -> Tensor:
@@ -57,7 +58,11 @@ class Stage(nn.Module):
         return x + h if self.identity_skip else x
 
     def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
-        """The forward pass, after which `advance` can carry each sequence on."""
+        """Run `forward`, and fill `state` so that `advance` can continue each sequence.
+
+        For each row, "since" is the distance from the latest start, "smooth" is the latest smoothed chunk, and "pooled"
+        is the pool of the positions after that start.
+        """
         h = self.encoder.prefill(x, sequences, state)
         self.chunker.remember(h, sequences, state)
         chunks, z = self.descend(h, sequences)
@@ -66,13 +71,16 @@ class Stage(nn.Module):
         state[self] = sequences.offsets.diff().long()
         state[self, "since"], state[self, "smooth"] = last - latest, x[last].float()
         if self.pooling != "select":
-            # What the last position would pool if it were a start. Where it is one, this is never read.
+            # Pool as if the last position were a start. If it really is one, the stored value is never read.
             starts = torch.cat([chunks.starts, last]).unique()
             state[self, "pooled"] = pool(h, starts, sequences.position, self.pooling)[torch.searchsorted(starts, last)]
         return self.decoder.prefill(self._with_skip(x, h), sequences, state)
 
     def advance(self, x: Tensor, step: DecodingStep) -> tuple[Tensor, Tensor]:
-        """[B, D] -> [B, D], and [B], how many stages start a chunk. Only those rows reach the inner stage."""
+        """Read one more position, [B, D]. Return its output, [B, D], and how many stages start a chunk there, [B].
+
+        Only the rows that start a chunk reach the inner stage.
+        """
         state, stages = step.state, torch.zeros_like(step.ids)
         h, since = self.encoder.advance(x, step), state[self, "since"] + 1
         p, pooled = self.chunker.decide(h, step, since), h
@@ -94,7 +102,7 @@ class Stage(nn.Module):
 
 
 class Innermost(nn.Module):
-    """A plain stack, with the methods of a stage."""
+    """The paper's main network: a plain stack, with the methods of a stage."""
 
     def __init__(self, arm: ArmConfig, level: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What every tokenizer offers, and the one that leaves bytes as they are."""
+"""The interface of a codec, and the codec of a byte model."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
@@ -14,12 +14,15 @@ Ids = NDArray[np.int64]
 
 
 class Codec(ABC):
-    """`pieces` has each token's bytes. No text encodes to a special token: the start symbol belongs to the model."""
+    """Turns bytes into ids and back. `pieces` holds each token's bytes.
+
+    No text encodes to a special token, and the start symbol belongs to the model and not to the codec.
+    """
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.pieces = pieces
         self.sizes: Ids = np.array([len(piece) for piece in pieces], dtype=np.int64)
-        self.longest = int(self.sizes.max())  # in bytes
+        self.longest = int(self.sizes.max())  # the bytes in the longest token
         self.ids = {piece: token for token, piece in enumerate(pieces)}
         self.special: set[int] = set()
         self.prefix = PrefixSpace()
@@ -48,14 +51,14 @@ class Codec(ABC):
         return np.array(sorted(self.special.union(np.flatnonzero(self.sizes == 0).tolist())), dtype=np.int64)
 
     def covering(self, start: bytes) -> Ids:
-        """The tokens that begin with these bytes, whether or not they go on."""
+        """Return the tokens that begin with these bytes, including any token that is exactly these bytes."""
         pieces, ids = self._alphabetical
         return ids[
             bisect_left(pieces, start) : bisect_left(pieces, True, key=lambda piece: piece[: len(start)] > start)
         ]
 
     def extensions(self, start: bytes) -> tuple[Ids, Ids]:
-        """The tokens that begin with these bytes and go on, and the byte with which each goes on."""
+        """Return the longer tokens that begin with these bytes, and the next byte of each."""
         tokens = self.covering(start)
         tokens = tokens[self.sizes[tokens] > len(start)]
         return tokens, np.array([self.pieces[token][len(start)] for token in tokens.tolist()], dtype=np.int64)
@@ -77,17 +80,22 @@ class Codec(ABC):
         return ends - np.searchsorted(self.prefix.places(self.join(ids.tolist())), ends)
 
     def starts(self, ids: Ids) -> Ids:
-        """The offsets where tokens start, each once."""
+        """Return the distinct byte offsets at which the tokens start."""
         return np.append(0, self.units(ids)[1])[:-1]
 
     def units(self, ids: Ids) -> tuple[Ids, Ids]:
-        """Each unit's first token, and the offset after it. A token that holds no byte of the text joins the next."""
+        """Return the index of each unit's first token, and the byte offset after the unit.
+
+        A unit is one token, except that a token with no byte of the text, such as a prefix space, joins the next.
+        """
         ends = self.ends(ids)
         last = np.flatnonzero(np.diff(ends, prepend=0))
         return np.append(0, last + 1)[:-1], ends[last]
 
 
 class Bytes(Codec):
+    """Each byte is a token, and its id is its value."""
+
     def __init__(self) -> None:
         super().__init__([bytes([value]) for value in range(256)])
 

@@ -1,10 +1,7 @@
-"""The tokenizers that are trained by merging pairs: BPE, SuperBPE and WordPiece.
+"""Train the tokenizers that come from merging pairs: BPE, SuperBPE and WordPiece.
 
-The library's BPE trainer, merge for merge, in a third of the memory where words hardly repeat.
-
-The library keeps over 70 bytes for each byte of distinct words, which on 50 MB of DNA is 3.5 GiB. Here all words lie
-in one array, where a token's id stands at its first and its last byte. A pair only arises when the newer of its tokens
-is made, and from then on only gets rarer. So an old count is an upper bound, and is redone only when it is the highest.
+The library's trainer usually learns the merges. But it keeps over 70 bytes for each byte of distinct words, which on 50
+MB of DNA is 3.5 GiB. Where words hardly repeat, `learn` finds the same merges in a third of the memory.
 """
 
 import heapq
@@ -38,10 +35,9 @@ Integers = NDArray[Any]
 Merges = list[tuple[str, str]]
 
 NONE = -1  # between words, and inside tokens
-# Words this long on average are mostly distinct; with less text than this, the library's memory does not matter.
-LONG_WORD = 16
-MUCH_TEXT = 10_000_000
-MAX_WORDS = 4
+LONG_WORD = 16  # Words of this many bytes on average are mostly distinct.
+MUCH_TEXT = 10_000_000  # With fewer bytes of text, the library's memory does not matter.
+MAX_WORDS = 4  # in one token of a SuperBPE
 # A SuperBPE's second stage sees each token of the first as one character, from here up.
 _FIRST_SYMBOL = 0x10000
 # The longest match costs the square of a word's length. BERT's limit is the same.
@@ -49,7 +45,7 @@ _WORDPIECE_CHARACTERS = 100
 
 
 def suits(size: int, words: Iterable[str]) -> bool:
-    """Whether to use this trainer on `size` bytes that start with these words. The choice changes no result."""
+    """True if `learn` should replace the library for `size` bytes that start with these words. Results are equal."""
     if size <= MUCH_TEXT:
         return False
     first = [len(word.encode()) for word in islice(words, 10_000)]
@@ -64,11 +60,17 @@ class _PairGroup:
     is_left: bool
     others: Integers
     bounds: Integers  # an upper bound on each pair's count
-    edges: Integers  # of each pair's share of `places`
-    places: Integers  # where their left tokens start, in order, or once did
+    edges: Integers  # pair i occurs at `places[edges[i] : edges[i + 1]]`
+    places: Integers  # where each occurrence starts; later merges may have destroyed some
 
 
 class _MergingWords:
+    """All distinct words in one array, where a token's id stands at its first and its last byte.
+
+    A pair arises only when the newer of its tokens is made, and from then on only gets rarer. So an old count is an
+    upper bound, and a pair is counted again only when its bound is the highest.
+    """
+
     def __init__(self, counts: Counter[bytes], size: int) -> None:
         self.names = sorted(ALPHABET)
         by_byte = np.argsort([to_piece(name)[0] for name in self.names]).astype(np.min_scalar_type(-size))
@@ -84,6 +86,7 @@ class _MergingWords:
             self._add(token, True, places, self.ids[places + 1])
 
     def _add(self, token: int, is_left: bool, places: Integers, others: Integers) -> None:
+        """Record the new pairs of `token` with its neighbours `others`, which occur at `places`."""
         places, others = places[others != NONE], others[others != NONE]
         if len(places):
             order = others.argsort(kind="stable")
@@ -93,12 +96,14 @@ class _MergingWords:
             self._offer(_PairGroup(token, is_left, others[edges[:-1]], bounds, edges, places))
 
     def _offer(self, pairs: _PairGroup) -> None:
+        """Put the group's pair with the highest bound on the heap."""
         if bound := int(pairs.bounds[at := int(pairs.bounds.argmax())]):
             other = int(pairs.others[at])
             left, right = (pairs.token, other) if pairs.is_left else (other, pairs.token)
             heapq.heappush(self.heap, (-bound, left, right, at, pairs))
 
     def merge_commonest(self) -> tuple[str, str] | None:
+        """Merge the commonest pair everywhere, and return its tokens' names, or None if no pair is left."""
         while self.heap:
             bound, left, right, at, pairs = heapq.heappop(self.heap)
             places = pairs.places[pairs.edges[at] : pairs.edges[at + 1]].astype(np.int64)
@@ -116,7 +121,7 @@ class _MergingWords:
         new, step = len(self.names), self.lengths[left]
         self.names.append(self.names[left] + self.names[right])
         self.lengths[new] = length = step + self.lengths[right]
-        if left == right:  # Of a run, every other one, from its start.
+        if left == right:  # In a run such as "aaaa" the pairs overlap, so every other one merges.
             numbers = np.arange(len(places))
             firsts = np.maximum.accumulate(numbers * (np.diff(places, prepend=places[0]) != step))
             places = places[(numbers - firsts) % 2 == 0]
@@ -128,7 +133,7 @@ class _MergingWords:
 
 
 def learn(words: Iterable[str], size: int) -> tuple[dict[str, int], Merges]:
-    """Return the vocabulary and the merges, in the byte-level alphabet."""
+    """Train a BPE of `size` tokens in little memory. Return its vocabulary and merges, in the byte-level alphabet."""
     state, merges = _MergingWords(Counter(word.encode() for word in words), size), []
     meter = Meter("merging pairs", size - len(state.names), "merges")
     while len(state.names) < size and (merge := state.merge_commonest()):
@@ -141,7 +146,7 @@ def learn(words: Iterable[str], size: int) -> tuple[dict[str, int], Merges]:
 def _learn_with_library(
     backend: tokenizers.Tokenizer, texts: Iterable[str], size: int, alphabet: list[str]
 ) -> tuple[dict[str, int], Merges]:
-    """The vocabulary comes out smaller than asked if the texts run out of pairs to merge."""
+    """Return a BPE's vocabulary and merges. It has fewer than `size` tokens if the texts run out of pairs."""
     backend.train_from_iterator(
         texts, trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
     )
@@ -150,6 +155,7 @@ def _learn_with_library(
 
 
 def learn_merges(settings: TokenizerConfig, texts: Sequence[bytes], size: int) -> tuple[dict[str, int], Merges]:
+    """Return the vocabulary and merges of a byte-level BPE, from whichever trainer suits the texts."""
     if suits(sum(map(len, texts)), words(readable(texts, settings), training_patterns(settings))):
         return learn(words(readable(texts, settings), training_patterns(settings)), size)
     return _learn_with_library(
@@ -162,9 +168,9 @@ def train_bpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
 
 
 def train_wordpiece(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
-    """Merges choose the vocabulary, as in the library's own trainer, and the longest match encodes.
+    """Train a WordPiece: merges choose the vocabulary, as in the library, and the longest match encodes.
 
-    A leading space marks a word's start in place of `##` on the rest, so that no whitespace is lost.
+    A leading space marks a word's start, in place of `##` on the other pieces, so that no whitespace is lost.
     """
     ids, _ = learn_merges(settings, texts, settings.vocab_size)
     model = models.WordPiece(ids, continuing_subword_prefix="", max_input_chars_per_word=4 * _WORDPIECE_CHARACTERS)
@@ -172,7 +178,7 @@ def train_wordpiece(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwor
 
 
 def train_superbpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
-    """Liu et al., arXiv 2503.13423: merges inside words up to the transition, and across them from there."""
+    """Train a SuperBPE (Liu et al., arXiv 2503.13423): merges inside words first, and then across words."""
     ids, merges = learn_merges(settings, texts, settings.first_stage)
     digits = DIGITS[settings.digits or "left"]
     lines = list(_as_symbols(models.BPE(ids, merges), words(readable(texts, settings), [digits, TRAINING_CAP])))
@@ -189,6 +195,7 @@ def train_superbpe(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subword
 
 
 def _as_symbols(model: models.Model, parts: Iterator[str]) -> Iterator[str]:
+    """Encode each part with the first stage's model, and yield it with one character for each token."""
     backend = byte_level(model, [])
     while batch := list(islice(parts, 4096)):
         for encoding in backend.encode_batch_fast(batch):

@@ -1,4 +1,4 @@
-"""Samples non-canonical tokenizations of a text. The library's own dropout takes no seed."""
+"""Sample non-canonical tokenizations of a text, from a seed. The library's own dropout takes no seed."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from hchunk.tokenizers.base import Codec, Ids
 from hchunk.tokenizers.subwords import Subwords
 
 # A word ends only when all its merges are dropped at once, so over a whole line dropout would do next to nothing.
-# In a word of more bytes than this, it works on each canonical token.
+# In a word of more bytes than this, each canonical token is therefore treated as a word.
 LONGEST_WORD = 32
 _SLOTS_PER_MERGE = 32
 _COLLISION = -1
@@ -28,14 +28,17 @@ class Dropout:
         self.tokenizer, self.sampler = tokenizer, Sampler(tokenizer, rate)
 
     def encode(self, texts: Sequence[bytes], seed: int, first: int) -> list[Ids]:
-        """The result for a text depends on `seed` and on its number alone. Numbers count up from `first`."""
+        """Sample each text's ids. They depend only on `seed` and the text's number, which counts up from `first`."""
         marked = mark_words(self.tokenizer, texts)
         ids, ends = self.sampler.sample(np.concatenate(marked), np.cumsum(list(map(len, marked))), seed, first)
         return np.split(ids.astype(np.int64), ends[:-1])
 
 
 def mark_words(tokenizer: Subwords, texts: Sequence[bytes]) -> list[Ids]:
-    """Twice each canonical id, plus 1 where a word starts. This is the slow part of dropout, and it takes no seed."""
+    """Encode each text as twice its canonical ids, plus 1 where a word starts.
+
+    This is the slow part of dropout. It takes no seed, so its result can be cached.
+    """
     marked = []
     for ids, words in tokenizer.encode_words(texts):
         starts = np.repeat(np.add.reduceat(tokenizer.sizes[ids], words) > LONGEST_WORD, np.diff(words, append=len(ids)))
@@ -71,10 +74,10 @@ class Sampler:
         return merged.take(places), places.searchsorted(edges[ends])
 
     def _merge(self, all_symbols: NDArray[np.int32], all_keys: NDArray[np.uint64], words: Ids) -> NDArray[np.int32]:
-        """Each word's tokens, from the place where it starts, and -1 in the places left over.
+        """Merge each word's symbols. Return its tokens from the word's first place on, and -1 in the places left over.
 
-        The words of one length are the columns of a matrix. A step makes each a symbol shorter or ends it, and then
-        the words of the next length join.
+        The words of one length are the columns of a matrix. A step makes each word a symbol shorter or ends it, and
+        then the words of the next length join.
         """
         merged, lengths = np.full_like(all_symbols, -1), np.diff(words, append=len(all_symbols))
         longest, never = int(lengths.max(initial=1)), self.ranks.never
@@ -100,7 +103,7 @@ class Sampler:
 
 
 def _close_up(matrix: NDArray[Any], stays: NDArray[np.bool_]) -> NDArray[Any]:
-    """`np.where(stays, matrix[:-1], matrix[1:])`, whose branches cost more than this arithmetic."""
+    """Compute `np.where(stays, matrix[:-1], matrix[1:])` by arithmetic, which is faster than its branches."""
     return (matrix[:-1] - matrix[1:]) * stays + matrix[1:]
 
 
@@ -129,7 +132,7 @@ class _Ranks:
 
 
 def split_in_two(codec: Codec, ids: Ids, share: float, random: np.random.Generator) -> Ids:
-    """For any kind of codec: about `share` of the tokens are replaced by a random pair with the same bytes."""
+    """Replace about `share` of the tokens by a random pair with the same bytes. This needs no merges."""
     result: list[int] = []
     for token, (chance, choice) in zip(ids.tolist(), random.random((len(ids), 2)).tolist(), strict=True):
         piece = codec.pieces[token] if chance < share else b""

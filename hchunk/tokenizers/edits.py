@@ -1,6 +1,6 @@
-"""Changes to a finished tokenizer. Each gives a new one, which the stock library reads the same way.
+"""Changes to a finished tokenizer: cutting it down, mending it to spell every text, and adding a start token.
 
-A tokenizer in the form that transformers reads, where the model's start symbol is one more token, the last.
+Each change gives a new tokenizer, which the stock library reads the same way.
 """
 
 import math
@@ -26,7 +26,7 @@ MAX_GROWTH = 1.001
 
 
 def _essential(tokenizer: Subwords) -> set[int]:
-    """Added and special tokens, and the single bytes and characters that the others are made from."""
+    """Return the tokens that must stay: added and special ones, and the bytes and characters that make the others."""
     spec, merges = tokenizer.spec, tokenizer.merges
     single = {token for name, token in specs.vocabulary(spec).items() if 1 in (len(name), len(tokenizer.pieces[token]))}
     if tokenizer.model == "WordLevel":
@@ -44,7 +44,7 @@ def _with_parts(tokenizer: Subwords) -> Iterator[tuple[int, list[list[int]]]]:
 
 
 def residues(tokenizer: Subwords, counts: Ids) -> list[int]:
-    """The tokens that are never used themselves, but are merged into some that are."""
+    """Return the tokens that are never used themselves, but are merged into some that are. `counts` has the uses."""
     steps: set[int] = set()
     for token, pairs in _with_parts(tokenizer):
         if pairs and (counts[token] or token in steps):
@@ -121,15 +121,16 @@ def trim(tokenizer: Subwords, counts: Ids, min_count: int, *, with_residues: boo
 
 
 def without_nfc(spec: Spec) -> Spec:
-    """Most text is in NFC already, so a tokenizer does as well without it."""
+    """Drop the NFC normalizer, which changes bytes. Most text is in NFC already, so the tokens stay as good."""
     normalizers = specs.steps(spec, "normalizer")
     return specs.with_steps(spec, "normalizer", [step for step in normalizers if step["type"] != "NFC"])
 
 
 def mended(tokenizer: Subwords, texts: Iterable[bytes]) -> Subwords:
-    """Add a token for every byte and drop NFC. Drop other lossy steps if they keep the first megabyte of `texts`.
+    """Make a tokenizer from elsewhere spell every text, as an arm's tokenizer must.
 
-    Raises HchunkError if the tokenizer still loses bytes.
+    Add a token for every byte, and drop NFC. Drop the other lossy steps too, if they leave the first megabyte of
+    `texts` unchanged. Raise `HchunkError` if the tokenizer still loses bytes.
     """
     changed = Subwords.adopted(_with_every_byte(without_nfc(tokenizer.spec)))
     if not (why := changed.loses):
@@ -186,7 +187,7 @@ def repairs(before: Subwords, after: Subwords) -> Iterator[str]:
 
 
 def with_start_token(codec: Codec) -> str:
-    """The content of a codec.json with the same ids, which puts the start token in front of each text."""
+    """Return a tokenizer.json for transformers. It has the same ids, and a last one that starts each text."""
     spec = codec.spec if isinstance(codec, Subwords) else _byte_spec()
     # A Unigram's list has no gaps, so the library numbers the token as we do. Inside the list, text could spell it.
     backend = specs.backend_of(specs.extended(spec, [START_TOKEN] * (spec["model"]["type"] != "Unigram")))
@@ -198,6 +199,7 @@ def with_start_token(codec: Codec) -> str:
 
 
 def without_start_token(tokenizer: Subwords) -> Subwords:
+    """Undo `with_start_token`."""
     spec = tokenizer.spec
     if isinstance(vocabulary := spec["model"]["vocab"], dict):
         vocabulary.pop(START_TOKEN, None)

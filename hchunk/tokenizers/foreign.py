@@ -1,14 +1,7 @@
-"""Other formats of tokenizer. Each is converted to a tokenizer.json, which is what a model's folder holds.
+"""Convert other tokenizer formats to a tokenizer.json, which is what a model's folder holds.
 
-Finds the merges of a BPE whose file only ranks its tokens, as SentencePiece's and tiktoken's do.
-
-The patterns that split text into words, for the files that hold none. They are written in tiktoken's syntax.
-
-Reads a SentencePiece model of any of its four types.
-
-Reads a tiktoken file: on each line, a token in base64 and its rank, which is also its id.
-
-Reads a byte-level BPE that is saved as GPT-2's is: a vocab.json and a merges.txt.
+The formats are a SentencePiece model of any of its four types, a tiktoken file, and GPT-2's vocab.json with its
+merges.txt. The last two hold no pattern to split text into words, so `NAMED` has the common ones, in tiktoken's syntax.
 """
 
 import base64
@@ -32,7 +25,7 @@ from hchunk.tokenizers.subwords import PROBES, Encoder
 
 
 def merges_of(tokens: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield the pair that makes each token, given the tokens in the order in which they are merged.
+    """Find the merges of a BPE whose file only ranks its tokens. Yield the pair that makes each, in rank order.
 
     Such a BPE joins any two neighbours that spell a token. But a token's text always merges in the same way until
     something crosses its edge, so only one pair ever makes it: the last when that text is encoded alone.
@@ -66,12 +59,12 @@ NAMED = {
     "qwen": _as_one_pattern("gpt4", DIGITS["single"]),
 }
 _ADVICE = f"Write SOURCE#PATTERN, where PATTERN is the regular expression itself, or one of: {', '.join(NAMED)}."
-# An escape, a class or one character, and any count behind it that gives nothing back.
+# An escape, a class or one character, and any possessive count behind it, such as {1,3}+.
 _ATOM = re.compile(r"(\\[pPx]\{[^}]*\}|\\.|\[\^?(?:\\.|\[[^]]*\]|[^]])+\]|.)(\{[\d,]+\}\+)?", re.DOTALL)
 
 
 def expression(pattern: str | None) -> str:
-    """The regular expression for what the user wrote behind a source."""
+    """Return the regular expression for the PATTERN in "SOURCE#PATTERN", which may be a name in `NAMED`."""
     if not pattern:
         raise HchunkError(f"holds no pattern to split text into words, and its ids depend on that. {_ADVICE}")
     if pattern not in NAMED and re.fullmatch(r"[\w.-]+", pattern):
@@ -92,12 +85,12 @@ def for_tokenizers(regex: str) -> str:
 
 
 def is_sentencepiece(content: bytes) -> bool:
-    """The file is a protocol buffer. It opens with its first piece, which has a name and then a score."""
+    """True if the content opens as SentencePiece's protocol buffer does, with a piece's name and its score."""
     return bool(re.match(rb"\n.\n.{2,128}\x15", content, re.DOTALL))
 
 
 def read_sentencepiece(content: bytes) -> tuple[Spec, Encoder]:
-    """The model as a tokenizer.json, and its own encoder. The two can break a Unigram's ties differently."""
+    """Return the model as a tokenizer.json, and SentencePiece's own encoder, which breaks ties differently."""
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     library = SentencePieceProcessor(model_proto=content)
@@ -159,7 +152,11 @@ def is_tiktoken(content: bytes) -> bool:
 
 
 def read_tiktoken(content: bytes, pattern: str | None) -> Spec:
-    """Convert the file, and check the result against tiktoken, whose own loader would serve a stale copy of a file."""
+    """Convert a tiktoken file, and check that tiktoken gives the same ids.
+
+    Each line has a token in base64 and its rank, which is also its id. tiktoken's own loader is not used, since it
+    would return a stale copy of a file that has changed.
+    """
     import tiktoken
 
     regex, ranks = expression(pattern), _ranks(content)
@@ -199,7 +196,7 @@ _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "specia
 
 
 def pair(path: Path) -> tuple[Path, Path] | None:
-    """The vocabulary and the merges, if `path` is named as either. A tokenizer.json may be called vocab.json too."""
+    """Return the paths of the vocabulary and the merges, if `path` names either, and is not really a tokenizer.json."""
     for endings in _ENDINGS:
         for ending in filter(path.name.endswith, endings):
             vocabulary, merges = (path.with_name(path.name.removesuffix(ending) + other) for other in endings)

@@ -1,7 +1,4 @@
-"""From an arm's `tokenizer:` settings to its tokenizer.
-
-The tokenizers that are a list of the commonest words, characters or k-mers.
-"""
+"""Make an arm's tokenizer from its `tokenizer:` settings: train or load it, and then apply the edits."""
 
 import logging
 from collections import Counter
@@ -32,11 +29,12 @@ def train_characters(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwo
 
 
 def train_kmers(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
-    """They do not overlap, and are counted off from the start of the text."""
+    """List the commonest k-mers. They do not overlap, and are counted off from the start of each text."""
     return _commonest(settings, texts, [rf"[\s\S]{{1,{settings.k}}}"])
 
 
 def _commonest(settings: TokenizerConfig, texts: Sequence[bytes], patterns: list[str]) -> Subwords:
+    """Make a tokenizer of the commonest pieces into which the patterns split the texts."""
     counts = Counter(words(readable(texts, settings), patterns))
     falls_back = settings.byte_fallback is not False
     names = dict.fromkeys(
@@ -63,6 +61,7 @@ TRAINERS = {
 
 
 def needs_text(settings: TokenizerConfig) -> bool:
+    """True unless the tokenizer can be made from its source alone."""
     return not settings.source or bool(settings.trim) or settings.trim_residues
 
 
@@ -77,7 +76,7 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
         if tokenizer.loses and settings.byte_fallback is not False:
             try:
                 tokenizer = edits.mended(tokenizer, sample)
-            except HchunkError as error:  # It can still be edited and studied. `admitted` keeps it from an arm.
+            except HchunkError as error:  # A lossy tokenizer can still be studied. `admitted` keeps it from an arm.
                 if settings.byte_fallback:
                     raise HchunkError(f"{settings.source}: byte_fallback: {error}") from error
         if settings.source_limit:
@@ -95,10 +94,21 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
 
 
 def about_repairs(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
-    """Say how the tokenizer that `settings` gave was changed to spell every text, if it was."""
+    """Yield a warning if the source had to be mended to spell every text."""
     if settings.source and (source := load_source(settings.source)).loses and not tokenizer.loses:
         done = " and ".join(edits.repairs(source, tokenizer)) or "let unknown words fall back to bytes"
         yield f"hchunk {done}, so that the tokenizer spells any text."
+
+
+def about_cut(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
+    """Yield a warning if the source lost tokens to fit the budget's vocabulary."""
+    # A merge can need three new tokens, so a cut may stop two short.
+    is_full = settings.source_limit and tokenizer.vocab_size >= settings.source_limit - 2
+    if is_full and settings.source and set(load_source(settings.source).pieces).difference(tokenizer.pieces):
+        yield (
+            f"its tokenizer is cut to {tokenizer.vocab_size:,} tokens, the vocabulary that suits this budget. "
+            "To keep it whole, set its cut_to=null."
+        )
 
 
 def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
@@ -115,7 +125,7 @@ def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
 
 
 def anchored_source(settings: TokenizerConfig) -> TokenizerConfig:
-    """The same settings, from any working directory."""
+    """Return the settings with a local source as an absolute path, so that they work from any directory."""
     return settings.model_copy(update={"source": anchored(settings.source)}) if settings.source else settings
 
 

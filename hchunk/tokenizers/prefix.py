@@ -1,6 +1,6 @@
-"""The prefix space, which makes a first word look like any other.
+"""The prefix space: a space put before a text, so that its first word has the same tokens as any other word.
 
-It is added whether or not the text starts with a space. The library's `add_prefix_space` adds it only where there is
+hchunk adds it whether or not the text starts with a space. The library's `add_prefix_space` adds it only where there is
 none, so that "a" and " a" come out alike, and no decoder can tell which it was.
 """
 
@@ -22,16 +22,19 @@ _UNDO_LINES = {"type": "Replace", "pattern": {"String": "\n "}, "content": "\n"}
 
 @dataclass(frozen=True)
 class PrefixSpace:
+    """Whether a space is added at the start of a text, and at the start of each later line."""
+
     start: bool = False
     lines: bool = False
 
     @classmethod
     def named(cls, name: str) -> "PrefixSpace":
+        """Read the setting `prefix_space`."""
         return cls(name != "none", name == "lines")
 
     @classmethod
     def taken_from(cls, spec: Spec) -> tuple["PrefixSpace", Spec]:
-        """The prefix that a file asks for, and the file without it."""
+        """Return the prefix space that a tokenizer.json asks for, and that file's spec without it."""
         normalizers = steps(spec, "normalizer")
         start = normalizers[:1] == [_AT_START] or (
             has_marker(spec) and normalizers[:1] == [_AT_START | {"prepend": MARKER}]
@@ -59,18 +62,24 @@ class PrefixSpace:
         return text.removeprefix(b" ") if self.start else text
 
     def after(self, last: bytes, piece: bytes) -> bytes:
-        """The text that a piece adds, where `last` is the byte before it in `add`'s result, or empty at the start."""
+        """Return the bytes that a token adds to the text, without any prefix space.
+
+        `last` is the byte before the token in `add`'s result, or empty at the start.
+        """
         return self.remove(last + piece)[len(self.remove(last)) :]
 
     def stems(self, text: bytes) -> dict[bytes, list[int]]:
-        """What `add` puts before the byte that follows this text, and for which values of that byte."""
+        """Map each form that `add` can give this text, when a byte follows, to the values of that byte.
+
+        There can be two forms, since a new line gets its space only if it is not blank.
+        """
         breaks = list(b"\r\n")
         found = {self.add(text + b"a")[:-1]: [value for value in range(256) if value not in breaks]}
         found.setdefault(self.add(text + b"\n")[:-1], []).extend(breaks)
         return found
 
     def places(self, text: bytes) -> NDArray[np.int64]:
-        """Where `add` put the spaces in its result."""
+        """Return the offsets of the prefix spaces in a result of `add`."""
         values = np.frombuffer(text, dtype=np.uint8)
         first = np.append(self.start, (values[:-1] == ord("\n")) & self.lines)[: len(values)]
         return np.flatnonzero(first & (values == ord(" ")))
@@ -99,6 +108,6 @@ def _adds_prefix(normalizer: Spec) -> bool:
 
 
 def unconditional(spec: Spec) -> Spec:
-    """Turn the library's own prefix space into ours, if it has one only at the start of the text."""
+    """Replace the library's prefix space by hchunk's, if the spec adds one only at the start of the text."""
     prefix, rest = PrefixSpace.taken_from(spec)
     return spec if (bare := without_prefix(rest)) is rest else PrefixSpace(True, prefix.lines).written_into(bare)

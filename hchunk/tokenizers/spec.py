@@ -1,4 +1,7 @@
-"""Reads and changes the content of a tokenizer.json."""
+"""Read and change a spec: the parsed content of a tokenizer.json.
+
+A token's name is the string that stands for it in the file. Its piece is the bytes of text that it spells.
+"""
 
 import json
 import re
@@ -25,9 +28,10 @@ def to_name(piece: bytes) -> str:
 
 
 def to_piece(name: str) -> bytes:
+    """The inverse of `to_name`."""
     try:
         return name.translate(_TO_LATIN_1).encode("latin-1")
-    except UnicodeEncodeError:  # Added by hand, and not in the format.
+    except UnicodeEncodeError:  # An added token's name need not be in the byte-level format.
         return name.encode()
 
 
@@ -60,7 +64,7 @@ def with_model(spec: Spec, **keys: Any) -> Spec:
 
 
 def applied(part: str, step: Spec | None, text: str) -> list[str]:
-    """The words that one normalizer or pre-tokenizer makes of a text, with a space for each mark."""
+    """Return the words that one normalizer or pre-tokenizer makes of a text, with each MARKER as a space."""
     backend = backend_of({"model": {"type": "BPE", "vocab": {}, "merges": []}, part: step})
     if backend.pre_tokenizer is not None:
         return [word.replace(MARKER, " ") for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
@@ -72,6 +76,7 @@ def is_byte_level(spec: Spec) -> bool:
 
 
 def has_marker(spec: Spec) -> bool:
+    """True if the tokenizer writes spaces as SentencePiece does."""
     every = steps(spec, "normalizer") + steps(spec, "pre_tokenizer")
     return any(MARKER in (step.get("content"), step.get("replacement")) for step in every)
 
@@ -89,12 +94,12 @@ def unknown_id(spec: Spec) -> int | None:
 
 
 def joined(spec: Spec, left: str, right: str) -> str:
-    """The token that a merge makes."""
+    """Return the name of the token that merging these two makes."""
     return left + right[len(spec["model"].get("continuing_subword_prefix") or "") :]
 
 
 def piece_reader(spec: Spec) -> Callable[[str], bytes]:
-    """From a token's name to its bytes. Where the start or the end of a word is marked, the mark becomes a space."""
+    """Return a function from a token's name to its bytes. A mark for a word's start or end becomes a space."""
     model, byte_level, marker = spec["model"], is_byte_level(spec), has_marker(spec)
     inner, last = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
     # A list of words leaves out the spaces between them.
@@ -146,7 +151,7 @@ def _basic_names(spec: Spec) -> set[str]:
 
 
 def _made_of_other_bytes(spec: Spec) -> set[str]:
-    """The added tokens that a byte-level model also makes, from other bytes than their own: "é" is the byte E9 too."""
+    """Return the added tokens whose names a byte-level model also makes from other bytes: "é" is the byte E9 too."""
     if not is_byte_level(spec):
         return set()
     model, names = spec["model"], {token["content"] for token in spec["added_tokens"]} & _model_names(spec)

@@ -1,4 +1,4 @@
-"""Pre-tokenization: the words that no token may cross."""
+"""Pre-tokenization: split text into the words that no token may cross."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,7 +18,7 @@ DIGITS = {
 }
 # Marks and joiners stay with their letters; otherwise a Hindi word falls apart at every vowel sign.
 _LETTER = r"\p{L}\p{M}\x{200C}\x{200D}"
-# What comes before the rule for digits, that rule, and what comes after.
+# For each pre-tokenizer: the alternatives before its rule for digits, that rule, and the alternatives after it.
 PATTERNS = {
     # Runs are capped, so that time stays linear on DNA or on megabytes of one character.
     "default": (
@@ -39,6 +39,7 @@ TRAINING_CAP = r"[\s\S]{1,256}(?= |\z)|[\s\S]{1,256}"
 
 
 def word_patterns(settings: TokenizerConfig) -> list[str]:
+    """Return the regular expressions that split a text into words, to be applied in turn."""
     digits = [DIGITS[settings.digits]] if settings.digits else []
     if settings.pretokenizer == "none":
         return digits
@@ -47,6 +48,7 @@ def word_patterns(settings: TokenizerConfig) -> list[str]:
 
 
 def training_patterns(settings: TokenizerConfig) -> list[str]:
+    """Return `word_patterns`, with a cap on a word's length if they have none."""
     return word_patterns(settings) + [TRAINING_CAP] * (settings.pretokenizer != "default")
 
 
@@ -55,6 +57,7 @@ def _splits(patterns: list[str]) -> list[pre_tokenizers.PreTokenizer]:
 
 
 def byte_level(model: models.Model, patterns: list[str]) -> tokenizers.Tokenizer:
+    """Wrap a model in a tokenizer that splits by the patterns, and reads bytes in the byte-level format."""
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [*_splits(patterns), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
@@ -64,12 +67,12 @@ def byte_level(model: models.Model, patterns: list[str]) -> tokenizers.Tokenizer
 
 
 def finished(model: models.Model, patterns: list[str], settings: TokenizerConfig) -> Subwords:
-    """A trained model as a whole tokenizer, with its pre-tokenizer and its prefix space."""
+    """Make a trained model into a whole tokenizer, with its pre-tokenizer and its prefix space."""
     return Subwords(PrefixSpace.named(settings.prefix_space).written_into(spec_of(byte_level(model, patterns))))
 
 
 def readable(texts: Iterable[bytes], settings: TokenizerConfig) -> Iterator[str]:
-    """The valid UTF-8 in the texts, with their prefix spaces."""
+    """Yield the runs of valid UTF-8 in the texts, with their prefix spaces."""
     prefix = PrefixSpace.named(settings.prefix_space)
     return (run for text in texts for run in runs(prefix.add(text))[::2])
 

@@ -1,4 +1,4 @@
-"""Any tokenizer.json, run on the `tokenizers` library. Bytes that are not UTF-8 round-trip, but never merge."""
+"""The codec of any tokenizer.json, run on the library. Bytes that are not UTF-8 round-trip, but never merge."""
 
 import json
 import re
@@ -27,13 +27,15 @@ Encoder = Callable[[list[str]], list[list[int]]]
 
 
 class TokenCounts(NamedTuple):
-    uses: Ids  # of each token
+    """How a tokenizer encodes some texts."""
+
+    uses: Ids  # how often each token is used
     unknown: int  # how often the text held something that has no token
-    loss: str | None  # why some of the text does not come back
+    loss: str | None  # why some text does not round-trip, if any does not
 
 
 def runs(text: bytes, unreadable: re.Pattern[str] = _NOT_UTF_8) -> list[str]:
-    """Split a text into runs. The library can read the even ones. In the odd ones, bytes are lone surrogates."""
+    """Split a text into runs. The library can read those at even indices. The odd ones must be spelled by bytes."""
     return unreadable.split(decoded(text))
 
 
@@ -54,10 +56,10 @@ def _ids(backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
 
 
 class Subwords(Codec):
-    """A tokenizer is judged text by text: `encode` raises rather than give ids that spell any other bytes.
+    """A token model's codec. `encode` checks each text, and raises rather than give ids that spell other bytes.
 
-    `loses` says why it fails on some awkward text, or is None. `library` is the encoder of the format that `spec` was
-    converted from. It is not saved.
+    `loses` says why some awkward text does not round-trip, or is None. `library` is the encoder of the format that
+    `spec` was converted from, and is not saved.
     """
 
     def __init__(self, spec: Spec, library: Encoder | None = None) -> None:
@@ -87,7 +89,7 @@ class Subwords(Codec):
         self.loses = self.counts([*map(str.encode, PROBES + written), bytes(range(256))]).loss
 
     def _build_encoders(self, spec: Spec, library: Encoder | None) -> None:
-        """`_library` encodes as the file says. `_backend` adds no prefix space, so it can encode part of a text."""
+        """Set up `_library`, which encodes as the file says, and `_backend`, which adds no prefix space."""
         complete = not self.missing_bytes and (self.model == "BPE" or (self.byte_level and self.model != "WordLevel"))
         if self.unknown is None and not complete:  # The library would fail on what it cannot encode, or drop it.
             key = {"unk_id": self.vocab_size} if self.model == "Unigram" else {"unk_token": "\0unknown"}
@@ -107,7 +109,7 @@ class Subwords(Codec):
 
     @classmethod
     def adopted(cls, spec: Spec, library: Encoder | None = None) -> "Subwords":
-        """Take another maker's tokenizer. Its prefix space is rewritten as ours, if that changes no ids."""
+        """Load a tokenizer from elsewhere. Its prefix space is rewritten as hchunk's, if that changes no ids."""
         theirs = cls(spec, library)
         if (changed := unconditional(spec)) is spec or (ours := cls(changed, library)).loses:
             return theirs
@@ -140,7 +142,7 @@ class Subwords(Codec):
         return [np.array(exact[place], dtype=np.int64) for place in range(len(texts))]
 
     def encode_lossily(self, texts: Sequence[bytes]) -> list[Ids]:
-        """Like `encode`, but a text that would not come back gets the library's ids. These are never to be scored."""
+        """Like `encode`, but a text that does not round-trip gets the library's ids. Never score these ids."""
         return [ids[ids < self.vocab_size] for ids in self._encode_or_approximate(texts)[0]]
 
     def encode_words(self, texts: Sequence[bytes]) -> Iterator[tuple[Ids, Ids]]:
@@ -162,14 +164,14 @@ class Subwords(Codec):
             yield np.array(ids, dtype=np.int64), np.flatnonzero(np.diff(words, prepend=-2))
 
     def _encode_or_approximate(self, texts: Sequence[bytes]) -> tuple[list[Ids], bytes | None]:
-        """The ids of each text, exact or not, and the first text that does not come back."""
+        """Return each text's ids, exact or not, and the first text that does not round-trip."""
         found = self._encode_exactly(texts := [self.prefix.add(text) for text in texts])
         lost = {place: text for place, text in enumerate(texts) if place not in found}
         found.update(zip(lost, self._encode_as_library(list(lost.values())), strict=True))
         return [np.array(found[place], dtype=np.int64) for place in range(len(texts))], next(iter(lost.values()), None)
 
     def _encode_exactly(self, texts: Sequence[bytes]) -> dict[int, list[int]]:
-        """The ids of those texts that they spell exactly, by each text's place."""
+        """Return the ids of each text that one of the encoders spells exactly, under the text's index."""
         exact: dict[int, list[int]] = {}
         for attempt in self._attempts:
             left = [place for place in range(len(texts)) if place not in exact]
@@ -181,7 +183,7 @@ class Subwords(Codec):
         return self._no_token not in ids and self.join(ids) == text
 
     def _why_lost(self, text: bytes) -> str:
-        """Say why a text does not come back, quoting at most one character of it."""
+        """Say why a text does not round-trip, quoting at most one character of it."""
         changers = [step["type"] for step in self._normalizers if changes(step, text.decode(errors="ignore"))]
         if changers:
             return f"its normalizer ({', '.join(changers)}) changes the text"
@@ -210,6 +212,7 @@ class Subwords(Codec):
         return [self.ids.get(bytes([value]), self._no_token) for value in encoded(run)]
 
     def counts(self, texts: Iterable[bytes]) -> TokenCounts:
+        """Count the uses of each token in the texts, whether or not they round-trip."""
         uses, loss = np.zeros(self.vocab_size + 1, dtype=np.int64), None
         for batch in batches(texts):
             ids, lost = self._encode_or_approximate(batch)

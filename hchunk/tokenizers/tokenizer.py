@@ -53,7 +53,7 @@ class Tokenizer:
 
     @property
     def loses(self) -> str | None:
-        """Why `decode` may not give back the bytes that `encode` was given, or None if awkward texts come back."""
+        """Why `decode` may not return the bytes that `encode` was given, or None if awkward texts round-trip."""
         return self._subwords.loses
 
     def __repr__(self) -> str:
@@ -61,12 +61,28 @@ class Tokenizer:
 
     @public
     def encode(self, text: bytes | str) -> list[int]:
-        """Return the ids of `text`. A str is read as UTF-8. No special token is added, and no text gives one."""
+        """Turn a text into ids. No special token is added, and no text gives one.
+
+        Args:
+            text: Bytes, or a str, which counts as its UTF-8.
+
+        Returns:
+            The ids. Unless `loses` is None, they may spell other bytes than the text's.
+
+        Raises:
+            HchunkError: `text` is neither bytes nor a str.
+        """
         return self._subwords.encode_lossily([as_bytes(text)])[0].tolist()
 
     @public
     def decode(self, ids: Iterable[int]) -> bytes:
-        """Return the bytes that `ids` stand for.
+        """Turn ids back into text.
+
+        Args:
+            ids: Token ids, such as those of `encode`.
+
+        Returns:
+            The bytes that the ids stand for.
 
         Raises:
             HchunkError: An id is outside the vocabulary.
@@ -84,6 +100,9 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     Args:
         source: A tokenizer.json, a SentencePiece model, a tiktoken file or a merges.txt, a folder that holds one, or a
             name on the Hugging Face Hub. A tiktoken file needs its pattern, as in "ranks.tiktoken#cl100k_base".
+
+    Returns:
+        The tokenizer.
 
     Raises:
         HchunkError: The tokenizer is missing or cannot be read, or the source is a model that reads bytes.
@@ -150,6 +169,7 @@ def train_tokenizer(
 
 
 def _corpus(model: PathLike | None) -> list[Source]:
+    """Return the files that a local model was trained on, which `out` must not replace."""
     if model is None:
         return []
     from hchunk.model.storage.folder import corpus_of
@@ -158,6 +178,7 @@ def _corpus(model: PathLike | None) -> list[Source]:
 
 
 def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: int = DEFAULT_CONTEXT) -> list[bytes]:
+    """Read the text, and draw the sample of its windows that a tokenizer trains on."""
     with Cache.temporary() as cache:
         store = read_store([Source.of(path, how) for path in paths], cache)
         sample = tokenizer_sample(settings, stored_windows(store.documents, context, cache))

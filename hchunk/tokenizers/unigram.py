@@ -23,9 +23,9 @@ from hchunk.tokenizers.subwords import Subwords
 
 CANDIDATES = 4  # times the vocabulary
 SHRINKING_FACTOR = 0.85
-# So that an unused token keeps a finite score.
+# Added to each count, so that an unused token keeps a finite score.
 PRIOR_COUNT = 0.1
-# In bytes. Encoding takes time in proportion to the longest token.
+# A chunk of more bytes becomes no token, since encoding takes time in proportion to the longest token.
 LONGEST_CHUNK = 256
 
 LogProbabilities = dict[str, float]
@@ -42,7 +42,7 @@ def _model(counts: dict[str, float]) -> models.Model:
 
 
 def _uses(found: dict[str, int], model: models.Model, tokens: Sequence[str]) -> dict[str, float]:
-    """How often each token is used to spell the words, which come by name and with their counts."""
+    """Count how often the model uses each token to spell the words. `found` maps a word's name to its count."""
     names, weights = list(found), np.array(list(found.values()))
     backend, counts = tokenizers.Tokenizer(model), np.zeros(len(tokens))
     for at in range(0, len(names), 20_000):
@@ -53,7 +53,10 @@ def _uses(found: dict[str, int], model: models.Model, tokens: Sequence[str]) -> 
 
 
 def from_chunks(chunks: Counter[bytes], settings: TokenizerConfig) -> Subwords:
-    """The bytes and the commonest chunks, with no pre-tokenizer. A token also counts where it spells a rarer chunk."""
+    """Make a Unigram of the 256 bytes and the commonest chunks, with no pre-tokenizer.
+
+    A token's score also counts its uses in spelling the chunks that did not become tokens.
+    """
     found = {to_name(chunk): count for chunk, count in chunks.most_common()}
     longer = [name for name in found if 1 < len(name) <= LONGEST_CHUNK][: settings.vocab_size - len(ALPHABET)]
     counts: dict[str, float] = {name: found.get(name, 0) for name in [*ALPHABET, *longer]}

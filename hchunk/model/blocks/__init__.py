@@ -31,7 +31,7 @@ for letter, layer in BLOCKS.items():
 
 
 class Block(nn.Module):
-    """Each layer reads the normalised residual stream, and adds to it."""
+    """One letter of a layout: a pre-norm residual layer that mixes positions and, for a capital, an MLP after it."""
 
     def __init__(self, arm: ArmConfig, letter: str, shape: Shape) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    """Blocks such as `C1W2`, at one level's sizes, and a last norm."""
+    """The blocks that a string such as `C1W2` names, at one level's sizes, and a final norm."""
 
     def __init__(self, arm: ArmConfig, level: int, stack: str) -> None:
         super().__init__()
@@ -74,18 +74,18 @@ class Stack(nn.Module):
         return self.normalise(x)
 
     def normalise(self, x: Tensor) -> Tensor:
-        """A method, so that it can be compiled apart from the blocks."""
+        """Apply the final norm. This is a method so that it can be compiled apart from the blocks."""
         return self.norm(x)
 
     def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
-        """The forward pass, after which `advance` can carry each sequence on."""
+        """Run `forward`, and fill `state` so that `advance` can continue each sequence."""
         x = x.float()
         for block in self.blocks:
             x = block.prefill(x, sequences, state)
         return self.norm(x)
 
     def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
-        """[B, D] -> [B, D]"""
+        """[B, D] -> [B, D], for one more position of each row"""
         x = x.float()
         for block in self.blocks:
             x = block.advance(x, step)

@@ -14,6 +14,8 @@ from hchunk.tokenizers import Ids
 
 
 class Attention(Layer):
+    """Multi-head attention over all earlier positions of the sequence."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.heads, self.qk_norm = shape.heads, shape.qk_norm
@@ -55,7 +57,10 @@ class Attention(Layer):
     def _store(
         self, k: Tensor, v: Tensor, state: DecodingState, rows: Tensor, position: Tensor, longest: int
     ) -> Tensor:
-        """-> all rows' keys and values, [rows, 2, heads, slots, head width]. A sliding window's slots are a ring."""
+        """Add keys and values to `state`, and return every row's: [rows, 2, heads, slots, head width].
+
+        The slots of a sliding window are a ring buffer.
+        """
         slots = -(-longest // SLOTS) * SLOTS
         slots = min(slots, self.window or slots)
         if self not in state.tensors:
@@ -72,13 +77,15 @@ class Attention(Layer):
 
 
 class SlidingAttention(Attention):
+    """Attention over the last `attention_window` positions, the current one included."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.window = shape.attention_window
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn a head's first channels, pairing their first half with their second."""
+    """Apply the rotary embedding to a head's first channels, pairing their first half with their second."""
     pairs = cos.shape[-1]
     a, b, *rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs] if x.shape[-1] > 2 * pairs else pairs, dim=-1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos, *rest], dim=-1)

@@ -1,7 +1,4 @@
-"""What all blocks share: a level's sizes, the interface of a layer, and linear maps that count their FLOPs.
-
-The gated MLP (SwiGLU).
-"""
+"""What blocks are made of: a level's sizes, the interface of a layer, linear maps that count FLOPs, and the MLP."""
 
 from dataclasses import dataclass
 from itertools import count
@@ -19,7 +16,7 @@ from hchunk.tokenizers import Ids
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of one level's blocks."""
+    """The sizes of one level's blocks. Each field is that level's value of the arm's key of the same name."""
 
     width: int
     heads: int
@@ -34,6 +31,15 @@ class Shape:
 
     @classmethod
     def of(cls, arm: ArmConfig, level: int) -> "Shape":
+        """Work out the sizes at one level of an arm.
+
+        Args:
+            arm: The arm's config.
+            level: 0 for the outermost level.
+
+        Returns:
+            The sizes, with defaults for the heads and the MLP's width.
+        """
         width = arm.width[level]
         # By default: the widest heads of at most 64 that flash attention takes, and 8/3 of the width in steps of 64.
         heads = arm.heads[level] if arm.heads else next(n for n in count(-(-width // 64)) if width % (8 * n) == 0)
@@ -48,7 +54,10 @@ class Shape:
 class Layer(NetworkPart):
     """The part of a block that mixes positions. The block adds the norm, the residual and, for a capital, an MLP.
 
-    A subclass writes `forward` and `flops`. The other two methods only make generation faster.
+    A subclass writes `forward` and `flops`. `remember` and `advance` only make generation faster.
+
+    Args:
+        shape: The sizes of the layer's level.
     """
 
     role = "block"
@@ -57,20 +66,49 @@ class Layer(NetworkPart):
         super().__init__(shape.width)
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
-        """[T, D] -> [T, D], to add to the residual stream"""
+        """Mix each position with earlier ones of its own sequence.
+
+        Args:
+            x: [T, D], the normalised residual stream.
+            sequences: Where each sequence begins.
+
+        Returns:
+            [T, D], to add to the residual stream.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
-        """Fill the state from whole sequences."""
+        """Store what `advance` needs of the prompts. The default stores every input.
+
+        Args:
+            x: [T, D], as for `forward`.
+            sequences: The prompts, one for each row of `state`.
+            state: Where to store it.
+        """
         state.keep_all(self, x, sequences)
 
     def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
-        """[B, D] -> [B, D], for one more position of each row"""
+        """Compute `forward` for one more position of each row. The default runs over the whole window again.
+
+        Args:
+            x: [B, D], the input at the new position.
+            step: That position, and the state that `remember` filled.
+
+        Returns:
+            [B, D], the output at the new position.
+        """
         return step.recompute(self, x)
 
 
 class Linear(nn.Linear):
-    """By default it has no bias. With `zero=True`, for one that writes to the residual stream, it starts at zero."""
+    """A linear map that counts its own FLOPs. Its weights start uniform, with a variance of `1 / inputs`.
+
+    Args:
+        inputs: The width of the input.
+        outputs: The width of the output.
+        zero: Start the weights at zero, as suits a map that writes to the residual stream.
+        bias: Add a bias, which starts at zero.
+    """
 
     optimizer_group: OptimizerGroup = "hidden"
 
@@ -83,16 +121,24 @@ class Linear(nn.Linear):
                 nn.init.zeros_(self.bias)
 
     def reset_parameters(self) -> None:
-        """Planning and loading build models on the meta device, and torch is slow to fill those with nothing."""
+        """Initialise as torch does, except on the meta device, where that is slow and has no effect."""
         if not self.weight.is_meta:
             super().reset_parameters()
 
     def flops(self, lengths: Ids) -> int:
+        """Count the FLOPs of one forward pass.
+
+        Args:
+            lengths: The length of each sequence.
+
+        Returns:
+            Two for each multiply-add.
+        """
         return 2 * self.weight.numel() * int(lengths.sum())
 
 
 class Head(Linear):
-    """From the last hidden state to logits."""
+    """The map from the last hidden state to logits."""
 
     optimizer_group: OptimizerGroup = "other"
 
@@ -106,6 +152,8 @@ class Norm(nn.RMSNorm):
 
 
 class MLP(Layer):
+    """The gated MLP (SwiGLU) that follows the layer of a capital letter."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.gate = Linear(shape.width, shape.mlp_width)
@@ -116,7 +164,7 @@ class MLP(Layer):
         return self.out(F.silu(self.gate(x)) * self.up(x))
 
     def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
-        """No position depends on another."""
+        """Store nothing, since an MLP reads no earlier position."""
 
     def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         return self(x, None)

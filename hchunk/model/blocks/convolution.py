@@ -12,7 +12,11 @@ from hchunk.tokenizers import Ids
 
 
 class ShortConvolution(nn.Module):
-    """Gated, it maps [value, gate_in, gate_out] to `gate_out * conv(gate_in * value)`; else x to `silu(conv(x))`."""
+    """A causal depthwise convolution of `TAPS` positions.
+
+    If `gated`, it maps [value, gate_in, gate_out] to `gate_out * conv(gate_in * value)`. Otherwise it maps x to
+    `silu(conv(x))`.
+    """
 
     def __init__(self, channels: int, *, gated: bool, bias: bool = False) -> None:
         super().__init__()
@@ -44,6 +48,8 @@ class ShortConvolution(nn.Module):
 
 
 class GatedConvolution(Layer):
+    """The block `C`: `out(gate_out(x) * conv(gate_in(x) * value(x)))`."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.value, self.gate_in, self.gate_out = (Linear(shape.width, shape.width) for _ in range(3))
@@ -52,7 +58,7 @@ class GatedConvolution(Layer):
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
         maps = self.value, self.gate_in, self.gate_out
-        if any(type(linear) is not Linear for linear in maps):  # An adapter, such as LoRA's, is more than its weight.
+        if any(type(linear) is not Linear for linear in maps):  # An adapter, such as LoRA, must run its own forward.
             return self.out(self.convolution(self._inputs(x), sequences))
         # One product reads x once, and its backward pass writes one gradient for x, not three.
         weight = torch.cat([linear.weight for linear in maps])

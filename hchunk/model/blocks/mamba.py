@@ -1,4 +1,4 @@
-"""Mamba-2 (Dao and Gu, arXiv 2405.21060): one group, heads of up to 64."""
+"""Mamba-2 (Dao and Gu, arXiv 2405.21060), with one group. A head is P wide, at most 64, and its state has N rows."""
 
 import math
 
@@ -15,6 +15,8 @@ from hchunk.tokenizers import Ids
 
 
 class Mamba(Layer):
+    """In the paper's symbols, the step size is Δ, `exp(log_rate)` is -A, and `direct` is D."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.channels, self.state_size = shape.expansion * shape.width, shape.state_size
@@ -38,7 +40,7 @@ class Mamba(Layer):
         return self._output(y, x)
 
     def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
-        """The last state is one sum: what each position wrote, decayed by the steps after it."""
+        """Store each sequence's final SSM state: the sum of what its positions wrote, each decayed since then."""
         self.convolution.remember(inputs := self.inputs(x), sequences, state)
         u, b, _ = self._split(self.convolution(inputs, sequences))
         lengths, states = sequences.lengths.tolist(), []
@@ -60,7 +62,7 @@ class Mamba(Layer):
         return F.softplus(self.step(x).float() + self.step_bias)
 
     def _split(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """-> the scan's x as [T, heads, P], and its b and c as [T, N]"""
+        """Split the convolution's output into the scan's x, [T, heads, P], and its b and c, each [T, N]."""
         u, b, c = inputs.float().split([self.channels, self.state_size, self.state_size], dim=1)
         return u.unflatten(1, (self.heads, -1)), b, c
 

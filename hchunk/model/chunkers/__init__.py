@@ -1,4 +1,4 @@
-"""Chunkers decide, from the past alone, where chunks start. base.py has the interface."""
+"""Chunkers decide where chunks start, from earlier positions alone. base.py has the interface."""
 
 from hchunk.config import ArmConfig
 from hchunk.model.chunkers.base import Chunker
@@ -13,10 +13,10 @@ for name, chunker in CHUNKERS.items():
 
 
 def config_keys(arm: ArmConfig) -> frozenset[str]:
-    """The keys that the arm's chunker reads, of those that only some kinds do."""
+    """Return the keys of `chunker:` that only some kinds read, and that this arm's kind does."""
     return registry.find("chunker", arm.chunker.kind).config_keys if arm.chunker else frozenset()
 
 
 def needs_rate(arm: ArmConfig) -> bool:
-    """Whether the chunker has a target rate that is still to be filled in."""
+    """True if the arm's chunker needs a target `bytes_per_chunk`, and the config gives none."""
     return arm.chunker is not None and arm.chunker.bytes_per_chunk is None and "bytes_per_chunk" in config_keys(arm)

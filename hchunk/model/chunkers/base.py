@@ -17,80 +17,133 @@ from hchunk.model.sequences import Chunks, Sequences
 
 @dataclass(frozen=True)
 class ChunkerSpec:
-    """Where a chunker sits."""
+    """What a chunker's `__init__` is given: its stage's place in the network, and its settings."""
 
-    width: int
+    width: int  # of the hidden states that the chunker reads
     level: int  # 0 reads bytes, 1 reads the chunks of those, and so on
     rate: float  # this stage's target, in positions a chunk; 1 for a chunker that has none
     config: ChunkerConfig
-    entropy_model: ArmConfig | None = None
+    entropy_model: ArmConfig | None = None  # the small model of the kind "entropy"
 
     @classmethod
     def of(cls, arm: ArmConfig, level: int) -> "ChunkerSpec":
+        """Describe one stage of an arm.
+
+        Args:
+            arm: The config of an arm that has a chunker.
+            level: 0 for the stage that reads bytes.
+
+        Returns:
+            That stage's spec.
+        """
         assert arm.chunker is not None
         return cls(arm.width[level], level, arm.stage_rate, arm.chunker, arm.entropy_model)
 
 
 class Chunker(NetworkPart):
-    """A subclass writes `forward`, and `flops` if it has matrix products. The rest is optional."""
+    """Decides where chunks start. A subclass writes `forward`, and `flops` if it has matrix products.
+
+    Args:
+        spec: The stage's place and settings. Its `width`, `level`, `rate` and `config` become attributes.
+    """
 
     role = "chunker"
+    # The keys of `chunker:` that this kind reads, of those that only some kinds do.
     config_keys: ClassVar[frozenset[str]] = frozenset({"bytes_per_chunk"})
-    looks_one_back: ClassVar[bool] = False  # If so, generation need not run it over the whole window at each step.
+    # True if `forward` reads only a position and the one before. Generation then need not rerun the whole window.
+    looks_one_back: ClassVar[bool] = False
 
     def __init__(self, spec: ChunkerSpec) -> None:
         super().__init__(spec.width)
         self.level, self.rate, self.config = spec.level, spec.rate, spec.config
 
     def forward(self, h: Tensor, sequences: Sequences) -> Tensor:
-        """[T, D] -> [T], the probability of a chunk start, or a boolean. A chunk starts where it is above 0.5."""
+        """Decide where chunks start, from each position and those before it.
+
+        Args:
+            h: [T, D], the encoder's output.
+            sequences: Where each sequence begins.
+
+        Returns:
+            [T], booleans or probabilities. A chunk starts where the value is above 0.5.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def losses(self, chunks: Chunks, entropy_increase: Tensor) -> dict[str, Tensor]:
-        """Terms to add to the training loss, by name, each [T] and already weighted.
+        """Compute the terms that the chunker adds to the training loss. The default has none.
 
-        `entropy_increase` is [T]: by how much the model's next-byte entropy exceeds that at the byte before. It is
-        infinite at a sequence's start. With `guidance_unit: character`, it compares whole characters, and is -30
-        inside one.
+        Args:
+            chunks: This stage's chunks.
+            entropy_increase: [T], by how much the model's next-byte entropy exceeds that at the byte before. It is
+                infinite at a sequence's start. With `guidance_unit: character`, it compares whole characters, and is
+                -30 inside one.
+
+        Returns:
+            The terms by name, each [T] and already weighted.
         """
         return {}
 
-    # For a chunker with a state that follows the whole step, such as a threshold.
+    # Write the next four methods for a state that changes between training steps, such as a threshold.
 
     def probability(self, scores: Tensor, position: Tensor) -> Tensor:
-        """What `forward` gave -> [T], the probability of a start. Each position's follows from its own scores."""
+        """Turn scores into probabilities, each position by itself. The default returns the scores.
+
+        Args:
+            scores: [T, ...], what `forward` returned, in float32.
+            position: [T], counted from 0 in each sequence.
+
+        Returns:
+            [T], the probability of a chunk start.
+        """
         return scores
 
     def statistics(self, chunks: Chunks, entropy_increase: Tensor) -> Tensor:
-        """A vector that `observe` gets back, summed over all micro-batches and processes."""
+        """Measure one micro-batch, for `observe`.
+
+        Args:
+            chunks: This stage's chunks.
+            entropy_increase: [T], as for `losses`.
+
+        Returns:
+            A vector of fixed length. The default is empty.
+        """
         return entropy_increase.new_zeros(0)
 
     def observe(self, positions: int, chunks: int, statistics: NDArray[np.float64], schedule: float = 1) -> None:
-        """Learn from a finished step, whose learning rates were `schedule` times their peaks."""
+        """Update the chunker's state after a training step. The default does nothing.
+
+        Args:
+            positions: How many positions the stage read in the step.
+            chunks: How many of those started a chunk.
+            statistics: The vectors of `statistics`, summed over all micro-batches and processes.
+            schedule: The step's learning rates, as a share of their peaks.
+        """
 
     def inner_share(self) -> Tensor | float:
-        """The share of positions that reach the next stage. Dividing by it gives each stage's losses equal weight."""
+        """Return the share of positions that reach the next stage. That stage's losses are divided by it."""
         return 1 / self.rate
 
-    # What the stage calls.
+    # hchunk calls the methods below. A subclass seldom needs to replace them.
 
     def chunks(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> Chunks:
+        """Run the chunker on h, [T, D], and return its chunks. A `capacity` fixes their number, with padding."""
         scores = self(h, sequences).float()
         p = self.probability(scores, sequences.position)
         chunks = Chunks.where(self.forced(p, sequences.position), sequences, capacity)
-        # Where the two are one, the losses read the masked p. Else their gradients would add up in another order.
+        # If the scores are p itself, the losses read the masked p. That fixes the order in which gradients are summed.
         return chunks if p is scores and not self.config.max_length else replace(chunks, scores=scores)
 
     def forced(self, p: Tensor, position: Tensor) -> Tensor:
-        """Add the starts that no chunker chooses: at a sequence's first position, and after `max_length`."""
+        """Return p, [T], with a 1 at each sequence's first position, and wherever a chunk reaches `max_length`."""
         p = torch.where(position == 0, 1.0, p)
         return capped(p, self.config.max_length) if self.config.max_length else p
 
     def expected_starts(self, sequences: Sequences) -> Tensor:
-        """-> [T], booleans. The plan sizes an arm by these, with no weights: by default, evenly spaced at the rate."""
+        """Return the starts, [T] booleans, by which a plan sizes the arm. The default is evenly spaced."""
         return (sequences.position << 20) % round(self.rate * 2**20) < 2**20
 
     def remember(self, h: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        """Store in `state` what `advance` needs of the prompts, whose hidden states are h, [T, D]."""
         if self.looks_one_back:
             state.keep_last((self, "h"), h, sequences, 1)
             state.keep_last((self, "ids"), sequences.ids, sequences, 1)
@@ -98,25 +151,32 @@ class Chunker(NetworkPart):
             state.keep_all(self, h, sequences)
 
     def advance(self, h: Tensor, step: DecodingStep) -> Tensor:
-        """`forward` for one more position of each row."""
+        """Return what `forward` would give for one more position of each row, whose hidden state is h, [B, D]."""
         if not self.looks_one_back:
             return step.recompute(self, h)
         pairs = step.recent(step.state.push((self, "ids"), step.ids))
         return self(step.state.push((self, "h"), h).flatten(0, 1), pairs)[1::2]
 
     def decide(self, h: Tensor, step: DecodingStep, since: Tensor) -> Tensor:
-        """`chunks` for one more position, which lies `since` after the latest start. -> [B], its p"""
+        """Return p, [B], for one more position of each row. `since`, [B], is its distance from the latest start."""
         p = self.probability(self.advance(h, step).float(), step.position)
         return torch.where((since == self.config.max_length) & (p <= 0.5), 1.0, p) if self.config.max_length else p
 
 
 class Rule(Chunker):
-    """A chunker with no weights, whose rate follows the text. A subclass writes `starts` alone."""
+    """A chunker with no weights and no target rate. A subclass writes `starts` alone."""
 
     config_keys: ClassVar[frozenset[str]] = frozenset()
 
     def starts(self, sequences: Sequences) -> Tensor:
-        """-> [T], true where a chunk starts"""
+        """Decide where chunks start, from each position's id and those before it.
+
+        Args:
+            sequences: The ids, and where each sequence begins.
+
+        Returns:
+            [T], true where a chunk starts.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define starts.")
 
     def forward(self, h: Tensor, sequences: Sequences) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keeps chunks to a rate and to a length. Both look only at the past: at earlier steps, and at earlier positions."""
+"""Hold chunks to a target rate and to a maximum length, from earlier steps and earlier positions alone."""
 
 import math
 
@@ -12,18 +12,19 @@ from hchunk.model.sequences import Sequences, latest
 # A histogram stands in for a quantile, since it adds up over micro-batches and processes. Its bins are 2% wide, on
 # both sides of zero, from FINEST to beyond the ln(256) that an entropy increase can reach.
 BINS, BINS_PER_E_FOLD, FINEST = 1024, 50, 1e-3
-# The share of a step's error that is put right at once. Scores drift with the learning rate, so it follows that down,
-# and the threshold that a model keeps rests on many batches.
+# The gain is the share of a step's error that is corrected at once. Scores drift less as the learning rate falls, so
+# the gain falls too, and the final threshold is an average over many batches.
 MAX_GAIN, MIN_GAIN = 0.8, 0.02
 
 
 def histogram(values: Tensor, counted: Tensor) -> Tensor:
+    """Count the `values`, [T], at which `counted`, [T], is true. The result is [BINS]."""
     bins = ((values / FINEST).asinh() * BINS_PER_E_FOLD + BINS / 2).nan_to_num().clamp(0, BINS - 1).long()
     return values.new_zeros(BINS).index_add(0, bins, counted.to(values.dtype))
 
 
 def quantile(counts: NDArray[np.float64], below: float) -> float:
-    """The value that so many of a histogram's entries lie under."""
+    """Return the value that has `below` of the histogram's entries under it."""
     edge = np.interp(below, np.concatenate([[0], counts.cumsum()]), np.arange(BINS + 1))
     return FINEST * math.sinh((edge - BINS / 2) / BINS_PER_E_FOLD)
 
@@ -41,14 +42,15 @@ class Controller(nn.Module):
         self.register_buffer("owed", torch.tensor(0.0))
 
     def statistics(self, scores: Tensor, sequences: Sequences) -> Tensor:
-        """A histogram of the scores that decide something: not those in padding, or at a sequence's start."""
+        """Return a histogram of the scores less the threshold, without padding and sequences' first positions."""
         return histogram(scores - self.threshold, sequences.continues)
 
     def observe(self, positions: int, chunks: int, counts: NDArray[np.float64], schedule: float) -> None:
+        """Move the threshold towards the value that would have met the target rate in the finished step."""
         if self.frozen or not counts.any():
             return
         share, gain = 1 / self.rate, max(MIN_GAIN, MAX_GAIN * math.sqrt(schedule))
-        # Bounded, so that a new router's wild first steps are not paid back for long.
+        # The debt is bounded, so that the large errors of a router's first steps are soon forgotten.
         owed = float(np.clip(float(self.owed) + share - chunks / positions, -share, share))
         # The surplus counts forced starts too, and comes out of the positions that are above the threshold now.
         surplus = chunks - positions * (share + owed * gain / 2)
@@ -58,6 +60,6 @@ class Controller(nn.Module):
 
 
 def capped(p: Tensor, longest: int) -> Tensor:
-    """Force a start wherever a chunk would outgrow `longest` positions. Smoothing needs its p above 0.5: it is 1."""
+    """Set p, [T], to 1 wherever a chunk would otherwise grow beyond `longest` positions."""
     since = torch.arange(len(p), device=p.device) - latest(p > 0.5)
     return torch.where((since > 0) & (since % longest == 0), 1.0, p)

@@ -17,9 +17,9 @@ from hchunk.tokenizers import Ids
 
 
 class Entropy(Chunker):
-    """A start wherever a small byte model's entropy is above a threshold, which a controller holds to the rate.
+    """Starts a chunk wherever a small byte model's entropy is above a threshold, which a controller sets.
 
-    That model learns beside the arm, from the same bytes and its own loss alone.
+    The small model trains together with the arm, on the same bytes, and gets gradients from its own loss alone.
     """
 
     def __init__(self, spec: ChunkerSpec) -> None:
@@ -55,7 +55,7 @@ class Entropy(Chunker):
         self.stack.prefill(self.embedding(sequences), sequences, state)
 
     def advance(self, h: Tensor, step: DecodingStep) -> Tensor:
-        """The byte that follows is not known yet, so there is only the entropy."""
+        """Return the entropy alone, [B, 1]. There is no loss, since the next byte is not known yet."""
         logits = self.head(self.stack.advance(self.embedding.advance(step), step))
         return entropy(logits.float().log_softmax(-1))[:, None]
 

@@ -1,7 +1,4 @@
-"""A chunker that learns its probabilities, and the losses that hold it to its rate.
-
-The router of Hwang, Wang and Gu (arXiv 2507.07955).
-"""
+"""The learned router of Hwang, Wang and Gu (arXiv 2507.07955), and the losses that train it."""
 
 import numpy as np
 import torch
@@ -15,18 +12,18 @@ from hchunk.model.plugins.parts import OptimizerGroup
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
 
-# In nats. In the first steps every entropy increase is close to zero, and with a sharp threshold, rounding would pick
-# the targets of the guidance.
+# The guidance's target rises from 0 to 1 over this many nats. In the first steps every entropy increase is close to
+# zero, so with a sharp threshold, rounding would pick the targets.
 RAMP = 0.01
 MAX_CHARACTER_BYTES = 4
 INSIDE_CHARACTER = -30.0  # Under any real increase, since four bytes have at most 22.2 nats.
 
 
 def entropy_increase(entropy: Tensor, targets: Tensor, position: Tensor, unit: str) -> Tensor:
-    """[T] -> [T]: by how much the entropy of the byte or the character to predict exceeds that of the one before.
+    """[T] -> [T]: by how much the entropy of the next byte or character exceeds that of the one before.
 
-    It is infinite at a sequence's start, which is forced, and lowest inside a character. A character's entropy
-    is the sum of its bytes', so it reads later positions: it can be a training target, and nothing more.
+    The increase is infinite at a sequence's forced start, and lowest inside a character. A character's entropy is the
+    sum of its bytes', which reads later positions, so the result may only serve as a training target.
     """
     if unit == "byte":
         return torch.where(position == 0, torch.inf, entropy - entropy.roll(1))
@@ -39,17 +36,22 @@ def entropy_increase(entropy: Tensor, targets: Tensor, position: Tensor, unit: s
 
 
 class Router(Chunker):
-    """A subclass writes `forward`, which gives probabilities, and inherits the ratio loss, guidance and controller.
+    """A chunker that learns its probabilities. A subclass writes `forward` and `flops`.
 
-    The losses use the previous step's statistics, which makes them sums over positions. They act on the router's own
-    probabilities: on those that the controller has shifted, the two would push against each other for ever.
+    It inherits the paper's ratio loss, the guidance (a cross-entropy that draws starts to where the model's entropy
+    rises most), and the rate controller. The losses use the previous step's statistics, which makes them sums over
+    positions. They act on the probabilities before the controller shifts them, or the router and the controller would
+    push against each other for ever.
+
+    Args:
+        spec: As for `Chunker`.
     """
 
     optimizer_group: OptimizerGroup | None = "router"
     config_keys = frozenset({"bytes_per_chunk", "ratio_weight", "guidance", "guidance_unit", "controller"})
 
-    share: Tensor  # of the positions that the router chose in the previous step: the paper's F
-    threshold: Tensor  # the entropy increase that one position in `rate` exceeded then
+    share: Tensor  # the paper's F: the share of positions that the router chose in the previous step
+    threshold: Tensor  # the entropy increase that one position in `rate` exceeded in that step
 
     def __init__(self, spec: ChunkerSpec) -> None:
         super().__init__(spec)

@@ -1,7 +1,4 @@
-"""Chunks of even length.
-
-Chunks of one word, as in SpaceByte (Slagle, arXiv 2404.14408).
-"""
+"""The chunkers that have no weights: one chunk a word, and chunks of even length."""
 
 from torch import Tensor
 
@@ -10,7 +7,10 @@ from hchunk.model.sequences import Sequences
 
 
 class Space(Rule):
-    """A start at the first byte after a word. Inner stages join chunks in pairs."""
+    """Starts a chunk at the first byte after a word, as SpaceByte does (Slagle, arXiv 2404.14408).
+
+    Inner stages join chunks in pairs.
+    """
 
     looks_one_back = True
 

@@ -1,6 +1,7 @@
-"""Checks that a plug-in reads only the past of its own window, states its FLOPs, and can be saved whole.
+"""Check that a plug-in reads only the past of its own window, states its FLOPs, and can be saved whole.
 
-Runs one plug-in by itself, on the ids of real text and on random hidden states.
+Each plug-in runs by itself, on the ids of real text and on random hidden states. To find a look ahead, a window is cut
+at many places, and what follows the cut is changed: the output before the cut must stay the same.
 """
 
 import copy
@@ -44,6 +45,8 @@ UNCOUNTED: dict[object, Callable[..., int]] = {
 
 
 class Inputs(NamedTuple):
+    """The hidden states and ids of one or more windows, end to end."""
+
     x: Tensor  # [T, D]
     ids: Tensor  # [T]
 
@@ -59,6 +62,8 @@ class Inputs(NamedTuple):
 
 
 class PluginTrial:
+    """One plug-in, with the text that it is tried on."""
+
     def __init__(self, part: NetworkPart, network: Network, sample: list[Ids]) -> None:
         text = np.concatenate(sample).astype(np.int64)
         self.part, self.network = part, network
@@ -67,19 +72,20 @@ class PluginTrial:
         self.buffers = {name: buffer.clone() for name, buffer in part.named_buffers()}
 
     def window(self, start: int, length: int) -> Inputs:
+        """Return a window of the text from `start`, with random hidden states."""
         ids = torch.cat([torch.tensor([START]), self.text[start : start + length - 1]])
         return Inputs(torch.randn(len(ids), self.part.width), ids)
 
     def output(self, inputs: Inputs, training: bool = False, seed: int = 0) -> Tensor:
-        """`output_of` the part, with its buffers as they were at first."""
+        """Reset the plug-in's buffers to their first values, and return its output."""
         for name, first in self.buffers.items():
-            if (buffer := self.part.get_buffer(name)).shape == first.shape:  # One that has grown is a cache.
+            if (buffer := self.part.get_buffer(name)).shape == first.shape:  # A buffer that has grown is a cache.
                 buffer.copy_(first)
         with seeded(seed):
             return output_of(self.part.train(training), inputs)
 
     def counted_flops(self, length: int) -> int:
-        """Of one window's forward pass in training, with the part's losses."""
+        """Return the FLOPs that torch counts in one window's forward pass in training, with the plug-in's losses."""
         inputs = self.window(0, length)
         # The counter does not know a CPU's fused attention and recurrent layers.
         with (
@@ -106,7 +112,7 @@ class PluginTrial:
 
 
 def output_of(part: NetworkPart, inputs: Inputs) -> Tensor:
-    """A block's output, or a chunker's probabilities."""
+    """Return a block's output, [T, D], or a chunker's probabilities, [T]. Raise if they are malformed."""
     x, sequences = inputs.x, inputs.sequences
     output = part(x.clone(), sequences)
     if not isinstance(part, Chunker):
@@ -128,11 +134,14 @@ def _require_shape(subject: str, value: object, shape: torch.Size) -> Tensor:
 
 
 class _NotFinite(HchunkError):
-    """An output that is NaN would hide whatever it depends on."""
+    """An output is NaN or infinite, which would hide what it depends on."""
 
 
 def check_plugins(network: Network, sample: list[Ids]) -> list[str]:
-    """Try each plug-in on the CPU, at its real width, with `sample` as its text. Return warnings, or raise."""
+    """Try each plug-in of an untrained network on the CPU, with `sample` as its text.
+
+    Return warnings. Raise `HchunkError` for a fault that would give a wrong result.
+    """
     distinct = {(part.registered_as, part.width, getattr(part, "level", 0)): part for part in _plugins(network)}
     warnings: list[str] = []
     for part in distinct.values():
@@ -148,7 +157,7 @@ def check_plugins(network: Network, sample: list[Ids]) -> list[str]:
 
 
 def check_trained_plugins(network: Network, sample: list[Ids]) -> None:
-    """Try them again as they will be saved. Training can open a branch that was shut, or change unsaved state."""
+    """Try the plug-ins again with their trained weights, which can open a leak or reveal unsaved state."""
     for part in _plugins(network):
         if not isinstance(part, AuxiliaryLoss):
             with _checking(f"after training, {part.title}"):
@@ -169,7 +178,10 @@ def _checking(subject: str) -> Iterator[None]:
 
 
 def _check_causal_with_noise(trial: PluginTrial) -> None:
-    """A weight that starts at zero would hide what flows through it. Some weights must stay positive, however."""
+    """Check causality with noise on the weights, since a weight that starts at zero would hide a leak.
+
+    Some weights must stay positive. If the output is not finite, try positive noise, and then none.
+    """
     weights = {weight: weight.clone() for weight in trial.part.parameters()}
     for positive in (False, True):
         for weight, first in weights.items():
@@ -201,7 +213,7 @@ def _check_causal(trial: PluginTrial) -> None:
 
 
 def _cuts(trial: PluginTrial) -> Iterator[tuple[Inputs, int]]:
-    """Windows, each with a place to cut. A cut lies before each distinct unit, since a leak may need a rare one."""
+    """Yield windows, each with a place to cut. Each distinct unit follows a cut, since a leak may need a rare one."""
     text, longest = trial.text[SHORT:-AFTER_CUT].numpy(), min(SHORT, trial.length - 1)
     places = [*np.unique(text, return_index=True)[1][:MAX_CUTS], *torch.randint(len(text), (RANDOM_CUTS,)).tolist()]
     for place, cut in zip(places, cycle(range(1, longest + 1))):
@@ -213,7 +225,7 @@ def _cuts(trial: PluginTrial) -> Iterator[tuple[Inputs, int]]:
 
 
 def _cuts_after_starts(trial: PluginTrial) -> Iterator[tuple[Inputs, int]]:
-    """A rule's leak may need a rare phrase. So cut right after its starts, once for each pair of units there."""
+    """Yield cuts right after a rule's starts, one for each pair of units there, as a leak may need a rare phrase."""
     seen: set[tuple[int, ...]] = set()
     for start in range(0, min(len(trial.text), SEARCHED), trial.length):
         window = trial.window(start, trial.length)
@@ -224,7 +236,7 @@ def _cuts_after_starts(trial: PluginTrial) -> Iterator[tuple[Inputs, int]]:
 
 
 def _check_cut(trial: PluginTrial, inputs: Inputs, cut: int) -> None:
-    """What lies before the cut must not move if the rest is dropped, is different it, or repeats it."""
+    """Raise if the output before the cut changes when the rest is dropped, made random, or made a repetition."""
     (x, ids), kept = inputs, inputs.first(cut)
     different = Inputs(10 * torch.randn_like(x[cut:]), torch.randint_like(ids[cut:], trial.network.head.out_features))
     repeated = Inputs(x[cut - 1].expand_as(x[cut:]), ids[cut - 1].clamp(min=0).expand_as(ids[cut:]))
@@ -242,6 +254,7 @@ def _check_cut(trial: PluginTrial, inputs: Inputs, cut: int) -> None:
 
 
 def _check_flops(trial: PluginTrial) -> Iterator[str]:
+    """Raise if the plug-in states fewer FLOPs than torch counts. Yield a warning if it states more."""
     half = trial.length // 2
     counted, for_half = trial.counted_flops(2 * half), trial.counted_flops(half)
     # The counter charges a product over all pairs of positions in full. Half of them are masked in a causal one.
@@ -276,7 +289,7 @@ def _check_untied(part: NetworkPart) -> None:
 
 
 def _reloaded(part: NetworkPart) -> NetworkPart:
-    """What saving the part and loading it would give."""
+    """Return a new copy of the plug-in, as saving and loading would make it."""
     loaded = part.build_again()
     try:
         loaded.load_state_dict(part.state_dict())

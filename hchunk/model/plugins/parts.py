@@ -1,4 +1,4 @@
-"""What chunkers, blocks and auxiliary losses share: a config names them, gives them options, and pays their FLOPs."""
+"""The parts that a config can name (chunkers, blocks and auxiliary losses), and how one is built with its options."""
 
 import inspect
 import json
@@ -25,9 +25,12 @@ OptimizerGroup = Literal["hidden", "embedding", "router", "other"]
 
 
 class NetworkPart(nn.Module):
-    """The keyword-only arguments of a subclass's `__init__` are its options, which a config can set."""
+    """The base of chunkers, layers and auxiliary losses.
 
-    role: ClassVar[str]
+    The keyword-only arguments of a subclass's `__init__` are its options, which a config can set.
+    """
+
+    role: ClassVar[str]  # "chunker", "block" or "auxiliary loss"
     registered_as = ""
     build_again: Callable[[], "NetworkPart"]
 
@@ -37,22 +40,32 @@ class NetworkPart(nn.Module):
 
     @property
     def title(self) -> str:
+        """How an error names the part."""
         return f'the {self.role} "{self.registered_as}"'
 
     def flops(self, lengths: Ids) -> int:
-        """The FLOPs of the matrix products in one forward pass, over sequences of these lengths."""
+        """Count the matrix products of one forward pass. The default is for a part that has none.
+
+        Args:
+            lengths: The length of each sequence, as a NumPy array.
+
+        Returns:
+            The FLOPs, at two for each multiply-add.
+        """
         return 0
 
 
 @dataclass(frozen=True)
 class LossSpec:
+    """What an auxiliary loss's `__init__` is given."""
+
     width: int  # of the outermost level
     vocab_size: int
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One forward pass in training."""
+    """What an auxiliary loss can read of one forward pass in training."""
 
     hidden: Tensor  # [T, D], what the head reads
     logits: Tensor  # [T, vocabulary]
@@ -62,7 +75,13 @@ class Predictions:
 
 
 class AuxiliaryLoss(NetworkPart):
-    """An arm takes one with `losses: {NAME: WEIGHT}`. Any weights of its own are saved with the model."""
+    """A term that training adds to the cross-entropy, and that no score includes.
+
+    An arm takes one with `losses: {NAME: WEIGHT}`. The loss's own parameters are saved with the model.
+
+    Args:
+        spec: The model's width and vocabulary size.
+    """
 
     role = "auxiliary loss"
 
@@ -70,18 +89,25 @@ class AuxiliaryLoss(NetworkPart):
         super().__init__(spec.width)
 
     def forward(self, predictions: Predictions) -> Tensor:
-        """-> [T], the loss at each position. Padding is left out afterwards."""
+        """Compute the loss at each position. hchunk applies the weight, and leaves padding out.
+
+        Args:
+            predictions: The forward pass, with its targets.
+
+        Returns:
+            [T], the losses.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
 
 class PartName(NamedTuple):
-    key: str  # of the arm
+    key: str  # the key of the arm's config that names the part
     role: str
     name: str
 
 
 def named_parts(arm: ArmConfig) -> Iterator[PartName]:
-    """Every part that an arm names."""
+    """Yield every chunker, block and auxiliary loss that an arm names."""
     stacks = {"layout": arm.layout.at_depth(1).stacks}
     if arm.chunker:
         yield PartName("chunker.kind", "chunker", arm.chunker.kind)
@@ -94,8 +120,8 @@ def named_parts(arm: ArmConfig) -> Iterator[PartName]:
 
 def plugins_of(*arms: ArmConfig) -> list[str]:
     """The names of the plug-ins that these arms use."""
-    named = (use for arm in arms for use in named_parts(arm))
-    return list(dict.fromkeys(use.name for use in named if registry.is_plugin(registry.find(use.role, use.name))))
+    named = (part for arm in arms for part in named_parts(arm))
+    return list(dict.fromkeys(name for _, role, name in named if registry.is_plugin(registry.find(role, name))))
 
 
 def with_options(arm: ArmConfig, prefix: str = "") -> ArmConfig:
@@ -114,6 +140,7 @@ def with_options(arm: ArmConfig, prefix: str = "") -> ArmConfig:
 
 
 def build(role: str, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> Any:
+    """Build the part that is registered under `name`. `spec` is the first argument of its `__init__`."""
     kind = registry.find(role, name)
     part = _build_plugin(kind, name, spec, options) if registry.is_plugin(kind) else kind(spec)
     part.registered_as, part.build_again = name, partial(build, role, name, spec, options)
@@ -121,6 +148,7 @@ def build(role: str, name: str, spec: object, options: Mapping[str, Mapping[str,
 
 
 def _build_plugin(kind: Any, name: str, spec: object, options: Mapping[str, Mapping[str, Any]]) -> NetworkPart:
+    """Build a plug-in with its options, and check that it has left its base class's attributes as they are."""
     base = next(base for base in kind.__mro__ if issubclass(base, NetworkPart) and not registry.is_plugin(base))
     # A model is sized and loaded on the meta device, where a plug-in's own constants would lose their values.
     with torch.device("cpu"):
@@ -133,12 +161,15 @@ def _build_plugin(kind: Any, name: str, spec: object, options: Mapping[str, Mapp
         if not key.startswith("_") and repr(getattr(part, key)) != repr(ours):
             raise HchunkError(f'the {kind.role} "{name}": hchunk uses self.{key}. Give your own another name.')
     for tensor in (*part.parameters(), *part.buffers()):
-        tensor.data = tensor.contiguous()  # As safetensors needs them.
+        tensor.data = tensor.contiguous()  # safetensors saves only contiguous tensors.
     return part
 
 
 def _options(part: type, given: Mapping[str, Any], key: str) -> BaseModel:
-    """An argument is an option unless its default is something that a config cannot hold, such as a function."""
+    """Validate the options that a config gives a part, and fill in the defaults.
+
+    Each keyword-only argument is an option, unless its default is something that JSON cannot hold, such as a function.
+    """
     fields: dict[str, Any] = {}
     for name, argument in inspect.signature(part).parameters.items():
         required = argument.default is argument.empty
@@ -161,7 +192,7 @@ def _is_json(value: object) -> bool:
 
 
 def _check_as_literal(value: Any, check: Callable[[Any], Any]) -> Any:
-    """A config's values are text. One that spells a number or a boolean is taken as that, if the annotation allows."""
+    """Validate an option. Text that spells a number or a boolean is read as that, if the annotation allows."""
     try:
         return check(literals(value))
     except ValidationError:
@@ -169,7 +200,7 @@ def _check_as_literal(value: Any, check: Callable[[Any], Any]) -> Any:
 
 
 def literals(value: Any) -> Any:
-    """`value`, with each string that spells a number or a boolean replaced by that."""
+    """Return `value`, with each string that spells a number or a boolean converted, at any depth."""
     if isinstance(value, dict):
         return {key: literals(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

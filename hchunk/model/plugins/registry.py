@@ -1,6 +1,7 @@
 """The chunkers, blocks and auxiliary losses that a config can name: hchunk's own, and users' plug-ins.
 
-A name is only ever looked up. Code runs when the user imports it, names its file, or has installed its package.
+A name in a config never imports arbitrary code. A plug-in runs only if the user imports it, names its file, or has
+installed its package.
 """
 
 import importlib.util
@@ -50,7 +51,7 @@ def register(name: str) -> Callable[[Class], Class]:
             raise HchunkError(f'register: "{name}" cannot name a block, which a layout gives as one letter.')
         if role != "block" and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{1,63}", name):
             raise HchunkError(f'register: "{name}" must be 2 to 64 letters, digits, - and _, starting with a letter.')
-        # The same module may define it again, as a notebook's cell does.
+        # The same module may define the class again, as a notebook's cell does.
         taken = _classes.get(name, part)
         renamed = taken.__qualname__ != part.__qualname__ and part.__module__ != "__main__"
         if renamed or taken.__module__ != part.__module__:
@@ -62,7 +63,7 @@ def register(name: str) -> Callable[[Class], Class]:
 
 
 def find(role: str, name: str) -> Any:
-    """The class with this name. `role` is "chunker", "block" or "auxiliary loss"."""
+    """Return the class with this name and role, from an entry point if need be. Raise `HchunkError` if none has it."""
     if name not in _classes:
         for entry in entry_points(group=ENTRY_POINTS, name=name):
             if isinstance(loaded := entry.load(), type):  # Else it is a module, which has called `register`.
@@ -99,7 +100,7 @@ def loaded_files() -> list[Path]:
 
 
 def raised_by_plugin(error: BaseException) -> bool:
-    """Whether a plug-in's code is on the error's traceback. Such an error is shown as it is."""
+    """True if a plug-in's code is on the error's traceback. Such an error is shown with its traceback."""
     plugins = {base.__module__ for part in _classes.values() if is_plugin(part) for base in part.__mro__}
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(
@@ -110,11 +111,11 @@ def raised_by_plugin(error: BaseException) -> bool:
 
 @dataclass(frozen=True)
 class Bundle:
-    """Carries plug-ins to one of our child processes. A class from a script or a notebook travels by value."""
+    """Plug-ins, packed for a child process of hchunk's. A class from a script or a notebook is pickled by value."""
 
     files: tuple[Path, ...] = ()
     pickled: bytes = b""
-    digest: str = ""  # changes when their code does
+    digest: str = ""  # changes when the plug-ins' code does
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "Bundle":
@@ -128,6 +129,7 @@ class Bundle:
         return cls(tuple(_files), pickled, hash_of(pickled, code))
 
     def install(self) -> None:
+        """Register the plug-ins in this process."""
         if self.pickled:
             import cloudpickle
 
