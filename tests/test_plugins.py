@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Literal
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,11 +27,10 @@ from hchunk.model.chunkers.base import ChunkerSpec
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
 from hchunk.runs.planning import make_plan
-from hchunk.training.metrics import read_metrics
-from tests.generation.test_cache import both_ways
+from tests.generation.cases import both_ways
 from tests.helpers import TINY_BPE, arm_keys, prose, random_model, router_starts, write_config
 from tests.runs.test_resume import before_step, crash
 
@@ -43,7 +43,6 @@ ONE_ARM = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "flops=3e8", "cur
 ONE_ARM += ["arms.hnet.chunker.bytes_per_chunk=4"]
 ALL_THREE = ["arms.hnet.layout=[S1, [T1], C1]", "arms.hnet.chunker.kind=gate", "arms.hnet.losses.logit=0.01"]
 ONE_BLOCK = [*ONE_ARM, "arms.hnet={layout: [X1], width: 16, ngrams: []}", "flops=2e8", "checkpoint_every=2"]
-CPU = torch.device("cpu")
 SAMPLE = [np.frombuffer((prose(0) + "x = {}" + prose(1)).encode(), np.uint8)]
 
 
@@ -70,6 +69,10 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+def training_rows(model):
+    return pandas.read_csv(model / "metrics.csv").dropna(subset="train_bits_per_byte").to_dict("records")
+
+
 def checked(part, **keys):
     name = "X" if issubclass(part, Layer) else "mine"
     registry._classes.pop(name, None)
@@ -85,7 +88,7 @@ def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guid
     builtin, run = dict(registry._classes), tmp_path / "run"
     keys = [*ONE_ARM, *ALL_THREE, "arms.hnet.options.gate.temperature=0.5"]
     assert command("train", config, *keys, "--plugin", guide, "--out", run).exit_code == 0
-    rows = read_metrics(run / "hnet")
+    rows = training_rows(run / "hnet")
     assert rows[-1]["train_bits_per_byte"] < 0.95 * rows[0]["train_bits_per_byte"]
     # The head starts at zero, so every logit does.
     assert rows[0]["logit_loss"] == pytest.approx(0.01 * np.log(256) ** 2, rel=1e-5)
@@ -115,7 +118,7 @@ def test_a_stored_model_with_plugins_gives_the_same_numbers(guide):
 
 def test_a_rule_is_sized_by_its_own_starts_and_has_no_target(config, guide):
     registry.load_file(guide)
-    keys = [*ONE_ARM, "arms.hnet.recipe=tiny", "arms.hnet.chunker={kind: lines, max_length: null}"]
+    keys = [*ONE_ARM, "arms.hnet.chunker={kind: lines, max_length: null}"]
     # The only line end is a document's last byte, so each window is one chunk.
     summary = hchunk.plan(config, keys)
     assert 50 < summary.arms["hnet"].bytes_per_unit <= 64
@@ -164,11 +167,11 @@ def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(conf
     torch.manual_seed(1)
     hchunk.train(config, keys, out=tmp_path / "resumed")
     assert len({(tmp_path / run / "hnet/model.safetensors").read_bytes() for run in ("whole", "resumed")}) == 1
-    rows = read_metrics(tmp_path / "resumed/hnet")
+    rows = training_rows(tmp_path / "resumed/hnet")
     assert rows[-1]["later_loss"] < 0.98 * rows[0]["later_loss"]
     further = make_plan(read_config(config, [*keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet"]))
-    models = further.arms["hnet"].initial_model(), load_model(tmp_path / "whole/hnet", CPU)
-    assert torch.equal(*(model.network.losses[0].head.weight for model in models))
+    networks = further.arms["hnet"].initial_model().network, hchunk.load(tmp_path / "whole/hnet", device="cpu").module
+    assert torch.equal(*(network.losses[0].head.weight for network in networks))
     assert (
         hchunk.evaluate(tmp_path / "whole")["arms"]["hnet"]["bits_per_byte"] == results["arms"]["hnet"]["bits_per_byte"]
     )
@@ -200,9 +203,9 @@ class ThreeBack(Chunker):
 def test_generation_with_plugins_that_look_far_back_equals_the_full_forward_pass():
     hchunk.register("R")(RunningMean)
     hchunk.register("three")(ThreeBack)
-    cached, whole = both_ways(random_model(**arm_keys("R", 2, "three")))
-    torch.testing.assert_close(cached, whole, rtol=1e-4, atol=2e-4)
-    assert cached[1].unique().tolist() == [0, 1, 2]
+    stepped, whole = both_ways(random_model(**arm_keys("R", 2, "three")))
+    torch.testing.assert_close(stepped, whole, rtol=1e-4, atol=2e-4)
+    assert stepped[1].unique().tolist() == [0, 1, 2]
 
 
 def chunker(forward, base=Chunker):
@@ -345,7 +348,9 @@ def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, 
     taken = before_step(0, None, monkeypatch)
     arm = hchunk.train(config, ONE_BLOCK, out=tmp_path).arms["hnet"]
     assert len(taken) == arm.steps - 2
-    (loaded,) = (found for found in load_model(tmp_path / "hnet", CPU).network.modules() if isinstance(found, part))
+    (loaded,) = (
+        found for found in hchunk.load(tmp_path / "hnet", device="cpu").module.modules() if isinstance(found, part)
+    )
     assert (loaded.unsaved.item(), loaded.fine.item()) == (1j, 0.1)
 
 
@@ -399,7 +404,7 @@ def test_a_loss_may_look_ahead_but_must_pay():
     [
         ("chunker.kind=lerned", r'arms\.hnet\.chunker\.kind: there is no chunker "lerned" \(known: learned, stride'),
         ("chunker.kind=logit", 'there is no chunker "logit"'),
-        ("layout=[Q1, [T1], C1]", r'arms\.hnet\.layout: there is no block "Q" \(known: T, W, m, M, C, S, t, w\)'),
+        ("layout=[Q1, [T1], C1]", r'arms\.hnet\.layout: there is no block "Q" \(known: T, t, W, w, m, M, C, S\)'),
         ("losses.y=1", 'there is no auxiliary loss "y"'),
         ("options.gate.temperatur=1", r'options\.gate: unknown key "temperatur"\. Did you mean "temperature"'),
         ("options.gate.temperature=hot", r"options\.gate: temperature: should be a valid number"),
@@ -418,6 +423,8 @@ def test_a_mistake_in_naming_a_part_names_its_key(config, guide, override, messa
     [
         ("learned", Noisy, "is taken by hchunk"),
         ("T", RunningMean, "is taken by hchunk"),
+        ("t", RunningMean, "is taken by hchunk"),
+        ("w", RunningMean, "is taken by hchunk"),
         ("noisy", ThreeBack, "is taken by tests.test_plugins.Noisy"),
         ("mean", RunningMean, "one letter"),
         ("a.b", Noisy, "letters, digits"),
@@ -483,7 +490,10 @@ def test_a_sweep_carries_a_class_from_an_unguarded_script_to_its_workers(config,
     assert (done.stdout, "it ran" in done.stderr) == ("it ran\n", False)
     summary = json.loads((tmp_path / "sweep/sweep.json").read_text())
     assert [point["error"] for point in summary["points"]] == [None]
-    assert summary["ranking"][0]["bits_per_byte"] < 8
+    # The worker must have trained this very class, so the same run in this process gives the same score.
+    exec(SCRIPT.partition("print")[0], {"__name__": "__main__"})
+    here = hchunk.train(config, [*ONE_ARM, "arms.hnet.chunker.kind=gate"], out=tmp_path / "here")
+    assert summary["ranking"][0]["bits_per_byte"] == pytest.approx(here.arms["hnet"].bits_per_byte, rel=1e-6)
 
 
 def test_a_class_from_a_script_can_be_compiled_in_a_child_process(monkeypatch):
@@ -494,13 +504,3 @@ def test_a_class_from_a_script_can_be_compiled_in_a_child_process(monkeypatch):
     gate, h = registry.find("chunker", "gate")(ChunkerSpec(8, 0, 2, ChunkerConfig())), torch.randn(5, 8)
     compiled = torch.compile(lambda h: gate(torch.relu(h), None), backend="eager", fullgraph=True)
     assert torch.equal(compiled(h), h[:, 0].relu().sigmoid())
-
-
-def test_a_plugin_may_still_take_the_letters_that_hchunk_came_to_use_later():
-    class Mine(Layer):
-        def forward(self, x, sequences):
-            return x
-
-    assert type(random_model(**arm_keys("t", 0)).network.stage.stack.blocks[0].layers[0]).__name__ == "Attention"
-    hchunk.register("t")(Mine)
-    assert type(random_model(**arm_keys("t", 0)).network.stage.stack.blocks[0].layers[0]) is Mine

@@ -84,7 +84,7 @@ class _Join:
 
     def score(self, logits: list[Tensor]) -> tuple[float, bool]:
         """Return what `likelihoods` yields, given the logits [units, vocabulary] of each of `rows`."""
-        codec = self.tokenizer
+        codec = self.codec
         # Offsets are in the text as the tokens spell it, with any prefix space.
         text, join = codec.join(self.whole.tolist()), int(codec.sizes[self.context].sum())
         # No token that starts earlier can reach the join, so the cost up to here cancels.

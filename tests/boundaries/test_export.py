@@ -91,6 +91,17 @@ def test_every_format_records_the_model_its_checksum_and_the_settings(run, data,
     assert checksum not in (tmp_path / "changed.jsonl").read_text()
 
 
+def test_bad_arguments_are_refused_before_the_weights_are_hashed(model, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("safetensors.torch.save", lambda *_: pytest.fail("the weights were hashed"))
+    for message, arguments in {
+        "needs --out": {"data": data, "format": "parquet"},
+        "in.parquet": {"data": data, "out": data},
+        "missing.txt": {"data": tmp_path / "missing.txt"},
+    }.items():
+        with pytest.raises(HchunkError, match=message):
+            hchunk.export_boundaries(model, **arguments)
+
+
 @pytest.mark.parametrize("name", ["out.txt", "out.parquet"])
 def test_sections_change_nothing_that_is_written(model, data, tmp_path, monkeypatch, name):
     written = []

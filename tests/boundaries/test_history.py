@@ -2,11 +2,11 @@ import json
 import shutil
 import time
 
+import pandas
 import pytest
 
 import hchunk
 from hchunk.boundaries.history import HistoryRecorder, read_history
-from hchunk.training.metrics import read_metrics
 from tests.helpers import write_config
 from tests.runs.test_resume import before_step, crash
 
@@ -37,7 +37,7 @@ def whole(config):
 
 def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run):
     points = read_history(hchunk.load(run / "hnet")._inner, None)
-    curve = [row for row in read_metrics(run / "hnet") if "validation_bits_per_byte" in row]
+    curve = pandas.read_csv(run / "hnet/metrics.csv").dropna(subset="validation_bits_per_byte").to_dict("records")
     assert [(point.step, point.flops) for point, _ in points] == [(row["step"], row["flops"]) for row in curve]
     last = points[-1][1]
     (final,) = hchunk.load(run / "hnet").boundaries(last.document.text)

@@ -6,18 +6,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import hchunk
+from hchunk import Model
 from hchunk.data.corpus.windows import pieces
-from hchunk.evaluation.scoring import score_texts, tally
+from hchunk.evaluation.scoring import tally
 from hchunk.generation.likelihood import likelihoods, totals
 from hchunk.model.sequences import START
-from hchunk.model.storage.folder import load_model
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 from tests.integrations.conftest import STORED
 
 TEXT = prose(3, 60).encode()
 BYTES = random_model(48, **arm_keys("C", 1))
 TOKENS = random_model(48, **arm_keys("T", 0, tokenizer={"vocab_size": 320}))
-SUPERBPE = load_model(STORED / "bpe", torch.device("cpu"))  # Its tokens cross spaces, and it adds a space to each line.
+# This one's tokens cross spaces, and it adds a space to each line.
+SUPERBPE = hchunk.load(STORED / "bpe", device="cpu")._inner
 
 
 def ask(model, context, continuation):
@@ -26,7 +28,7 @@ def ask(model, context, continuation):
 
 
 def nats(model, text, after=0):
-    score = score_texts(model, [text])[0]
+    score = Model(model, "float32").score(text)
     return -score.bits[score.ends > after].sum() * math.log(2)
 
 
@@ -40,7 +42,7 @@ def chance(model, ids):
 
 
 def spans(model, context, continuation):
-    return len(context) not in score_texts(model, [context + continuation])[0].ends
+    return len(context) not in Model(model, "float32").score(context + continuation).ends
 
 
 @settings(max_examples=15)

@@ -1,6 +1,11 @@
-"""Inputs for the Triton operations, shared by the tests of values and of compiling."""
+"""Inputs, plain loops and switches that the tests of the kernels share."""
 
+import shutil
+from unittest.mock import patch
+
+import pytest
 import torch
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hchunk.kernels.convolution import convolve
@@ -8,7 +13,10 @@ from hchunk.kernels.cosine import route
 from hchunk.kernels.pool import pool
 from hchunk.kernels.scan import scan
 from hchunk.kernels.spread import spread
+from hchunk.training.paths.setup import cpp_compiler
 from tests.helpers import positions
+
+needs_cpp = pytest.mark.skipif(not shutil.which(cpp_compiler()), reason="needs a C++ compiler")
 
 OPERATIONS = ["route", "select", "mean", "max", "spread", "gated", "silu", "biased"]
 
@@ -92,3 +100,26 @@ def values_and_gradients(function, inputs):
     out = function(*inputs)
     upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
     return [out, *torch.autograd.grad(out, inputs, upstream)]
+
+
+def assert_same(ours, loop, inputs, tolerance=1e-4):
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    for a, b in zip(values_and_gradients(ours, inputs), values_and_gradients(loop, inputs), strict=True):
+        assert_close(a, b, rtol=tolerance, atol=tolerance)
+
+
+def attention_loop(position, window):
+    def loop(q, k, v):
+        rows = []
+        for t in range(len(q)):
+            seen = slice(t - min(int(position[t]), (window or len(q)) - 1), t + 1)
+            weights = (torch.einsum("hd,shd->hs", q[t], k[seen]).float() / q.shape[-1] ** 0.5).softmax(-1)
+            rows.append(torch.einsum("hs,shd->hd", weights, v[seen].float()))
+        return torch.stack(rows).to(q.dtype)
+
+    return loop
+
+
+def calling_cpp():
+    """Eager code takes the C++ kernels, as compiled code does."""
+    return patch("hchunk.kernels.backend.uses_cpp", return_value=True)

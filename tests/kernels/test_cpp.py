@@ -1,25 +1,25 @@
 """The C++ kernels. Each width and type is a build of its own, so `make test` takes one of each kernel."""
 
-import shutil
 from itertools import product
-from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from hchunk.kernels import attention, convolution
-from hchunk.training.paths.setup import cpp_compiler
 from tests.helpers import positions
-from tests.kernels.cases import SHAPES, Operators, case, values_and_gradients
-from tests.kernels.test_references import assert_same, attention_loop
+from tests.kernels.cases import (
+    SHAPES,
+    Operators,
+    assert_same,
+    attention_loop,
+    calling_cpp,
+    case,
+    needs_cpp,
+    values_and_gradients,
+)
 
-pytestmark = needs_cpp = pytest.mark.skipif(not shutil.which(cpp_compiler()), reason="needs a C++ compiler")
-
-
-def calling_cpp():
-    """Eager code takes the C++ kernels, as compiled code does."""
-    return patch("hchunk.kernels.backend.uses_cpp", return_value=True)
+pytestmark = needs_cpp
 
 
 def builds(quick, *others):

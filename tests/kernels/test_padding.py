@@ -14,8 +14,7 @@ from hchunk.kernels.pool import pool
 from hchunk.kernels.scan import scan
 from hchunk.kernels.spread import spread
 from tests.helpers import positions
-from tests.kernels.cases import routing, shorten_strips
-from tests.kernels.test_cpp import calling_cpp, needs_cpp
+from tests.kernels.cases import calling_cpp, needs_cpp, routing, shorten_strips
 
 CHUNKING = ["select", "mean", "max", "spread"]
 

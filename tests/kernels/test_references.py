@@ -15,7 +15,7 @@ from hchunk.kernels.pool import pool
 from hchunk.kernels.scan import scan
 from hchunk.kernels.spread import spread
 from tests.helpers import positions
-from tests.kernels.cases import SHAPES, routing, values_and_gradients
+from tests.kernels.cases import SHAPES, assert_same, attention_loop, routing
 
 LENGTHS = [[1], [64], [65, 63, 1, 2], [5, 300, 64, 20]]
 
@@ -23,12 +23,6 @@ LENGTHS = [[1], [64], [65, 63, 1, 2], [5, 300, 64, 20]]
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def assert_same(ours, loop, inputs, tolerance=1e-4):
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    for a, b in zip(values_and_gradients(ours, inputs), values_and_gradients(loop, inputs), strict=True):
-        assert_close(a, b, rtol=tolerance, atol=tolerance)
 
 
 def test_routing_is_half_of_one_minus_the_cosine():
@@ -111,18 +105,6 @@ def test_the_convolution_agrees_with_a_plain_loop(lengths, gated, bias):
 
     inputs = [torch.randn(sum(lengths), 15 if gated else 5), torch.randn(4 + bias, 5)]
     assert_same(lambda *a: convolve(*a, position, gated=gated), loop, inputs)
-
-
-def attention_loop(position, window):
-    def loop(q, k, v):
-        rows = []
-        for t in range(len(q)):
-            seen = slice(t - min(int(position[t]), (window or len(q)) - 1), t + 1)
-            weights = (torch.einsum("hd,shd->hs", q[t], k[seen]).float() / q.shape[-1] ** 0.5).softmax(-1)
-            rows.append(torch.einsum("hs,shd->hd", weights, v[seen].float()))
-        return torch.stack(rows).to(q.dtype)
-
-    return loop
 
 
 @pytest.mark.parametrize("lengths", LENGTHS)

@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from hchunk import Model
-from hchunk.boundaries.segmentation import segment_texts
 from hchunk.config.layout import blocks
-from hchunk.evaluation.scoring import score_batch
 from hchunk.model.blocks import BLOCKS
 from hchunk.model.chunkers import CHUNKERS
 from hchunk.model.sequences import pack
@@ -20,8 +18,9 @@ POOLING = ["select", "mean", "max"]
 
 def arms():
     """`make test` gives each block, depth and chunker one way of pooling, in turn."""
-    for turn, block in enumerate(BLOCKS):
+    for block in BLOCKS:
         yield pytest.param(arm_keys(block, 0), id=f"{block}-0")
+    for turn, block in enumerate("TWmMC"):  # t and w are the layers of T and W, without the MLP.
         for stages, (number, chunker), pooling in itertools.product([1, 2, 3], enumerate(CHUNKERS), POOLING):
             if stages == 1 or chunker != "entropy":
                 quick = pooling == POOLING[(turn + stages + number) % 3]
@@ -37,7 +36,7 @@ TEXT = prose(1).encode()[:90]
 
 
 def test_every_block_is_a_letter_of_a_layout():
-    assert list(blocks("1".join(BLOCKS) + "1")) == list(BLOCKS) == list("TWmMC")
+    assert list(blocks("1".join(BLOCKS) + "1")) == list(BLOCKS) == list("TtWwmMC")
 
 
 @pytest.mark.parametrize("arm", ARMS)
@@ -62,15 +61,15 @@ def test_a_later_byte_changes_no_earlier_score_or_boundary(arm):
 
 @pytest.mark.parametrize("arm", [*ARMS, pytest.param(arm_keys("T", 0, tokenizer={}, ngrams=[2]), id="tokens")])
 def test_a_window_scores_the_same_alone_packed_and_at_any_batch_size(arm):
-    model = random_model(**arm)
+    model = Model(random_model(**arm), "float32")
     windows = [TEXT[:70], b"a", TEXT[5:8], TEXT[::-1], b" \xff\0 x"]
-    ids = model.tokenizer.encode(windows)
 
     def bits(size):
-        return np.concatenate([score_batch(model, ids[at : at + size], "float32")[0] for at in range(0, 5, size)])
+        return np.concatenate(
+            [score.bits for at in range(0, 5, size) for score in model.score(windows[at : at + size])]
+        )
 
     alone = bits(1)
     for size in (2, 5):
         np.testing.assert_allclose(bits(size), alone, atol=2e-4)
-    packed = segment_texts(model, windows)
-    assert [text.starts for text in packed] == [Model(model, "float32").boundaries(window) for window in windows]
+    assert model.boundaries(windows) == [model.boundaries(window) for window in windows]

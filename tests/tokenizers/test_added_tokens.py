@@ -4,9 +4,8 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken
 
-from hchunk.config import TokenizerConfig
-from hchunk.tokenizers import load_tokenizer, make_tokenizer
-from hchunk.tokenizers.making import admitted
+import hchunk
+from hchunk.tokenizers import load_tokenizer
 from tests.tokenizers.cases import gemma, saved, sentencepiece, stock_bpe, trained
 
 STYLES = {
@@ -40,15 +39,14 @@ def test_an_added_token_that_loses_nothing_is_used_as_the_library_uses_it(style,
     stock, text = STYLES[style](), "a    b\n\n\tcafé 学 ab abab"
     stock.add_tokens([AddedToken(name, normalized=normalized) for name in ("▁▁", "\n\n", "\t", "café", "学")])
     stock.add_tokens([AddedToken("ab", single_word=True, normalized=normalized)])
-    assert load_tokenizer(saved(stock, tmp_path)).encode([text.encode()])[0].tolist() == stock.encode(text).ids
+    assert hchunk.load_tokenizer(saved(stock, tmp_path)).encode(text) == stock.encode(text).ids
 
 
-def test_an_arm_saves_a_tokenizer_that_the_library_reads_as_hchunk_does(tmp_path):
+def test_the_library_reads_a_saved_tokenizer_as_hchunk_does(tmp_path):
     stock, text = stock_bpe(), "the  <x> café!"
     stock.add_tokens([AddedToken("<x>", lstrip=True, rstrip=True), "é", AddedToken("!", special=True)])
     assert stock.decode(stock.encode(text).ids) == "the<x>caf\ufffd"
-    settings = TokenizerConfig(source=str(saved(stock, tmp_path)))
-    tokenizer = admitted(make_tokenizer(settings, []), settings)
-    again, (ids,) = tokenizers.Tokenizer.from_str(tokenizer.to_json()), tokenizer.encode([text.encode()])
-    assert (again.encode(text).ids, again.decode(ids.tolist())) == (ids.tolist(), text)
+    tokenizer = hchunk.train_tokenizer([], {"source": str(saved(stock, tmp_path))}, out=tmp_path / "again.json")
+    again, ids = tokenizers.Tokenizer.from_file(str(tmp_path / "again.json")), tokenizer.encode(text)
+    assert (tokenizer.loses, again.encode(text).ids, again.decode(ids)) == (None, ids, text)
     assert again.get_vocab() == stock.get_vocab()

@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 import hchunk
-from hchunk import HchunkError
+from hchunk import HchunkError, Model
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config.loading import read_config
 from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.token_ids import tokenizer_sample
-from hchunk.evaluation.scoring import score_texts, tally
-from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.evaluation.scoring import tally
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
@@ -63,7 +63,7 @@ def test_every_byte_is_charged_once(name):
     tokenizer, text = trained(**LOSSLESS[name]), b" one\n two\n\nQ\n" + b"\x01\n" * 40 + b"".join(AWKWARD.values())
     arm = ArmConfig.model_validate({"layout": ["T1"], "width": [8], "tokenizer": {}, "ngrams": []})
     model = LanguageModel.build(arm, tokenizer, 2048, "cpu")  # Its head is zero, so each token costs the same.
-    score, (ids,) = score_texts(model, [text])[0], tokenizer.encode([text])
+    score, (ids,) = Model(model, "float32").score(text), tokenizer.encode([text])
     assert score.bits.sum() == pytest.approx(len(ids) * math.log2(tokenizer.vocab_size))
     assert score.ends[-1] == tally(model, [text]).bytes == len(text)
     assert (np.diff(score.ends, prepend=0) > 0).all()
@@ -124,7 +124,7 @@ def test_boundaries_are_compared_against_any_format(name, tmp_path):
 
 def test_a_tokenizer_that_loses_bytes_is_refused(config):
     with pytest.raises(HchunkError, match=r"arms\.bpe\.tokenizer: it loses bytes.*byte_fallback"):
-        planned(config, "arms.bpe.tokenizer={kind: word, byte_fallback: false}")
+        hchunk.plan(config, ["arms.bpe.tokenizer={kind: word, byte_fallback: false}"])
 
 
 def test_dropout_resumes_exactly_differs_by_epoch_and_is_in_the_plan(config):
@@ -164,14 +164,16 @@ def test_new_embeddings_are_the_means_of_their_old_pieces(run):
     plan = planned(
         config, "arms.bpe.tokenizer={kind: superbpe, vocab_size: 420}", f"arms.bpe.start_from.model={run / 'bpe'}"
     )
-    new, old = plan.arms["bpe"].initial_model(), load_model(run / "bpe", torch.device("cpu"))
+    new, old = plan.arms["bpe"].initial_model(), hchunk.load(run / "bpe", device="cpu")._inner
     parts = old.tokenizer.encode(new.tokenizer.pieces)
     assert max(map(len, parts)) > 2
     for rows in (lambda model: model.network.embedding.units[1:], lambda model: model.network.head.weight):
         torch.testing.assert_close(rows(new), torch.stack([rows(old)[ids].mean(0) for ids in parts]))
     assert not new.network.embedding.ngrams.any()
     same = planned(config, f"arms.bpe.start_from.model={run / 'bpe'}").arms["bpe"].initial_model()
-    assert score_texts(same, [b"the same"])[0].bits.tolist() == score_texts(old, [b"the same"])[0].bits.tolist()
+    assert (
+        Model(same, "float32").score("the same").bits.tolist() == Model(old, "float32").score("the same").bits.tolist()
+    )
     with pytest.raises(HchunkError, match=r"arms\.bpe\.start_from: .* has layout \[T3\]"):
         planned(config, "arms.bpe.layout=[T2]", f"arms.bpe.start_from.model={run / 'bpe'}")
 

@@ -15,6 +15,7 @@ from hchunk.support.text import decoded
 from hchunk.tokenizers import load_tokenizer, make_tokenizer
 from hchunk.tokenizers.dropout import Dropout, split_in_two
 from hchunk.tokenizers.edits import cut, residues
+from hchunk.tokenizers.making import about_cut
 from tests.helpers import AWKWARD, prose
 from tests.tokenizers.cases import ANY_BYTES, LOSSLESS, TEXTS, saved, sentencepiece, stock_bpe, trained
 
@@ -36,6 +37,13 @@ def test_a_foreign_bpe_keeps_its_special_token_when_cut(tmp_path):
         cut(small, 256)
     with pytest.raises(HchunkError, match="no merges"):
         cut(trained(kind="word"), 300)
+
+
+@pytest.mark.parametrize("spare", [-9, -1, 0, 1])
+def test_a_source_is_said_to_be_cut_only_if_it_is_larger_than_the_budgets_vocabulary(spare, tmp_path):
+    stock = stock_bpe()
+    asked = TokenizerConfig(source=str(saved(stock, tmp_path)), vocab_size=stock.get_vocab_size() + spare)
+    assert len(list(about_cut(asked, make_tokenizer(asked, [])))) == (spare < 0)
 
 
 def test_trimming_keeps_the_steps_to_a_common_token_unless_residues_go_too():

@@ -8,7 +8,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config import TokenizerConfig
 from hchunk.tokenizers import load_tokenizer, make_tokenizer
-from hchunk.tokenizers.making import about_repairs, admitted
+from hchunk.tokenizers.making import admitted
 from tests.helpers import AWKWARD, prose
 from tests.tokenizers.cases import alphabet, late_metaspace, prefix_by_normalizer, saved, sentencepiece, stock_bpe
 
@@ -85,13 +85,12 @@ def test_a_tokenizer_serves_for_the_text_that_it_gives_back_and_for_no_other(nam
         ("bases", "254 bytes that had none and dropped a pre-tokenizer"),
     ],
 )
-def test_an_arm_keeps_the_ids_of_its_own_text_and_spells_any_other(name, notice, tmp_path):
+def test_a_mended_tokenizer_keeps_the_ids_of_its_own_text_and_spells_any_other(name, notice, tmp_path, caplog):
     make, kept, _ = PARTLY[name]
-    settings = TokenizerConfig(source=str(saved(stock := make(), tmp_path)))
-    tokenizer = admitted(make_tokenizer(settings, [kept.encode()]), settings)
-    assert tokenizer.encode([kept.encode()])[0].tolist() == stock.encode(kept).ids
-    assert tokenizer.decode(tokenizer.encode([ANY])[0]) == ANY
-    assert notice in next(about_repairs(settings, tokenizer))
+    tokenizer = hchunk.train_tokenizer([kept.encode()], {"source": str(saved(stock := make(), tmp_path))})
+    assert (tokenizer.loses, tokenizer.encode(kept)) == (None, stock.encode(kept).ids)
+    assert tokenizer.decode(tokenizer.encode(ANY)) == ANY
+    assert notice in caplog.text
 
 
 @pytest.mark.parametrize("name", ["lower case", "replacing", "a space for each word", "bases", "words", "wordpiece"])
