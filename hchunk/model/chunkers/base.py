@@ -120,13 +120,26 @@ class Chunker(NetworkPart):
         """
 
     def inner_share(self) -> Tensor | float:
-        """Return the share of positions that reach the next stage. That stage's losses are divided by it."""
+        """Say how many positions reach the next stage. The inner stages' losses are divided by this.
+
+        Returns:
+            The share of positions that start a chunk. The default is `1 / rate`.
+        """
         return 1 / self.rate
 
     # hchunk calls the methods below. A subclass seldom needs to replace them.
 
     def chunks(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> Chunks:
-        """Run the chunker on h, [T, D], and return its chunks. A `capacity` fixes their number, with padding."""
+        """Run `forward`, `probability` and `forced`, and find the chunks.
+
+        Args:
+            h: [T, D], the encoder's output.
+            sequences: Where each sequence begins.
+            capacity: A fixed number of chunks, filled up with padding. None takes as many as there are.
+
+        Returns:
+            This stage's chunks.
+        """
         scores = self(h, sequences).float()
         p = self.probability(scores, sequences.position)
         chunks = Chunks.where(self.forced(p, sequences.position), sequences, capacity)
@@ -134,16 +147,37 @@ class Chunker(NetworkPart):
         return chunks if p is scores and not self.config.max_length else replace(chunks, scores=scores)
 
     def forced(self, p: Tensor, position: Tensor) -> Tensor:
-        """Return p, [T], with a 1 at each sequence's first position, and wherever a chunk reaches `max_length`."""
+        """Add the starts that no chunker chooses.
+
+        Args:
+            p: [T], the chunker's probabilities.
+            position: [T], counted from 0 in each sequence.
+
+        Returns:
+            `p`, with 1 at each sequence's first position, and wherever a chunk would outgrow `max_length`.
+        """
         p = torch.where(position == 0, 1.0, p)
         return capped(p, self.config.max_length) if self.config.max_length else p
 
     def expected_starts(self, sequences: Sequences) -> Tensor:
-        """Return the starts, [T] booleans, by which a plan sizes the arm. The default is evenly spaced."""
+        """Guess the starts without any weights, so that a plan can size the arm.
+
+        Args:
+            sequences: The ids, and where each sequence begins.
+
+        Returns:
+            [T], true where a chunk should start. The default spaces starts evenly at the target rate.
+        """
         return (sequences.position << 20) % round(self.rate * 2**20) < 2**20
 
     def remember(self, h: Tensor, sequences: Sequences, state: DecodingState) -> None:
-        """Store in `state` what `advance` needs of the prompts, whose hidden states are h, [T, D]."""
+        """Store what `advance` needs of the prompts.
+
+        Args:
+            h: [T, D], the encoder's output.
+            sequences: The prompts, one for each row of `state`.
+            state: Where to store it.
+        """
         if self.looks_one_back:
             state.keep_last((self, "h"), h, sequences, 1)
             state.keep_last((self, "ids"), sequences.ids, sequences, 1)
@@ -151,14 +185,31 @@ class Chunker(NetworkPart):
             state.keep_all(self, h, sequences)
 
     def advance(self, h: Tensor, step: DecodingStep) -> Tensor:
-        """Return what `forward` would give for one more position of each row, whose hidden state is h, [B, D]."""
+        """Compute `forward` for one more position of each row.
+
+        Args:
+            h: [B, D], the encoder's output at the new position.
+            step: That position, and the state that `remember` filled.
+
+        Returns:
+            [B, ...], the scores at the new position.
+        """
         if not self.looks_one_back:
             return step.recompute(self, h)
         pairs = step.recent(step.state.push((self, "ids"), step.ids))
         return self(step.state.push((self, "h"), h).flatten(0, 1), pairs)[1::2]
 
     def decide(self, h: Tensor, step: DecodingStep, since: Tensor) -> Tensor:
-        """Return p, [B], for one more position of each row. `since`, [B], is its distance from the latest start."""
+        """Run `advance` and `probability`, and force a start after `max_length`.
+
+        Args:
+            h: As for `advance`.
+            step: As for `advance`.
+            since: [B], the new position's distance from the latest start.
+
+        Returns:
+            [B], the probability that a chunk starts there.
+        """
         p = self.probability(self.advance(h, step).float(), step.position)
         return torch.where((since == self.config.max_length) & (p <= 0.5), 1.0, p) if self.config.max_length else p
 
