@@ -1,7 +1,12 @@
-"""Causal attention inside packed sequences, over all earlier positions or over a sliding window."""
+"""Causal attention inside packed sequences, over all earlier positions or over a sliding window.
+
+A GPU uses flash attention. Compiled code on a CPU uses attention.cpp, because torch's own CPU attention takes no packed
+batch, and is slow in bfloat16. `full` and `banded` are the references.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +14,8 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from . import attention_cpu
-from .backend import uses_cpp, uses_flash
-from .recurrence import delay
+from .backend import call_cpp, uses_cpp, uses_flash
+from .primitives import delay
 
 
 def attend(
@@ -24,7 +28,7 @@ def attend(
     if v.dtype == torch.bfloat16 and uses_flash(v.device):
         return flash(q, k, v, offsets, longest, window)
     if uses_cpp(v.device):
-        return attention_cpu.operator(q, k, v, offsets, window or longest)
+        return operator(q, k, v, offsets, window or longest)
     return full(q, k, v, offsets) if window is None or window >= longest else banded(q, k, v, position, window)
 
 
@@ -52,6 +56,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # The lengths differ in every batch.
 def full(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
+    """Attend over all earlier positions, one sequence at a time."""
     lengths = [length for length in offsets.diff().tolist() if length]
     rows = []
     for sequence in zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True):
@@ -61,7 +66,7 @@ def full(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> Tensor:
 
 
 def banded(q: Tensor, k: Tensor, v: Tensor, position: Tensor, window: int) -> Tensor:
-    """Each block of `window` positions sees itself and the block before, so the cost is linear in T."""
+    """Attend over a sliding window. Each block of `window` rows sees itself and the one before, so cost is linear."""
     length = q.shape[0]
     padding = -length % window
     q, k, v = (rearrange(F.pad(x, (0, 0, 0, 0, 0, padding)), "(n w) h d -> n h w d", w=window) for x in (q, k, v))
@@ -71,3 +76,46 @@ def banded(q: Tensor, k: Tensor, v: Tensor, position: Tensor, window: int) -> Te
     reach = F.pad(position, (0, padding)).clamp(max=window - 1).view(-1, 1, window, 1)
     out = F.scaled_dot_product_attention(q, k, v, attn_mask=(distance >= 0) & (distance <= reach))
     return rearrange(out, "n h w d -> (n w) h d")[:length]
+
+
+def _call_kernel(inputs: list[Tensor], outputs: list[Tensor], offsets: Tensor, window: int, *, backward: bool) -> None:
+    _, heads, width = inputs[0].shape
+    call_cpp("attention", width, *inputs, *outputs, offsets, len(offsets) - 1, heads, window, backward)
+
+
+def _new_out(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+def _new_gradients(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _new_out(grad), _new_out(grad), _new_out(grad)
+
+
+@torch.library.custom_op("hchunk::attend", mutates_args=())
+def operator(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int) -> Tensor:
+    out = _new_out(q)
+    _call_kernel([q, k, v, v], [out, out, out], offsets, window, backward=False)
+    return out
+
+
+@torch.library.custom_op("hchunk::attend_backward", mutates_args=())
+def backward_operator(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    gradients = _new_gradients(grad)
+    _call_kernel([q, k, v, grad], list(gradients), offsets, window, backward=True)
+    return gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.window = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *backward_operator(grad, *ctx.saved_tensors, ctx.window), None, None
+
+
+operator.register_fake(_new_out)
+backward_operator.register_fake(_new_gradients)
+operator.register_autograd(_backward, setup_context=_save)

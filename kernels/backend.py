@@ -1,7 +1,12 @@
-"""Chooses between Triton, C++ and the PyTorch references, and lets the kernels' modules load without Triton."""
+"""Choose between Triton, C++ and the PyTorch references, and launch a kernel of either language.
+
+The kernels' modules take `tl` and `jit` from here, so that they load without Triton.
+"""
 
 import os
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +22,7 @@ __all__ = ["jit", "launch", "power_of_two", "strips", "tile", "tl", "triton"]
 
 VARIABLE = "HCHUNK_KERNELS"
 TILE_ELEMENTS = 4096
+CPP_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16", torch.int32: "int32_t", torch.int64: "int64_t"}
 
 Work = tuple[tuple[int, int], ...]
 
@@ -41,11 +47,12 @@ def uses_flash(device: torch.device) -> bool:
 
 
 def has_cpp(device: torch.device) -> bool:
+    """True if compiled code on this device would use the C++ kernels."""
     return device.type == "cpu" and not references_asked()
 
 
 def uses_cpp(device: torch.device) -> bool:
-    """Only compiled code uses the C++ kernels, because it is sure to have a C++ compiler."""
+    """True inside compiled code on a CPU. Only there is a C++ compiler sure to be installed."""
     return torch.compiler.is_compiling() and has_cpp(device)
 
 
@@ -59,9 +66,10 @@ def references_asked() -> bool:
 
 
 def jit(function: Callable[..., Any]) -> Any:
+    """Apply `triton.jit`, or return the function unchanged if Triton is not installed."""
     if triton is None:
         return function
-    # These change with every batch, and Triton would compile again when one happens to be a multiple of 16.
+    # These arguments change with every batch, and Triton would compile again when one happens to be a multiple of 16.
     varying = [name for name in ("length", "chunks", "count", "spans") if name in function.__annotations__]
     return triton.jit(function, do_not_specialize=varying)
 
@@ -94,3 +102,23 @@ def launch(kernel: Any, work: Work, *arguments: Tensor | int, **constants: int |
     tensors = [argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments]
     with torch.cuda.device_of(tensors[0]):
         kernel[grid](*tensors, **constants)
+
+
+def call_cpp(name: str, width: int, *arguments: Tensor | int) -> None:
+    """Run the function `kernel` of `name`.cpp, built for that width and the first argument's type.
+
+    Tensors that the kernel writes to must be contiguous.
+    """
+    arguments = tuple(value.contiguous() if isinstance(value, Tensor) else value for value in arguments)
+    types = tuple(f"{CPP_TYPES[value.dtype]}*" if isinstance(value, Tensor) else "int64_t" for value in arguments)
+    _build_cpp(name, width, types)(*arguments)
+
+
+@cache
+def _build_cpp(name: str, width: int, types: tuple[str, ...]) -> Any:
+    """Build the kernel with Inductor, which caches it on disk beside the kernels that it generates."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    defines = f"#define ELEMENT {types[0].rstrip('*')}\n#define ROW_WIDTH {width}\n"
+    files = (Path(__file__).with_name(f"{stem}.cpp").read_text(encoding="utf-8") for stem in ("prelude", name))
+    return CppPythonBindingsCodeCache.load_pybinding(types, defines + "".join(files))

@@ -1,4 +1,4 @@
-"""The language model. A Transformer is the case with no chunking."""
+"""The network from ids to logits. A Transformer is the case with no chunking stage."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,27 +11,29 @@ from torch import Tensor, nn
 from hchunk.config import ArmConfig
 from hchunk.model.blocks.base import Head
 from hchunk.model.copying import Copier, Match
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.embedding import Embedding
-from hchunk.model.plugins.losses import LossSpec
-from hchunk.model.plugins.parts import build
+from hchunk.model.plugins.parts import LossSpec, build
 from hchunk.model.sequences import START, Capacity, Chunks, Sequences
 from hchunk.model.stage import Stage, build_stage
 from hchunk.tokenizers import Ids
 
 
 class Output(NamedTuple):
+    """The result of a forward pass."""
+
     logits: Tensor  # [T, vocabulary]
     sequences: Sequences
     chunks: list[Chunks]  # one a stage, outermost first
 
     @property
     def levels(self) -> list[Ids]:
+        """The sequences' lengths at each level, outermost first, as `training_flops` takes them."""
         return _levels(self.sequences, self.chunks)
 
 
 class Body(NamedTuple):
-    """A forward pass, up to the head."""
+    """The result of a forward pass that stops before the head."""
 
     x: Tensor  # [T, D]
     match: Match | None
@@ -46,7 +48,7 @@ def _levels(sequences: Sequences, chunks: list[Chunks]) -> list[Ids]:
 
 class Network(nn.Module):
     def __init__(self, arm: ArmConfig, vocab_size: int, context: int, longest: int) -> None:
-        """`context` is the most bytes in a window, and `longest` the most positions that those make."""
+        """`context` is the most bytes in a window, and `longest` is the most positions that a window can have."""
         super().__init__()
         self.context, self.longest = context, longest
         self.embedding = Embedding(vocab_size, arm)
@@ -57,41 +59,45 @@ class Network(nn.Module):
         self.losses: Any = nn.ModuleList(build("auxiliary loss", name, spec, arm.options) for name in self.loss_weights)
 
     def forward(self, ids: Tensor) -> Output:
-        """ids: [T], as `pack` lays them out"""
+        """Predict the next unit at each position. `ids` is [T], as `pack` lays windows out."""
         x, match, sequences, chunks = self.body(ids)
         return Output(self.logits(x, match), sequences, chunks)
 
     def body(self, ids: Tensor, capacity: Capacity | None = None) -> Body:
-        """With a capacity, `ids` may end in padding, and no shape depends on the data."""
+        """Run everything but the head. With a capacity, `ids` may end in padding, and every shape is fixed."""
         sequences = self._sequences(ids, capacity)
-        x, match = self._read(sequences)
+        x, match = self._embed(sequences)
         x, chunks = self.stage(x, sequences, capacity.chunks if capacity else ())
         return Body(x, match, sequences, chunks)
 
     def logits(self, x: Tensor, match: Match | None) -> Tensor:
+        """[T, D] -> [T, vocabulary]"""
         return self.copier.boost_(self.head(x), x, match) if self.copier and match else self.head(x)
 
-    def prefill(self, ids: Tensor, cache: DecodingState) -> Tensor:
-        """Starts the cache's rows anew, one from each sequence in `ids`. -> [B, vocabulary], the next unit's logits"""
+    def prefill(self, ids: Tensor, state: DecodingState) -> Tensor:
+        """Fill one row of `state` from each sequence in `ids`, and return the next logits: [B, vocabulary]."""
         sequences = self._sequences(ids)
-        self.embedding.remember(sequences, cache)
+        self.embedding.remember(sequences, state)
         if self.copier:
-            self.copier.remember(sequences, cache)
-        (x, match), last = self._read(sequences), sequences.offsets[1:] - 1
-        x = self.stage.prefill(x, sequences, cache)
+            self.copier.remember(sequences, state)
+        (x, match), last = self._embed(sequences), sequences.offsets[1:] - 1
+        x = self.stage.prefill(x, sequences, state)
         return self.logits(x[last], match and Match(match.rank[last], match.guess[last])).float()
 
-    def advance(self, ids: Tensor, cache: DecodingState) -> tuple[Tensor, Tensor]:
-        """One more unit a row, [B] -> the next unit's logits, and [B], how many stages start a chunk at this one"""
-        step = Step.at(self.stage, ids, cache)
+    def advance(self, ids: Tensor, state: DecodingState) -> tuple[Tensor, Tensor]:
+        """Read one more unit in each row, [B].
+
+        Return the next logits, [B, vocabulary], and how many stages start a chunk at the unit just read, [B].
+        """
+        step = DecodingStep.at(self.stage, ids, state)
         match = self.copier.advance(step) if self.copier else None
-        x, stages = self.stage.advance(self._shown(self.embedding.advance(step), match), step)
+        x, stages = self.stage.advance(self._with_guess(self.embedding.advance(step), match), step)
         return self.logits(x, match).float(), stages
 
     def route(self, ids: Tensor) -> list[Chunks]:
-        """The chunks alone, which need only the encoders."""
+        """Return each stage's chunks, outermost first. Only the encoders and the chunkers run."""
         sequences = self._sequences(ids)
-        (x, _), found = self._read(sequences), []
+        (x, _), found = self._embed(sequences), []
         for stage in self.stages():
             chunks, x = stage.descend(stage.encoder(x, sequences), sequences)
             sequences = chunks.inner
@@ -99,9 +105,9 @@ class Network(nn.Module):
         return found
 
     def inner_states(self, ids: Tensor, stage: int) -> tuple[Tensor, Tensor]:
-        """What the levels inside a stage give for each of its chunks, [K, D], and [K], where in `ids` those start."""
+        """Return the inner network's output for each chunk of a stage, [K, D], and the chunks' places in `ids`, [K]."""
         sequences = self._sequences(ids)
-        (x, _), starts, inner = self._read(sequences), torch.arange(len(ids), device=ids.device), self.stage
+        (x, _), starts, inner = self._embed(sequences), torch.arange(len(ids), device=ids.device), self.stage
         for outer in islice(self.stages(), stage + 1):
             chunks, x = outer.descend(outer.encoder(x, sequences), sequences)
             sequences, starts, inner = chunks.inner, starts[chunks.starts], outer.inner
@@ -112,7 +118,7 @@ class Network(nn.Module):
         return (module for module in self.modules() if isinstance(module, Stage))
 
     def expected_chunks(self, sequences: Sequences) -> list[Chunks]:
-        """Each stage's, if every chunker met its target. It reads no weights."""
+        """Return each stage's chunks as they would be if every chunker met its target. No weights are read."""
         found = []
         for stage in self.stages():
             p = stage.chunker.forced(stage.chunker.expected_starts(sequences).float(), sequences.position)
@@ -121,25 +127,25 @@ class Network(nn.Module):
         return found
 
     def expected_levels(self, ids: Tensor) -> list[Ids]:
-        """What `Output.levels` would be with those chunks."""
+        """Return the sequences' lengths at each level, with the chunks of `expected_chunks`."""
         sequences = self._sequences(ids)
         return _levels(sequences, self.expected_chunks(sequences))
 
     def training_flops(self, levels: list[Ids]) -> int:
-        """Forward and backward: three times the forward pass's matrix products."""
+        """Count the FLOPs of a forward and a backward pass, as three times the forward pass's matrix products."""
         outermost = (part for part in (self.head, self.copier, *self.losses) if part is not None)
         return 3 * int(self.stage.flops(levels) + sum(part.flops(levels[0]) for part in outermost))
 
-    def _read(self, sequences: Sequences) -> tuple[Tensor, Match | None]:
+    def _embed(self, sequences: Sequences) -> tuple[Tensor, Match | None]:
         match = self.copier.find(sequences.ids, sequences.position) if self.copier else None
-        return self._shown(self.embedding(sequences), match), match
+        return self._with_guess(self.embedding(sequences), match), match
 
-    def _shown(self, x: Tensor, match: Match | None) -> Tensor:
+    def _with_guess(self, x: Tensor, match: Match | None) -> Tensor:
         return self.copier.show(x, match, self.embedding.units) if self.copier and match else x
 
     def _sequences(self, ids: Tensor, capacity: Capacity | None = None) -> Sequences:
         if capacity is not None:
             return Sequences.of(ids, ids == START, capacity.longest, capacity.sequences)
         sequences = Sequences.of(ids, ids == START, self.longest)
-        # Someone else's code may pass more than a window, and the kernels rely on the bound.
+        # A user's code may pass a sequence longer than a window, and the kernels rely on `longest` as a bound.
         return replace(sequences, longest=max(sequences.longest, int(sequences.offsets.diff().max())))

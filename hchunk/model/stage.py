@@ -9,13 +9,14 @@ from hchunk.kernels.spread import smoothed, spread
 from hchunk.model.blocks import Stack
 from hchunk.model.blocks.base import Linear
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
 
 
 def build_stage(arm: ArmConfig, level: int = 0) -> "Stage | Innermost":
+    """Build the network from this level inwards."""
     return Innermost(arm, level) if level == arm.layout.stages else Stage(arm, level)
 
 
@@ -44,47 +45,56 @@ class Stage(nn.Module):
         return self.decoder(self.ascend(z, chunks, h), sequences), [chunks, *deeper]
 
     def descend(self, h: Tensor, sequences: Sequences, capacity: int | None = None) -> tuple[Chunks, Tensor]:
-        """[T, D] -> its chunks, and [K, inner D]"""
+        """Chunk the encoder's output h, [T, D]. Return the chunks, and the inner stage's input, [K, inner D]."""
         chunks = self.chunker.chunks(h, sequences, capacity)
         return chunks, self.widen(pool(h, chunks.starts, sequences.position, self.pooling))
 
     def ascend(self, z: Tensor, chunks: Chunks, h: Tensor) -> Tensor:
-        """[K, inner D] -> [T, D]"""
+        """Dechunk the inner stage's output z, [K, inner D], and add the skip from h. The result is [T, D]."""
         return self._with_skip(spread(self.narrow(z), chunks.p, chunks.starts, chunks.outer.position), h)
 
     def _with_skip(self, x: Tensor, h: Tensor) -> Tensor:
         x = x + self.skip(h)
         return x + h if self.identity_skip else x
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
-        """The forward pass, after which `advance` can carry each sequence on."""
-        h = self.encoder.prefill(x, sequences, cache)
-        self.chunker.remember(h, sequences, cache)
-        chunks, z = self.descend(h, sequences)
-        x = spread(self.narrow(self.inner.prefill(z, chunks.inner, cache)), chunks.p, chunks.starts, sequences.position)
-        last, latest = sequences.offsets[1:].long() - 1, chunks.starts[chunks.inner.offsets[1:] - 1]
-        cache[self] = sequences.offsets.diff().long()
-        cache[self, "since"], cache[self, "smooth"] = last - latest, x[last].float()
-        if self.pooling != "select":
-            # What the last position would pool if it were a start. Where it is one, this is never read.
-            starts = torch.cat([chunks.starts, last]).unique()
-            cache[self, "pooled"] = pool(h, starts, sequences.position, self.pooling)[torch.searchsorted(starts, last)]
-        return self.decoder.prefill(self._with_skip(x, h), sequences, cache)
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
+        """Run `forward`, and fill `state` so that `advance` can continue each sequence.
 
-    def advance(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """[B, D] -> [B, D], and [B], how many stages start a chunk. Only those rows reach the inner stage."""
-        cache, stages = step.cache, torch.zeros_like(step.ids)
-        h, since = self.encoder.advance(x, step), cache[self, "since"] + 1
-        p, pooled = self.chunker.decide(h, step, since), h
-        cache[self, "since"] = since * (p <= 0.5)
+        For each row, "since" is the distance from the latest start, "smooth" is the latest smoothed chunk, and "pooled"
+        is the pool of the positions after that start.
+        """
+        h = self.encoder.prefill(x, sequences, state)
+        self.chunker.remember(h, sequences, state)
+        chunks, z = self.descend(h, sequences)
+        x = spread(self.narrow(self.inner.prefill(z, chunks.inner, state)), chunks.p, chunks.starts, sequences.position)
+        last, latest = sequences.offsets[1:].long() - 1, chunks.starts[chunks.inner.offsets[1:] - 1]
+        state[self] = sequences.offsets.diff().long()
+        state[self, "since"], state[self, "smooth"] = last - latest, x[last].float()
         if self.pooling != "select":
-            cache[self, "pooled"] = pooled = pooled_with(cache[self, "pooled"], h, since, self.pooling)
+            # Pool as if the last position were a start. If it really is one, the stored value is never read.
+            starts = torch.cat([chunks.starts, last]).unique()
+            state[self, "pooled"] = pool(h, starts, sequences.position, self.pooling)[torch.searchsorted(starts, last)]
+        return self.decoder.prefill(self._with_skip(x, h), sequences, state)
+
+    def advance(self, x: Tensor, step: DecodingStep) -> tuple[Tensor, Tensor]:
+        """Read one more position, [B, D]. Return its output, [B, D], and how many stages start a chunk there, [B].
+
+        Only the rows that start a chunk reach the inner stage.
+        """
+        state, stages = step.state, torch.zeros_like(step.ids)
+        h, since = self.encoder.advance(x, step), state[self, "since"] + 1
+        p, pooled = self.chunker.decide(h, step, since), h
+        state[self, "since"] = since * (p <= 0.5)
+        if self.pooling != "select":
+            state[self, "pooled"] = pooled = pooled_with(state[self, "pooled"], h, since, self.pooling)
         if len(starts := (p > 0.5).nonzero()[:, 0]):
-            part = cache.part(starts)
-            z, deeper = self.inner.advance(self.widen(pooled[starts]), Step.at(self.inner, step.ids[starts], part))
-            part[self, "smooth"] = smoothed(part[self, "smooth"], self.narrow(z), p[starts])
+            starting = state.part(starts)
+            z, deeper = self.inner.advance(
+                self.widen(pooled[starts]), DecodingStep.at(self.inner, step.ids[starts], starting)
+            )
+            starting[self, "smooth"] = smoothed(starting[self, "smooth"], self.narrow(z), p[starts])
             stages[starts] = 1 + deeper
-        return self.decoder.advance(self._with_skip(cache[self, "smooth"], h), step), stages
+        return self.decoder.advance(self._with_skip(state[self, "smooth"], h), step), stages
 
     def flops(self, levels: list[Ids]) -> int:
         outer = sum(part.flops(levels[0]) for part in (self.encoder, self.chunker, self.skip, self.decoder))
@@ -92,7 +102,7 @@ class Stage(nn.Module):
 
 
 class Innermost(nn.Module):
-    """A plain stack, with the methods of a stage."""
+    """The paper's main network: a plain stack, with the methods of a stage."""
 
     def __init__(self, arm: ArmConfig, level: int) -> None:
         super().__init__()
@@ -101,11 +111,11 @@ class Innermost(nn.Module):
     def forward(self, x: Tensor, sequences: Sequences, capacities: tuple[int, ...]) -> tuple[Tensor, list[Chunks]]:
         return self.stack(x, sequences), []
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
-        cache[self] = sequences.offsets.diff().long()
-        return self.stack.prefill(x, sequences, cache)
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
+        state[self] = sequences.offsets.diff().long()
+        return self.stack.prefill(x, sequences, state)
 
-    def advance(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def advance(self, x: Tensor, step: DecodingStep) -> tuple[Tensor, Tensor]:
         return self.stack.advance(x, step), torch.zeros_like(step.ids)
 
     def flops(self, levels: list[Ids]) -> int:

@@ -1,14 +1,7 @@
-"""Other formats of tokenizer. Each is converted to a tokenizer.json, which is what a model's folder holds.
+"""Convert other tokenizer formats to a tokenizer.json, which is what a model's folder holds.
 
-Finds the merges of a BPE whose file only ranks its tokens, as SentencePiece's and tiktoken's do.
-
-The patterns that split text into words, for the files that hold none. They are written in tiktoken's syntax.
-
-Reads a SentencePiece model of any of its four types.
-
-Reads a tiktoken file: on each line, a token in base64 and its rank, which is also its id.
-
-Reads a byte-level BPE that is saved as GPT-2's is: a vocab.json and a merges.txt.
+The formats are a SentencePiece model of any of its four types, a tiktoken file, and GPT-2's vocab.json with its
+merges.txt. The last two hold no pattern to split text into words, so `NAMED` has the common ones, in tiktoken's syntax.
 """
 
 import base64
@@ -25,14 +18,14 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from hchunk.errors import HchunkError
 from hchunk.support.files import read_plain_json
 from hchunk.tokenizers import spec as specs
-from hchunk.tokenizers.prefix import Prefix
+from hchunk.tokenizers.prefix import PrefixSpace
 from hchunk.tokenizers.spec import MARKER, Spec, spec_of, to_name
 from hchunk.tokenizers.splitting import DIGITS, PATTERNS, byte_level
 from hchunk.tokenizers.subwords import PROBES, Encoder
 
 
 def merges_of(tokens: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield the pair that makes each token, given the tokens in the order in which they are merged.
+    """Find the merges of a BPE whose file only ranks its tokens. Yield the pair that makes each, in rank order.
 
     Such a BPE joins any two neighbours that spell a token. But a token's text always merges in the same way until
     something crosses its edge, so only one pair ever makes it: the last when that text is encoded alone.
@@ -50,7 +43,7 @@ def merges_of(tokens: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield parts[0], parts[1]
 
 
-def _joined(name: str, digits: str | None = None, *, keeps_end: bool = False) -> str:
+def _as_one_pattern(name: str, digits: str | None = None, *, keeps_end: bool = False) -> str:
     before, own, (marks, *spaces) = PATTERNS[name]
     return "|".join([*before, digits or own, marks, *[r"\s+$"] * keeps_end, *spaces])
 
@@ -59,19 +52,19 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)(?i:'(?:[sdmt]|ll|ve|re))?"
 # The first five are OpenAI's, under tiktoken's names. The others are Meta's and Alibaba's.
 NAMED = {
-    **dict.fromkeys(("gpt2", "r50k_base", "p50k_base"), _joined("gpt2")),
-    "cl100k_base": _joined("gpt4", keeps_end=True),
+    **dict.fromkeys(("gpt2", "r50k_base", "p50k_base"), _as_one_pattern("gpt2")),
+    "cl100k_base": _as_one_pattern("gpt4", keeps_end=True),
     "o200k_base": rf"{_CASED}|{DIGITS['left']}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    "llama3": _joined("gpt4"),
-    "qwen": _joined("gpt4", DIGITS["single"]),
+    "llama3": _as_one_pattern("gpt4"),
+    "qwen": _as_one_pattern("gpt4", DIGITS["single"]),
 }
 _ADVICE = f"Write SOURCE#PATTERN, where PATTERN is the regular expression itself, or one of: {', '.join(NAMED)}."
-# An escape, a class or one character, and any count behind it that gives nothing back.
+# An escape, a class or one character, and any possessive count behind it, such as {1,3}+.
 _ATOM = re.compile(r"(\\[pPx]\{[^}]*\}|\\.|\[\^?(?:\\.|\[[^]]*\]|[^]])+\]|.)(\{[\d,]+\}\+)?", re.DOTALL)
 
 
 def expression(pattern: str | None) -> str:
-    """The regular expression for what the user wrote behind a source."""
+    """Return the regular expression for the PATTERN in "SOURCE#PATTERN", which may be a name in `NAMED`."""
     if not pattern:
         raise HchunkError(f"holds no pattern to split text into words, and its ids depend on that. {_ADVICE}")
     if pattern not in NAMED and re.fullmatch(r"[\w.-]+", pattern):
@@ -92,12 +85,12 @@ def for_tokenizers(regex: str) -> str:
 
 
 def is_sentencepiece(content: bytes) -> bool:
-    """The file is a protocol buffer. It opens with its first piece, which has a name and then a score."""
+    """True if the content opens as SentencePiece's protocol buffer does, with a piece's name and its score."""
     return bool(re.match(rb"\n.\n.{2,128}\x15", content, re.DOTALL))
 
 
 def read_sentencepiece(content: bytes) -> tuple[Spec, Encoder]:
-    """The model as a tokenizer.json, and its own encoder. The two can break a Unigram's ties differently."""
+    """Return the model as a tokenizer.json, and SentencePiece's own encoder, which breaks ties differently."""
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     library = SentencePieceProcessor(model_proto=content)
@@ -159,7 +152,11 @@ def is_tiktoken(content: bytes) -> bool:
 
 
 def read_tiktoken(content: bytes, pattern: str | None) -> Spec:
-    """Convert the file, and check the result against tiktoken, whose own loader would serve a stale copy of a file."""
+    """Convert a tiktoken file, and check that tiktoken gives the same ids.
+
+    Each line has a token in base64 and its rank, which is also its id. tiktoken's own loader is not used, since it
+    would return a stale copy of a file that has changed.
+    """
     import tiktoken
 
     regex, ranks = expression(pattern), _ranks(content)
@@ -199,7 +196,7 @@ _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "specia
 
 
 def pair(path: Path) -> tuple[Path, Path] | None:
-    """The vocabulary and the merges, if `path` is named as either. A tokenizer.json may be called vocab.json too."""
+    """Return the paths of the vocabulary and the merges, if `path` names either, and is not really a tokenizer.json."""
     for endings in _ENDINGS:
         for ending in filter(path.name.endswith, endings):
             vocabulary, merges = (path.with_name(path.name.removesuffix(ending) + other) for other in endings)
@@ -208,7 +205,7 @@ def pair(path: Path) -> tuple[Path, Path] | None:
     return None
 
 
-def read_vocab_merges(vocabulary: Path, merges: Path, pattern: str | None) -> specs.Spec:
+def read_vocab_merges(vocabulary: Path, merges: Path, pattern: str | None) -> Spec:
     """Convert the files, with the prefix space and the added tokens of any tokenizer_config.json beside them."""
     if missing := next((path for path in (vocabulary, merges) if not path.is_file()), None):
         raise HchunkError(f"needs its {missing.name} beside it.")
@@ -223,9 +220,9 @@ def read_vocab_merges(vocabulary: Path, merges: Path, pattern: str | None) -> sp
     settings = read_plain_json(path) if (path := merges.with_name(SETTINGS)).is_file() else {}
     kind = settings.get("tokenizer_class") or "GPT2"
     regex = expression(pattern or ("gpt2" if kind.startswith(_LIKE_GPT2) else "qwen" * kind.startswith("Qwen2")))
-    spec = specs.spec_of(byte_level(models.BPE(ids, pairs), [for_tokenizers(regex)]))
+    spec = spec_of(byte_level(models.BPE(ids, pairs), [for_tokenizers(regex)]))
     # What no merge makes, such as <|endoftext|>, is special.
     added = {number: {"content": name, "special": True} for name, number in ids.items() if name not in made}
     added |= {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
     spec["added_tokens"] = [_FLAGS | token | {"id": number} for number, token in sorted(added.items())]
-    return Prefix(start=bool(settings.get("add_prefix_space"))).written_into(specs.extended(spec, []))
+    return PrefixSpace(start=bool(settings.get("add_prefix_space"))).written_into(specs.extended(spec, []))

@@ -1,9 +1,5 @@
-"""From an arm's `tokenizer:` settings to its tokenizer.
+"""Make an arm's tokenizer from its `tokenizer:` settings: train or load it, and then apply the edits."""
 
-The tokenizers that are a list of the commonest words, characters or k-mers.
-"""
-
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +8,14 @@ from tokenizers import models
 
 from hchunk.config import TokenizerConfig
 from hchunk.errors import HchunkError, naming
+from hchunk.support.hashing import hash_of
 from hchunk.tokenizers import bpe, edits, unigram
-from hchunk.tokenizers.mending import mended, repairs
 from hchunk.tokenizers.sources import anchored, load_source
 from hchunk.tokenizers.spec import ALPHABET, to_name
 from hchunk.tokenizers.splitting import finished, readable, word_patterns, words
 from hchunk.tokenizers.subwords import Subwords
+
+log = logging.getLogger("hchunk")
 
 UNKNOWN = "[UNK]"
 
@@ -31,11 +29,12 @@ def train_characters(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwo
 
 
 def train_kmers(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
-    """They do not overlap, and are counted off from the start of the text."""
+    """List the commonest k-mers. They do not overlap, and are counted off from the start of each text."""
     return _commonest(settings, texts, [rf"[\s\S]{{1,{settings.k}}}"])
 
 
 def _commonest(settings: TokenizerConfig, texts: Sequence[bytes], patterns: list[str]) -> Subwords:
+    """Make a tokenizer of the commonest pieces into which the patterns split the texts."""
     counts = Counter(words(readable(texts, settings), patterns))
     falls_back = settings.byte_fallback is not False
     names = dict.fromkeys(
@@ -50,8 +49,6 @@ def _commonest(settings: TokenizerConfig, texts: Sequence[bytes], patterns: list
     return finished(model, patterns, settings)
 
 
-log = logging.getLogger("hchunk")
-
 TRAINERS = {
     "bpe": bpe.train_bpe,
     "superbpe": bpe.train_superbpe,
@@ -64,6 +61,7 @@ TRAINERS = {
 
 
 def needs_text(settings: TokenizerConfig) -> bool:
+    """True unless the tokenizer can be made from its source alone."""
     return not settings.source or bool(settings.trim) or settings.trim_residues
 
 
@@ -77,8 +75,8 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
         tokenizer = load_source(settings.source)
         if tokenizer.loses and settings.byte_fallback is not False:
             try:
-                tokenizer = mended(tokenizer, sample)
-            except HchunkError as error:  # It can still be edited and studied. `admitted` keeps it from an arm.
+                tokenizer = edits.mended(tokenizer, sample)
+            except HchunkError as error:  # A lossy tokenizer can still be studied. `admitted` keeps it from an arm.
                 if settings.byte_fallback:
                     raise HchunkError(f"{settings.source}: byte_fallback: {error}") from error
         if settings.source_limit:
@@ -96,10 +94,21 @@ def make_tokenizer(settings: TokenizerConfig, texts: Iterable[bytes]) -> Subword
 
 
 def about_repairs(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
-    """Say how the tokenizer that `settings` gave was changed to spell every text, if it was."""
+    """Yield a warning if the source had to be mended to spell every text."""
     if settings.source and (source := load_source(settings.source)).loses and not tokenizer.loses:
-        done = " and ".join(repairs(source, tokenizer)) or "let unknown words fall back to bytes"
+        done = " and ".join(edits.repairs(source, tokenizer)) or "let unknown words fall back to bytes"
         yield f"hchunk {done}, so that the tokenizer spells any text."
+
+
+def about_cut(settings: TokenizerConfig, tokenizer: Subwords) -> Iterator[str]:
+    """Yield a warning if the source lost tokens to fit the budget's vocabulary."""
+    # A merge can need three new tokens, so a cut may stop two short.
+    is_full = settings.source_limit and tokenizer.vocab_size >= settings.source_limit - 2
+    if is_full and settings.source and set(load_source(settings.source).pieces).difference(tokenizer.pieces):
+        yield (
+            f"its tokenizer is cut to {tokenizer.vocab_size:,} tokens, the vocabulary that suits this budget. "
+            "To keep it whole, set its cut_to=null."
+        )
 
 
 def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
@@ -116,7 +125,7 @@ def admitted(tokenizer: Subwords, settings: TokenizerConfig) -> Subwords:
 
 
 def anchored_source(settings: TokenizerConfig) -> TokenizerConfig:
-    """The same settings, from any working directory."""
+    """Return the settings with a local source as an absolute path, so that they work from any directory."""
     return settings.model_copy(update={"source": anchored(settings.source)}) if settings.source else settings
 
 
@@ -126,4 +135,4 @@ def identity(settings: TokenizerConfig) -> str:
     if not settings.source:
         return key
     source = load_source(settings.source)
-    return key + hashlib.sha256(source.to_json().encode()).hexdigest() + (source.loses or "")
+    return key + hash_of(source.to_json()) + (source.loses or "")

@@ -10,22 +10,28 @@ from hchunk.model.blocks.attention import Attention, SlidingAttention
 from hchunk.model.blocks.base import MLP, Layer, Norm, Shape
 from hchunk.model.blocks.convolution import GatedConvolution
 from hchunk.model.blocks.mamba import Mamba
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
 # As in the paper, a capital letter's layer is followed by an MLP.
-BLOCKS: dict[str, type[Layer]] = {"T": Attention, "W": SlidingAttention, "m": Mamba, "M": Mamba, "C": GatedConvolution}
+BLOCKS: dict[str, type[Layer]] = {
+    "T": Attention,
+    "t": Attention,
+    "W": SlidingAttention,
+    "w": SlidingAttention,
+    "m": Mamba,
+    "M": Mamba,
+    "C": GatedConvolution,
+}
 for letter, layer in BLOCKS.items():
     registry.register(letter)(layer)
-# Plug-ins could have these two letters before hchunk did.
-registry.DEFAULTS.update(t=Attention, w=SlidingAttention)
 
 
 class Block(nn.Module):
-    """Each layer reads the normalised residual stream, and adds to it."""
+    """One letter of a layout: a pre-norm residual layer that mixes positions and, for a capital, an MLP after it."""
 
     def __init__(self, arm: ArmConfig, letter: str, shape: Shape) -> None:
         super().__init__()
@@ -39,20 +45,20 @@ class Block(nn.Module):
             x = x + layer(norm(x), sequences)
         return x
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
-            layer.remember(normed := norm(x), sequences, cache)
+            layer.remember(normed := norm(x), sequences, state)
             x = x + layer(normed, sequences)
         return x
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         for norm, layer in zip(self.norms, self.layers, strict=True):
             x = x + layer.advance(norm(x), step)
         return x
 
 
 class Stack(nn.Module):
-    """Blocks such as `C1W2`, at one level's sizes, and a last norm."""
+    """The blocks that a string such as `C1W2` names, at one level's sizes, and a final norm."""
 
     def __init__(self, arm: ArmConfig, level: int, stack: str) -> None:
         super().__init__()
@@ -68,18 +74,18 @@ class Stack(nn.Module):
         return self.normalise(x)
 
     def normalise(self, x: Tensor) -> Tensor:
-        """A method, so that it can be compiled apart from the blocks."""
+        """Apply the final norm. This is a method so that it can be compiled apart from the blocks."""
         return self.norm(x)
 
-    def prefill(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> Tensor:
-        """The forward pass, after which `advance` can carry each sequence on."""
+    def prefill(self, x: Tensor, sequences: Sequences, state: DecodingState) -> Tensor:
+        """Run `forward`, and fill `state` so that `advance` can continue each sequence."""
         x = x.float()
         for block in self.blocks:
-            x = block.prefill(x, sequences, cache)
+            x = block.prefill(x, sequences, state)
         return self.norm(x)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
-        """[B, D] -> [B, D]"""
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
+        """[B, D] -> [B, D], for one more position of each row"""
         x = x.float()
         for block in self.blocks:
             x = block.advance(x, step)

@@ -6,13 +6,17 @@ from torch import Tensor, nn
 
 from hchunk.kernels.convolution import TAPS, convolve
 from hchunk.model.blocks.base import Layer, Linear, Shape
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.sequences import Sequences
 from hchunk.tokenizers import Ids
 
 
 class ShortConvolution(nn.Module):
-    """Gated, it maps [value, gate_in, gate_out] to `gate_out * conv(gate_in * value)`; else x to `silu(conv(x))`."""
+    """A causal depthwise convolution of `TAPS` positions.
+
+    If `gated`, it maps [value, gate_in, gate_out] to `gate_out * conv(gate_in * value)`. Otherwise it maps x to
+    `silu(conv(x))`.
+    """
 
     def __init__(self, channels: int, *, gated: bool, bias: bool = False) -> None:
         super().__init__()
@@ -24,11 +28,11 @@ class ShortConvolution(nn.Module):
         taps = self.taps if self.bias is None else torch.cat([self.taps, self.bias[None]])
         return convolve(x, taps, sequences.position, gated=self.gated)
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        cache.keep_last(self, x, sequences, TAPS - 1)
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        state.keep_last(self, x, sequences, TAPS - 1)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
-        recent = step.cache.push(self, x)
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
+        recent = step.state.push(self, x)
         if not self.gated:
             return F.silu(self._last(recent)).to(x.dtype)
         value, gate_in, gate_out = recent.chunk(3, dim=2)
@@ -44,6 +48,8 @@ class ShortConvolution(nn.Module):
 
 
 class GatedConvolution(Layer):
+    """The block `C`: `out(gate_out(x) * conv(gate_in(x) * value(x)))`."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.value, self.gate_in, self.gate_out = (Linear(shape.width, shape.width) for _ in range(3))
@@ -52,16 +58,16 @@ class GatedConvolution(Layer):
 
     def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
         maps = self.value, self.gate_in, self.gate_out
-        if any(type(linear) is not Linear for linear in maps):  # An adapter, such as LoRA's, is more than its weight.
+        if any(type(linear) is not Linear for linear in maps):  # An adapter, such as LoRA, must run its own forward.
             return self.out(self.convolution(self._inputs(x), sequences))
         # One product reads x once, and its backward pass writes one gradient for x, not three.
         weight = torch.cat([linear.weight for linear in maps])
         return self.out(self.convolution(F.linear(x, weight), sequences))
 
-    def remember(self, x: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        self.convolution.remember(self._inputs(x), sequences, cache)
+    def remember(self, x: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        self.convolution.remember(self._inputs(x), sequences, state)
 
-    def advance(self, x: Tensor, step: Step) -> Tensor:
+    def advance(self, x: Tensor, step: DecodingStep) -> Tensor:
         return self.out(self.convolution.advance(self._inputs(x), step))
 
     def _inputs(self, x: Tensor) -> Tensor:

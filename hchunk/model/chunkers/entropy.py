@@ -10,16 +10,16 @@ from hchunk.model.blocks import Stack
 from hchunk.model.blocks.base import Head
 from hchunk.model.chunkers.base import Chunker, ChunkerSpec
 from hchunk.model.chunkers.control import Controller
-from hchunk.model.decoding import DecodingState, Step
+from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.embedding import Embedding
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
 
 
 class Entropy(Chunker):
-    """A start wherever a small byte model's entropy is above a threshold, which a controller holds to the rate.
+    """Starts a chunk wherever a small byte model's entropy is above a threshold, which a controller sets.
 
-    That model learns beside the arm, from the same bytes and its own loss alone.
+    The small model trains together with the arm, on the same bytes, and gets gradients from its own loss alone.
     """
 
     def __init__(self, spec: ChunkerSpec) -> None:
@@ -50,12 +50,12 @@ class Entropy(Chunker):
     def observe(self, positions: int, chunks: int, statistics: NDArray[np.float64], schedule: float = 1) -> None:
         self.controller.observe(positions, chunks, statistics, schedule)
 
-    def remember(self, h: Tensor, sequences: Sequences, cache: DecodingState) -> None:
-        self.embedding.remember(sequences, cache)
-        self.stack.prefill(self.embedding(sequences), sequences, cache)
+    def remember(self, h: Tensor, sequences: Sequences, state: DecodingState) -> None:
+        self.embedding.remember(sequences, state)
+        self.stack.prefill(self.embedding(sequences), sequences, state)
 
-    def advance(self, h: Tensor, step: Step) -> Tensor:
-        """The byte that follows is not known yet, so there is only the entropy."""
+    def advance(self, h: Tensor, step: DecodingStep) -> Tensor:
+        """Return the entropy alone, [B, 1]. There is no loss, since the next byte is not known yet."""
         logits = self.head(self.stack.advance(self.embedding.advance(step), step))
         return entropy(logits.float().log_softmax(-1))[:, None]
 

@@ -1,9 +1,9 @@
 """The chunkers, blocks and auxiliary losses that a config can name: hchunk's own, and users' plug-ins.
 
-A name is only ever looked up. Code runs when the user imports it, names its file, or has installed its package.
+A name in a config never imports arbitrary code. A plug-in runs only if the user imports it, names its file, or has
+installed its package.
 """
 
-import hashlib
 import importlib.util
 import inspect
 import os
@@ -18,13 +18,11 @@ from typing import Any, TypeVar
 
 from hchunk.errors import HchunkError
 from hchunk.support.files import PathLike
+from hchunk.support.hashing import hash_of
 
 ENTRY_POINTS = "hchunk.plugins"
 
 Class = TypeVar("Class", bound=type)
-
-# hchunk's own classes for names that a plug-in may still take.
-DEFAULTS: dict[str, Any] = {}
 
 _classes: dict[str, Any] = {}
 _files: list[Path] = []
@@ -53,7 +51,7 @@ def register(name: str) -> Callable[[Class], Class]:
             raise HchunkError(f'register: "{name}" cannot name a block, which a layout gives as one letter.')
         if role != "block" and not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{1,63}", name):
             raise HchunkError(f'register: "{name}" must be 2 to 64 letters, digits, - and _, starting with a letter.')
-        # The same module may define it again, as a notebook's cell does.
+        # The same module may define the class again, as a notebook's cell does.
         taken = _classes.get(name, part)
         renamed = taken.__qualname__ != part.__qualname__ and part.__module__ != "__main__"
         if renamed or taken.__module__ != part.__module__:
@@ -65,15 +63,14 @@ def register(name: str) -> Callable[[Class], Class]:
 
 
 def find(role: str, name: str) -> Any:
-    """The class with this name. `role` is "chunker", "block" or "auxiliary loss"."""
+    """Return the class with this name and role, from an entry point if need be. Raise `HchunkError` if none has it."""
     if name not in _classes:
         for entry in entry_points(group=ENTRY_POINTS, name=name):
             if isinstance(loaded := entry.load(), type):  # Else it is a module, which has called `register`.
                 register(name)(loaded)
-    classes = _classes | {default: part for default, part in DEFAULTS.items() if default not in _classes}
-    if name in classes and classes[name].role == role:
-        return classes[name]
-    known = ", ".join(known for known, part in classes.items() if part.role == role) or "none"
+    if name in _classes and _classes[name].role == role:
+        return _classes[name]
+    known = ", ".join(known for known, part in _classes.items() if part.role == role) or "none"
     raise HchunkError(
         f'there is no {role} "{name}" (known: {known}). If it is a plug-in, that plug-in is missing: '
         "give its file with --plugin FILE, import its module, or install its package."
@@ -88,7 +85,7 @@ def load_file(file: PathLike) -> None:
     """Import a Python file for the classes that it registers. A second call does nothing."""
     if (path := Path(file).expanduser().resolve()) in _files:
         return
-    name = f"hchunk_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    name = f"hchunk_plugin_{hash_of(os.fsencode(path))[:12]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not (path.is_file() and spec and spec.loader):
         raise HchunkError(f"--plugin {file}: " + ("is not a .py file." if path.exists() else "no such file."))
@@ -103,7 +100,7 @@ def loaded_files() -> list[Path]:
 
 
 def raised_by_plugin(error: BaseException) -> bool:
-    """Whether a plug-in's code is on the error's traceback. Such an error is shown as it is."""
+    """True if a plug-in's code is on the error's traceback. Such an error is shown with its traceback."""
     plugins = {base.__module__ for part in _classes.values() if is_plugin(part) for base in part.__mro__}
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(
@@ -114,11 +111,11 @@ def raised_by_plugin(error: BaseException) -> bool:
 
 @dataclass(frozen=True)
 class Bundle:
-    """Carries plug-ins to one of our child processes. A class from a script or a notebook travels by value."""
+    """Plug-ins, packed for a child process of hchunk's. A class from a script or a notebook is pickled by value."""
 
     files: tuple[Path, ...] = ()
     pickled: bytes = b""
-    digest: str = ""  # changes when their code does
+    digest: str = ""  # changes when the plug-ins' code does
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "Bundle":
@@ -129,9 +126,10 @@ class Bundle:
         pickled = cloudpickle.dumps(classes)
         sources = (getattr(inspect.getmodule(part), "__file__", None) for part in classes.values())
         code = b"".join(Path(source).read_bytes() for source in sources if source and os.path.isfile(source))
-        return cls(tuple(_files), pickled, hashlib.sha256(pickled + code).hexdigest())
+        return cls(tuple(_files), pickled, hash_of(pickled, code))
 
     def install(self) -> None:
+        """Register the plug-ins in this process."""
         if self.pickled:
             import cloudpickle
 
