@@ -12,14 +12,13 @@ import torch
 
 import hchunk
 from hchunk import Model
-from tests.boundaries.browser import DESKTOP, PHONE
 from tests.helpers import arm_keys, prose, random_model
+from tests.pages.browser import DESKTOP, OWN_TEXT, PHONE, boxes, choose, middle, place_of, starts
 
 MARKUP = '</script><script>document.title = "ran"</script><img src="x"><!-- &amp; {{ 7 * 7 }}'
 ARABIC = "يولد جميع الناس"
 TEXT = f"{ARABIC}\n學而 👩‍👩‍👧 e\u0301 {MARKUP}\r\n\t\u202e\u200b".encode() + b"\x1b\0 caf\xe9 " + prose(2, 30).encode()
 SHOWN = f"{ARABIC}↵學而 👩‍👩‍👧 e\u0301 {MARKUP}\\x0d↵⇥\\u202e\\u200b\\x1b\\x00 caf\\xe9 {prose(2, 30)[:-1]}↵"
-OWN_TEXT = ".layer:not(.beneath)"
 
 
 @pytest.fixture(scope="module")
@@ -38,43 +37,11 @@ def page(model, tmp_path_factory):
     return page_of(model, tmp_path_factory.mktemp("page"), TEXT)
 
 
-def boxes(browser, selector):
-    return browser.query(
-        f"{selector}[data-start]", "({...e.getBoundingClientRect().toJSON(), start: +e.dataset.start})"
-    )
-
-
-def starts(browser, selector):
-    return sorted({box["start"] for box in boxes(browser, selector)})
-
-
-def middle(box, share=0.5):
-    return box["left"] + share * box["width"], (box["top"] + box["bottom"]) / 2
-
-
-def place_of(browser, text, layer=OWN_TEXT):
-    """Where the browser itself has put the first such text."""
-    return browser.run(f"""(text => {{
-        const walker = document.createTreeWalker(document.querySelector({json.dumps(layer)}), NodeFilter.SHOW_TEXT);
-        while (walker.nextNode() && !walker.currentNode.data.includes(text));
-        const range = new Range(), at = walker.currentNode.data.indexOf(text);
-        range.setStart(walker.currentNode, at);
-        range.setEnd(walker.currentNode, at + text.length);
-        return range.getBoundingClientRect().toJSON();
-    }})({json.dumps(text)})""")
-
-
 def point_at(browser, text, share=0.5):
     """The cells of the row that the tip marks."""
     browser.hover(*middle(place_of(browser, text), share))
     assert not browser.run("document.getElementById('tip').hidden")
     return browser.query("#tip .pointed td", "e.textContent")
-
-
-def choose(browser, selector, *keys):
-    browser.run(f"document.querySelector('{selector}').focus({{preventScroll: true}})")
-    for key in keys:
-        browser.press(key)
 
 
 def test_markup_stays_text_and_hidden_bytes_are_shown(browser, page):

@@ -8,9 +8,8 @@ import pytest
 
 import hchunk
 from hchunk.boundaries.history import read_history
-from tests.boundaries.browser import DESKTOP, PHONE
 from tests.helpers import prose, write_jsonl
-from tests.pages.test_explorer import choose, middle, place_of, starts
+from tests.pages.browser import DESKTOP, PHONE, choose, middle, place_of, starts
 
 pytestmark = pytest.mark.parametrize("width", [DESKTOP, PHONE])
 
@@ -76,17 +75,17 @@ def test_the_tip_and_the_list_follow_the_scrolling(browser, page, width):
     x, y = middle(place_of(browser, "0 is", "main .panel:last-child .layer"), 0.1)
     browser.hover(x, y)
     assert (pointed(browser), controls(browser)[1]) == (0, "0")
-    browser.wheel(x, y, 12 * browser.box("main .panel:last-child .layer div")["height"])
+    browser.wheel(12 * browser.box("main .panel:last-child .layer div")["height"])
     assert (pointed(browser), controls(browser)[1]) == (LINES.index("12 is"), "2")
 
     # A finger leaves no pointer behind, so the tip stays with its byte, and goes out of view with it.
     browser.touch((x, y))
-    browser.wheel(x, y, 40)
+    browser.wheel(40)
     cursor, tip = browser.box(".cursor"), browser.box("#tip")
     assert (pointed(browser), cursor["top"] < y - 40) == (LINES.index("12 is"), True)
     assert 0 < tip["top"] - cursor["bottom"] < 10
     assert 0 <= tip["left"] < tip["right"] <= width
-    browser.wheel(x, y, y)
+    browser.wheel(y)
     assert pointed(browser) is None
 
 
@@ -112,7 +111,8 @@ def test_after_back_the_controls_match_the_view(browser, page, served, tmp_path,
     browser.click(middle(browser.box("#next")))
     choose(browser, "#shade", "ArrowDown")
     choose(browser, "#point", "Home")
-    browser.wheel(100, 500, 100)
+    browser.hover(100, 500)
+    browser.wheel(100)
     browser.hover(*middle(browser.box("main .shade")))
     before = view()
     assert (before[0][::2], before[0][3], pointed(browser)) == (["p", "2"], "0", 0)
