@@ -1,12 +1,11 @@
-"""Score a causal language model from transformers, named `hf:NAME_OR_FOLDER`, by the same rules as ours.
+"""Score a causal language model from transformers, named `hf:NAME_OR_FOLDER`, by the rules for hchunk's own.
 
-The files are read here, and transformers gets only a config and tensors. So it opens no pickle, runs no code from the
-model, and never sees the text.
+This module reads the model's files, and gives transformers only a config and tensors. So transformers opens no pickle,
+runs no code from the model, and never sees the text.
 """
 
 import glob
 import json
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -23,61 +22,66 @@ from torch import Tensor
 
 from hchunk.errors import HchunkError, naming, require
 from hchunk.evaluation.scoring import Tally, inference
-from hchunk.integrations.hub import Repository
 from hchunk.model.devices import explaining_failures
 from hchunk.model.storage.folder import is_convertible
 from hchunk.support.files import MAX_JSON_BYTES, read_bounded, utf8_path
+from hchunk.support.hub import Repository
 from hchunk.tokenizers import Ids, Subwords, load_tokenizer, spec
 from hchunk.tokenizers.mending import without_nfc
 from hchunk.tokenizers.sources import FILE, FILES, file_in
-
-log = logging.getLogger("hchunk")
 
 PREFIX = "hf:"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", _INDEX]
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
+# Takes glob patterns, and returns a local folder that holds the model's files that match them.
+Fetch = Callable[[list[str]], Path]
+
 
 def is_pretrained(source: str) -> bool:
+    """True if `source` names a transformers model, and is not a local path that starts with `hf:`."""
     return source.startswith(PREFIX) and not os.path.lexists(source)
 
 
 @dataclass
 class Pretrained:
-    """A model whose files are fetched and checked. Its weights stay on disk until `load`."""
+    """A transformers model whose files are fetched and checked. Its weights stay on disk until `load`."""
 
     name: str
     config: Any
     weights: list[Path]
     tokenizer: Subwords
     known: int  # the number of ids that both the model and its tokenizer have
-    start: int  # the id that each window is scored after
+    start: int  # the id of the token that is put before each window
     positions: int | None  # the most tokens that the model reads at once, which `load` may lower
 
     @classmethod
     def open(cls, name: str) -> "Pretrained":
+        """Fetch and check the files of the model `hf:NAME_OR_FOLDER`. Raise if it cannot be scored exactly."""
         with naming(name):
             transformers, fetch = require("transformers", "hf"), _fetcher(name.removeprefix(PREFIX))
             folder = fetch(_SMALL_FILES)
-            config = _config(transformers, folder)
+            config = _read_config(transformers, folder)
             text = config.get_text_config()
-            tokenizer = _fitted(_tokenizer(folder, fetch), text.vocab_size)
+            tokenizer = _fit_to_model(_read_tokenizer(folder, fetch), text.vocab_size)
             tokenizer.name = f"{name}: its tokenizer"
             known = min(tokenizer.vocab_size, text.vocab_size)
-            start = _start(folder, text, tokenizer, known)
+            start = _start_id(folder, text, tokenizer, known)
             limits = (getattr(text, key, None) for key in _POSITION_KEYS)
             positions = next((limit for limit in limits if limit and limit > 0), None)
-            return cls(name, config, _weights(folder, fetch), tokenizer, known, start, positions)
+            return cls(name, config, _weight_files(folder, fetch), tokenizer, known, start, positions)
 
     def load(self, device: torch.device) -> "Loaded":
+        """Build the network in float32 on `device`, and check that it is causal."""
         with naming(self.name), explaining_failures("Loading", "It is held in float32.", "--device cpu"):
-            loaded = Loaded(self, _network(self.config, self.weights).to(device, torch.float32).eval(), device)
-            self.positions = min(_numbered_positions(loaded.network), default=self.positions)
+            loaded = Loaded(self, _build_network(self.config, self.weights).to(device, torch.float32).eval(), device)
+            self.positions = min(_positions_after_padding(loaded.network), default=self.positions)
             loaded.check_causal()
         return loaded
 
     def warnings(self, tally: Tally) -> Iterator[str]:
+        """Yield the warnings about how this model was scored on the windows of `tally`."""
         start = self.tokenizer.pieces[self.start].decode(errors="replace")
         yield f"each window is scored after its token {start}."
         if self.positions and (long := int((tally.units > self.positions).sum())):
@@ -100,11 +104,17 @@ class Loaded:
         return self.source.tokenizer
 
     def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
-        """Score one window at a time, so that no padding changes a score and a large vocabulary's logits fit."""
-        return torch.cat([nats for ids in batch for nats in self._window(ids)]), [np.array(list(map(len, batch)))]
+        """Return each token's loss in nats, and the number of tokens in each window.
 
-    def _window(self, ids: Ids) -> Iterator[Tensor]:
-        """Yield each token's nats once. Past the model's positions, its view slides by half of them at a time."""
+        Windows are scored one at a time, so that no padding changes a score and a large vocabulary's logits fit.
+        """
+        return torch.cat([nats for ids in batch for nats in self._losses(ids)]), [np.array(list(map(len, batch)))]
+
+    def _losses(self, ids: Ids) -> Iterator[Tensor]:
+        """Yield the losses of one window's tokens, in nats.
+
+        A window that is longer than the model's context is scored in steps of half that context, each token once.
+        """
         if len(unknown := ids[ids >= self.source.known]):
             raise HchunkError(
                 f"{self.source.name}: the model has no token for {self.tokenizer.pieces[unknown[0]]!r}, which the "
@@ -125,8 +135,8 @@ class Loaded:
 
     def check_causal(self) -> None:
         """Refuse a model that sees later tokens. transformers also offers encoders, such as BERT, as causal models."""
-        known, count = self.source.known, min(self.source.positions or 8, 8)
-        ids = torch.linspace(known // 2, known - 1, count, device=self.device).long()
+        size, count = self.source.known, min(self.source.positions or 8, 8)
+        ids = torch.linspace(size // 2, size - 1, count, device=self.device).long()
         changed = torch.cat([ids[:1], ids[1:] // 2])
         with inference(self, "float32"):
             one, other = self._logits(ids)[0], self._logits(changed)[0]
@@ -134,7 +144,8 @@ class Loaded:
             raise HchunkError("is not a causal model: later tokens change its earlier predictions.")
 
 
-def _fetcher(source: str) -> Callable[[list[str]], Path]:
+def _fetcher(source: str) -> Fetch:
+    """Return the function that fetches the model's files. For a local folder it only returns that folder."""
     if repository := Repository.named(source):
         return repository.fetch
     if not source or not (folder := Path(source).expanduser()).is_dir():
@@ -142,7 +153,8 @@ def _fetcher(source: str) -> Callable[[list[str]], Path]:
     return lambda _: folder
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Read one of the model's JSON files, without the keys that could make transformers run code."""
     try:
         content = json.loads(read_bounded(path, MAX_JSON_BYTES), object_hook=_without_implementations)
     except FileNotFoundError:
@@ -159,8 +171,9 @@ def _without_implementations(content: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in content.items() if "_implementation" not in key}
 
 
-def _config(transformers: Any, folder: Path) -> Any:
-    content = _json(folder / "config.json")
+def _read_config(transformers: Any, folder: Path) -> Any:
+    """Return the transformers config. Raise unless it is of an unquantized causal model that transformers knows."""
+    content = _read_settings(folder / "config.json")
     kind = content.get("model_type")
     if is_convertible(content):
         raise HchunkError(f"`hchunk convert` makes an ordinary model of it, which needs no {PREFIX}")
@@ -172,7 +185,7 @@ def _config(transformers: Any, folder: Path) -> Any:
             "and hchunk never runs a model's own code."
         )
     try:
-        # Only from a file does transformers read all that it writes, such as its spelling of infinity.
+        # transformers decodes some values, such as its spelling of infinity, only when it reads them from a file.
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.json").write_text(json.dumps(content))
             config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
@@ -185,49 +198,58 @@ def _config(transformers: Any, folder: Path) -> Any:
     return config
 
 
-def _tokenizer(folder: Path, fetch: Callable[[list[str]], Path]) -> Subwords:
+def _read_tokenizer(folder: Path, fetch: Fetch) -> Subwords:
+    """Load the model's tokenizer. Raise if its files alone do not determine the ids that the model was trained on."""
     path = file_in(folder if (folder / FILE).is_file() else fetch(list(FILES)))
-    # Other classes renumber a SentencePiece model's tokens, or hold a tiktoken file's pattern in their code.
+    # Tokenizer classes other than Llama's and Gemma's may renumber the tokens, or keep a pattern in their code.
     if path.name != FILE and path.suffix != ".txt":
-        kind = _json(settings).get("tokenizer_class") if (settings := folder / "tokenizer_config.json").exists() else ""
+        settings = folder / "tokenizer_config.json"
+        kind = _read_settings(settings).get("tokenizer_class") if settings.exists() else ""
         if not str(kind).startswith(("Llama", "Gemma")):
             raise HchunkError(f"has no {FILE}. Save its tokenizer with save_pretrained, which writes one.")
     return load_tokenizer(path)
 
 
-def _fitted(tokenizer: Subwords, size: int) -> Subwords:
-    """Skip NFC, and the tokens that were added to the tokenizer but not to its model. Others then spell their text."""
+def _fit_to_model(tokenizer: Subwords, size: int) -> Subwords:
+    """Remove the tokenizer's NFC normalizer, and the added tokens that a model of `size` ids lacks.
+
+    The text of a removed token is then spelled with other tokens.
+    """
     if not tokenizer.loses and tokenizer.special.issuperset(range(size, tokenizer.vocab_size)):
         return tokenizer
     content = without_nfc(tokenizer.spec)
     return Subwords.adopted(content | {"added_tokens": [one for one in content["added_tokens"] if one["id"] < size]})
 
 
-def _numbered_positions(network: torch.nn.Module) -> Iterator[int]:
-    """RoBERTa and its kin number positions from behind the padding's row, so they have fewer than their config says."""
+def _positions_after_padding(network: torch.nn.Module) -> Iterator[int]:
+    """Yield the number of positions in each position embedding that has a row for padding.
+
+    Models such as RoBERTa start their positions after that row, so they have fewer than their config says.
+    """
     for name, table in network.named_modules():
         if isinstance(table, torch.nn.Embedding) and "position" in name and table.padding_idx is not None:
             yield table.num_embeddings - table.padding_idx - 1
 
 
-def _start(folder: Path, config: Any, tokenizer: Subwords, known: int) -> int:
+def _start_id(folder: Path, config: Any, tokenizer: Subwords, known: int) -> int:
     """Find the id of the start token, or else that of the end-of-text token."""
     path, ids = folder / "tokenizer_config.json", spec.vocabulary(tokenizer.spec)
-    names, candidates = _json(path) if path.is_file() else {}, []
+    names, candidates = _read_settings(path) if path.is_file() else {}, []
     for key in ("bos_token", "eos_token"):
         name, configured = names.get(key), getattr(config, f"{key}_id", None)
         candidates.append(ids.get(str(name.get("content") if isinstance(name, dict) else name)) if name else None)
         candidates += configured if isinstance(configured, list) else [configured]
     if not (usable := [token for token in candidates if isinstance(token, int) and 0 <= token < known]):
         raise HchunkError("has no start or end-of-text token to predict a first token from. Set bos_token_id.")
-    # A config that sets none has its class's default, which may be an ordinary token here.
+    # A special token is preferred: a config that sets no id gets its class's default, which may be an ordinary token.
     return min(usable, key=lambda token: token not in tokenizer.special)
 
 
-def _weights(folder: Path, fetch: Callable[[list[str]], Path]) -> list[Path]:
+def _weight_files(folder: Path, fetch: Fetch) -> list[Path]:
+    """Fetch the model's safetensors file or its shards, and return their paths."""
     names = ["model.safetensors"]
     if (folder / _INDEX).is_file() and not (folder / names[0]).is_file():
-        shards = _json(folder / _INDEX).get("weight_map")
+        shards = _read_settings(folder / _INDEX).get("weight_map")
         names = sorted({Path(str(name)).name for name in shards.values()}) if isinstance(shards, dict) else names
     fetch([glob.escape(name) for name in names if name.endswith(".safetensors")])
     for name in names:
@@ -236,7 +258,8 @@ def _weights(folder: Path, fetch: Callable[[list[str]], Path]) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _network(config: Any, weights: list[Path]) -> Any:
+def _build_network(config: Any, weights: list[Path]) -> Any:
+    """Build the transformers model from its config and weights. Raise if a weight is missing or misshapen."""
     transformers = require("transformers", "hf")
     tensors: dict[str, Tensor] = {}
     for path in weights:
@@ -246,7 +269,7 @@ def _network(config: Any, weights: list[Path]) -> Any:
         except (OSError, SafetensorError) as error:
             raise HchunkError(f"{path.name} cannot be read ({error}).") from error
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if isinstance(config.get_text_config(), kind.config_class):  # The language model of one that also sees images.
+    if isinstance(config.get_text_config(), kind.config_class):  # Only a multimodal model's text part is built.
         config = config.get_text_config()
     try:
         # Eager attention is every model's reference. The fused kinds leave out parts, such as Gemma 2's soft cap.
@@ -256,13 +279,13 @@ def _network(config: Any, weights: list[Path]) -> Any:
             state_dict=tensors,
             dtype=torch.float32,
             attn_implementation="eager",
-            use_kernels=False,  # Else it fetches kernels from the Hub, and runs them.
+            use_kernels=False,  # Otherwise transformers fetches kernels from the Hub and runs them.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
     except (ImportError, KeyError, TypeError, ValueError) as error:
         raise HchunkError(f"transformers cannot build it ({' '.join(str(error).split())[:300]}).") from error
-    # transformers would fill these with random numbers.
+    # transformers fills missing and misshapen weights with random numbers.
     if unfit := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise HchunkError(
             f"its weights do not fit config.json: {len(unfit)} are missing or misshapen, as {unfit[0]} is."

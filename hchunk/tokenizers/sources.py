@@ -1,4 +1,4 @@
-"""Loads a tokenizer from a file, a folder or the Hugging Face Hub. No code from any of them is run.
+"""Load a tokenizer from a file, a folder or the Hugging Face Hub. No code from any of them is run.
 
 A source may end in `#PATTERN`, for a file that does not say how to split text into words.
 """
@@ -7,64 +7,70 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
-from functools import partial
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import tokenizers
 
 from hchunk.config.tokenizer import MAX_VOCABULARY
 from hchunk.errors import HchunkError, naming
-from hchunk.support import hub
 from hchunk.support.files import read_json
+from hchunk.support.hub import Repository
 from hchunk.tokenizers import foreign
 from hchunk.tokenizers import spec as specs
 from hchunk.tokenizers.subwords import Encoder, Subwords
 
 FILE = "tokenizer.json"
-REFERENCE = "reference_tokenizer.json"  # A byte model does not read it: its boundaries are compared with these tokens.
-# The file that stands for a folder is the first of these that it holds.
+REFERENCE = "reference_tokenizer.json"  # the tokenizer that a byte model's boundaries are compared with
+# A folder's tokenizer is loaded from the first of these that the folder holds.
 _IN_FOLDER = (FILE, "tokenizer.model", "*merges.txt", "vocab.bpe", "*.tiktoken", "*.model", "*.model.v*", "*.spm")
 FILES = (*_IN_FOLDER, "*vocab.json", "encoder.json", foreign.SETTINGS)
 _FORMATS = f"a {FILE}, a SentencePiece model, a tiktoken file, or a vocab.json with its merges.txt"
 
 
-def _split(source: str) -> tuple[str, str | None]:
-    """A source's place and its pattern. Either can hold a "#" of its own."""
+def _split_pattern(source: str) -> tuple[str, str | None]:
+    """Split `LOCATION#PATTERN` into its two parts, either of which can hold a "#" of its own."""
     for mark in re.finditer("#", "" if os.path.lexists(os.path.expanduser(source)) else source):
-        if os.path.lexists(os.path.expanduser(place := source[: mark.start()])) or hub.address(place):
-            return place, source[mark.end() :]
+        location = source[: mark.start()]
+        if os.path.lexists(os.path.expanduser(location)) or Repository.named(location):
+            return location, source[mark.end() :]
     return source, None
 
 
 def local(source: str) -> Path | None:
-    """The path that a source stands for, or None for a name on the Hub."""
-    return None if hub.address(place := _split(source)[0]) else Path(place).expanduser()
+    """Return the path that a source names, or None for a name on the Hub."""
+    location, _ = _split_pattern(source)
+    return None if Repository.named(location) else Path(location).expanduser()
 
 
 def anchored(source: str) -> str:
-    """The same source, from any working directory."""
-    return os.path.abspath(path) + source.removeprefix(_split(source)[0]) if (path := local(source)) else source
+    """Make a local source's path absolute, keeping its `#PATTERN`. A name on the Hub is returned unchanged."""
+    location, _ = _split_pattern(source)
+    return os.path.abspath(path) + source.removeprefix(location) if (path := local(source)) else source
 
 
 def names_file(source: str) -> bool:
-    """Whether a name ends as a tokenizer's file does."""
+    """True if the name's last part looks like a tokenizer's file, and not like a folder."""
     name = PurePosixPath(source)
     return name.suffix.lower() == ".json" or any(map(name.match, FILES))
 
 
 def locate(source: str) -> Path:
-    place, _ = _split(source)
-    path = _fetch(place, found) if (found := hub.address(place)) else Path(place).expanduser()
-    with naming(place):
+    """Return the local file that a source's tokenizer is loaded from, downloading it if it is on the Hub."""
+    location, _ = _split_pattern(source)
+    repository = Repository.named(location)
+    path = _download(repository) if repository else Path(location).expanduser()
+    with naming(location):
         return file_in(path) if path.is_dir() else path
 
 
 def _candidates(folder: Path) -> list[Path]:
+    """List the folder's files that match the first pattern of `_IN_FOLDER` to match any."""
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _IN_FOLDER)), [])
 
 
 def file_in(folder: Path) -> Path:
-    """The file that a folder's tokenizer is loaded from."""
+    """Return the file that a folder's tokenizer is loaded from. Raise if the folder has none, or several."""
     if len(found := _candidates(folder)) == 1:
         return found[0]
     if found:
@@ -74,33 +80,23 @@ def file_in(folder: Path) -> Path:
     raise HchunkError(f"has no {FILE}, and no other tokenizer. hchunk reads {_FORMATS}.")
 
 
-def _fetch(source: str, found: hub.Address) -> Path:
-    """Download a tokenizer's file, or else the folder's files of the other formats."""
-    import huggingface_hub  # It is slow to import.
-
-    named = names_file(found.folder)
-    file = found.folder if named else posixpath.join(found.folder, FILE)
-    one = partial(huggingface_hub.hf_hub_download, found.name, file, revision=found.revision)
-    patterns = [posixpath.join(posixpath.dirname(file), pattern) for pattern in FILES]
-    others = partial(huggingface_hub.snapshot_download, found.name, revision=found.revision, allow_patterns=patterns)
+def _download(repository: Repository) -> Path:
+    """Download the named file, or a folder's tokenizer.json. If the folder has none, download its other formats."""
+    is_file = names_file(repository.folder)
+    folder, file = posixpath.split(repository.folder) if is_file else (repository.folder, FILE)
+    repository = replace(repository, folder=folder)
     try:
-        try:
-            path = Path(hub.patiently(one, source))
-        except huggingface_hub.errors.EntryNotFoundError:
-            if named or not _candidates(folder := Path(hub.patiently(others, source), found.folder)):
-                raise
-            return folder
-        return Path(hub.patiently(others, source), file) if foreign.pair(path) else path
+        path = repository.fetch_file(file)
     except HchunkError:
-        raise
-    except Exception as error:  # Those of the Hub's client, and of whichever HTTP library it uses.
-        raise HchunkError(
-            f"{source}: no such file or folder, and the Hub gave no {file} for it ({hub.cause(error)})."
-        ) from error
+        if is_file or not _candidates(copy := repository.fetch(FILES)):
+            raise
+        return copy
+    return repository.fetch(FILES) / file if foreign.pair(path) else path
 
 
 def load_source(source: str) -> Subwords:
-    return load_tokenizer(locate(source), _split(source)[1])
+    """Load the tokenizer of a file, a folder or a name on the Hub."""
+    return load_tokenizer(locate(source), _split_pattern(source)[1])
 
 
 def load_tokenizer(path: Path, pattern: str | None = None) -> Subwords:
@@ -123,7 +119,10 @@ def load_tokenizer(path: Path, pattern: str | None = None) -> Subwords:
 
 
 def _read(path: Path, pattern: str | None) -> tuple[specs.Spec, Encoder | None]:
-    """The content tells the format: Llama 2's tokenizer.model is SentencePiece's, and Llama 3's is tiktoken's."""
+    """Read a file in the format that its content shows.
+
+    The name is not enough: Llama 2's tokenizer.model is a SentencePiece model, and Llama 3's is a tiktoken file.
+    """
     if files := foreign.pair(path):
         return foreign.read_vocab_merges(*files, pattern), None
     content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
@@ -143,17 +142,20 @@ def local_model(source: str) -> Path | None:
     return path if ours else None
 
 
-def local_files(tokenizers: Iterable[str]) -> list[str]:
-    paths = [locate(source) for source in tokenizers if local(source)]
+def local_files(sources: Iterable[str]) -> list[str]:
+    """List the files that the local ones of these tokenizers are read from."""
+    paths = [locate(source) for source in sources if local(source)]
     return [str(file) for path in paths for file in foreign.pair(path) or [path]]
 
 
 def reads_bytes(source: str) -> bool:
+    """True if `source` is the folder of an hchunk model that has no tokenizer."""
     folder = local_model(source)
     return folder is not None and not read_json(folder / "config.json").get("arm", {}).get("tokenizer")
 
 
 def open_tokenizer(source: str) -> Subwords:
+    """Load a source's tokenizer as `load_source` does, but refuse the folder of a model that reads bytes."""
     if reads_bytes(source):
         file = Path(source, REFERENCE if Path(source, REFERENCE).expanduser().exists() else FILE)
         hint = f" For the tokenizer that it is compared with, name {file}." * file.expanduser().exists()

@@ -1,16 +1,13 @@
 import shutil
 
 import datasets
-import fsspec
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from hchunk import HchunkError
-from hchunk.data.sources import hub
 from hchunk.data.sources.find import absolute
-from tests.data.helpers import corpus_of, read, write, write_records
-from tests.helpers import prose
+from tests.data.helpers import read, write, write_records
 
 CARD = b"""---
 configs:
@@ -72,28 +69,6 @@ def test_a_data_set_with_no_card_is_split_by_its_file_names_and_a_new_file_is_no
 def test_a_wrong_name_lists_the_choices(folder, ending, message):
     with pytest.raises(HchunkError, match=message):
         read(f"hub:{folder}{ending}")
-
-
-def test_remote_files_are_fetched_only_up_to_max_bytes_and_then_work_offline(monkeypatch):
-    remote, addresses = fsspec.filesystem("memory"), [f"memory://set@commit/{n}.parquet" for n in range(2)]
-    texts = [prose(seed, 20) for seed in range(300)]
-    with remote.open(addresses[0], "wb") as stream:  # The second does not exist.
-        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), stream, row_group_size=50)
-    monkeypatch.setattr(hub, "_ask", lambda name: hub.DataSet({"train": addresses}, {}, {}, ""))
-    online = corpus_of("hub:owner/set", max_bytes=20_000)
-    assert online.train.total_bytes + online.validation.total_bytes == 20_000
-
-    with pytest.raises(HchunkError, match=r"0\.parquet: cannot be fetched"):
-        corpus_of("hub:owner/set")
-
-    def offline(name):
-        raise HchunkError("No network.")
-
-    remote.rm(addresses[0])
-    monkeypatch.setattr(hub, "_ask", offline)
-    assert corpus_of("hub:owner/set", max_bytes=20_000).hash == online.hash
-    with pytest.raises(HchunkError, match="No network"):
-        corpus_of("hub:owner/other")
 
 
 def test_a_saved_folder_gives_its_rows_and_its_splits_are_never_mixed(tmp_path):

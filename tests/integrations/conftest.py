@@ -17,18 +17,12 @@ def contents(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def each_once(status):
-    """For `Hub.refuse`: every request fails the first time that it is made."""
-    seen = set()
-    return lambda request: None if (key := (request.method, request.url)) in seen else seen.add(key) or status
-
-
 class Hub:
-    """Answers the real client in place of the network. `folders` maps (name, revision) to a local folder."""
+    """A stand-in that answers the real client in place of the network, from the local folders given to `add`."""
 
     def __init__(self):
         self.folders, self.requests, self.fetched, self.listed, self.down = {}, [], [], [], False
-        self.refuse = lambda request: None  # It may give a status, or the headers of a 429.
+        self.refuse = lambda request: None  # A test may make it return a status, or the headers of a 429.
 
     def add(self, name, folder, revision="main"):
         commit = hashlib.sha1(repr((folder, sorted(contents(folder).items()))).encode()).hexdigest()
@@ -84,7 +78,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The seconds slept so far, in a list of one."""
+    """Make `time.sleep` return at once. The list's one item is the seconds that were asked for so far."""
     slept = [0]
     monkeypatch.setattr(time, "sleep", lambda seconds: slept.__setitem__(0, slept[0] + seconds))
     return slept

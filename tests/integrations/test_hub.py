@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 
@@ -5,9 +6,9 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.support.hub import address
+from hchunk.support.hub import Repository
 from tests.cli.test_cli import cli
-from tests.integrations.conftest import STORED, each_once
+from tests.integrations.conftest import STORED
 
 TEXT = "some text to score"
 
@@ -65,7 +66,7 @@ def test_a_mistyped_path_is_never_sent_to_the_hub(hub, tmp_path, path):
 def test_the_hubs_usual_names_do_not_look_like_paths(hub, tmp_path, name):
     for folder in ("models/gpt2", "qwen2"):
         (tmp_path / folder).mkdir(parents=True)
-    assert address(name).name == name.partition("@")[0]
+    assert Repository.named(name).name == name.partition("@")[0]
 
 
 def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
@@ -75,14 +76,30 @@ def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
     assert not caplog.messages
 
 
-def test_one_503_at_any_request_does_not_fail_a_model_that_is_not_cached(hub, clock):
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    ("load", "use"),
+    [(hchunk.load, lambda model: model.score(TEXT).bits.tolist()), (hchunk.load_tokenizer, lambda it: it.encode(TEXT))],
+    ids=["model", "tokenizer"],
+)
+def test_a_short_refusal_is_waited_for_and_a_long_one_needs_the_cache(hub, clock, status, load, use):
+    hub.add("ann/model", STORED / "bpe")
+    hub.refuse = lambda request: status if clock[0] < 10 else None
+    assert use(load("ann/model")) == use(load(STORED / "bpe"))
+    hub.refuse = lambda request: status
+    assert use(load("ann/model")) == use(load(STORED / "bpe"))
+    with pytest.raises(HchunkError, match=f"^ann/other: .*{status}"):
+        load("ann/other")
+
+
+def test_a_cache_that_cannot_be_locked_is_named(hub, monkeypatch):
+    def lock(*arguments, **keys):
+        raise OSError(errno.ENOLCK, "No locks available")
+
     hub.add("ann/model", STORED / "hnet")
-    hub.refuse = each_once(503)
-    assert bits("ann/model") == bits(STORED / "hnet")
-    hub.refuse = lambda request: 503
-    assert bits("ann/model") == bits(STORED / "hnet")
-    with pytest.raises(HchunkError, match="503"):
-        hchunk.load("ann/other")
+    monkeypatch.setattr("huggingface_hub.file_download.WeakFileLock", lock)
+    with pytest.raises(HchunkError, match=r"^ann/model: .*Set HF_HOME to a folder on a local disk"):
+        hchunk.load("ann/model")
 
 
 @pytest.mark.parametrize("refused", ["/", "/resolve/"], ids=["private", "gated"])
@@ -105,7 +122,9 @@ def test_a_folder_wins_over_the_hub(hub, tmp_path):
 @pytest.mark.parametrize(("down", "cause"), [(False, "404"), (True, "no route")])
 def test_a_name_that_is_nowhere_costs_one_request_with_a_time_limit(hub, down, cause):
     hub.down = down
-    with pytest.raises(HchunkError, match=f"^first/hnet: no such folder, and the Hub did not give it .*{cause}"):
+    with pytest.raises(
+        HchunkError, match=f"^first/hnet: is not a local path, and cannot be read from the Hub .*{cause}"
+    ):
         hchunk.load("first/hnet")
     (request,) = hub.requests
     assert request.extensions["timeout"]["connect"] is not None

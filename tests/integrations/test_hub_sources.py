@@ -1,22 +1,22 @@
 """Data sets and tokenizers from the Hub, and its rate limit, through the real client."""
 
-import email.utils
+import itertools
 import json
 import logging
 import shutil
-import time
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 from huggingface_hub import HfFileSystem
 from huggingface_hub.hf_file_system import HfFileSystemFile
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.data.cache import fingerprint
 from tests.cli.test_cli import cli
 from tests.data.helpers import corpus_of, read, read_with_warning, write, write_records
 from tests.helpers import TINY_BPE, prose
-from tests.integrations.conftest import STORED, each_once
+from tests.integrations.conftest import STORED
 
 TEXTS = [prose(seed, 5000) for seed in range(12)]
 GERMAN = [text.encode() for text in TEXTS[2:4]]
@@ -77,17 +77,64 @@ def test_a_card_that_cannot_be_fetched_is_an_error_and_no_list_is_remembered(hub
     assert read("hub:owner/carded") == GERMAN
 
 
-def test_a_list_that_an_earlier_release_remembered_is_not_trusted(hub, carded, tmp_path):
-    wrong = [{"train": [str(carded / "de/b.jsonl")]}, {}, {}, ""]
-    write(tmp_path / f"cache/hub-{fingerprint([3, 'owner/carded', ''])}.json", json.dumps(wrong).encode())
-    hub.down = True
-    with pytest.raises(HchunkError, match="no route"):
-        read("hub:owner/carded")
-
-
-def test_one_503_at_any_request_does_not_fail_a_data_set(hub, carded, clock):
-    hub.refuse = each_once(503)
+def test_offline_a_data_set_has_the_files_of_its_last_commit(hub, carded, tmp_path, caplog):
     assert read("hub:owner/carded") == GERMAN
+    newer = shutil.copytree(carded, tmp_path / "newer")
+    (newer / "de/a-1.jsonl").unlink()
+    hub.add("owner/carded", newer)
+    assert read("hub:owner/carded") == GERMAN[:1]
+    hub.down = True
+    assert read("hub:owner/carded") == GERMAN[:1]
+    assert "Using the files that it had last time" in caplog.text
+    with pytest.raises(HchunkError, match="no route"):
+        read("hub:owner/carded:en")
+
+
+def test_files_are_fetched_only_up_to_max_bytes_and_the_corpus_then_works_offline(hub, data_set, tmp_path, clock):
+    (folder := tmp_path / "shards").mkdir()
+    for shard in range(2):
+        table = pyarrow.table({"text": [prose(seed + 300 * shard, 20) for seed in range(300)]})
+        pyarrow.parquet.write_table(table, folder / f"{shard}.parquet", row_group_size=50, compression="none")
+    hub.add("owner/shards", folder)
+    online = corpus_of("hub:owner/shards", max_bytes=20_000)
+    assert online.train.total_bytes + online.validation.total_bytes == 20_000
+    assert set(hub.fetched) == {"0.parquet"}
+    hub.down = True
+    assert corpus_of("hub:owner/shards", max_bytes=20_000).hash == online.hash
+    with pytest.raises(HchunkError, match=r"0\.parquet: cannot be fetched"):
+        corpus_of("hub:owner/shards")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    "card",
+    [b"No configs.", b"---\nconfigs: [{config_name: default, data_files: [a/*/train-*, b/train.jsonl]}]\n---\n"],
+    ids=["by names", "by card"],
+)
+def test_no_failed_request_changes_which_files_are_read(hub, data_set, tmp_path, clock, card, status):
+    """Each URL in turn keeps failing. The read gives the whole split or an error, and after an error the next works."""
+    folder = tmp_path / "nested"
+    write(folder / "README.md", card)
+    for name in ("a/x/train-0", "a/y/train-1", "b/train", "b/test"):
+        write_records(folder / f"{name}.jsonl", [{"text": name}])
+
+    def refuse(request):
+        return status if len(hub.requests) >= failing and request.url == hub.requests[failing - 1].url else None
+
+    for failing in itertools.count(1):
+        hub.add(name := f"owner/nested{failing}", folder)
+        hub.requests.clear()
+        hub.refuse, message = refuse, str(status)
+        try:
+            texts = read(f"hub:{name}")
+        except HchunkError as error:
+            hub.refuse = lambda request: None
+            message, texts = str(error), read(f"hub:{name}")
+        assert texts == [b"a/x/train-0", b"a/y/train-1", b"b/train"], hub.requests[failing - 1]
+        assert str(status) in message
+        if len(hub.requests) < failing:
+            break
+    assert failing > 10
 
 
 @pytest.mark.parametrize("max_bytes", [None, 10**6])
@@ -170,46 +217,41 @@ def test_a_tokenizer_may_have_a_revision_and_a_folder(hub, tmp_path):
     hub.add("owner/many", tmp_path / "files/sub/way", "v1")
     for name in ("owner/many@v1", "owner/many@v2:sub/way", "owner/many@v2:sub/way/tokenizer.json"):
         assert hchunk.load_tokenizer(name).vocab_size == TINY_BPE.vocab_size
-    with pytest.raises(HchunkError, match=r"the Hub gave no sub/tokenizer\.json"):
+    with pytest.raises(HchunkError, match=r"Not Found.*sub/tokenizer\.json"):
         hchunk.load_tokenizer("owner/many@v2:sub")
     with pytest.raises(HchunkError, match="OWNER/NAME:FOLDER"):
         hchunk.load_tokenizer("owner/many/sub")
 
 
-@pytest.mark.parametrize(
-    "headers",
-    [
-        lambda: {"Retry-After": "60"},
-        lambda: {"Retry-After": email.utils.formatdate(time.time() + 61, usegmt=True)},
-        lambda: {"RateLimit": '"api";r=0;t=60'},
-    ],
-    ids=["seconds", "date", "the Hub's own"],
-)
+@pytest.mark.parametrize("headers", [{"Retry-After": "60"}, {"RateLimit": '"api";r=0;t=60'}])
 def test_the_wait_that_the_hub_asks_for_is_kept(hub, clock, headers):
     hub.add("owner/model", STORED / "hnet")
     asked_at = []
-    hub.refuse = lambda request: asked_at.append(clock[0]) or (headers() if clock[0] < 600 else None)
+    hub.refuse = lambda request: asked_at.append(clock[0]) or (headers if clock[0] < 240 else None)
     assert list(hchunk.load("owner/model").score("a").ends) == [1]
-    assert asked_at[:11] == pytest.approx(range(0, 660, 60), abs=11)
+    assert asked_at[:5] == pytest.approx(range(0, 300, 60), abs=5)
 
 
-def test_a_corpus_outlasts_a_limit_that_begins_at_any_request(hub, data_set, clock):
-    """Each request is refused for ten minutes, with no word of how long."""
-    lifted, size = {}, len("".join(TEXTS).encode())  # The file is larger than its text, so it is streamed.
+@pytest.mark.parametrize("max_bytes", [None, len("".join(TEXTS).encode())], ids=["downloaded", "streamed"])
+def test_a_corpus_outlasts_a_limit_that_begins_at_any_request_for_a_file(hub, data_set, clock, max_bytes):
+    lifted = {}
 
     def refuse(request):
         key = request.method, request.url.path, request.headers.get("range")
-        return {} if clock[0] < lifted.setdefault(key, clock[0] + 600) else None
+        if "/resolve/" in request.url.path and clock[0] < lifted.setdefault(key, clock[0] + 300):
+            return {"RateLimit": '"resolvers";r=0;t=300'}
+        return None
 
     hub.refuse = refuse
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.support.hub.MAX_WAIT_SECONDS", 10**6)
-        assert read("hub:owner/set", max_bytes=size) == [text.encode() for text in TEXTS]
-    assert sum(bool(part) for _, _, part in lifted) > 2
+    assert read("hub:owner/set", max_bytes=max_bytes) == [text.encode() for text in TEXTS]
+    assert (sum(bool(part) for _, _, part in lifted) > 2) == bool(max_bytes)
 
 
-def test_a_limit_that_is_never_lifted_ends_in_an_error(hub, clock):
-    hub.refuse = lambda request: {}
-    with pytest.raises(HchunkError, match="owner/name: the Hub still answers 429"):
-        hchunk.load_tokenizer("owner/name")
-    assert 3000 < clock[0] < 5000
+@pytest.mark.parametrize(
+    ("load", "source"), [(hchunk.load, "owner/name"), (hchunk.load_tokenizer, "owner/name"), (read, "hub:owner/name")]
+)
+def test_a_limit_that_is_never_lifted_ends_in_an_error_that_says_what_to_do(hub, clock, load, source):
+    hub.refuse = lambda request: {"RateLimit": '"api";r=0;t=300'}
+    with pytest.raises(HchunkError, match=f"^{source}: .*429: too many requests. Try again later, or log in"):
+        load(source)
+    assert 1 < clock[0] / 300 < 10  # The client's tries are made once, and not again for each file.
