@@ -16,7 +16,8 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Floats, Score, score_texts
 from hchunk.generation import batch, prediction
 from hchunk.generation.sampling import Settings
-from hchunk.integrations.hub import Repository, open_model
+from hchunk.support.hub import Repository
+from hchunk.integrations.hub import open_model
 from hchunk.model.storage.folder import LanguageModel, Level
 from hchunk.report.display import as_html
 from hchunk.support.arguments import PRECISIONS, checked_shift, one_of, public

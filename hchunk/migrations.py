@@ -6,11 +6,13 @@ defaults in config/ are free to change. When you add a key there, add its old be
 """
 
 import json
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hchunk.errors import HchunkError
 from hchunk.support.files import unversioned
 
 if TYPE_CHECKING:
@@ -66,12 +68,14 @@ def unfinished_run(content: Content, path: Path) -> Content:
     """Upgrade a run's unfinished.json, which holds its config, its corpus's hash and its setup."""
     version = content.get("format_version")
     content = _run(unversioned(content, path))
+    _refuse_taken_letters(version, arms.values() if isinstance(arms := content.get("arms"), dict) else (), path)
     return content | {"hardware": EAGER_CPU} if version in (1, 2, 3) else content
 
 
 def model(content: Content, path: Path) -> Content:
     """Upgrade a model's config.json, and add `tokenizer_file`, the name of the file that holds its subwords."""
-    content = unversioned(dict(content), path)
+    version, content = content.get("format_version"), unversioned(dict(content), path)
+    _refuse_taken_letters(version, [content.get("arm")], path)
     arm, origin, checksums = _arm(content.get("arm")), content.get("origin"), content.get("checksums")
     if isinstance(origin, dict):
         content["origin"] = origin | {"data": _data(origin.get("data"))}
@@ -80,6 +84,11 @@ def model(content: Content, path: Path) -> Content:
     elif origin or (isinstance(arm, dict) and arm.get("tokenizer")):  # Until format 9, a reference was kept there too.
         content["tokenizer_file"] = "tokenizer.json"
     return content | {"arm": arm} if arm else content
+
+
+def history(model: Path, today: Path) -> Path:
+    """Find a model's history of boundaries. Until format 9 it lay inside the model's folder."""
+    return inside if (inside := model / "history.jsonl").exists() else today
 
 
 def results(content: Content) -> Content:
@@ -125,6 +134,16 @@ def _crc32(header: Content, tensors: Mapping[str, "Tensor"], *, with_shapes: boo
     for name in names:
         checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
     return checksum
+
+
+def _refuse_taken_letters(version: Any, arms: Iterable[Any], path: Path) -> None:
+    """The blocks t and w came with format 6. Before that they were plug-ins, whose weights might fit ours."""
+    for arm in (arm for arm in arms if isinstance(arm, dict) and version < 6):
+        if letter := re.search(r"\b(?:[A-Za-z]\d+)*([tw])\d", json.dumps([arm.get("layout"), arm.get("chunker")])):
+            raise HchunkError(
+                f'{path}: "{letter[1]}" in the layout was a plug-in, and is now a built-in block. '
+                "Register the plug-in under a free letter, and change the letter in this file."
+            )
 
 
 def _study_arm(arm: Content, of_run: str) -> Content:

@@ -180,7 +180,7 @@ class Chunker(torch.nn.Module):
             raise HchunkError(f"rate: {rate} is not above 1 and at most 4096.")
         keys = {"bytes_per_chunk": rate, "max_length": max_length, "ratio_weight": ratio_weight, "guidance": guidance}
         # Without the controller, a forward pass reads nothing that `loss` changes, and so can be repeated.
-        config = validate(ChunkerConfig, keys | {"controller": False}, "Chunker")
+        config = validate(ChunkerConfig, keys | {"controller": False, "guidance_unit": "byte"}, "Chunker")
         self.router = Learned(ChunkerSpec(width, 0, rate, config))
 
     def forward(self, h: Tensor, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> Chunks:

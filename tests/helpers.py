@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hchunk.config import ArmConfig, TokenizerConfig
-from hchunk.data.corpus.cutting import cut
+from hchunk.data.corpus.windows import cut
 from hchunk.model.embedding import most_informative
 from hchunk.model.language_model import LanguageModel
 from hchunk.tokenizers import make_tokenizer

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import hchunk
 from hchunk.cli import app
-from hchunk.config.loading import read_config as resolve
+from hchunk.config.resolve import resolve
 from hchunk.sweeps.points import choices as sweep_points
 from tests.helpers import prose
 

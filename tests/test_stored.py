@@ -44,3 +44,12 @@ def test_a_model_of_format_7_keeps_its_checksums_and_its_accepted_edit(name, tmp
     shutil.copy(stored.with_name("format-7") / "hnet/model.safetensors", folder)
     with pytest.raises(hchunk.HchunkError, match="hchunk accept"):
         hchunk.convert(folder, out=tmp_path / "other")
+
+
+def test_a_plug_in_whose_letter_is_now_a_built_in_block_is_never_scored_as_that_block(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "stored/format-5/bpe", tmp_path / "bpe")
+    config = json.loads((folder / "config.json").read_text())
+    config["arm"]["layout"] = ["C1t1"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(hchunk.HchunkError, match='"t" in the layout was a plug-in'):
+        hchunk.load(folder)

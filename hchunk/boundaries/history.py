@@ -16,6 +16,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from hchunk import migrations
 from hchunk.boundaries.segmentation import Segmented, route, stage_count
 from hchunk.boundaries.stitching import shifted
 from hchunk.data.corpus.documents import Document
@@ -35,8 +36,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def history_file(model: Path) -> Path:
-    """Where a model folder's history is. Before format 9 it lay inside that folder."""
-    return inside if (inside := model / FILE).exists() else beside(model, FILE)
+    return migrations.history(model, beside(model, FILE))
 
 
 def excerpt_of(curve: list[bytes]) -> Document:
@@ -55,7 +55,7 @@ class Snapshot(BaseModel):
     flops: int
     starts: Annotated[list[list[int]], Field(min_length=1)]
     probabilities: list[list[Probability]]
-    first: list[Probability] | float = 0  # each stage's at the first byte, which the forced start hides; from format 9
+    first: list[Probability] | float = 0  # each stage's at the first byte, which the forced start hides
 
     def on(self, model: LanguageModel, excerpt: Document, shift: int | None) -> Segmented:
         """Apply the starts to the excerpt. Raises `ValueError` if they cannot be its starts."""
@@ -93,7 +93,8 @@ class HistoryRecorder:
         snapshots = _complete_snapshots(lines[1:]) if lines[:1] == [header.encode()] else ()
         saved = [snapshot.model_dump_json() for snapshot in snapshots if snapshot.step <= saved_steps]
         write_text(path := beside(folder, FILE), "\n".join([header, *saved, ""]))
-        (folder / FILE).unlink(missing_ok=True)
+        if begun != path:
+            begun.unlink()
         return cls(path, excerpt)
 
     def record(self, model: LanguageModel, step: int, flops: int) -> None:

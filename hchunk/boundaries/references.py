@@ -11,7 +11,7 @@ from pathlib import Path
 from hchunk.boundaries.agreement import Reference, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import Reading
-from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.documents import read_sources, to_bytes
 from hchunk.data.formats.base import DocumentPart
 from hchunk.errors import HchunkError

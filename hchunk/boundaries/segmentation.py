@@ -9,7 +9,7 @@ from itertools import pairwise, tee
 import numpy as np
 
 from hchunk.boundaries.stitching import Stretch, Window, read_sections
-from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.documents import Document
 from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, inference

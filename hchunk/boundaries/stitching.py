@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from hchunk.data.corpus.cutting import character_front, character_starts
+from hchunk.data.corpus.windows import character_front
+from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.documents import Document
 from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, batch_bytes

@@ -45,7 +45,7 @@ Kind = Literal[
 ]  # fmt: skip
 # The names of all that hchunk puts in the cache's folder, which may also hold the user's own files.
 CACHE_NAME = re.compile(
-    rf"({'|'.join(get_args(Kind))}|pins)-[0-9a-f]{{32}}(\.lock(\.lease)?|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?"
+    rf"({'|'.join(get_args(Kind))}|pins)-[0-9a-f]{{32}}(\.lock(\.soft)?|\.json|\.arrow|\.[0-9a-f]{{32}}\.partial)?"
 )
 
 

@@ -16,8 +16,8 @@ from pathlib import PurePath
 from typing import IO, Any
 
 from hchunk.errors import HchunkError
-from hchunk.support.hub import cause, patiently
-from hchunk.support.workers import Advance
+from hchunk.support.hub import open_url
+from hchunk.support.progress import Advance
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,7 +25,7 @@ else:
     from backports import zstd
 
 STDIN = "-"
-ON_THE_HUB = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>[^/]+)/(?P<path>.+)")
+
 BLOCK = 2**20
 HEAD = 2**16  # The bytes that `peek` gives at a stream's start, if it is that long.
 MAX_WINDOW_LOG = 31  # As `zstd --long=31` makes. The library's own limit is 27.
@@ -162,30 +162,11 @@ def open_raw(file: SourceFile) -> Iterator[IO[bytes]]:
     if file.is_stdin:
         yield sys.stdin.buffer
     elif file.is_remote:
-        try:
-            with _open_remote(file) as stream:
-                yield stream
-        except (HchunkError, UnicodeError):
-            raise
-        except Exception as error:  # The HTTP libraries raise their own exception types.
-            raise HchunkError(f"{file.path}: cannot be fetched or read ({cause(error)}).") from error
+        with open_url(file.path, download=file.download) as stream:
+            yield stream
     else:
         with open(file.path, "rb") as stream:
             yield stream
-
-
-def _open_remote(file: SourceFile) -> IO[bytes]:
-    import fsspec
-    from huggingface_hub import hf_hub_download
-
-    if file.download and (at := ON_THE_HUB.fullmatch(file.path)):
-        download = partial(hf_hub_download, at["name"], at["path"], repo_type="dataset", revision=at["commit"])
-        return open(patiently(download, file.path), "rb")
-    system, path = fsspec.url_to_fs(file.path)
-    stream = patiently(partial(system.open, path, "rb"), file.path)
-    read = stream.read  # A read that fails leaves the stream where it was.
-    stream.read = lambda count=-1: patiently(partial(read, count), file.path)
-    return stream
 
 
 def metered(raw: IO[bytes], advance: Advance, limit: int) -> Stream:

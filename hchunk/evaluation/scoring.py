@@ -21,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.windows import pieces
 from hchunk.errors import HchunkError
 from hchunk.kernels.attention import without_cudnn

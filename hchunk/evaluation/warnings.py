@@ -19,12 +19,6 @@ def about_model(model: LanguageModel) -> Iterator[str]:
             f"the vocabulary came out smaller than asked: {model.bpe.vocab_size:,} of {asked.expected_size:,} tokens. "
             "Its sample of the corpus has no more pairs to merge, or words to list."
         )
-    # A merge can need three new tokens, so a cut may stop two short.
-    if asked and asked.source_limit and model.bpe.vocab_size >= asked.source_limit - 2:
-        yield (
-            f"its tokenizer is cut to {model.bpe.vocab_size:,} tokens, the vocabulary that suits this budget. "
-            "To keep it whole, set its cut_to=null."
-        )
     if start := model.arm.start_from:
         cost = "an unknown number of" if start.flops is None else f"{start.flops:.3g}"
         yield f"started from {start.model}, which took {cost} FLOPs that are outside this budget."

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from hchunk.errors import HchunkError
-from hchunk.integrations.hub import Repository, model_folder
+from hchunk.support.hub import Repository
+from hchunk.integrations.hub import model_folder
 from hchunk.integrations.official_config import CONTEXT, PUBLISHED, OfficialConfig, read_official_config
 from hchunk.integrations.official_weights import our_weights
 from hchunk.integrations.transformers_folder import load_from_transformers, save_for_transformers

@@ -39,7 +39,7 @@ from hchunk.runs.identity import Identity
 from hchunk.runs.stored.text import earlier_texts
 from hchunk.tokenizers import Codec, Ids, Subwords
 from hchunk.tokenizers.dropout import Dropout
-from hchunk.tokenizers.making import about_repairs, admitted, anchored_source
+from hchunk.tokenizers.making import about_cut, about_repairs, admitted, anchored_source
 from hchunk.training.arm import ArmPlan
 
 
@@ -152,7 +152,8 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     for name, arm in given.items():
         warnings += about_unused_keys(name, arm)
         bpe, arm = tokenizers.get(name, baseline), _with_rate(name, arm, rate)
-        warnings += [f"{name}: {text}" for text in about_repairs(arm.tokenizer, bpe)] if arm.tokenizer else []
+        if arm.tokenizer:
+            warnings += [f"{name}: {text}" for about in (about_repairs, about_cut) for text in about(arm.tokenizer, bpe)]
         arm = arm.model_copy(update={"tokenizer": arm.tokenizer and anchored_source(arm.tokenizer)})
         arm = _with_rows(arm, arm.ngram_rows or 1)  # The depth comes before the rows, since a table costs no FLOPs.
         if plugins_of(arm):

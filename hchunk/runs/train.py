@@ -20,6 +20,7 @@ from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, needs_rival, write_results
 from hchunk.support.arguments import public
 from hchunk.support.files import PathLike
+from hchunk.support.workers import require_posix
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import vocabulary_hash
 from hchunk.training.loop import train_arms
@@ -51,6 +52,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
         HchunkError: If the config, the corpus or a plug-in has a fault, `out` holds another run or a damaged
             model, or training diverges.
     """
+    require_posix()
     settings, run = resolve(*run_arguments(config, overrides, data)), RunFolder(Path(out))
     world, cluster = find_world(settings)
     check_loggers(settings.loggers)

@@ -103,7 +103,7 @@ class Repository:
             )
         if self.commit is None:
             self.commit = Path(snapshot).name
-            cached = f", from the cache ({cause(self._failure)})" if self._failure else ""
+            cached = f", from the cache ({_cause(self._failure)})" if self._failure else ""
             log.info("%s is the Hub's commit %s%s", self.source, self.commit, cached)
         return Path(snapshot, self.folder)
 
@@ -153,7 +153,7 @@ class Repository:
             raise HchunkError(self._message(self._failure)) from self._failure
 
     def _message(self, error: Exception) -> str:
-        return f"{self.source}: is not a local path, and cannot be read from the Hub ({cause(error)})."
+        return f"{self.source}: is not a local path, and cannot be read from the Hub ({_cause(error)})."
 
 
 @contextmanager
@@ -175,10 +175,10 @@ def open_url(url: str, *, download: bool) -> Iterator[IO[bytes]]:
     except (HchunkError, UnicodeError):
         raise
     except Exception as error:  # Each HTTP library has its own kinds of error.
-        raise HchunkError(f"{url}: cannot be fetched or read ({cause(error)}).") from error
+        raise HchunkError(f"{url}: cannot be fetched or read ({_cause(error)}).") from error
 
 
-def cause(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     """Say why a request failed and what to do about it, in words that fit between parentheses."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -197,12 +197,6 @@ def cause(error: Exception) -> str:
     if refusal and (status in (401, 403) or refusal.response.headers.get("x-error-code") == "RepoNotFound"):
         return f"{words}. If it is private or gated, get access to it and log in: hf auth login"
     return words
-
-
-def patiently(call: Callable[[], Any], subject: str) -> Any:
-    """Make the call's requests with a time limit. Only data/streams.py uses this, in place of `open_url`."""
-    with _time_limit():
-        return call()
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

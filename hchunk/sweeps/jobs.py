@@ -22,7 +22,7 @@ from hchunk.runs.identity import Identity
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, write_results
 from hchunk.runs.train import settle_setup
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 from hchunk.sweeps.points import Point, model_keys
 from hchunk.tokenizers import load_tokenizer
 from hchunk.training.checkpoint import checkpoints, prune

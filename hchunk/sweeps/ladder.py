@@ -18,7 +18,7 @@ from hchunk.runs.planning import make_plan
 from hchunk.runs.speed import measure
 from hchunk.support.results import Result
 from hchunk.support.text import duration
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 from hchunk.sweeps.design import SEEDS, SIZES, TUNING, any_config, config_at, dial_at
 from hchunk.training.paths.selection import choose_setup
 from hchunk.training.world import World

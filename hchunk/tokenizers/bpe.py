@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tokenizers import models, trainers
 
 from hchunk.config import TokenizerConfig
-from hchunk.support.workers import Meter
+from hchunk.support.progress import Meter
 from hchunk.tokenizers.spec import ALPHABET, spec_of, to_piece
 from hchunk.tokenizers.splitting import (
     DIGITS,

@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import models
 
 from hchunk.config import TokenizerConfig
-from hchunk.support.workers import Meter
+from hchunk.support.progress import Meter
 from hchunk.tokenizers.bpe import learn_merges
 from hchunk.tokenizers.spec import ALPHABET, to_name
 from hchunk.tokenizers.splitting import finished, readable, training_patterns, word_patterns, words

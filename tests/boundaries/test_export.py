@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError, Model
 from hchunk.boundaries import export_boundaries as export
-from hchunk.data.corpus.cutting import character_starts
+from hchunk.data.corpus.windows import character_starts
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 
 TEXTS = [*AWKWARD.values(), prose(1, 40).encode() + b"".join(AWKWARD.values())]

@@ -171,7 +171,7 @@ def test_workers_give_what_one_process_does_with_progress_and_the_right_line(cac
     monkeypatch.setenv("HCHUNK_WORKERS", "2")
     monkeypatch.setattr(store, "JOB_BYTES", 9000)
     monkeypatch.setattr(workers, "PARALLEL_BYTES", 5000)
-    monkeypatch.setattr(workers, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("hchunk.support.progress.QUIET_SECONDS", 0)
     with caplog.at_level(logging.INFO, "hchunk"):
         shared = corpus_of(first.parent, group="repo")
     assert (shared.hash, shared.warnings, list(shared.train)) == (alone.hash, alone.warnings, list(alone.train))

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from functools import cache
 
 import pytest
@@ -49,10 +50,16 @@ def trained(**keys):
 
 
 def from_hub(name):
+    """A real tokenizer's file. The test is skipped if there is no network, and fails for any other cause."""
     try:
         return locate(name)
     except HchunkError as error:
-        pytest.skip(str(error))
+        link = error
+        while link := link.__cause__:
+            # After a failed connection, huggingface_hub 1.26 tries again with a client that it has closed.
+            if re.search("^(OfflineModeIsEnabled|ConnectError|ConnectTimeout)|client has been closed", repr(link)):
+                pytest.skip(f"needs the network: {error}")
+        raise
 
 
 @cache

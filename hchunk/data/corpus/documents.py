@@ -14,7 +14,7 @@ from hchunk.data.sources.listing import Listing, glob_warnings
 from hchunk.data.sources.reading import Span, read_span
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 
 
 @dataclass(frozen=True)

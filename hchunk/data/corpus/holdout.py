@@ -14,7 +14,7 @@ from hchunk.data.corpus.windows import divide
 from hchunk.data.languages import count_languages
 from hchunk.errors import HchunkError
 from hchunk.support.hashing import Hasher
-from hchunk.support.workers import Meter
+from hchunk.support.progress import Meter
 
 HOLDOUT_SHARE = 0.05
 HOLDOUT_BLOCKS = 20

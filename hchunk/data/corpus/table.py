@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from hchunk.data.formats.base import to_bytes
 from hchunk.support.hashing import Hasher
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 
 SLAB = 2**18  # rows
 MAX_IDLE_FETCHES = 16

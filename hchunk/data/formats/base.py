@@ -10,7 +10,7 @@ from hchunk.config.data import Reading, Source
 from hchunk.data.stats import ReadStats
 from hchunk.data.streams import SourceFile, Stream
 from hchunk.errors import HchunkError
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 
 NO_GROUP = "(none)"
 MISSING: Any = object()  # the value of a field that a record lacks

@@ -13,7 +13,7 @@ from typing import IO, Any
 from hchunk.data.formats.base import CONVERSATION_FIELDS, DocumentPart, OpenFile, matching_field
 from hchunk.data.streams import BLOCK
 from hchunk.errors import HchunkError
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 
 BATCH_BYTES = 2**23
 MAX_ROWS = 1024

@@ -32,7 +32,7 @@ from hchunk.data.streams import (
     suffixes,
 )
 from hchunk.errors import HchunkError
-from hchunk.support.workers import Advance
+from hchunk.support.progress import Advance
 
 MAX_NESTING = 6  # of compressions and archives
 
