@@ -1,1 +1,1 @@
-"""Times kernels and whole steps."""
+"""Times training steps, generation and kernels."""

@@ -1,4 +1,4 @@
-"""The whole benchmark: every figure from one run, and the ratios between them."""
+"""`hchunk bench`: times steps, generation and kernels in one process, and works out the ratios between them."""
 
 import gc
 import logging
@@ -7,35 +7,81 @@ from itertools import chain
 
 import torch
 
-from hchunk.bench.dense import dense_flops_per_second
 from hchunk.bench.generation import GenerationFigures, time_generation
-from hchunk.bench.operations import CASES, CaseShape, time_operation
-from hchunk.bench.results import ArmFigures, BenchHardware, Benchmark, KernelShape
-from hchunk.bench.steps import StepFigures, time_arm
-from hchunk.bench.timing import peak_flops
+from hchunk.bench.operations import CASES, CaseShape, KernelFigures, time_operation
+from hchunk.bench.steps import StepFigures, dense_flops_per_second, time_arm
 from hchunk.config.layout import blocks
 from hchunk.config.loading import ConfigSource
 from hchunk.errors import HchunkError
-from hchunk.model.devices import describe, explaining_failures, pick_device
+from hchunk.model.devices import Hardware, describe, explaining_failures, pick_device
 from hchunk.report.bench_tables import sections
 from hchunk.report.display import view
 from hchunk.runs.arguments import Overrides
 from hchunk.runs.check import config_for_machine
 from hchunk.runs.planning import make_plan
 from hchunk.support.arguments import public
+from hchunk.support.results import Result, Versioned
 from hchunk.training.arm import ArmPlan
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
 from hchunk.training.memory import check_fits
 from hchunk.training.paths.selection import choose_setup
 from hchunk.training.paths.setup import Setup, setup_for
-from hchunk.training.timing import held_model
+from hchunk.training.timing import median_seconds, model_at_target_rate
 from hchunk.training.trainer import first_micro_batch
 from hchunk.training.world import World
 
 log = logging.getLogger("hchunk")
 
-READ_THE_RESIDUAL_STREAM = "route", "pool"  # which is float32 at any precision
-CHUNKING = (*READ_THE_RESIDUAL_STREAM, "spread")
+FLOAT32_OPERATIONS = "route", "pool"  # They read the residual stream, which is float32 at any precision.
+CHUNKING = (*FLOAT32_OPERATIONS, "spread")
+# Dense bfloat16 FLOP/s, from NVIDIA's data sheets. The first key found in the card's name is used.
+DATA_SHEETS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}
+
+
+class BenchHardware(Hardware):
+    """The machine, the path that training takes on it, and its peak FLOP/s."""
+
+    device_type: str
+    path: str
+    precision: str
+    torch: str
+    peak_flops: float
+    peak_source: str
+
+
+class ArmFigures(GenerationFigures, StepFigures):
+    """One arm's steps and generation, and its ratios to the device's peak and to the first arm."""
+
+    share_of_peak: float
+    time_over_first: float
+    memory_over_first: float
+    chunking_share: float | None = None  # Of a step. Only the first arm with a chunker has it.
+
+
+class KernelShape(Result):
+    """The sizes at which the kernels were timed."""
+
+    positions: int
+    width: int
+    state_size: int
+
+
+class Benchmark(Versioned):
+    """All the figures of `hchunk bench`."""
+
+    config: str
+    hardware: BenchHardware
+    arms: dict[str, ArmFigures]
+    kernel_shape: KernelShape
+    kernels: dict[str, KernelFigures]
+
 
 view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))
 
@@ -52,7 +98,7 @@ def benchmark(config: ConfigSource | None = None, overrides: Overrides = ()) -> 
         The figures that `hchunk bench --json` prints.
 
     Raises:
-        HchunkError: The config is invalid or does not fit the device, or a kernel gives wrong results.
+        HchunkError: If the config is invalid or does not fit the device, or a kernel gives wrong results.
     """
     config_name, settings = config_for_machine(config, overrides)
     if (device := pick_device(settings.device)).type == "mps":
@@ -68,15 +114,15 @@ def benchmark(config: ConfigSource | None = None, overrides: Overrides = ()) -> 
         torch.random.fork_rng([device] if device.type == "cuda" else []),
     ):
         torch.manual_seed(settings.seed)
-        peak, source = peak_flops(device, dtype)
-        timed = {name: _arm(arm, device, setup) for name, arm in plan.arms.items()}
+        peak, source = _peak_flops(device, dtype)
+        timed = {name: _time_steps_and_generation(arm, device, setup) for name, arm in plan.arms.items()}
         chunking = next((name for name, arm in plan.config.arms.items() if arm.chunker), None)
-        sizes = _sizes(plan.arms[chunking or next(iter(plan.arms))], device, dtype)
+        sizes = _kernel_shape(plan.arms[chunking or next(iter(plan.arms))], device, dtype)
         kernels = {}
         for name in CASES:
             log.info("Timing %s", name)
             torch.compiler.reset()
-            typed = replace(sizes, dtype=torch.float32) if name in READ_THE_RESIDUAL_STREAM else sizes
+            typed = replace(sizes, dtype=torch.float32) if name in FLOAT32_OPERATIONS else sizes
             kernels[name] = time_operation(name, typed, compiled=setup.compiled)
         hardware = BenchHardware(
             **describe(device), **setup.model_dump(), torch=str(torch.__version__), peak_flops=peak, peak_source=source
@@ -100,7 +146,9 @@ def benchmark(config: ConfigSource | None = None, overrides: Overrides = ()) -> 
     return Benchmark(config=config_name, hardware=hardware, arms=arms, kernel_shape=shape, kernels=kernels)
 
 
-def _arm(plan: ArmPlan, device: torch.device, setup: Setup) -> tuple[StepFigures, GenerationFigures]:
+def _time_steps_and_generation(
+    plan: ArmPlan, device: torch.device, setup: Setup
+) -> tuple[StepFigures, GenerationFigures]:
     log.info("Timing the steps of %s", plan.name)
     gc.collect()  # The last arm's tensors would count towards this one's memory.
     figures, model = time_arm(plan, device, setup), plan.model
@@ -111,15 +159,26 @@ def _arm(plan: ArmPlan, device: torch.device, setup: Setup) -> tuple[StepFigures
         figures.dense_flops_per_second, figures.speed_over_dense = dense, figures.flops_per_second / dense
     log.info("Timing generation by %s", plan.name)
     gc.collect()
-    model = held_model(plan)
+    model = model_at_target_rate(plan)
     model.network.to(device)
     eager = setup_for("reference", plan.run, device)
     return figures, time_generation(model, plan.corpus.sample, eager.precision)
 
 
-def _sizes(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> CaseShape:
-    """The sizes of the arm's outermost level, in one micro-batch."""
+def _kernel_shape(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> CaseShape:
+    """Return the sizes of the arm's outermost level, in one micro-batch."""
     arm, context = plan.model.arm, plan.run.context
     rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
     micro_batch = first_micro_batch(plan.settings, World(device))
     return CaseShape(micro_batch * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)
+
+
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:
+    """Return the device's peak FLOP/s, and where the figure comes from."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        for card, rate in DATA_SHEETS.items():
+            if card in torch.cuda.get_device_name(device):
+                return rate, "data sheet"
+    size = 8192 if device.type == "cuda" else 1024
+    a, b = torch.randn(2, size, size, dtype=dtype, device=device)
+    return 2 * size**3 / median_seconds(lambda: a @ b, device), "measured matrix product"

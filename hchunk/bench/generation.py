@@ -1,7 +1,6 @@
 """Times generation by one arm, at the start of a window and at its end."""
 
 import logging
-import time
 
 import numpy as np
 import torch
@@ -13,17 +12,18 @@ from hchunk.model.decoding import DecodingState
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.results import Result
 from hchunk.tokenizers import Ids
+from hchunk.training.timing import repeat, timed
 
 log = logging.getLogger("hchunk")
 
-BATCHES = 1, 32
-LONGEST = 8192  # bytes of a window
-SECONDS = 2.0  # for each batch size, after one round of warming up
-STEPS = 48
+BATCH_SIZES = 1, 32
+MAX_WINDOW_BYTES = 8192
+GENERATION_SECONDS = 2.0  # for each batch size, after one round of warming up
+STEPS_A_ROUND = 48
 
 
 class GenerationFigures(Result):
-    """For each of BATCHES that fits in memory: bytes a second, and a step's cost at a window's end over its start."""
+    """For each batch size that fits in memory: bytes a second, and a step's cost at a window's end over its start."""
 
     generated_per_second_1: float | None = None
     generation_late_over_early_1: float | None = None
@@ -34,14 +34,15 @@ class GenerationFigures(Result):
 def time_generation(model: LanguageModel, windows: list[bytes], precision: str) -> GenerationFigures:
     """Time cached decoding of passages from `windows`, at each batch size.
 
-    Each step samples a unit but feeds the passage's next one, since an untrained model's would not chunk as text does.
+    Each step samples a unit, but is fed the passage's next unit: an untrained model's own output would not split into
+    chunks as real text does.
     """
     ids, figures = np.concatenate(model.tokenizer.encode(windows)), {}
-    length = max(1, round(min(model.network.context, LONGEST) * len(ids) / sum(map(len, windows))))
+    length = max(1, round(min(model.network.context, MAX_WINDOW_BYTES) * len(ids) / sum(map(len, windows))))
     with generating(model, precision):
-        for size in BATCHES:
+        for size in BATCH_SIZES:
             try:
-                written, early, late = _rounds(model, ids, size, length)
+                written, early, late = _time_both_ends(model, ids, size, length)
             except torch.OutOfMemoryError:
                 log.warning("Generation at batch %d does not fit in memory, and is left out.", size)
                 continue
@@ -51,9 +52,9 @@ def time_generation(model: LanguageModel, windows: list[bytes], precision: str) 
     return GenerationFigures(**figures)
 
 
-def _rounds(model: LanguageModel, ids: Ids, size: int, length: int) -> list[float]:
-    """Decode random passages. Returns their bytes, and their seconds at the start and at the end of `length` units."""
-    steps, random = min(STEPS, -(-length // 4)), np.random.default_rng(0)
+def _time_both_ends(model: LanguageModel, ids: Ids, size: int, length: int) -> list[float]:
+    """Decode random passages. Return their bytes, and the seconds at the start and at the end of `length` units."""
+    steps, random = min(STEPS_A_ROUND, -(-length // 4)), np.random.default_rng(0)
 
     def passages(units: int) -> Ids:
         return ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(units), mode="wrap")
@@ -61,19 +62,22 @@ def _rounds(model: LanguageModel, ids: Ids, size: int, length: int) -> list[floa
     caches = [DecodingState.empty(size, model.device) for _ in range(2)]
     for cache, read in zip(caches, (0, length - steps), strict=True):
         prefill(model, list(passages(read)), cache)
-    rounds: list[list[float]] = []
-    while len(rounds) < 2 or sum(early + late for _, early, late in rounds[1:]) < SECONDS:
+
+    def one_round() -> list[float]:
         rows = passages(steps)
-        rounds.append([model.tokenizer.sizes[rows].sum(), *(_seconds(model, rows, cache) for cache in caches)])
-    return np.sum(rounds[1:], axis=0).tolist()
+        return [model.tokenizer.sizes[rows].sum(), *(_decoding_seconds(model, rows, cache) for cache in caches)]
+
+    one_round()
+    return np.sum(repeat(one_round, GENERATION_SECONDS), axis=0).tolist()
 
 
-def _seconds(model: LanguageModel, rows: Ids, cache: DecodingState) -> float:
-    """The seconds that it takes to decode `rows` one unit at a time, from a copy of `cache`."""
+def _decoding_seconds(model: LanguageModel, rows: Ids, cache: DecodingState) -> float:
+    """Time decoding `rows` one unit at a time, from a copy of `cache`."""
     cache, settings, draws = cache.copy(list(range(len(rows)))), Settings(max_bytes=0), [0.5] * len(rows)
-    cache.rows.tolist()  # Waits for the device, as each `choose` does.
-    started = time.perf_counter()
-    for units in rows.T.tolist():
-        logits, _ = model.network.advance(torch.tensor(units, device=model.device), cache)
-        choose(logits, draws, settings)
-    return time.perf_counter() - started
+
+    def decode() -> None:
+        for units in rows.T.tolist():
+            logits, _ = model.network.advance(torch.tensor(units, device=model.device), cache)
+            choose(logits, draws, settings)
+
+    return timed(decode, model.device)[0]

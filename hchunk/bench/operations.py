@@ -1,7 +1,4 @@
-"""Times each kernel, forward and backward, beside its eager and compiled reference, a peer and a plain copy.
-
-Random inputs for each operation, the calls to time on them, and the least memory traffic that they need.
-"""
+"""Times each kernel's forward and backward pass on random inputs, beside its reference, a peer and a plain copy."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hchunk.bench.timing import copy_seconds, seconds
 from hchunk.errors import HchunkError
 from hchunk.kernels import convolution, cosine, pool, scan, spread
 from hchunk.kernels.backend import has_cpp, uses_triton
 from hchunk.support.results import Result
+from hchunk.training.timing import median_seconds
+
+# The largest error allowed: the norm of the difference from the float32 reference, over that reference's norm.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
+IN_CPP = "spread", "gated convolution", "SiLU convolution"  # These also have a kernel for the CPU.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class CaseShape:
         return torch.randn(count, width, dtype=self.dtype, device=self.device)
 
     def routing(self) -> tuple[Tensor, Tensor]:
-        """Random boundary probabilities, and the positions at which they start a chunk."""
+        """Return random boundary probabilities, and the positions at which they start a chunk."""
         draw, margin = torch.rand(2, self.positions, device=self.device)
         p = torch.where(draw < 1 / self.positions_per_chunk, 0.51 + 0.48 * margin, 0.5 * margin)
         p = torch.where(self.position() == 0, 1.0, p)
@@ -52,7 +53,7 @@ class Case:
     kernel: Callable[..., Tensor]  # What the model calls. On a device with no kernel, this runs the reference.
     reference: Callable[..., Tensor]
     inputs: tuple[Tensor, ...]
-    least_bytes: int  # Read and written by forward and backward together.
+    least_bytes: int  # The least memory traffic of the forward and the backward pass together.
     peer: Callable[..., Tensor] | None = None  # Another library's kernel, where one can be imported.
 
 
@@ -64,7 +65,7 @@ def _case(
 
 
 def _traffic(inputs: list[Tensor], output_bytes: int) -> int:
-    """Each pass reads the inputs, and backward writes their gradients. The output is written, and its gradient read."""
+    """Count two reads of the inputs, a write of their gradients, a write of the output and a read of its gradient."""
     return 3 * sum(tensor.nbytes for tensor in inputs) + 2 * output_bytes
 
 
@@ -97,7 +98,7 @@ def _convolution(sizes: CaseShape, *, gated: bool) -> Case:
 
 
 def _scan(sizes: CaseShape) -> Case:
-    """Steps and rates are drawn as a new Mamba-2 block draws them."""
+    """The Mamba-2 scan, with steps and rates drawn as a new block draws them."""
     channels, position = 2 * sizes.width, sizes.position()
     heads = channels // math.gcd(channels, 64)
     x = F.silu(sizes.rows(sizes.positions, channels + 2 * sizes.state_size))
@@ -110,7 +111,7 @@ def _scan(sizes: CaseShape) -> Case:
 
 
 def _mamba_ssm(sizes: CaseShape) -> Callable[..., Tensor] | None:
-    """mamba-ssm's scan, adapted to take our arguments, or None if it is not installed."""
+    """Return mamba-ssm's scan, adapted to take our arguments, or None if it is not installed."""
     try:
         from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined  # type: ignore[import-not-found]
     except ImportError:
@@ -134,11 +135,6 @@ CASES: dict[str, Callable[[CaseShape], Case]] = {
     "gated convolution": partial(_convolution, gated=True),
     "SiLU convolution": partial(_convolution, gated=False),
 }
-
-
-# On the norm of the difference from the float32 reference, over that reference's norm.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 3e-2}
-IN_CPP = "spread", "gated convolution", "SiLU convolution"
 
 
 class KernelFigures(Result):
@@ -170,8 +166,8 @@ def time_operation(name: str, sizes: CaseShape, *, compiled: bool) -> KernelFigu
         out = function(*case.inputs)
         return [out.detach(), *torch.autograd.grad(out, case.inputs, upstream.to(out.dtype))]
 
-    def milliseconds(function: Callable[..., Tensor], *, captured: bool = True) -> float:
-        return 1000 * seconds(lambda: forward_and_backward(function), sizes.device, captured=captured)
+    def milliseconds(function: Callable[..., Tensor], *, graph: bool = True) -> float:
+        return 1000 * median_seconds(lambda: forward_and_backward(function), sizes.device, graph=graph)
 
     kernel = error = None
     if uses_triton(sizes.device) or (compiled and name in IN_CPP and has_cpp(sizes.device)):
@@ -186,10 +182,11 @@ def time_operation(name: str, sizes: CaseShape, *, compiled: bool) -> KernelFigu
                 "HCHUNK_KERNELS=reference in the environment selects the reference path."
             )
     kernel_ms = milliseconds(kernel) if kernel else None
-    eager_ms = milliseconds(case.reference, captured=False)
+    eager_ms = milliseconds(case.reference, graph=False)
     compiled_ms = milliseconds(torch.compile(case.reference, dynamic=False)) if compiled else None
     peer_ms = milliseconds(case.peer) if case.peer else None
-    copy_ms = 1000 * copy_seconds(case.least_bytes, sizes.device)
+    source, target = torch.rand(2, case.least_bytes // 8, device=sizes.device)  # 4 bytes are read, and 4 written.
+    copy_ms = 1000 * median_seconds(lambda: target.copy_(source), sizes.device)
     used_ms = kernel_ms or compiled_ms or eager_ms
     return KernelFigures(
         kernel_ms=kernel_ms,

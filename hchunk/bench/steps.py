@@ -1,25 +1,31 @@
-"""Times whole training steps of one arm, on the run's own windows."""
+"""Times an arm's whole training steps on the run's own windows, and those of a plain Transformer to compare with."""
 
+import math
 import os
-import time
 from collections import Counter
 from contextlib import closing
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.profiler import profile
 
-from hchunk.bench.timing import seconds
+from hchunk.config import TrainingConfig
+from hchunk.model.blocks.base import Shape
+from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.results import Result
 from hchunk.training.arm import ArmPlan
+from hchunk.training.optimizer import build_optimizers
 from hchunk.training.paths.setup import Setup
-from hchunk.training.timing import held_model, repeat, timed_step
+from hchunk.training.timing import StepTimer, median_seconds
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
 
-SECONDS = 6.0  # of warming up, and again of timing
+ARM_SECONDS = 6.0  # An arm's steps are warmed up for this long, and then timed for as long.
+DENSE_SECONDS = 3.0
 PROFILE_ROWS = 8
 
 
@@ -39,7 +45,7 @@ class StepFigures(Result):
     reserved_memory: int | None  # None on a CPU.
     first_step_seconds: float
     profile: dict[str, float]  # The share of a step that each of the costliest operators takes.
-    # Only an arm whose blocks are all `T` is compared with the dense one.
+    # Only an arm whose blocks are all `T` is compared with the plain Transformer.
     dense_flops_per_second: float | None = None
     speed_over_dense: float | None = None
 
@@ -50,41 +56,35 @@ def time_arm(plan: ArmPlan, device: torch.device, setup: Setup) -> StepFigures:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
-    started, model = time.perf_counter(), held_model(plan)
-    trainer = Trainer(model, plan.settings, World(device), setup)
     with closing(plan.batches()) as batches:
-        step = partial(timed_step, trainer, batches)
-        trainer.rehearse(next(batches))
-        step()
-        first_step = time.perf_counter() - started
-        repeat(step, SECONDS)
-        redone, timed = trainer.redone, repeat(step, SECONDS)
-        redone = trainer.redone - redone
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler announces itself on standard error.
+        timer = StepTimer(plan, World(device), setup, batches)
+        trainer, first = timer.trainer, timer.step()
+        timer.steps(ARM_SECONDS)
+        totals = timer.steps(ARM_SECONDS)
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log to standard error.
         for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
             group["lr"] = 0.0  # The step would free a tensor that the profiler has not seen, which it warns of.
         with profile(profile_memory=device.type == "cpu") as profiled:
-            step()
-    spent, read = sum(taken.seconds for taken in timed), sum(taken.size for taken in timed)
+            timer.step()
     return StepFigures(
-        layout=str(model.arm.layout),
-        bytes_per_unit=read / sum(taken.outcome.positions[-1] for taken in timed),
+        layout=str(plan.model.arm.layout),
+        bytes_per_unit=totals.bytes / totals.units,
         micro_batch=trainer.micro_batch,
-        steps=len(timed),
-        steps_redone=redone,
-        step_ms=1000 * spent / len(timed),
-        optimizer_ms=1000 * seconds(lambda: trainer.updates(torch.tensor([0.0, 1.0])), device, captured=False),
-        bytes_per_second=read / spent,
-        flops_per_second=sum(taken.outcome.flops for taken in timed) / spent,
+        steps=totals.steps,
+        steps_redone=totals.redone,
+        step_ms=1000 * totals.seconds / totals.steps,
+        optimizer_ms=1000 * median_seconds(timer.update, device, graph=False),
+        bytes_per_second=totals.bytes / totals.seconds,
+        flops_per_second=totals.flops / totals.seconds,
         peak_memory=_peak_memory(trainer, profiled),
         reserved_memory=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
-        first_step_seconds=first_step,
+        first_step_seconds=timer.seconds_to_start + first.seconds,
         profile=_shares(profiled, device),
     )
 
 
 def _peak_memory(trainer: Trainer, profiled: Any) -> int:
-    """The peak bytes in tensors. A CPU has no counter, so there it is the lasting state plus one step's peak."""
+    """Return the peak bytes in tensors. A CPU has no counter, so there add one step's peak to the lasting state."""
     if trainer.world.device.type == "cuda":
         return torch.cuda.max_memory_allocated(trainer.world.device)
     states = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
@@ -97,7 +97,7 @@ def _peak_memory(trainer: Trainer, profiled: Any) -> int:
 
 
 def _shares(profiled: Any, device: torch.device) -> dict[str, float]:
-    """The share of a step that each of the costliest GPU kernels, or CPU operators, takes."""
+    """Return the share of a step that each of the costliest GPU kernels, or CPU operators, takes."""
     spent: Counter[str] = Counter()
     for event in profiled.key_averages():
         if device.type == "cpu":
@@ -105,3 +105,83 @@ def _shares(profiled: Any, device: torch.device) -> dict[str, float]:
         elif event.device_type.name == "CUDA" and not event.is_user_annotation:
             spent[event.key[:60]] += event.self_device_time_total
     return {key: microseconds / spent.total() for key, microseconds in spent.most_common(PROFILE_ROWS)}
+
+
+class DenseBlock(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(shape.width, 1e-6), nn.RMSNorm(shape.width, 1e-6)
+        self.qkv = nn.Linear(shape.width, 3 * shape.width, bias=False)
+        self.attention_out = nn.Linear(shape.width, shape.width, bias=False)
+        self.gate_and_up = nn.Linear(shape.width, 2 * shape.mlp_width, bias=False)
+        self.mlp_out = nn.Linear(shape.mlp_width, shape.width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """[batch, length, width] -> the same"""
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+
+        def rotated(heads: Tensor) -> Tensor:
+            a, b = F.rms_norm(heads.float(), heads.shape[-1:], eps=1e-6).chunk(2, -1)
+            return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(v.dtype)
+
+        y = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        x = x + self.attention_out(y.transpose(1, 2).flatten(2))
+        gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, -1)
+        return x + self.mlp_out(F.silu(gate) * up)
+
+
+class Dense(nn.Module):
+    """A plain Transformer on a dense batch. It shares no code with the arms, so it shows what their packing costs."""
+
+    def __init__(self, shape: Shape, depth: int, vocab_size: int, length: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocab_size, shape.width)
+        self.blocks = nn.ModuleList(DenseBlock(shape) for _ in range(depth))
+        self.norm, self.head = nn.RMSNorm(shape.width, 1e-6), nn.Linear(shape.width, vocab_size, bias=False)
+        self.head.optimizer_group = "other"  # type: ignore[assignment]
+        half = shape.width // shape.heads // 2
+        angle = torch.arange(length)[:, None] * 10_000 ** -(torch.arange(half) / half)
+        self.rotation = angle.cos(), angle.sin()
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[batch, length + 1] -> the mean cross-entropy"""
+        x = self.embedding(ids[:, :-1])
+        for block in self.blocks:
+            x = block(x, *self.rotation)
+        return self.loss(x, ids[:, 1:])
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1).float(), targets.flatten())
+
+
+def dense_flops_per_second(
+    loaded: LanguageModel, settings: TrainingConfig, shape: tuple[int, int], device: torch.device, setup: Setup
+) -> float:
+    """Time whole training steps of a dense Transformer with the sizes of `loaded`, whose blocks must all be `T`.
+
+    `shape` is a micro-batch's rows and length. The optimisers are those that the arms use. Returns FLOP/s.
+    """
+    vocab_size, (rows, length) = loaded.tokenizer.vocab_size, shape
+    with device:
+        model = Dense(Shape.of(loaded.arm, 0), loaded.arm.layout.depth, vocab_size, length)
+    ids, weights = torch.randint(vocab_size, (rows, length + 1), device=device), list(model.parameters())
+    optimizers, passes = build_optimizers(model, settings, None, setup), math.ceil(settings.batch_size / rows)
+    if setup.compiled:
+        for block in model.blocks:
+            block.compile(dynamic=False)
+        model.loss = torch.compile(model.loss, dynamic=False)  # type: ignore[method-assign]
+
+    def forward_and_backward() -> None:
+        with torch.autocast(device.type, torch.bfloat16, enabled=setup.bfloat16, cache_enabled=False):
+            loss = model(ids)
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(weights, settings.clip)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    step = passes * median_seconds(forward_and_backward, device, seconds=DENSE_SECONDS) + median_seconds(update, device)
+    return passes * loaded.network.training_flops([np.full(rows, length)]) / step

@@ -16,6 +16,8 @@ from hchunk.training.world import World
 
 
 class PathResult(Result):
+    """Whether one path gives right results on this machine."""
+
     name: str
     state: str  # "ok", "failed" or "unavailable"
     precision: str
@@ -25,6 +27,8 @@ class PathResult(Result):
 
 
 class CheckResult(Versioned):
+    """The machine, the result of each path, and the path that `train` would take."""
+
     config: str
     device: str
     hardware: Machine
@@ -39,7 +43,7 @@ view.register(CheckResult, check_view)
 
 @public
 def check(config: ConfigSource | None = None, overrides: Overrides = ()) -> CheckResult:
-    """Try each path at a config's shapes. This replaces what `train` remembers of earlier tries.
+    """Try each path at a config's shapes. The results replace those that `train` has cached.
 
     Args:
         config: As for `train`. By default it is `small` on a GPU, and `quickstart` on a CPU.
@@ -57,14 +61,14 @@ def check(config: ConfigSource | None = None, overrides: Overrides = ()) -> Chec
     arms, paths = list(make_plan(settings).arms.values()), []
     world = World(device, sharded=settings.strategy == "fsdp")
     for path in PATHS:
-        trial = try_path(arms, world, setup_for(path, settings, device), again=True)
+        checked = try_path(arms, world, setup_for(path, settings, device), again=True)
         paths.append(
             PathResult(
                 name=path,
-                state=trial.state,
-                precision=trial.setup.precision,
-                reason=trial.reason,
-                errors=trial.errors,
+                state=checked.state,
+                precision=checked.setup.precision,
+                reason=checked.reason,
+                errors=checked.errors,
                 passed_over=unwanted(path, arms, device),
             )
         )
@@ -80,7 +84,7 @@ def check(config: ConfigSource | None = None, overrides: Overrides = ()) -> Chec
 
 
 def config_for_machine(config: ConfigSource | None, overrides: Overrides) -> tuple[str, Config]:
-    """The config's name, and the config. With none, it is the preset that suits the device."""
+    """Return the config's name and the config. The default is `small` on a fast GPU, and `quickstart` elsewhere."""
     source, written = run_arguments(config or "small", overrides)
     if not (config or fast_gpu(pick_device(read_config(source, written).device))):
         source = "quickstart"

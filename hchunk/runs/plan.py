@@ -21,6 +21,8 @@ from hchunk.training.world import World
 
 
 class ArmSummary(ModelSize):
+    """One arm's size, and the length of its training."""
+
     bytes_per_unit: float
     flops_per_byte: float
     mismatch: float  # of the FLOPs per byte, against the first arm's
@@ -33,6 +35,8 @@ class ArmSummary(ModelSize):
 
 
 class PlanSummary(Result):
+    """What a run would train, on which text, and how long it would take."""
+
     withheld: list[str]  # why the run will give no verdict
     rival: str | None  # the arm that is added unless every byte model is clearly behind
     flops: float
@@ -40,13 +44,15 @@ class PlanSummary(Result):
     mixture: list[MixedSource]
     overlap: dict[str, Overlap]
     arms: dict[str, ArmSummary]
-    seconds_estimated: float | None = None  # for training and scoring every arm
+    seconds_estimated: float | None = None  # for starting, training and scoring every arm
     peak_memory: int | None = None
     notes: list[str] | None = None  # on how the estimates were made
     warnings: list[str]
 
 
 class Prepared(PlanSummary):
+    """An untimed plan, and where its corpus is cached."""
+
     hash: str  # of the corpus
     cache: str  # the folder
 
@@ -79,7 +85,14 @@ def plan(
 def prepare(config: ConfigSource, overrides: Overrides = (), *, data: Data | None = None) -> Prepared:
     """Fill the cache with all that `train` needs before its first step. It needs no GPU.
 
-    Its arguments and errors are `plan`'s. It returns an untimed plan, with the corpus's `hash` and the `cache` folder.
+    Args:
+        config, overrides, data: As for `train`.
+
+    Returns:
+        An untimed plan, with the corpus's `hash` and the `cache` folder.
+
+    Raises:
+        HchunkError: If the config, the corpus or a plug-in has a fault.
     """
     planned = make_plan(read_config(*run_arguments(config, overrides, data)))
     for arm in planned.arms.values():
@@ -88,6 +101,7 @@ def prepare(config: ConfigSource, overrides: Overrides = (), *, data: Data | Non
 
 
 def summarize(plan: Plan) -> PlanSummary:
+    """Return a plan's sizes and warnings, without timing anything."""
     first, corpus = next(iter(plan.arms.values())), plan.corpus
     arms, warnings = {}, [*plan.withheld, *plan.warnings]
     for name, arm in plan.arms.items():
@@ -115,7 +129,7 @@ def summarize(plan: Plan) -> PlanSummary:
 
 
 def _with_estimates(summary: PlanSummary, plan: Plan) -> PlanSummary:
-    """Steps are timed without compiling, which would take a minute or more."""
+    """Add the expected time and memory. The steps are timed without compiling, which would take a minute or more."""
     try:
         device = pick_device(plan.config.device)
     except HchunkError as error:  # A run may be planned on one machine for another.
@@ -125,16 +139,16 @@ def _with_estimates(summary: PlanSummary, plan: Plan) -> PlanSummary:
     notes = [f"The time and memory are estimates for one {describe(device).device}, from a few timed steps."]
     if not unwanted("compiled", list(plan.arms.values()), device):
         notes.append("Those were not compiled. The run will compile, which takes a while and makes its steps faster.")
-    total, peak, curve = 0.0, 0, plan.config.curve
+    total, peak = 0.0, 0
     for name, arm in plan.arms.items():
         try:
             speed = measure(arm, World(device), setup)
         except HchunkError as error:
             return summary.replace(notes=[f"No time was estimated. {error}"])
-        seconds = plan.config.flops / speed.flops_per_second
+        seconds = speed.training_seconds(arm)
         summary.arms[name] = summary.arms[name].replace(seconds_estimated=seconds, peak_memory=speed.peak_memory)
-        scored = plan.corpus.held_out.total_bytes + curve.points * sum(map(len, arm.curve))
-        total, peak = total + seconds + scored / speed.bytes_scored_per_second, max(peak, speed.peak_memory)
+        total += speed.run_seconds(arm, plan.corpus.held_out.total_bytes)
+        peak = max(peak, speed.peak_memory)
         if speed.scaled_down:
             notes.append(
                 f"{name} is too large to time quickly here, so its figures are scaled up from a smaller model."

@@ -1,7 +1,6 @@
-"""Measures how fast an arm would train and score here, and how much memory it would take, in about a second."""
+"""Estimates an arm's time and memory on this machine from about a second of steps, for `plan` and `study`."""
 
 import logging
-import resource
 import sys
 import time
 from dataclasses import replace
@@ -13,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from hchunk.config import ArmConfig
-from hchunk.config.layout import Layout, blocks
+from hchunk.config.layout import blocks
 from hchunk.data.cache import Metadata
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.errors import HchunkError
@@ -22,44 +21,55 @@ from hchunk.model.devices import explaining_failures
 from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.workers import batched
-from hchunk.training.arm import ArmPlan
+from hchunk.training.arm import ArmPlan, shallowest
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
-from hchunk.training.memory import PEAK_OVER_SAVED, for_weights, saved_bytes
+from hchunk.training.memory import PEAK_OVER_SAVED, saved_bytes, weight_bytes
 from hchunk.training.paths.selection import conditions_of
 from hchunk.training.paths.setup import Setup
-from hchunk.training.timing import held_model, repeat, timed_step
+from hchunk.training.timing import StepTimer, timed
 from hchunk.training.trainer import NotFinite, Trainer, first_micro_batch
 from hchunk.training.world import World
 
 log = logging.getLogger("hchunk")
 
-SECONDS = 0.6  # of timed steps
+SECONDS = 0.6  # How long the steps of an arm are timed.
 # A timing is reused for this long, so that a plan and the run that follows it agree.
 SECONDS_REMEMBERED = 3600
 SCORED_BYTES = 2**16
 MIN_STEP_BYTES = 512
 
 
-class Limit(NamedTuple):
+class SizeLimit(NamedTuple):
     """The largest model and step that are timed as they are."""
 
     parameters: float
     flops: float
 
 
-LIMITS = {"cpu": Limit(1e7, 5e9), "mps": Limit(1e8, 1e11), "cuda": Limit(3e8, 2e13)}
+LIMITS = {"cpu": SizeLimit(1e7, 5e9), "mps": SizeLimit(1e8, 1e11), "cuda": SizeLimit(3e8, 2e13)}
 
 
 class Speed(NamedTuple):
+    """How fast one arm runs on this machine, and how much memory it takes."""
+
     flops_per_second: float
     bytes_scored_per_second: float
     peak_memory: int  # in bytes: of the whole process on a CPU, and of tensors on a GPU
     seconds_to_start: float  # building the model, and compiling if the setup does
     scaled_down: bool  # whether a smaller model stood in
 
+    def training_seconds(self, arm: ArmPlan) -> float:
+        """Estimate the time of the arm's training steps alone."""
+        return arm.run.flops / self.flops_per_second
+
+    def run_seconds(self, arm: ArmPlan, held_out_bytes: int) -> float:
+        """Estimate the time to start the arm, train it, and score its curve and then `held_out_bytes` of text."""
+        scored = arm.run.curve.points * sum(map(len, arm.curve)) + held_out_bytes
+        return self.seconds_to_start + self.training_seconds(arm) + scored / self.bytes_scored_per_second
+
 
 def measure(arm: ArmPlan, world: World, setup: Setup) -> Speed:
-    """Raises `HchunkError` if the arm cannot take a step."""
+    """Time the arm, or reuse a recent timing from the cache. Raise `HchunkError` if the arm cannot take a step."""
     cache, settings = arm.corpus.cache, arm.settings
     inputs = [conditions_of(world.device), setup.model_dump(), arm.corpus.train.hash, arm.run.context]
     inputs += [arm.model.arm.model_dump(mode="json"), settings.model_dump()]
@@ -78,49 +88,36 @@ def measure(arm: ArmPlan, world: World, setup: Setup) -> Speed:
 
 
 def _measure(arm: ArmPlan, world: World, setup: Setup) -> Speed:
-    limit, started, before = LIMITS[world.device.type], time.perf_counter(), _process_memory()
-    timed = _stand_in(arm, limit)
-    step_bytes = min(arm.batch_bytes, max(MIN_STEP_BYTES, int(limit.flops / timed.flops_per_byte)))
+    """Time a model and a batch within the device's limit, and scale the figures up to the arm's own."""
+    limit, baseline = LIMITS[world.device.type], _process_memory() if world.device.type == "cpu" else 0
+    small = _stand_in(arm, limit)
+    step_bytes = min(arm.batch_bytes, max(MIN_STEP_BYTES, int(limit.flops / small.flops_per_byte)))
     texts = next(batched((text[:step_bytes] for text in arm.corpus.sample), max(SCORED_BYTES, 4 * step_bytes)))
-    windows = list(map(Encoded, map(len, texts), timed.model.tokenizer.encode(texts)))
-    batches = batched(cycle(windows), step_bytes, lambda window: window.size)
+    windows = list(map(Encoded, map(len, texts), small.model.tokenizer.encode(texts)))
 
-    trainer = Trainer(held_model(timed), arm.settings, world, setup)
-    trainer.rehearse(next(batches))
-    seconds_to_start = time.perf_counter() - started
-    steps = repeat(partial(timed_step, trainer, batches), SECONDS)
-    seconds = sum(step.seconds for step in steps)
+    timer = StepTimer(small, world, setup, batched(cycle(windows), step_bytes, lambda window: window.size))
+    totals = timer.steps(SECONDS)
+    seconds = totals.seconds
     if step_bytes < arm.batch_bytes:  # The optimiser's time does not grow with the batch.
-        updating = min(len(steps) * _seconds_to_update(trainer), 0.9 * seconds)
+        updating = min(totals.steps * timed(timer.update, world.device)[0], 0.9 * seconds)
         seconds -= updating * (1 - step_bytes / arm.batch_bytes)
+    tensors = _tensor_bytes(arm, timer.trainer, max(windows, key=lambda window: window.size))
 
-    window = max(windows, key=lambda window: window.size)
-    saved = saved_bytes(partial(trainer.eager_pass, window, 1))
-    logits = min(saved, 4 * arm.model.tokenizer.vocab_size * len(window.ids))  # The stand-in has as many.
-    saved_a_byte = (
-        logits + (saved - logits) * _activations(arm.model.arm) / _activations(timed.model.arm)
-    ) / window.size
-    activations = saved_a_byte * first_micro_batch(arm.settings, world) * arm.run.context
-    tensors = for_weights(arm.model.network, world) + PEAK_OVER_SAVED * activations
-
-    scored, started = next(batched(iter(texts), min(SCORED_BYTES, 4 * step_bytes))), time.perf_counter()
-    trainer.model.network.eval()
+    model, scored = timer.trainer.model, next(batched(texts, min(SCORED_BYTES, 4 * step_bytes)))
+    model.network.eval()
     with torch.compiler.set_stance("force_eager"):
-        tally(trainer.model, scored)
+        scoring, _ = timed(lambda: tally(model, scored), world.device)
     return Speed(
-        flops_per_second=sum(step.outcome.flops for step in steps) / seconds,
-        bytes_scored_per_second=sum(map(len, scored))
-        / (time.perf_counter() - started)
-        * timed.flops_per_byte
-        / arm.flops_per_byte,
-        peak_memory=round(tensors + (before if world.device.type == "cpu" else 0)),
-        seconds_to_start=seconds_to_start,
-        scaled_down=timed is not arm,
+        flops_per_second=totals.flops / seconds,
+        bytes_scored_per_second=sum(map(len, scored)) / scoring * small.flops_per_byte / arm.flops_per_byte,
+        peak_memory=round(baseline + tensors),
+        seconds_to_start=timer.seconds_to_start,
+        scaled_down=small is not arm,
     )
 
 
-def _stand_in(arm: ArmPlan, limit: Limit) -> ArmPlan:
-    """The arm itself if it is within the limit. Else it is made shallower, and then narrower, until it is."""
+def _stand_in(arm: ArmPlan, limit: SizeLimit) -> ArmPlan:
+    """Return the arm itself if it is within the limit. Otherwise make it shallower, and then narrower, until it is."""
     ids = pack(arm.model.tokenizer.encode(arm.corpus.sample[:1]))
 
     def flops(model: LanguageModel) -> int:
@@ -136,26 +133,32 @@ def _stand_in(arm: ArmPlan, limit: Limit) -> ArmPlan:
 
 
 def _smaller(arm: ArmConfig) -> ArmConfig:
-    one_of_each = Layout(tuple("".join(f"{b}1" for b in dict.fromkeys(blocks(stack))) for stack in arm.layout.stacks))
-    if one_of_each != arm.layout:
-        return arm.model_copy(update={"layout": one_of_each, "start_from": None})
+    if (shallow := shallowest(arm)).layout != arm.layout:
+        return shallow
     halved = {"width": [max(8, width // 16 * 8) for width in arm.width], "ngram_rows": max(1, arm.ngram_rows // 2)}
-    return arm.model_copy(update=halved | {"heads": None, "mlp_width": None, "start_from": None})
+    return shallow.model_copy(update=halved | {"heads": None, "mlp_width": None})
+
+
+def _tensor_bytes(arm: ArmPlan, trainer: Trainer, window: Encoded) -> float:
+    """Estimate the arm's peak memory in tensors, from one pass over `window` by the trainer of its stand-in."""
+    saved = saved_bytes(partial(trainer.eager_pass, window, 1))
+    logits = min(saved, 4 * arm.model.tokenizer.vocab_size * len(window.ids))  # The stand-in has as many logits.
+    for_window = logits + (saved - logits) * _activations(arm.model.arm) / _activations(trainer.model.arm)
+    activations = for_window / window.size * first_micro_batch(arm.settings, trainer.world) * arm.run.context
+    return weight_bytes(arm.model.network, trainer.world) + PEAK_OVER_SAVED * activations
 
 
 def _activations(arm: ArmConfig) -> float:
-    """In proportion to what the blocks save for the backward pass: their widths, over the positions at their level."""
+    """Return a figure in proportion to what the blocks save for the backward pass: widths times positions."""
     stacks = zip(arm.layout.stacks, arm.layout.levels, strict=True)
     return sum(len(blocks(stack)) * arm.width[level] / arm.stage_rate**level for stack, level in stacks)
 
 
-def _seconds_to_update(trainer: Trainer) -> float:
-    started = time.perf_counter()
-    trainer.updates(torch.tensor([0.0, 1.0]))
-    trainer.wait()
-    return time.perf_counter() - started
-
-
 def _process_memory() -> int:
-    """The most that this process has held so far. Linux counts it in KiB, and macOS in bytes."""
+    """Return the most bytes that this process has held so far, or 0 on Windows, which lacks `resource`."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    # Linux counts in KiB, and macOS in bytes.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

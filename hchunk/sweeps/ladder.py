@@ -3,7 +3,6 @@
 import heapq
 import logging
 import math
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import MANY_EPOCHS
 from hchunk.model.devices import pick_device
 from hchunk.model.plugins.registry import Bundle
-from hchunk.runs.plan import summarize
 from hchunk.runs.planning import make_plan
 from hchunk.runs.speed import measure
 from hchunk.support.results import Result
@@ -21,16 +19,17 @@ from hchunk.support.text import duration
 from hchunk.support.workers import Advance
 from hchunk.sweeps.design import SEEDS, SIZES, TUNING, any_config, config_at, dial_at
 from hchunk.training.paths.selection import choose_setup
+from hchunk.training.timing import timed
 from hchunk.training.world import World
 
 log = logging.getLogger("hchunk")
 
-# Budgets are Renard's ten to a decade. Six steps are a factor of four, and three a factor of two.
+# Ten budgets a decade, evenly spaced in the logarithm. Six steps are a factor of four, and three a factor of two.
 MANTISSAS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
 STEPS_APART, STEPS_TO_EXTEND = 6, 3
-# A fourth budget gives the curves a floor. Below this, it would only measure noise.
+# A fourth budget lets the fitted curves have a floor. One of fewer FLOPs than this would measure only noise.
 LEAST_FOURTH = 5e10
-FIRST_GUESS = {"cpu": 1e12, "mps": 1e13, "cuda": 1e15}
+FIRST_GUESS = {"cpu": 1e12, "mps": 1e13, "cuda": 1e15}  # at the largest budget
 
 # The labels of each round's runs. A best size at the edge adds runs: about one a budget, on English.
 ROUNDS = (
@@ -43,12 +42,14 @@ EXTENSIONS_EXPECTED = 1
 SECONDS_A_ROUND = 5  # to start the workers
 SECONDS_A_RUN = 2.5  # to write its page
 SECONDS_A_STUDY = 30  # to lay it out, and to write its report
-TOKENIZER_SECONDS_A_BYTE = 2.5e-6  # of its sample, for the other sizes' and Unigram
+TOKENIZER_SECONDS_A_BYTE = 2.5e-6  # to train the other sizes' tokenizers and Unigram, for a byte of their sample
 ENCODING_SECONDS_A_BYTE = 5e-7
-SELECTION_SECONDS_A_BYTE = 2e-6  # of the text that n-grams are selected on
+NGRAM_SECONDS_A_BYTE = 2e-6  # to select a table's n-grams, for a byte of their sample
 
 
 class Budget(Result):
+    """One FLOP budget of a study."""
+
     flops: float
     seconds_estimated: float  # its share of the study's time
     seconds_a_run: dict[str, float]  # by arm
@@ -56,6 +57,8 @@ class Budget(Result):
 
 
 class Ladder(NamedTuple):
+    """A study's budgets, smallest first, and the context that they share."""
+
     budgets: list[Budget]
     context: int
     notes: list[str]
@@ -63,27 +66,28 @@ class Ladder(NamedTuple):
 
 
 class _Cost(NamedTuple):
-    """Of one budget, in seconds."""
+    """The seconds that one budget takes, and the size of its runs."""
 
-    arms: dict[str, float]  # to train and validate each
-    alone: float  # what no other job runs beside: planning, tokenizers, and scoring the winners
+    arms: dict[str, float]  # to train and validate each arm
+    alone: float  # the work that is not done in parallel: planning, tokenizers, and scoring the winners
     parameters: dict[str, int]
     epochs: float
     warnings: list[str]
 
 
 def flops_at(step: int) -> float:
+    """Return the budget at a step of the scale: step 120 is 1e12 FLOPs, and step 121 is 1.25e12."""
     return float(f"{MANTISSAS[step % 10]}e{step // 10}")
 
 
 def step_of(flops: float) -> int:
-    """The step of the largest budget that is at most `flops`."""
+    """Return the step of the largest budget that is at most `flops`."""
     step = round(10 * math.log10(flops))
     return step - (flops_at(step) > flops)
 
 
 def makespan(seconds: list[float], slots: int) -> float:
-    """How long the jobs take, if each goes to the first slot that is free, longest first."""
+    """Return how long the jobs take, if each goes to the first slot that is free, longest first."""
     ends = [0.0] * slots
     for length in sorted(seconds, reverse=True):
         heapq.heapreplace(ends, ends[0] + length)
@@ -92,7 +96,7 @@ def makespan(seconds: list[float], slots: int) -> float:
 
 @dataclass(frozen=True)
 class Planner:
-    """A job for a worker, so that it is timed as the runs will be: with their threads, and on their node."""
+    """Lays out the ladder. It runs in a worker, so that it is timed with the runs' threads and on their node."""
 
     template: Template
     out: Path
@@ -110,7 +114,7 @@ class Planner:
                 return Ladder([], self.template.tree["context"], ["`flops` leaves no room for a larger budget."], [])
             raise HchunkError(f"flops: the study's largest budget must be at least {flops_at(least):.3g}.")
         top = min(max(step_of(FIRST_GUESS[self._world().device.type]), least), most)
-        for _try in range(3):  # Time grows more slowly than FLOPs, so this closes in from one side.
+        for _try in range(3):  # Time grows more slowly than FLOPs, so the guesses approach from one side.
             top = min(max(top + round(10 * math.log10(self.seconds / self._seconds(top, rough=True))), least), most)
         # Every budget must have the same windows.
         context = config_at(self.template, flops_at(top)).context
@@ -120,6 +124,7 @@ class Planner:
         return replace(self, template=fixed)._fit(top, context)
 
     def _fit(self, top: int, context: int) -> Ladder:
+        """Move the top budget to the largest step that fits the hours and the corpus, and return its ladder."""
         least, most = self._limits()
 
         def fits(step: int) -> bool:
@@ -157,7 +162,7 @@ class Planner:
         return Ladder(budgets, context, notes, costs[top].warnings)
 
     def _limits(self) -> tuple[int, int]:
-        """The least and the most for the top budget. The table must have a size on each side of every budget's."""
+        """Return the lowest and highest step for the top budget. Every budget needs a size on each side of its own."""
         dial = dial_at(self.template, LEAST_FOURTH)
         rows = dial.sizes
         if len(rows) < len(SIZES):
@@ -169,13 +174,14 @@ class Planner:
         return least, most
 
     def _steps(self, top: int) -> list[int]:
+        """Return the steps of the ladder that ends at `top`, smallest first."""
         if self.above:
             return list(range(top, step_of(self.above) + STEPS_TO_EXTEND - 1, -STEPS_APART))[::-1]
         fourth, *three = range(top - 3 * STEPS_APART, top + 1, STEPS_APART)
         return [fourth, *three] if flops_at(fourth) >= LEAST_FOURTH else three
 
     def _seconds(self, top: int, *, rough: bool = False) -> float:
-        """The whole study's. A rough figure times the top budget alone, and guesses the two below it."""
+        """Estimate the whole study's time. A `rough` estimate times the top budget and guesses the two below it."""
         costs = [self._cost(top)] if rough else list(map(self._cost, self._steps(top)))
         runs = [sum(cost.arms.values()) + SECONDS_A_RUN for cost in costs]
         if rough:
@@ -189,30 +195,26 @@ class Planner:
 
     def _cost(self, step: int) -> _Cost:
         if step not in self._costs:
-            share = len(self._costs) / (len(self._costs) + 3)  # How many budgets it will take is not known.
+            share = len(self._costs) / (len(self._costs) + 3)  # The number of budgets to time is not known yet.
             log.info("at %g FLOPs", flops_at(step), extra={"task": "timing the machine", "done": share})
             self._costs[step] = self._measure(flops_at(step))
         return self._costs[step]
 
     def _measure(self, flops: float) -> _Cost:
-        """The middle size stands for all three: the smaller is slower for a FLOP, and the larger faster."""
+        """Time one budget at its middle size. For each FLOP, the smaller size is slower and the larger one faster."""
         config, world = config_at(self.template, flops), self._world()
-        make_plan(config, self.out)  # This one trains the tokenizer.
-        started, plan = time.perf_counter(), make_plan(config, self.out)
-        planning, corpus = time.perf_counter() - started, plan.corpus
-        setup = choose_setup(list(plan.arms.values()), world)
+        make_plan(config, self.out)  # The first plan trains the tokenizer, which later ones find in the cache.
+        planning, plan = timed(lambda: make_plan(config, self.out), world.device)
+        corpus, setup = plan.corpus, choose_setup(list(plan.arms.values()), world)
         arms, alone = {}, planning * sum(map(len, ROUNDS))
         for name, arm in plan.arms.items():
             speed, tokenizer = measure(arm, world, setup), arm.model.arm.tokenizer
-            scored = corpus.validation.total_bytes + config.curve.points * sum(map(len, arm.curve))
-            arms[name] = planning + speed.seconds_to_start + flops / speed.flops_per_second
-            arms[name] += scored / speed.bytes_scored_per_second
-            alone += arm.selection_bytes * SELECTION_SECONDS_A_BYTE
+            arms[name] = planning + speed.run_seconds(arm, corpus.validation.total_bytes)
+            alone += arm.selection_bytes * NGRAM_SECONDS_A_BYTE
             if corpus.test:
                 alone += SEEDS * corpus.test.total_bytes / speed.bytes_scored_per_second
             if tokenizer:
                 arms[name] += min(arm.bytes_expected, corpus.train.total_bytes) * ENCODING_SECONDS_A_BYTE
                 alone += min(tokenizer.max_bytes, corpus.train.total_bytes) * TOKENIZER_SECONDS_A_BYTE
-        summary = summarize(plan)
-        parameters = {name: arm.parameters for name, arm in summary.arms.items()}
-        return _Cost(arms, alone, parameters, max(arm.epochs for arm in summary.arms.values()), plan.warnings)
+        parameters = {name: arm.model.sizes().parameters for name, arm in plan.arms.items()}
+        return _Cost(arms, alone, parameters, max(arm.length[1] for arm in plan.arms.values()), plan.warnings)

@@ -1,4 +1,4 @@
-"""All that it takes to train one arm. runs/planning.py works it out from a config."""
+"""The plan of one arm: its model, its text and its batches. runs/planning.py works it out from a config."""
 
 import logging
 from bisect import bisect
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hchunk.config import RunConfig, TrainingConfig
+from hchunk.config import ArmConfig, RunConfig, TrainingConfig
+from hchunk.config.layout import Layout, blocks
 from hchunk.data.cache import Metadata
 from hchunk.data.corpus.corpus import Corpus
 from hchunk.data.corpus.token_ids import CachedIds, Encoded, as_bytes, with_dropout
@@ -25,13 +26,16 @@ from hchunk.tokenizers.dropout import Sampler
 
 log = logging.getLogger("hchunk")
 
-# The text that a table's n-grams are selected on follows the budget, so that every arm reads the same.
+# The bytes that a table's n-grams are selected on, and the FLOPs from which each larger sample is taken. The sample
+# depends on the budget alone, so that every arm reads the same one.
 SELECTION_BYTES, LARGER_SELECTION_FROM = (3_000_000, 6_000_000, 12_000_000), (1e14, 1e15)
-MIN_RANKED = 50_000  # So many are cached, for a study's tables of all sizes to share.
+MIN_RANKED = 50_000  # At least this many n-grams are cached, so that a study's tables of all sizes share them.
 
 
 @dataclass(frozen=True)
 class ArmPlan:
+    """Everything that training one arm needs."""
+
     name: str
     model: LanguageModel  # with no weights
     run: RunConfig
@@ -72,7 +76,7 @@ class ArmPlan:
         return min(size, self.corpus.train.total_bytes) if self.model.arm.selects_ngrams else 0
 
     def initial_model(self, max_selection_bytes: int = SELECTION_BYTES[-1]) -> LanguageModel:
-        """It is drawn on the CPU, so that a seed gives the same start on every device and in every process."""
+        """Build the untrained model on the CPU, so that a seed gives the same weights on every device."""
         with seeded(self.run.seed):
             model = LanguageModel.build(self.model.arm, self.model.bpe, self.run.context, "cpu")
         if size := min(self.selection_bytes, max_selection_bytes):
@@ -87,7 +91,7 @@ class ArmPlan:
             self._ranked_ngrams(self.selection_bytes)
 
     def _ranked_ngrams(self, size: int) -> Ids:
-        """Like a tokenizer, they come from the training split, whatever the seed."""
+        """Rank the n-grams in `size` bytes of the training split. The result does not depend on the seed."""
         model, train, table = self.model, self.corpus.train, self.model.network.embedding
         count = max(table.entries, MIN_RANKED)
 
@@ -102,7 +106,7 @@ class ArmPlan:
         return ranked
 
     def windows(self, skip: int = 0) -> Generator[Encoded, None, None]:
-        """The training windows as this arm reads them, less the first `skip`, without end."""
+        """Yield the training windows without end, encoded for this arm, after skipping the first `skip`."""
         if not (tokenizer := self.model.arm.tokenizer):
             yield from as_bytes(self.corpus.train, self.run.seed, skip)
         elif tokenizer.dropout:
@@ -111,7 +115,7 @@ class ArmPlan:
             yield from self._ids.stream(skip)
 
     def batches(self, skip: int = 0, size: int | None = None) -> Generator[list[Encoded], None, None]:
-        """Those windows, a step's at a time, or else up to `size` bytes."""
+        """Yield the training windows in batches of up to `size` bytes, which defaults to a step's."""
         with closing(self.windows(skip)) as windows:
             yield from batched(windows, size or self.batch_bytes, lambda window: window.size)
 
@@ -124,3 +128,9 @@ class ArmPlan:
         marked = bool(self.model.arm.tokenizer and self.model.arm.tokenizer.dropout)
         train, cache = self.corpus.train, self.corpus.cache
         return CachedIds(train, self.model.bpe, self.run.seed, self.bytes_expected, cache, marked=marked)
+
+
+def shallowest(arm: ArmConfig) -> ArmConfig:
+    """Return the arm with one block of each kind in each stack, and with no `start_from`, which would no longer fit."""
+    stacks = ("".join(f"{letter}1" for letter in dict.fromkeys(blocks(stack))) for stack in arm.layout.stacks)
+    return arm.model_copy(update={"layout": Layout(tuple(stacks)), "start_from": None})

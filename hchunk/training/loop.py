@@ -22,14 +22,13 @@ from hchunk.model.storage.folder import LanguageModel, save_model
 from hchunk.model.storage.origin import Origin
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, prune
-from hchunk.training.metrics import Metrics, Row, recording
+from hchunk.training.metrics import MetricsWriter, StepRecord, recording
 from hchunk.training.optimizer import schedule
 from hchunk.training.paths.regions import watching_compiles
 from hchunk.training.paths.setup import Setup
-from hchunk.training.placement import whole
 from hchunk.training.signals import Stop, deferring_signals
 from hchunk.training.trainer import NotFinite, Trainer
-from hchunk.training.world import World
+from hchunk.training.world import World, whole
 
 log = logging.getLogger("hchunk")
 
@@ -41,51 +40,58 @@ REFERENCE_PATH = "compile=false, with HCHUNK_KERNELS=reference in the environmen
 
 
 def train_arms(arms: Sequence[ArmPlan], out: Path, world: World, setup: Setup) -> None:
-    """Rehearse them all first, so that no run finds out after training one arm that another does not work."""
+    """Train each arm into its folder under `out`.
+
+    All the arms are warmed up first, so that one which cannot run fails before any time is spent on the others.
+    """
     if setup.compiled:
         torch.compiler.reset()  # What an earlier run compiled was laid out for its own sizes.
     micro_batches = []
     for arm in arms:
-        with _one_arm(arm.name):
-            micro_batches.append(_rehearse(arm, world, setup))
+        with _working_on(arm.name):
+            micro_batches.append(_warm_up(arm, world, setup))
     for arm, micro_batch in zip(arms, micro_batches, strict=True):
-        with _one_arm(arm.name):
+        with _working_on(arm.name):
             _train_arm(arm, out / arm.name, world, setup, micro_batch)
 
 
 @contextmanager
-def _one_arm(name: str) -> Iterator[None]:
+def _working_on(name: str) -> Iterator[None]:
+    """Explain any failure of the device or the compiler in the block, and free the arm's memory after it."""
     with explaining_failures(name, LESS_MEMORY, REFERENCE_PATH):
         yield
     gc.collect()  # An arm's graphs and weights refer to each other, and would stay on the device.
 
 
-def _rehearse(arm: ArmPlan, world: World, setup: Setup) -> int:
-    """-> the micro-batch that fits. It takes the run's first batch, so that a resumed run compiles the same code."""
+def _warm_up(arm: ArmPlan, world: World, setup: Setup) -> int:
+    """Warm up a throwaway copy of the arm, and return the micro-batch that fits in memory.
+
+    The warm-up always takes the run's first batch, so that a resumed run compiles the same code.
+    """
 
     def show(share: float) -> None:
-        log.info("compiling" if share < 1 else "compiled", extra={"task": f"rehearsing {arm.name}", "done": share})
+        log.info("compiling" if share < 1 else "compiled", extra={"task": f"warming up {arm.name}", "done": share})
 
     trainer = Trainer(arm.initial_model(), arm.settings, world, setup)
     asked = trainer.micro_batch
     windows = arm.first_batch()
     watching = watching_compiles(trainer.objective, show) if setup.compiled else nullcontext()
     with watching, _seeded_step(arm, world, 0):
-        trainer.rehearse(windows)
-    _say_if_halved(arm.name, asked, trainer)
+        trainer.warm_up(windows)
+    _warn_if_halved(arm.name, asked, trainer)
     return trainer.micro_batch
 
 
 @contextmanager
 def _seeded_step(arm: ArmPlan, world: World, step: int) -> Iterator[None]:
-    """Only a plug-in draws random numbers in a step. They follow from the seed and the step, so resuming is exact."""
+    """Seed a plug-in's random numbers from the run's seed and the step, so that resuming is exact."""
     with torch.random.fork_rng([world.device] if world.device.type == "cuda" else [], enabled=arm.has_plugins):
         if arm.has_plugins:
             torch.manual_seed(int(np.random.SeedSequence([arm.run.seed, step, world.rank]).generate_state(1)[0]))
         yield
 
 
-def _say_if_halved(name: str, before: int, trainer: Trainer) -> None:
+def _warn_if_halved(name: str, before: int, trainer: Trainer) -> None:
     if trainer.micro_batch < before:
         message = "%s: training.micro_batch is %d, since %d does not fit in memory. That changes only rounding."
         log.warning(message, name, trainer.micro_batch, before)
@@ -120,12 +126,15 @@ def _train_arm(arm: ArmPlan, folder: Path, world: World, setup: Setup, micro_bat
 
 
 class _Loop:
+    """One arm's steps, with the metrics, validation and checkpoints between them."""
+
     def __init__(self, arm: ArmPlan, trainer: Trainer, progress: Progress, saved: Checkpoints) -> None:
         self.arm, self.trainer, self.progress, self.saved = arm, trainer, progress, saved
         self.config, self.world = arm.run, trainer.world
         self.history: HistoryRecorder | None = None
 
     def train(self) -> None:
+        """Take the remaining steps, and save the finished model unless a signal stopped the run."""
         progress, folder, metrics = self.progress, self.saved.folder, None
         with closing(self._batches()) as batches, ExitStack() as stack:
             with self.world.together():
@@ -144,14 +153,18 @@ class _Loop:
                         if self.arm.has_plugins:
                             with naming(self.arm.name):
                                 check_trained_plugins(model.network, model.tokenizer.encode(self.arm.curve))
-                        metrics.secure()
+                        metrics.sync()
                         save_model(folder, model, self._origin(), in_run=True)
                         prune(folder)
 
     def _steps(
-        self, windows: list[Encoded], batches: Generator[list[Encoded], None, None], metrics: Metrics | None, stop: Stop
+        self,
+        windows: list[Encoded],
+        batches: Generator[list[Encoded], None, None],
+        metrics: MetricsWriter | None,
+        stop: Stop,
     ) -> bool:
-        """Return whether the budget was spent. The clock stands still only for validation and checkpoints."""
+        """Take steps, and return whether the budget was spent. Validation and checkpoints add no seconds."""
         config, progress, points = self.config, self.progress, self.config.curve.points
         clock = time.perf_counter()
         while windows:
@@ -160,7 +173,7 @@ class _Loop:
             micro_batch = self.trainer.micro_batch
             with _seeded_step(self.arm, self.world, progress.steps):
                 outcome = self.trainer.step(windows, scale, stop)
-            _say_if_halved(self.arm.name, micro_batch, self.trainer)
+            _warn_if_halved(self.arm.name, micro_batch, self.trainer)
             progress.add(len(windows), size, outcome.flops)
             windows = next(batches, [])
 
@@ -174,11 +187,11 @@ class _Loop:
                 self.trainer.make_room()
             figures = scale, outcome.bits / size, size / outcome.positions[-1], self._validate() if validates else None
             if metrics:
-                row = Row(progress.steps, progress.flops, progress.bytes, progress.seconds, *figures)
+                row = StepRecord(progress.steps, progress.flops, progress.bytes, progress.seconds, *figures)
                 self._record(metrics, row, outcome.auxiliary)
             if saves and windows:
                 if metrics:
-                    metrics.secure()
+                    metrics.sync()
                 self.saved.save(progress)
                 if outcome.stop:
                     stop.signal = outcome.stop
@@ -206,13 +219,13 @@ class _Loop:
             setups=tuple(progress.setups),
         )
 
-    def _record(self, metrics: Metrics, row: Row, auxiliary: dict[str, float]) -> None:
+    def _record(self, metrics: MetricsWriter, row: StepRecord, auxiliary: dict[str, float]) -> None:
         metrics.record(row, auxiliary)
         state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits a byte, {row.bytes_per_unit:.2f} bytes a unit"
         log.info(state, extra={"task": f"training {self.arm.name}", "done": row.flops / self.config.flops})
 
     def _validate(self) -> float:
-        """Each process scores its own share of the curve's windows. The leader also records the boundaries."""
+        """Return the bits per byte on the curve's windows, which the processes share out. Record the boundaries too."""
         model, share = self._whole_model(self.world.device), self.arm.curve[self.world.rank :: self.world.size]
         model.network.eval()
         with torch.compiler.set_stance("force_eager"), self.world.together():
@@ -223,6 +236,7 @@ class _Loop:
         return float(self.world.gather([bits]).sum()) / sum(map(len, self.arm.curve))
 
     def _whole_model(self, device: torch.device | str) -> LanguageModel:
+        """Return the model with all of its weights. A sharded model is gathered into a copy on `device`."""
         model = self.trainer.model
         if not self.world.sharded:
             return model
@@ -233,7 +247,7 @@ class _Loop:
         return copy
 
     def _batches(self) -> Generator[list[Encoded], None, None]:
-        """Whole batches while the budget allows, then as many windows as end nearest it."""
+        """Yield whole batches while the budget allows, and then as many windows as end nearest to it."""
         progress = self.progress
         while True:
             with closing(self.arm.batches(progress.windows)) as batches:

@@ -21,9 +21,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def check_fits(arms: Iterable[ArmPlan], world: World) -> None:
-    """An operating system may promise memory that it lacks, and kill the process later with no message."""
+    """Raise `HchunkError` if an arm's weights cannot fit in memory.
+
+    An operating system may promise memory that it lacks, and kill the process later with no message.
+    """
     for arm in arms:
-        needed = for_weights(arm.model.network, world)
+        needed = weight_bytes(arm.model.network, world)
         if needed > (available := memory(world.device)):
             raise HchunkError(
                 f"{arm.name}: out of memory. Lower its ngram_rows, width or depth, or use strategy=fsdp: weights, "
@@ -32,18 +35,18 @@ def check_fits(arms: Iterable[ArmPlan], world: World) -> None:
 
 
 def copies_that_fit(network: nn.Module, world: World, run_pass: Callable[[int], object]) -> float:
-    """How many copies of a window fit one pass. `run_pass` takes such a number.
+    """Return how many copies of a window fit in one pass. `run_pass` runs a pass over a given number of copies.
 
-    Every process calls this, and gets the same answer.
+    Every process must call this, and gets the same answer.
     """
     one, two = (saved_bytes(partial(run_pass, copies)) for copies in (1, 2))
     # Processes on a CPU may all share one machine.
-    room = memory(world.device) / (world.size if world.device.type == "cpu" else 1) - for_weights(network, world)
+    room = memory(world.device) / (world.size if world.device.type == "cpu" else 1) - weight_bytes(network, world)
     return float(world.gather([1 + (room / PEAK_OVER_SAVED - one) / max(1, two - one)]).min())
 
 
 def saved_bytes(run_pass: Callable[[], object]) -> int:
-    """The bytes that a forward pass saves for the backward pass, less the weights."""
+    """Return the bytes that a forward pass saves for the backward pass, less the weights."""
     saved: dict[int, int] = {}
 
     def record(tensor: Tensor) -> Tensor:
@@ -57,15 +60,15 @@ def saved_bytes(run_pass: Callable[[], object]) -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands a step's freed tensors back to the system, and the next step pays a page fault for each 4 kB."""
+    """Tell glibc to keep freed memory. Otherwise every step pays a page fault for each 4 kB of its tensors."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, 2**30)
-        mallopt(M_MMAP_THRESHOLD, 2**25)  # The most that it would come to by itself.
+        mallopt(M_MMAP_THRESHOLD, 2**25)  # The most that glibc would raise it to by itself.
 
 
-def for_weights(network: nn.Module, world: World) -> float:
-    """The bytes of the weights, their gradients and the optimiser's state, in one process."""
+def weight_bytes(network: nn.Module, world: World) -> float:
+    """Return the bytes of the weights, their gradients and the optimiser's state, in one process."""
     return (
         BYTES_PER_PARAMETER
         * sum(weight.numel() for weight in network.parameters())

@@ -1,12 +1,13 @@
 """metrics.csv, with one row a step, and the loggers that get the same rows."""
 
 import csv
+import io
 import logging
 import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,9 +21,13 @@ from hchunk.support.files import replacing, write_text
 log = logging.getLogger("hchunk")
 
 FILE = "metrics.csv"
+# Notes that a user has added in another encoding are written back as they were.
+ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
 
 
-class Row(NamedTuple):
+class StepRecord(NamedTuple):
+    """The columns that every metrics.csv has. Each auxiliary loss adds one more."""
+
     step: int
     flops: int
     bytes_trained: int
@@ -52,7 +57,7 @@ def _wandb(folder: Path, kept_steps: int) -> Any:
     return loggers.WandbLogger(experiment=started)
 
 
-# For each logger: the packages that it needs, each with those that serve as well, and how an arm's is opened.
+# For each logger: the packages that it needs, each with its alternatives, and the function that opens it for an arm.
 LOGGERS: dict[str, tuple[list[list[str]], Callable[[Path, int], Any]]] = {
     "tensorboard": ([["tensorboardX", "tensorboard"]], _tensorboard),
     "wandb": ([["lightning"], ["wandb"]], _wandb),
@@ -60,26 +65,29 @@ LOGGERS: dict[str, tuple[list[list[str]], Callable[[Path, int], Any]]] = {
 
 
 def _installed(package: str) -> bool:
-    """A bare folder of that name, such as a run's own tensorboard/, has a spec too, but no origin."""
+    """Whether the package is installed. A bare folder, such as a run's own tensorboard/, has a spec but no origin."""
     spec = find_spec(package)
     return spec is not None and spec.origin is not None
 
 
 def check_loggers(names: Iterable[str]) -> None:
+    """Raise `HchunkError` if a logger's packages are not installed."""
     for name in names:
         if missing := [choices[0] for choices in LOGGERS[name][0] if not any(map(_installed, choices))]:
             raise HchunkError(f"loggers: {name} needs more packages. Run: pip install {' '.join(missing)}")
 
 
-class Metrics:
+class MetricsWriter:
+    """Appends each step's row to an arm's metrics.csv, and sends it to the loggers."""
+
     def __init__(self, path: Path, kept_steps: int, loggers: list[Any]) -> None:
-        """Rows after the first `kept_steps` are dropped: they belong to steps that no checkpoint saved."""
-        self.path, self.loggers, self.columns = path, loggers, list(Row._fields)
+        """Drop the rows after the first `kept_steps`, since no checkpoint saved those steps."""
+        self.path, self.loggers, self.columns = path, loggers, list(StepRecord._fields)
         self.file = self._rewritten(kept_steps)
         if gap := about_gaps(read_metrics(path.parent), kept_steps):
             log.warning("%s: %s", path, gap)
 
-    def record(self, row: Row, auxiliary: dict[str, float]) -> None:
+    def record(self, row: StepRecord, auxiliary: dict[str, float]) -> None:
         values = row._asdict() | {f"{name}_loss": value for name, value in auxiliary.items()}
         if new := [column for column in values if column not in self.columns]:
             self.columns += new
@@ -89,8 +97,8 @@ class Metrics:
         for logger in self.loggers:
             logger.log_metrics({key: value for key, value in values.items() if value is not None}, row.step)
 
-    def secure(self) -> None:
-        """The rows must be on the disk before the checkpoint that counts on them."""
+    def sync(self) -> None:
+        """Force the rows to disk. Call it before saving the checkpoint that counts on them."""
         os.fsync(self.file.fileno())
 
     def close(self) -> None:
@@ -98,55 +106,79 @@ class Metrics:
 
     def _rewritten(self, last_step: int) -> TextIO:
         """Keep the whole rows up to that step, with an empty cell under each new column, and open the file for more."""
-        rows = [row for step, row in _whole_rows(self.path).items() if step <= last_step]
+        rows = [row for step, row in _whole_rows(self.path).items() if step <= last_step] if last_step else []
         self.columns = list(dict.fromkeys([*(rows[0] if rows else ()), *self.columns]))
-        with replacing(self.path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        with replacing(self.path) as scratch, scratch.open("w", newline="", **ENCODING) as file:
             writer = csv.DictWriter(file, self.columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
-        return self.path.open("a", newline="", buffering=1)
+        return self.path.open("a", newline="", buffering=1, **ENCODING)
 
 
 @contextmanager
-def recording(folder: Path, kept_steps: int, loggers: Iterable[str]) -> Iterator[Metrics]:
-    # Whoever records leads its run. Fabric goes by the launcher's rank, and would mute a task that trains alone.
+def recording(folder: Path, kept_steps: int, loggers: Iterable[str]) -> Iterator[MetricsWriter]:
+    """Open an arm's metrics.csv and its loggers, to carry on after step `kept_steps`."""
+    # Only a run's leader records. Fabric goes by the launcher's rank, and would mute a task that trains alone.
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     with ExitStack() as stack:
         opened = [LOGGERS[name][1](folder, kept_steps) for name in dict.fromkeys(loggers)]
         for logger in opened:
             stack.callback(getattr(logger.experiment, "finish", None) or logger.experiment.close)
-        yield stack.enter_context(closing(Metrics(folder / FILE, kept_steps, opened)))
+        yield stack.enter_context(closing(MetricsWriter(folder / FILE, kept_steps, opened)))
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
-    """The whole rows, in the order of their steps. Empty cells are left out, and a missing file has no rows."""
-    return list(map(_figures, _whole_rows(folder / FILE).values()))
+    """Return the figures of each step in an arm's metrics.csv, in order, without the empty cells.
+
+    A missing file has no rows. Neither has a file that cannot be read, and a warning gives the cause.
+    """
+    try:
+        return list(map(_figures, _whole_rows(folder / FILE).values()))
+    except HchunkError as error:
+        log.warning("%s", error)
+        return []
 
 
 def about_gaps(rows: list[dict[str, float]], steps: int) -> str:
-    """Say how many of the first `steps` have no row. Empty if all have one."""
+    """Return a warning of how many of the first `steps` have no row, or an empty string if all have one."""
     if lost := steps - sum(row["step"] <= steps for row in rows):
         return f"the rows of {lost:,} of {steps:,} steps are lost, so the curves lack them. No score depends on them."
     return ""
 
 
 def _figures(row: dict[str, str]) -> dict[str, float]:
-    """Any other column is the user's own. A spreadsheet may have written decimal commas."""
-    ours = (key for key, cell in row.items() if cell and (key in Row._fields or key.endswith("_loss")))
-    return {key: float(row[key].replace(",", ".")) for key in ours}
+    """Return the numbers in hchunk's own columns. A user may have added others."""
+    ours = (key for key, cell in row.items() if cell and (key in StepRecord._fields or key.endswith("_loss")))
+    return {key: float(row[key]) for key in ours}
 
 
-def _whole_rows(path: Path) -> dict[int, dict[str, str]]:
-    """By step. A crash can cut the file anywhere or fill part of it with NULs, and a spreadsheet can save it again."""
-    text = path.read_bytes().decode("utf-8-sig", "replace") if path.is_file() else ""
+def _whole_rows(path: Path) -> dict[float, dict[str, str]]:
+    """Return the rows by step, less any that a crash cut short or filled with NULs.
+
+    Any other fault raises `HchunkError`, so that a file which cannot be read is neither plotted nor overwritten.
+    """
+    text = path.read_bytes().decode(**ENCODING).removeprefix("\ufeff") if path.is_file() else ""
     # A last line with no end was cut, perhaps inside a number. But some spreadsheets end only the others, with CRLF.
-    lines = (text if "\r" in text else text.rpartition("\n")[0]).splitlines()
-    if not (lines and (separator := re.search(r"[,;\t]", lines[0]))):
-        return {}
-    rows: dict[int, dict[str, str]] = {}
-    for line in lines[1:]:
-        with suppress(csv.Error, ValueError):
-            row = dict(zip(*csv.reader([lines[0], line], delimiter=separator[0]), strict=True))
-            if (figures := _figures(row)).keys() >= set(Row._fields[:-1]):
-                rows[int(row["step"])] = row | {key: row[key].replace(",", ".") for key in figures}
+    lines = io.StringIO(text if "\r" in text else text[: text.rfind("\n") + 1], newline="")
+    separator = re.search(r"[,;\t]", text)
+    table = csv.reader(
+        ("" if "\0\0" in line else line for line in lines), delimiter=separator[0] if separator else ",", strict=True
+    )
+    required, rows = set(StepRecord._fields[:-1]), {}
+    try:
+        columns = next(filter(any, table), [])
+        if columns and (missing := required - set(columns)):
+            raise ValueError(f'there is no column "{min(missing)}"')
+        for cells in filter(any, table):
+            if len(cells) != len(columns):
+                raise ValueError("it does not have one cell for each column")
+            figures = _figures(row := dict(zip(columns, cells, strict=True)))
+            if missing := required - set(figures):
+                raise ValueError(f'its "{min(missing)}" is empty')
+            rows[figures["step"]] = row
+    except (csv.Error, ValueError) as error:
+        raise HchunkError(
+            f"{path}, line {table.line_num}: cannot be read ({error}). Save the file as CSV in UTF-8, with its columns "
+            "and with decimal points, or move it away. Only the curves depend on it."
+        ) from None
     return dict(sorted(rows.items()))

@@ -15,8 +15,8 @@ from hchunk.model.sequences import Capacity, Chunks, Sequences, at
 Array = TypeVar("Array")
 
 
-class Report(NamedTuple, Generic[Array]):
-    """What the host needs to know of a forward pass. Each list runs from the outermost level inwards."""
+class PassSummary(NamedTuple, Generic[Array]):
+    """The losses and counts of a forward pass. Each list runs from the outermost level inwards."""
 
     losses: Array  # the cross-entropy in nats, and then each auxiliary loss
     counts: list[Array]  # the chunks that each stage wanted
@@ -27,31 +27,35 @@ class Report(NamedTuple, Generic[Array]):
         return [self.losses, *self.counts, *self.statistics, *self.lengths]
 
     @classmethod
-    def of(cls, flat: list[Array]) -> "Report[Array]":
+    def of(cls, flat: list[Array]) -> "PassSummary[Array]":
         stages = len(flat) // 3
         return cls(flat[0], flat[1 : 1 + stages], flat[1 + stages : 1 + 2 * stages], flat[1 + 2 * stages :])
 
 
 class Objective(nn.Module):
+    """A network together with its training loss."""
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
         self.chunkers = [stage.chunker for stage in network.stages()]
         self.auxiliary_names: list[str] = []  # known after the first pass
 
-    def forward(self, ids: Tensor, targets: Tensor, capacity: Capacity | None = None) -> tuple[Tensor, Report[Tensor]]:
-        """The loss is a sum over positions, so that the gradients of a step's parts add up to the step's."""
+    def forward(
+        self, ids: Tensor, targets: Tensor, capacity: Capacity | None = None
+    ) -> tuple[Tensor, PassSummary[Tensor]]:
+        """Return the loss and a summary. The loss is a sum over positions, so micro-batches' gradients add up."""
         x, match, sequences, stages = self.network.body(ids, capacity)
         # The parts are added and detached outside compiled code, which may make one tensor of two equal results.
         nats, auxiliary, statistics = self.loss(x, match, sequences, stages, targets)
         losses, self.auxiliary_names = torch.stack([nats, *auxiliary.values()]), list(auxiliary)
         lengths = [sequences.real_lengths, *(chunks.inner.real_lengths for chunks in stages)]
-        return losses.sum(), Report(losses.detach(), [chunks.count for chunks in stages], statistics, lengths)
+        return losses.sum(), PassSummary(losses.detach(), [chunks.count for chunks in stages], statistics, lengths)
 
     def loss(
         self, x: Tensor, match: Match | None, sequences: Sequences, stages: list[Chunks], targets: Tensor
     ) -> tuple[Tensor, dict[str, Tensor], list[Tensor]]:
-        """The cross-entropy, each auxiliary loss by its name, and each chunker's statistics."""
+        """Return the cross-entropy, each auxiliary loss by its name, and each chunker's statistics."""
         logits = self.network.logits(x, match)
         nats, entropy = cross_entropy(logits, targets, with_entropy=len(stages) > 0)
         auxiliary: dict[str, Tensor] = {}

@@ -14,13 +14,13 @@ from hchunk.kernels.backend import fast_gpu
 from hchunk.model.plugins.parts import OptimizerGroup
 from hchunk.model.stage import Innermost, Stage
 from hchunk.training.paths.setup import Setup
-from hchunk.training.placement import placed_like, whole
+from hchunk.training.world import placed_like, whole
 
 MOMENTUM = 0.95
 BETA1, BETA2 = 0.9, 0.95
-# Matrices of one shape are orthogonalised together, up to this much, which bounds the memory.
+# Matrices of one shape are orthogonalised together, up to this many elements, which bounds the memory.
 STACKED_ELEMENTS = 2**27
-BFLOAT16_ON_CPU_FROM = 64  # Smaller products are faster in float32 there.
+BFLOAT16_ON_CPU_FROM = 64  # On a CPU, a matrix with fewer rows or columns is faster in float32.
 # For torch's own modules, which declare no group.
 TORCH_GROUPS: dict[type[nn.Module], OptimizerGroup] = {nn.Linear: "hidden", nn.Embedding: "embedding"}
 
@@ -28,7 +28,7 @@ TORCH_GROUPS: dict[type[nn.Module], OptimizerGroup] = {nn.Linear: "hidden", nn.E
 class Muon(Optimizer):
     """Nesterov momentum, orthogonalised (Jordan et al., 2024).
 
-    torch's own goes one matrix at a time and always in bfloat16, which most CPUs only emulate.
+    torch's Muon works one matrix at a time and always in bfloat16, which most CPUs only emulate.
     """
 
     def __init__(self, groups: list[dict[str, Any]], bfloat16_from: float = math.inf) -> None:
@@ -79,7 +79,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
 def build_optimizers(
     network: nn.Module, settings: TrainingConfig, by_level: list[float] | None, setup: Setup
 ) -> list[Optimizer]:
-    """Each group's `peak` is its learning rate where the schedule is at 1."""
+    """Build Muon, if any weight takes it, and AdamW. A group's `peak` is its rate where the schedule is at 1."""
     multipliers = {"embedding": settings.embedding_multiplier, "router": settings.router_multiplier}
     muon, adamw = defaultdict(list), defaultdict(list)
     for weight, (kind, level) in _groups(network).items():
@@ -106,7 +106,7 @@ def build_optimizers(
 def _groups(
     module: nn.Module, declared: OptimizerGroup | None = None, level: int = 0
 ) -> dict[nn.Parameter, tuple[OptimizerGroup, int]]:
-    """Each trained weight's group and level. The outermost module that declares a group decides for all inside it.
+    """Return each trained weight's group and level. The outermost module that declares a group decides it.
 
     A checkpoint holds the optimisers' state by position, so this order must stay.
     """
@@ -127,7 +127,7 @@ def _groups(
 
 
 def schedule(share: float, settings: TrainingConfig) -> float:
-    """Warm-up, stable, linear decay to zero, over the share of the FLOP budget that is spent."""
+    """Return the share of the peak learning rate, once `share` of the FLOPs is spent: warm-up, stable, linear decay."""
     rising = share / settings.warmup if settings.warmup else 1
     falling = (1 - share) / settings.decay if settings.decay else 1
     return max(0, min(1, rising, falling))

@@ -1,8 +1,9 @@
-"""Times the steps of an untrained arm, as they would be in the middle of its run."""
+"""The one timer, for any call and for the training steps of an untrained arm. `plan`, `study` and `bench` use it."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,36 +17,109 @@ from hchunk.model.embedding import MODULUS, MULTIPLIER
 from hchunk.model.sequences import START, Sequences, pack
 from hchunk.model.storage.folder import BYTES, LanguageModel
 from hchunk.training.arm import ArmPlan
-from hchunk.training.trainer import Outcome, Trainer
+from hchunk.training.paths.graphs import GraphRecorder
+from hchunk.training.paths.setup import Setup
+from hchunk.training.trainer import Trainer
+from hchunk.training.world import World
 
-MIN_STEPS = 3
-SCHEDULE = 0.01  # the share of the peak learning rate
-SELECTION_BYTES = 2**17  # A lookup does the same work whichever n-grams a table has, so little text will do.
-THRESHOLD_SAMPLE = 2**14  # positions from which an entropy chunker's threshold is set
+MIN_CALLS = 3
+MEDIAN_SECONDS = 0.3  # How long a call is repeated for its median.
+# Larger than any GPU's cache, so that writing it leaves a call's inputs out of the cache, as they are in a real step.
+GPU_CACHE_BYTES = 2**28
+SCHEDULE = 0.01  # The share of the peak learning rate that timed steps take.
+NGRAM_SAMPLE_BYTES = 2**17  # A lookup does the same work whichever n-grams a table has, so little text will do.
+THRESHOLD_SAMPLE = 2**14  # The positions from which an entropy chunker's threshold is set.
+
+Value = TypeVar("Value")
 
 
-class TimedStep(NamedTuple):
+def timed(call: Callable[[], Value], device: torch.device) -> tuple[float, Value]:
+    """Return the seconds until `device` has finished the work of `call`, and the call's result."""
+    if device.type == "cuda":  # Waiting for the GPU on the host takes as long as a small kernel does.
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(torch.cuda.current_stream(device))
+        value = call()
+        end.record(torch.cuda.current_stream(device))
+        end.synchronize()
+        return start.elapsed_time(end) / 1000, value
+    started, value = time.perf_counter(), call()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter() - started, value
+
+
+def repeat(call: Callable[[], Value], seconds: float) -> list[Value]:
+    """Repeat `call` for that many seconds, and at least MIN_CALLS times. Return its results."""
+    deadline, values = time.perf_counter() + seconds, list[Value]()
+    while len(values) < MIN_CALLS or time.perf_counter() < deadline:
+        values.append(call())
+    return values
+
+
+def median_seconds(
+    call: Callable[[], object], device: torch.device, *, graph: bool = True, seconds: float = 0
+) -> float:
+    """Warm `call` up, repeat it for at least `seconds`, and return its median time.
+
+    On a GPU, `graph` replays the call as a CUDA graph, so that the time excludes launching its kernels.
+    """
+    if device.type == "cuda" and graph:
+        recorder = GraphRecorder()
+        with recorder.warming_up():
+            call()
+        with recorder.capturing() as captured:
+            call()
+        call = captured.replay
+
+    def once() -> float:
+        if device.type == "cuda":
+            torch.zeros(GPU_CACHE_BYTES, dtype=torch.uint8, device=device)
+        return timed(call, device)[0]
+
+    call()
+    return statistics.median(repeat(once, max(MEDIAN_SECONDS, seconds)))
+
+
+class StepTotals(NamedTuple):
+    """Sums over some timed training steps."""
+
+    steps: int
     seconds: float
-    size: int  # bytes of text
-    outcome: Outcome
+    bytes: int
+    units: int  # at the innermost level
+    flops: int
+    redone: int
 
 
-def timed_step(trainer: Trainer, batches: Iterator[list[Encoded]]) -> TimedStep:
-    windows, before = next(batches), time.perf_counter()
-    outcome = trainer.step(windows, SCHEDULE)
-    trainer.wait()
-    return TimedStep(time.perf_counter() - before, sum(window.size for window in windows), outcome)
+class StepTimer:
+    """Builds an arm, warms it up, and times its steps on `batches` as they would be in the middle of its run."""
+
+    def __init__(self, arm: ArmPlan, world: World, setup: Setup, batches: Iterator[list[Encoded]]) -> None:
+        def start() -> Trainer:
+            trainer = Trainer(model_at_target_rate(arm), arm.settings, world, setup)
+            trainer.warm_up(next(batches))
+            return trainer
+
+        self.batches, self.device = batches, world.device
+        self.seconds_to_start, self.trainer = timed(start, self.device)
+
+    def step(self) -> StepTotals:
+        """Time one step. Reading its windows is not counted."""
+        windows, redone = next(self.batches), self.trainer.redone
+        seconds, outcome = timed(lambda: self.trainer.step(windows, SCHEDULE), self.device)
+        size = sum(window.size for window in windows)
+        return StepTotals(1, seconds, size, outcome.positions[-1], outcome.flops, self.trainer.redone - redone)
+
+    def steps(self, seconds: float) -> StepTotals:
+        """Time steps for that many seconds."""
+        return StepTotals._make(map(sum, zip(*repeat(self.step, seconds), strict=True)))
+
+    def update(self) -> None:
+        """Run the optimisers alone, at a learning rate of 0, so that their share of a step can be timed."""
+        self.trainer.updates(torch.tensor([0.0, 1.0]))
 
 
-def repeat(step: Callable[[], TimedStep], seconds: float) -> list[TimedStep]:
-    """Take steps for that many seconds, and at least MIN_STEPS."""
-    timed = [step() for _ in range(MIN_STEPS)]
-    while sum(taken.seconds for taken in timed) < seconds:
-        timed.append(step())
-    return timed
-
-
-class HeldRouter(Learned):
+class _TargetRateRouter(Learned):
     """A router that does a learned router's work, but is held at its target rate from the first step.
 
     An untrained router is far off that rate for a hundred steps. This one starts chunks at word breaks, and drops or
@@ -66,22 +140,22 @@ class HeldRouter(Learned):
 
 
 @torch.no_grad()
-def _hold(chunker: Entropy, sample: Sequences) -> None:
+def _set_threshold(chunker: Entropy, sample: Sequences) -> None:
     """Set the threshold that gives the target rate. The weights are randomised first: a new model's entropy is flat."""
     for weight in chunker.parameters():
         weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
     chunker.controller.threshold.copy_(chunker(None, sample)[:, 0].quantile(1 - 1 / chunker.rate))
 
 
-def held_model(plan: ArmPlan) -> LanguageModel:
-    """An untrained arm that chunks at its target rate."""
-    model = plan.initial_model(SELECTION_BYTES)
+def model_at_target_rate(plan: ArmPlan) -> LanguageModel:
+    """Build an untrained model whose chunkers already start chunks at their target rate."""
+    model = plan.initial_model(NGRAM_SAMPLE_BYTES)
     ids = pack(BYTES.encode(plan.corpus.sample))
     sample = Sequences.of(ids, ids == START, plan.run.context + 1)
     for level, stage in enumerate(list(model.network.stages())):
         if isinstance(stage.chunker, Learned):
-            stage.chunker = HeldRouter(ChunkerSpec.of(model.arm, level), sample)
+            stage.chunker = _TargetRateRouter(ChunkerSpec.of(model.arm, level), sample)
         elif isinstance(stage.chunker, Entropy):
             prefix = ids[:THRESHOLD_SAMPLE]
-            _hold(stage.chunker, Sequences.of(prefix, prefix == START, sample.longest))
+            _set_threshold(stage.chunker, Sequences.of(prefix, prefix == START, sample.longest))
     return model

@@ -23,34 +23,35 @@ from hchunk.model.sequences import PADDING, Capacity, pack
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Ids
 from hchunk.training.memory import copies_that_fit, keep_freed_memory
-from hchunk.training.objective import Objective, Report
+from hchunk.training.objective import Objective, PassSummary
 from hchunk.training.optimizer import build_optimizers
-from hchunk.training.paths.graphs import Buckets, Capacities, Graphs, Recorder
+from hchunk.training.paths.graphs import Buckets, GraphRecorder, Graphs, GraphSizes
 from hchunk.training.paths.regions import checkpoint_activations, compile_regions, compiler_settings
 from hchunk.training.paths.setup import Setup
-from hchunk.training.placement import Replicated, Sharded
 from hchunk.training.signals import Stop
-from hchunk.training.world import World
+from hchunk.training.world import Replicated, Sharded, World
 
 StepResult = TypeVar("StepResult")
 
 
 class NotFinite(ArithmeticError):
-    """The step was not taken, so the weights are those of the step before."""
+    """A step's loss or gradient is not finite. The step was not taken, so the weights are unchanged."""
 
 
-class Outcome(NamedTuple):
-    """Of a whole step, over all processes."""
+class StepOutcome(NamedTuple):
+    """The totals of one step, over all processes."""
 
     bits: float
     auxiliary: dict[str, float]  # each auxiliary loss as it was weighted, over the outermost positions
     flops: int
     positions: list[int]  # at each level, outermost first
-    stop: int  # a signal that some process has had, or 0
+    stop: int  # a signal that some process has received, or 0
 
 
-class _Passed(NamedTuple):
-    reports: list[Report[NDArray[Any]]]  # This process's own. The rest is over all processes.
+class _Gradients(NamedTuple):
+    """What a step's forward and backward passes gave, beside the gradients that they left on the weights."""
+
+    summaries: list[PassSummary[NDArray[Any]]]  # of this process's passes; the other fields cover all processes
     nats: float
     units: int
     norm: float  # of the gradient
@@ -58,16 +59,19 @@ class _Passed(NamedTuple):
 
 
 def first_micro_batch(settings: TrainingConfig, world: World) -> int:
+    """Return the windows in one pass, before any halving for lack of memory."""
     share = math.ceil(settings.batch_size / world.size)
     return min(settings.micro_batch or share, share)
 
 
 class Trainer:
+    """Takes one arm's training steps."""
+
     def __init__(self, model: LanguageModel, settings: TrainingConfig, world: World, setup: Setup) -> None:
-        """It takes over the model's network."""
+        """The model's network is moved to the device, and compiled or sharded, in place."""
         device, self.world, self.model, self.setup = world.device, world, model, setup
         self.settings = settings
-        # In full windows. It halves whenever a pass does not fit.
+        # The micro-batch counts full windows. It halves whenever a pass does not fit.
         self.micro_batch = first_micro_batch(self.settings, world)
         if device.type == "cpu":
             keep_freed_memory()
@@ -85,25 +89,29 @@ class Trainer:
 
     @property
     def description(self) -> str:
-        """The hardware and the path: all that the seconds of training depend on."""
+        """The hardware and the path, in words. Training times can be compared only where these are the same."""
         hardware = describe(self.world.device)
         parts = [f"{self.world.size} x {hardware.device}", self.setup.precision]
         parts += [f"{hardware.threads} threads"] if self.world.device.type == "cpu" else []
         parts += ["fsdp"] * self.world.sharded + ["compiled"] * self.setup.compiled
         return ", ".join([*parts, *["CUDA graphs"] * (self.setup.path == "graphs"), f"{hardware.kernels} kernels"])
 
-    def _recorder(self) -> Recorder | None:
-        return Recorder() if self.setup.path == "graphs" else None
+    def _recorder(self) -> GraphRecorder | None:
+        return GraphRecorder() if self.setup.path == "graphs" else None
 
-    def rehearse(self, windows: Sequence[Encoded]) -> None:
-        """Do all the compiling, and halve `micro_batch` until a step fits. Do not train with it afterwards."""
+    def warm_up(self, windows: Sequence[Encoded]) -> None:
+        """Do all the compiling, and halve `micro_batch` until a step fits.
+
+        This changes the optimisers' state, so a run must build a new trainer afterwards.
+        """
         # A CPU gives no error before the process is killed, and FSDP cannot go on after one.
         if self.world.device.type == "cpu" or self.world.sharded:
             window = max(windows, key=lambda window: window.size)
             room = copies_that_fit(self.objective, self.world, partial(self.eager_pass, window))
             while self.micro_batch > 1 and self.micro_batch_bytes > room * window.size:
                 self._halve()
-        # The second step has the optimiser's state beside it, and captures. After a graph break, it also compiles.
+        # Two steps are needed. Only the second holds the optimiser's state, captures a CUDA graph, and compiles
+        # what follows a graph break.
         taken = 0
         while taken < 2:
             if passed := self._gradients(windows, Stop()):
@@ -117,62 +125,66 @@ class Trainer:
                     self._halve()
 
     def eager_pass(self, window: Encoded, copies: int) -> None:
-        """A forward and a backward pass, to measure their memory by."""
+        """Run an uncompiled forward and backward pass over copies of a window, to measure its memory."""
         with torch.compiler.set_stance("force_eager"):
-            self._pass(_rows([window.ids] * copies), (1,))
+            self._pass(_inputs_and_targets([window.ids] * copies), (1,))
 
-    def step(self, windows: Sequence[Encoded], schedule: float, stop: Stop | None = None) -> Outcome:
-        """Every process passes in the same windows. The optimiser may still be running when it returns."""
+    def step(self, windows: Sequence[Encoded], schedule: float, stop: Stop | None = None) -> StepOutcome:
+        """Take one step on `windows`, at `schedule` times the peak learning rate.
+
+        Every process passes in the same windows. The device may still be running the optimiser when this returns.
+        """
         while (passed := self._gradients(windows, stop or Stop())) is None:
             self.redone += 1
-        reports, nats, units, norm, signal = passed
+        summaries, nats, units, norm, signal = passed
         if not math.isfinite(nats + norm):
             raise NotFinite("loss" if not math.isfinite(nats) else "gradient")
         self.updates(torch.tensor([schedule, min(1, self.settings.clip / (norm / units + 1e-6)) / units]))
 
         # The host does its counting while the device runs the optimiser.
         network, stages = self.model.network, range(self.buckets.stages)
-        flops = sum(network.training_flops(report.lengths) for report in reports)
-        counts = [sum(int(report.counts[stage]) for report in reports) for stage in stages]
-        losses = np.array([report.losses[1:] for report in reports], np.float64).sum(0)
+        flops = sum(network.training_flops(summary.lengths) for summary in summaries)
+        counts = [sum(int(summary.counts[stage]) for summary in summaries) for stage in stages]
+        losses = np.array([summary.losses[1:] for summary in summaries], np.float64).sum(0)
         totals = self.world.gather([flops, *counts, *losses]).sum(0).tolist()
         flops, *counts = map(int, totals[: 1 + len(counts)])
         means = (total / units for total in totals[1 + len(counts) :])
         auxiliary, positions = dict(zip(self.objective.auxiliary_names, means, strict=True)), [units, *counts]
         for stage, chunker in enumerate(self.objective.chunkers):
-            own = np.array([report.statistics[stage] for report in reports], np.float64).sum(0)
+            own = np.array([summary.statistics[stage] for summary in summaries], np.float64).sum(0)
             chunker.observe(positions[stage], positions[stage + 1], self.world.gather(own).sum(0), schedule)
-        return Outcome(nats / math.log(2), auxiliary, flops, positions, signal)
+        return StepOutcome(nats / math.log(2), auxiliary, flops, positions, signal)
 
     def wait(self) -> None:
+        """Wait until the device has finished its work."""
         if self.world.device.type != "cpu":
             torch.accelerator.synchronize(self.world.device)
 
     def make_room(self) -> None:
-        """For scoring or saving, which cannot use the memory that the graphs hold."""
+        """Free the memory that CUDA graphs hold, if scoring or saving might otherwise not fit."""
         if self.passes.recorder and self.passes.recorder.crowded():
             self.passes.drop()
 
-    def _gradients(self, windows: Sequence[Encoded], stop: Stop) -> _Passed | None:
-        """None if a level overflowed or memory ran out, in any process."""
+    def _gradients(self, windows: Sequence[Encoded], stop: Stop) -> _Gradients | None:
+        """Compute a step's gradients. Return None if a level overflowed or memory ran out, in any process."""
         self.gradients.clear()
         batches = self._micro_batches(windows)
         lengths = [list(map(len, batch)) for batch in batches]
         capacity = self.buckets.capacity(lengths) if self.setup.compiled else None
         own = batches[self.world.rank :: self.world.size]
-        on_device = self._if_it_fits(lambda: [self._run(batch, capacity) for batch in own])
-        (norm,), *on_host = _fetch([[self.gradients.finish()], *(on_device or ())])
-        # An empty batch reports zeros.
-        reports = [
-            Report.of(flat if batch else list(map(np.zeros_like, flat)))
+        on_device = self._if_it_fits(lambda: [self._run_micro_batch(batch, capacity) for batch in own])
+        (norm,), *on_host = _to_host([[self.gradients.finish()], *(on_device or ())])
+        # An empty batch counts as zeros.
+        summaries = [
+            PassSummary.of(flat if batch else list(map(np.zeros_like, flat)))
             for flat, batch in zip(on_host, own, strict=False)
         ]
 
         nats, units, overflowed, chunks = 0.0, 0, False, np.zeros(self.buckets.stages)
-        for report in reports:
-            outermost, *held = (int(lengths.sum()) for lengths in report.lengths)
-            wanted = np.array([int(count) for count in report.counts])
-            nats, units = nats + float(report.losses[0]), units + outermost
+        for summary in summaries:
+            outermost, *held = (int(lengths.sum()) for lengths in summary.lengths)
+            wanted = np.array([int(count) for count in summary.counts])
+            nats, units = nats + float(summary.losses[0]), units + outermost
             overflowed, chunks = overflowed or any(wanted > held), np.maximum(chunks, wanted)
         table = self.world.gather([nats, units, stop.signal, on_device is None, overflowed, *chunks])
         (nats, units), (signal, full, overflowed, *most) = table[:, :2].sum(0).tolist(), table[:, 2:].max(0).tolist()
@@ -180,7 +192,7 @@ class Trainer:
             self._halve()
             return None
         self.buckets.observe([count / max(map(sum, lengths)) for count in most])
-        return None if overflowed else _Passed(reports, nats, int(units), float(norm), int(signal))
+        return None if overflowed else _Gradients(summaries, nats, int(units), float(norm), int(signal))
 
     def _halve(self) -> None:
         self.micro_batch = math.ceil(self.micro_batch / 2)
@@ -189,7 +201,7 @@ class Trainer:
         self.passes.largest = ()
 
     def _micro_batches(self, windows: Sequence[Encoded]) -> list[list[Ids]]:
-        """Of all processes. Each has as many, of about equal bytes. One is empty only to make up that number."""
+        """Split a step into micro-batches of about equal bytes, padded with empty ones to as many for each process."""
         sizes = np.array([window.size for window in windows])
         count = self.world.size * math.ceil(sizes.sum() / (self.world.size * self.micro_batch_bytes))
         owners = ((sizes.cumsum() - sizes / 2) * count / sizes.sum()).astype(int)
@@ -202,7 +214,7 @@ class Trainer:
         return self.micro_batch * self.model.network.context
 
     def _if_it_fits(self, work: Callable[[], StepResult]) -> StepResult | None:
-        """None if memory ran out, and a smaller micro-batch might fit."""
+        """Return the result of `work`, or None if memory ran out and a smaller micro-batch might fit."""
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
@@ -210,15 +222,16 @@ class Trainer:
                 return None
             raise
 
-    def _run(self, batch: list[Ids], capacity: Capacity | None) -> list[Tensor]:
-        """An empty batch still takes part in FSDP's communication, as one unit that counts for nothing."""
-        rows, weight = _rows(batch or [np.zeros(1, dtype=np.int64)]), len(batch) > 0
+    def _run_micro_batch(self, batch: list[Ids], capacity: Capacity | None) -> list[Tensor]:
+        """Run one pass. An empty batch still takes part in FSDP's communication, as one unit of weight 0."""
+        rows, weight = _inputs_and_targets(batch or [np.zeros(1, dtype=np.int64)]), len(batch) > 0
         if capacity is None:
             return self.passes(rows, (weight,))
         rows = F.pad(rows, (0, capacity.positions - rows.shape[1]), value=PADDING)
         return self.passes(rows, (weight, capacity.positions, capacity.sequences, capacity.longest, *capacity.chunks))
 
-    def _pass(self, rows: Tensor, sizes: Capacities) -> list[Tensor]:
+    def _pass(self, rows: Tensor, sizes: GraphSizes) -> list[Tensor]:
+        """Run a forward and a backward pass. `sizes` holds the loss's weight, and then any capacity's fields."""
         weight, capacity = sizes[0], Capacity(sizes[1], sizes[4:], *sizes[2:4]) if sizes[1:] else None
         rows, bfloat16 = rows.to(self.world.device), self.setup.bfloat16
         with ExitStack() as stack:
@@ -226,14 +239,15 @@ class Trainer:
             if capacity:
                 stack.enter_context(compiler_settings(self.micro_batch_bytes))
             if bfloat16 and rows.is_cuda:
-                stack.enter_context(_tensor_cores())
+                stack.enter_context(_allow_tf32())
             # The cache of cast weights would outlive a capture.
             with torch.autocast(rows.device.type, torch.bfloat16, enabled=bfloat16, cache_enabled=False):
-                loss, report = self.objective(rows[0], rows[1].clone(), capacity)
+                loss, summary = self.objective(rows[0], rows[1].clone(), capacity)
             (loss * weight).backward()
-        return [tensor.detach() for tensor in report.flat()]
+        return [tensor.detach() for tensor in summary.flat()]
 
-    def _update(self, factors: Tensor, sizes: Capacities) -> list[Tensor]:
+    def _update(self, factors: Tensor, sizes: GraphSizes) -> list[Tensor]:
+        """Step the optimisers. `factors` holds the schedule and the gradient's scale."""
         schedule, scale = factors.tolist() if self.world.sharded else factors
         self.gradients.scale(scale)
         for optimizer in self.optimizers:
@@ -243,13 +257,13 @@ class Trainer:
         return []
 
 
-def _rows(batch: list[Ids]) -> Tensor:
-    """[2, T]: the ids to read, and those to predict"""
+def _inputs_and_targets(batch: list[Ids]) -> Tensor:
+    """Return [2, positions]: the ids to read, and the ids to predict."""
     return torch.stack([pack(batch), torch.from_numpy(np.concatenate(batch, dtype=np.int64))])
 
 
-def _fetch(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:
-    """To the host, in one copy. It is the one time in a step that the host waits for the device."""
+def _to_host(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:
+    """Bring the tensors to the host in one copy. This is the only time in a step that the host waits for the device."""
     tensors = [tensor for group in groups for tensor in group]
     # Floats travel as their bits, since no type that every device has holds both them and the counts exactly.
     words = [
@@ -264,8 +278,8 @@ def _fetch(groups: list[list[Tensor]]) -> list[list[NDArray[Any]]]:
 
 
 @contextmanager
-def _tensor_cores() -> Iterator[None]:
-    """TF32 for the router's float32 products, which is still finer than the bfloat16 blocks that feed them."""
+def _allow_tf32() -> Iterator[None]:
+    """Allow TF32 in the router's float32 products. It is still finer than the bfloat16 blocks that feed them."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:

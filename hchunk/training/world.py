@@ -1,9 +1,8 @@
-"""The processes that train together: one, or those that torchrun or SLURM's srun started.
+"""The processes that train together, and how they share weights and gradients.
 
-Where the tasks of one `srun` meet.
+There is one process, or those that torchrun or SLURM's srun started. Each holds all the weights, or a shard of them.
 """
 
-import hashlib
 import logging
 import os
 import re
@@ -19,21 +18,74 @@ from lightning_fabric.plugins.environments.cluster_environment import ClusterEnv
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from hchunk.config import RunConfig
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Floats
+from hchunk.model.blocks import Block
 from hchunk.model.devices import pick_device
+from hchunk.support.hashing import hash_of
+from hchunk.training.objective import Objective
 
+log = logging.getLogger("hchunk")
+
+TIMEOUT = timedelta(minutes=30)  # How long a process waits for the others.
+ALIGNMENT = 32  # In elements. The optimiser's kernels use wide loads only on aligned tensors.
 PORTS = range(15_000, 30_000)  # Under those that Linux gives to outgoing connections.
 PORTS_PER_JOB = 101  # Keeps the first steps of neighbouring jobs apart. It is prime, so jobs use the whole range.
 
 
+@dataclass(frozen=True)
+class World:
+    """This process's device, and its place among those that train together."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    sharded: bool = False
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the leader, which alone writes to the run's folder."""
+        return self.rank == 0
+
+    def gather(self, values: ArrayLike) -> Floats:
+        """Collect each process's values: [n] -> [processes, n]. Every process must call it, as with those below."""
+        table = np.zeros((self.size, np.size(values)))
+        table[self.rank] = values
+        if self.size == 1:
+            return table
+        summed = torch.from_numpy(table).to(self.device)
+        distributed.all_reduce(summed)
+        return summed.cpu().numpy()
+
+    def agree(self, value: object, otherwise: str) -> None:
+        """Raise `HchunkError(otherwise)` unless `value` is the same in every process."""
+        digest = int(hash_of(repr(value))[:12], 16)  # A float64 holds 48 bits exactly.
+        if (self.gather([digest]) != digest).any():
+            raise HchunkError(otherwise)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails in one process, it fails in all, so that none is left waiting."""
+        try:
+            yield
+        except Exception:
+            self.gather([True])
+            raise
+        if (failed := self.gather([False])).any():
+            raise HchunkError(f"Stopped, because process {failed.argmax()} failed. Its own message says why.")
+
+
 class SlurmStep(SLURMEnvironment):
-    """Fabric's ranks, with the step's address and port. Fabric takes the job's, which all of its steps share."""
+    """The tasks of one `srun`. They meet at the step's own address and port, where Fabric would use the job's."""
 
     def __init__(self) -> None:
-        """Fabric's insists on --ntasks-per-node, to work out ranks that are taken straight from SLURM here."""
+        """Skip Fabric's check for --ntasks-per-node, since the ranks come straight from SLURM."""
 
     @property
     def main_address(self) -> str:
@@ -54,50 +106,6 @@ def _first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-log = logging.getLogger("hchunk")
-
-TIMEOUT = timedelta(minutes=30)  # How long a process waits for the others.
-
-
-@dataclass(frozen=True)
-class World:
-    device: torch.device
-    rank: int = 0
-    size: int = 1
-    sharded: bool = False
-
-    @property
-    def leads(self) -> bool:
-        """Only the leader writes to the run's folder."""
-        return self.rank == 0
-
-    def gather(self, values: ArrayLike) -> Floats:
-        """[n] -> [processes, n]. Every process must call it, as with the methods below."""
-        table = np.zeros((self.size, np.size(values)))
-        table[self.rank] = values
-        if self.size == 1:
-            return table
-        summed = torch.from_numpy(table).to(self.device)
-        distributed.all_reduce(summed)
-        return summed.cpu().numpy()
-
-    def agree(self, value: object, otherwise: str) -> None:
-        digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:6])
-        if (self.gather([digest]) != digest).any():
-            raise HchunkError(otherwise)
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails in one process, it fails in all, so that none is left waiting."""
-        try:
-            yield
-        except Exception:
-            self.gather([True])
-            raise
-        if (failed := self.gather([False])).any():
-            raise HchunkError(f"Stopped, because process {failed.argmax()} failed. Its own message says why.")
-
-
 def find_world(config: RunConfig) -> tuple[World, ClusterEnvironment | None]:
     """Find this process's rank and device, without waiting for the others."""
     cluster = _cluster(config.strategy)
@@ -115,6 +123,7 @@ def find_world(config: RunConfig) -> tuple[World, ClusterEnvironment | None]:
 
 
 def _cluster(strategy: str) -> ClusterEnvironment | None:
+    """Return the launcher that started several processes for this run, or None if this process trains alone."""
     cluster: ClusterEnvironment | None = None
     if strategy != "single" and TorchElasticEnvironment.detect():
         cluster = TorchElasticEnvironment()
@@ -144,3 +153,69 @@ def joined(world: World, cluster: ClusterEnvironment | None) -> Iterator[None]:
     # Not after a failure, here or at exit: it could wait for a process that is in the middle of a step.
     if ours:
         distributed.destroy_process_group()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Gather a sharded tensor, which every process must do together. Return any other tensor as it is."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    """Shard a tensor that every process holds whole, as `weight` is sharded. This reverses `whole`."""
+    if isinstance(weight, DTensor) and tensor.shape == weight.shape:
+        return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+    return tensor
+
+
+class Replicated:
+    """Data parallel. All gradients are views of one buffer, so every CUDA graph adds to the same memory.
+
+    The buffer is summed over processes after the backward pass. torch's DistributedDataParallel sums during the pass,
+    which would hang the other processes when one runs out of memory half way.
+    """
+
+    def __init__(self, objective: Objective, world: World) -> None:
+        self.world = world
+        weights = [weight for weight in objective.to(world.device).parameters() if weight.requires_grad]
+        sizes = [-(-weight.numel() // ALIGNMENT) * ALIGNMENT for weight in weights]
+        self.buffer = torch.zeros(sum(sizes), device=world.device)
+        for weight, part in zip(weights, self.buffer.split(sizes), strict=True):
+            weight.grad = part[: weight.numel()].view_as(weight)
+        objective.network.embedding.adds_to_gradient = True
+
+    def clear(self) -> None:
+        self.buffer.zero_()
+
+    def finish(self) -> Tensor:
+        """Sum the gradients over the processes, and return their norm."""
+        if self.world.size > 1:
+            distributed.all_reduce(self.buffer)
+        return torch.linalg.vector_norm(self.buffer)
+
+    def scale(self, factor: Tensor | float) -> None:
+        self.buffer.mul_(factor)
+
+
+class Sharded:
+    """Fully sharded data parallel, a block at a time. Every process must run the same number of passes."""
+
+    def __init__(self, objective: Objective, world: World) -> None:
+        self.world, self.objective = world, objective
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        for module in [*(block for block in objective.modules() if isinstance(block, Block)), objective]:
+            fully_shard(module, mesh=mesh)
+
+    def clear(self) -> None:
+        self.objective.zero_grad()
+
+    def finish(self) -> Tensor:
+        self.scale(self.world.size)  # FSDP has taken the mean.
+        squares = torch.stack([torch.linalg.vector_norm(shard) for shard in self._shards()]).square().sum()
+        distributed.all_reduce(squares)
+        return squares.sqrt()
+
+    def scale(self, factor: Tensor | float) -> None:
+        torch._foreach_mul_(self._shards(), factor)
+
+    def _shards(self) -> list[Tensor]:
+        return [weight.grad.to_local() for weight in self.objective.parameters() if isinstance(weight.grad, DTensor)]

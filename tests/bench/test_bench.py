@@ -1,16 +1,18 @@
 """The benchmark's bookkeeping. No test depends on how long anything takes."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import hchunk
 from hchunk import HchunkError
-from hchunk.bench import dense, generation, operations, steps, timing
+from hchunk.bench import generation, operations, steps
 from hchunk.bench.benchmark import Benchmark
-from hchunk.bench.dense import Dense
 from hchunk.bench.operations import CASES, Case, CaseShape
+from hchunk.bench.steps import Dense
 from hchunk.cli import app
 from hchunk.config.loading import read_config
 from hchunk.evaluation.scoring import tally
@@ -18,7 +20,9 @@ from hchunk.model.blocks.base import Shape
 from hchunk.model.sequences import pack
 from hchunk.report.bench_tables import sections
 from hchunk.runs.planning import make_plan
-from hchunk.training.timing import held_model
+from hchunk.training import timing
+from hchunk.training.timing import model_at_target_rate
+from hchunk.training.trainer import Trainer
 from tests.helpers import TINY_BPE, arm_keys, random_model
 
 SMALL = [
@@ -31,12 +35,12 @@ SMALL = [
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(timing, "SECONDS", 0)
-    monkeypatch.setattr(timing, "MIN_REPEATS", 1)
-    monkeypatch.setattr(steps, "SECONDS", 0)
-    monkeypatch.setattr(dense, "SECONDS", 0)
-    monkeypatch.setattr(generation, "SECONDS", 0)
-    monkeypatch.setattr(generation, "STEPS", 4)
+    monkeypatch.setattr(timing, "MEDIAN_SECONDS", 0)
+    monkeypatch.setattr(timing, "MIN_CALLS", 1)
+    monkeypatch.setattr(steps, "ARM_SECONDS", 0)
+    monkeypatch.setattr(steps, "DENSE_SECONDS", 0)
+    monkeypatch.setattr(generation, "GENERATION_SECONDS", 0)
+    monkeypatch.setattr(generation, "STEPS_A_ROUND", 4)
 
 
 @pytest.mark.parametrize("keys", [["compile=false"], pytest.param(["device=cuda"], marks=pytest.mark.gpu)], ids=str)
@@ -46,7 +50,6 @@ def test_bench_reports_every_arm_and_kernel(config, keys):
     figures = json.loads(done.stdout)
     bpe, hnet = figures["arms"].values()
     assert hnet["bytes_per_unit"] == pytest.approx(4, rel=0.1)
-    assert hnet["time_over_first"] == bpe["flops_per_second"] / hnet["flops_per_second"]
     # The weights, their gradients and two moments of the n-gram table alone.
     assert hnet["peak_memory"] > 4 * 4 * 2048 * 16
     assert 0.2 < sum(hnet["profile"].values()) <= 1
@@ -58,10 +61,34 @@ def test_bench_reports_every_arm_and_kernel(config, keys):
     assert (arms[0], kernels[0][1:], len(profiles)) == (["", "bpe", "hnet"], list(CASES), 2)
 
 
+def test_an_arm_that_is_three_times_slower_for_a_flop_is_reported_so(config, monkeypatch):
+    """The clock is a fake. It runs a second for every 3e9 FLOPs of the BPE arm, and every 1e9 of the H-Net."""
+    clock, step = SimpleNamespace(now=0.0), Trainer.step
+
+    def perf_counter():
+        clock.now += 1e-12  # Nothing may take no time at all.
+        return clock.now
+
+    def slow_step(trainer, *arguments):
+        outcome = step(trainer, *arguments)
+        clock.now += outcome.flops / (1e9 if trainer.model.arm.chunker else 3e9)
+        return outcome
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(timing, "MIN_CALLS", 2)
+    monkeypatch.setattr(Trainer, "step", slow_step)
+    bpe, hnet = hchunk.benchmark(config, ["compile=false", *SMALL]).arms.values()
+    assert (bpe.flops_per_second, hnet.flops_per_second) == pytest.approx((3e9, 1e9))
+    assert (bpe.time_over_first, hnet.time_over_first) == pytest.approx((1, 3))
+    planned = hchunk.plan(config, SMALL, timed=False).arms["hnet"]
+    assert hnet.bytes_per_second == pytest.approx(1e9 / planned.flops_per_byte, rel=0.1)
+    assert hnet.step_ms == pytest.approx(1000 * 8 * 64 * planned.flops_per_byte / 1e9, rel=0.2)  # 8 windows of 64 bytes
+
+
 @pytest.mark.parametrize("key", ["controller=true", "kind=entropy"])
 def test_an_untrained_arm_is_held_to_its_rate(config, key):
     plan = make_plan(read_config(config, [*SMALL, f"arms.hnet.chunker.{key}"]))
-    found = tally(held_model(plan.arms["hnet"]), plan.corpus.train.sample(8000, seed=1))
+    found = tally(model_at_target_rate(plan.arms["hnet"]), plan.corpus.train.sample(8000, seed=1))
     assert found.bytes_per_unit == pytest.approx(4, rel=0.1)
 
 
@@ -72,7 +99,7 @@ def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):
         """A step takes one second at a window's start, and three at its end."""
         return rows.shape[1] * (1 if cache[model.network.stage].max() == 1 else 3)
 
-    monkeypatch.setattr(generation, "_seconds", seconds)
+    monkeypatch.setattr(generation, "_decoding_seconds", seconds)
     assert generation.time_generation(model, [word] * 9, "float32") == {
         "generated_per_second_1": len(word) / 2,
         "generated_per_second_32": 32 * len(word) / 2,
@@ -87,7 +114,7 @@ def test_a_batch_too_large_to_generate_costs_only_its_own_figures(monkeypatch, c
             raise torch.OutOfMemoryError
         return [8, 1, 1]
 
-    monkeypatch.setattr(generation, "_rounds", rounds)
+    monkeypatch.setattr(generation, "_time_both_ends", rounds)
     figures = generation.time_generation(random_model(**arm_keys("C", 0)), [b"text"], "float32")
     assert figures == {"generated_per_second_1": 8, "generation_late_over_early_1": 1}
     assert "batch 32" in caplog.text

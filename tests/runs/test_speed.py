@@ -1,29 +1,34 @@
 """A plan's time and memory. The clock is a fake, on which a step takes as long as its FLOPs say."""
 
 import itertools
+import sys
 import time
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 import hchunk
+from hchunk.cli import app
 from hchunk.runs import speed
-from tests.cli.test_cli import cli
+from hchunk.training import timing
+from hchunk.training.timing import StepTimer
 
 
 @pytest.fixture
 def timings(monkeypatch, tmp_path):
-    """Each step takes a second for every 1e9 FLOPs. It is the list of the layouts that were timed."""
-    timed_step, layouts = speed.timed_step, []
+    """An arm starts in 7 seconds, trains at 1e9 FLOP/s and scores at once. Gives the layout of each timed step."""
+    step, layouts = StepTimer.step, []
 
-    def fake(trainer, batches):
-        step = timed_step(trainer, batches)
-        layouts.append(str(trainer.model.arm.layout))
-        return step._replace(seconds=step.outcome.flops / 1e9)
+    def fake(timer):
+        totals = step(timer)
+        layouts.append(str(timer.trainer.model.arm.layout))
+        return totals._replace(seconds=totals.flops / 1e9)
 
     monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(speed, "timed_step", fake)
-    monkeypatch.setattr(speed, "_seconds_to_update", lambda trainer: 0)
+    monkeypatch.setattr(StepTimer, "step", fake)
+    monkeypatch.setattr(timing, "timed", lambda call, device: (7, call()))
+    monkeypatch.setattr(speed, "timed", lambda call, device: (1e-9, call()))
     monkeypatch.setattr(speed, "_process_memory", lambda: 0)
     return layouts
 
@@ -31,12 +36,12 @@ def timings(monkeypatch, tmp_path):
 def test_the_time_is_the_budget_over_the_speed_and_a_timing_is_reused_for_an_hour(config, timings, monkeypatch):
     plan = hchunk.plan(config, ["flops=5e10"])
     assert [arm.seconds_estimated for arm in plan.arms.values()] == pytest.approx([50, 50])
-    assert plan.seconds_estimated > 100
+    assert plan.seconds_estimated == pytest.approx(2 * (7 + 50))
     assert all(12 * arm.parameters < arm.peak_memory <= plan.peak_memory for arm in plan.arms.values())
     steps = len(timings)
-    assert "50.0 seconds" in cli("plan", config, "flops=5e10").stdout
+    assert "50.0 seconds" in CliRunner().invoke(app, ["plan", str(config), "flops=5e10"]).stdout
     assert len(timings) == steps
-    clock = SimpleNamespace(time=itertools.count(time.time() + 3601).__next__, perf_counter=time.perf_counter)
+    clock = SimpleNamespace(time=itertools.count(time.time() + 3601).__next__)
     monkeypatch.setattr(speed, "time", clock)
     hchunk.plan(config, ["flops=5e10"])
     assert len(timings) == 2 * steps
@@ -46,7 +51,7 @@ def test_a_smaller_model_stands_in_for_a_large_one_and_gives_about_its_memory(co
     deep = ["arms.hnet=null", "arms.bpe.layout=[T6]", "arms.bpe.width=64", "arms.bpe.mlp_ratio=2"]
     whole = hchunk.plan(config, deep)
     monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "other"))
-    monkeypatch.setitem(speed.LIMITS, "cpu", speed.Limit(parameters=1e5, flops=1e9))
+    monkeypatch.setitem(speed.LIMITS, "cpu", speed.SizeLimit(parameters=1e5, flops=1e9))
     scaled = hchunk.plan(config, deep)
     assert list(dict.fromkeys(timings)) == ["[T6]", "[T1]"]
     assert [any("scaled up" in note for note in plan.notes) for plan in (whole, scaled)] == [False, True]
@@ -58,7 +63,24 @@ def test_a_run_that_cannot_fit_gets_a_warning(config, timings, monkeypatch):
     assert any("the device has 1.0 kB" in warning for warning in hchunk.plan(config).warnings)
 
 
+def test_the_time_counts_the_scoring_of_the_curve_and_the_held_out_text(config, timings, monkeypatch):
+    monkeypatch.setattr("hchunk.runs.plan.measure", lambda *_: speed.Speed(1e9, 10, 0, 0, False))
+    plans = [hchunk.plan(config, ["arms.hnet=null", "flops=1e9", f"curve.points={n}"]) for n in (1, 3)]
+    one, three = (10 * (plan.seconds_estimated - 1) for plan in plans)  # The bytes that are scored.
+    curve = (three - one) / 2
+    assert curve == pytest.approx(2000, abs=64)  # curve.max_bytes, to within a window
+    assert one - curve == pytest.approx(plans[0].corpus.validation.bytes)
+
+
+def test_a_system_with_no_resource_module_still_gets_its_estimates(config, monkeypatch, tmp_path):
+    monkeypatch.setenv("HCHUNK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(speed, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setitem(sys.modules, "resource", None)
+    plan = hchunk.plan(config, ["arms.hnet=null"])
+    assert plan.peak_memory > 12 * plan.arms["bpe"].parameters
+
+
 @pytest.mark.parametrize("arguments", [["device=cuda:99"], ["--no-timed"]])
 def test_a_plan_for_another_machine_has_no_time(config, timings, arguments):
-    shown = cli("plan", config, *arguments).stdout
+    shown = CliRunner().invoke(app, ["plan", str(config), *arguments]).stdout
     assert ("parameters" in shown, "expected" in shown, timings) == (True, False, [])

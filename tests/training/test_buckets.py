@@ -1,4 +1,4 @@
-"""Capacities: they hold what a step needs, waste little, and seldom call for a new CUDA graph."""
+"""GraphSizes: they hold what a step needs, waste little, and seldom call for a new CUDA graph."""
 
 import math
 import random
@@ -12,15 +12,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hchunk.training.paths.graphs import MAX_GRAPHS, STEPS_TO_EARN, Buckets, Graphs, bucket_size
+from hchunk.training.paths.graphs import MAX_GRAPHS, STEPS_FOR_OWN_GRAPH, Buckets, Graphs, bucket_size
 
 
 @given(st.integers(1, 10**8))
-def test_a_rung_wastes_little(size):
+def test_a_bucket_wastes_little(size):
     assert size <= bucket_size(size) == bucket_size(bucket_size(size)) <= max(size * 17 / 16, size + 7)
 
 
-def test_the_ladder_seldom_overflows_and_wastes_little_when_counts_vary_by_two_percent():
+def test_the_buckets_seldom_overflow_and_waste_little_when_counts_vary_by_two_percent():
     buckets, generator, overflows, used = Buckets(1), random.Random(0), 0, []
     for _ in range(2000):
         count = round(14_000 * generator.gauss(1, 0.02))
@@ -52,8 +52,8 @@ def test_short_documents_get_a_short_bound_on_their_lengths():
 def test_a_size_that_keeps_coming_earns_a_capacity_of_its_own():
     buckets = Buckets(0, borrows=True)
     buckets.capacity([[1200]])
-    taken = [buckets.capacity([[1024]]).positions for _ in range(STEPS_TO_EARN + 2)]
-    assert taken == [1216] * STEPS_TO_EARN + [1024] * 2
+    taken = [buckets.capacity([[1024]]).positions for _ in range(STEPS_FOR_OWN_GRAPH + 2)]
+    assert taken == [1216] * STEPS_FOR_OWN_GRAPH + [1024] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,11 @@
-"""Under the real compiler, against the eager path. A cold compile takes minutes, so `make test-slow` runs these."""
+"""Training under the real compiler, compared with the eager path.
+
+A cold compile takes minutes, so `make test` runs none of these. CI runs the one that is marked `compiler`.
+"""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +18,15 @@ import hchunk
 from hchunk.model.blocks import BLOCKS
 from hchunk.model.chunkers import CHUNKERS
 from hchunk.training.metrics import read_metrics
+from hchunk.training.paths.setup import cpp_compiler
 from hchunk.training.trainer import Trainer
-from tests.kernels.test_cpp import needs_cpp
 from tests.runs.test_resume import assert_same_run, before_step, crash
 
-pytestmark = [needs_cpp, pytest.mark.slow, pytest.mark.usefixtures("no_plots")]
+# In CI, a missing compiler fails these tests.
+needs_cpp = pytest.mark.skipif(
+    not (os.environ.get("CI") or shutil.which(cpp_compiler())), reason="needs a C++ compiler"
+)
+pytestmark = [needs_cpp, pytest.mark.usefixtures("no_plots")]
 
 # One width and one kind of block, so that the arms share most of their code.
 BOTH_ARMS = [
@@ -41,7 +50,7 @@ def assert_same_curves(run, eager, tolerance=1e-3, least_steps=5):
 
 
 def refusing_to_compile(monkeypatch):
-    """Gives a list that gains the trainer of each step. Rehearsing is no step."""
+    """Make a training step fail if it compiles; the warm-up still may. Return a list of each step's trainer."""
     trainers, step = [], Trainer.step
 
     def strict(trainer, *arguments):
@@ -53,6 +62,7 @@ def refusing_to_compile(monkeypatch):
     return trainers
 
 
+@pytest.mark.compiler
 def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_path, monkeypatch):
     keys = [*BOTH_ARMS, "compile=true"]
     hchunk.train(config, BOTH_ARMS, out=tmp_path / "eager")
@@ -94,6 +104,7 @@ ARMS |= {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision"), [*((name, "float32") for name in ARMS), *((f"block {kind}", "bfloat16") for kind in BLOCKS)]
 )
@@ -107,6 +118,7 @@ def test_every_kind_of_arm_passes_its_check_compiles_once_and_trains_as_on_the_e
     assert_same_curves(tmp_path / "run", tmp_path / "eager", 0.003 if precision == "float32" else 0.03)
 
 
+@pytest.mark.slow
 def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, monkeypatch):
     keys = [*BOTH_ARMS, "compile=true", "precision=bfloat16", "training.batch_size=64", "flops=4e9"]
     keys.append(hnet("[C1, [T1], C1]", more="recipe: tiny, "))
@@ -123,6 +135,7 @@ def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(conf
     assert_same_run(tmp_path / "resumed", tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_compiled_processes_train_as_one_eager_process_does(strategy, config, tmp_path):
     every_block = hnet("[C1, [T1m1], W1]", more="recipe: tiny, ").replace("ngrams: [2]", "ngrams: [2, 3]")

@@ -1,26 +1,27 @@
 import csv
 import math
+import re
 from importlib.machinery import PathFinder
 
 import pytest
 from lightning_fabric.utilities.rank_zero import rank_zero_only
 
 from hchunk.errors import HchunkError
-from hchunk.training.metrics import Row, check_loggers, read_metrics, recording
+from hchunk.training.metrics import StepRecord, check_loggers, read_metrics, recording
 from tests.helpers import arm_keys
-from tests.training.test_trainer import batches, trainer
+from tests.training.trainers import batches, trainer
 
 
 def test_a_file_from_before_the_loss_columns_gains_them_when_it_is_resumed(tmp_path):
-    (tmp_path / "metrics.csv").write_text(",".join(Row._fields) + "\n1,1,1,1,1,8,4,\n2,2,2,2,1,7,4,\n")
+    (tmp_path / "metrics.csv").write_text(",".join(StepRecord._fields) + "\n1,1,1,1,1,8,4,\n2,2,2,2,1,7,4,\n")
     for kept_steps in (1, 2):
         with recording(tmp_path, kept_steps, []) as metrics:
-            metrics.record(Row(kept_steps + 1, 2, 2, 2, 1, 6, 4, None), {"ratio": 0.5})
+            metrics.record(StepRecord(kept_steps + 1, 2, 2, 2, 1, 6, 4, None), {"ratio": 0.5})
     assert [row.get("ratio_loss") for row in read_metrics(tmp_path)] == [None, 0.5, 0.5]
     assert {len(row) for row in csv.reader((tmp_path / "metrics.csv").read_text().splitlines())} == {9}
 
 
-ROWS = [Row(step, 10**step, 9, 0.25, 1, 7.5, 4.125, 6.5 if step == 2 else None) for step in (1, 2, 3)]
+ROWS = [StepRecord(step, 10**step, 9, 0.25, 1, 7.5, 4.125, 6.5 if step == 2 else None) for step in (1, 2, 3)]
 
 
 @pytest.fixture
@@ -33,7 +34,7 @@ def written(tmp_path):
 
 def resumed(folder, text):
     """The rows after a fourth step."""
-    (folder / "metrics.csv").write_bytes(text.encode())
+    (folder / "metrics.csv").write_bytes(text.encode(errors="surrogateescape"))
     with recording(folder, 3, []) as metrics:
         metrics.record(ROWS[0]._replace(step=4), {"ratio": 1.25e-05})
     return read_metrics(folder)
@@ -56,21 +57,44 @@ def test_a_file_that_is_cut_anywhere_keeps_just_its_whole_rows(tmp_path, written
     "saved",
     [
         lambda rows: "\ufeff" + "".join(",".join(row) + "\r\n" for row in rows),
-        lambda rows: "\r\n".join(";".join(row).replace(".", ",").replace("e-05", "E-05") for row in rows),
+        lambda rows: "\r\n".join(";".join(row).replace("e-05", "E-05") for row in rows),
         lambda rows: "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in [rows[0], *rows[:0:-1], []]),
         lambda rows: "".join("\t".join([*row, "my note"]) + "\n" for row in rows),
+        lambda rows: "".join(",".join([*row, '"my note\nin caf\udce9"']) + "\r\n" for row in rows) + ",,,\r\n",
     ],
-    ids=["a mark and CRLF", "decimal commas", "quoted and sorted", "tabs and a column of notes"],
+    ids=["a mark and CRLF", "semicolons", "quoted and sorted", "tabs and a column of notes", "long notes in cp1252"],
 )
 def test_a_file_that_a_spreadsheet_saved_loses_nothing(tmp_path, written, saved, caplog):
     text = saved([line.split(",") for line in written.splitlines()])
     assert (resumed(tmp_path, text), caplog.text) == (figures(*ROWS, ROWS[0]._replace(step=4)), "")
-    assert (tmp_path / "metrics.csv").read_text().count("my note") == text.count("my note")
+    assert (tmp_path / "metrics.csv").read_bytes().count(b"my note") == text.count("my note")
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (lambda text: text.replace(",", ";").replace(".", ",").encode(), "line 2: .*'0,25'.* decimal points"),
+        (lambda text: text.replace("0.25", '"0,25"').encode(), "line 2: .*'0,25'.* decimal points"),
+        (lambda text: text.replace(".", ",").encode(), "line 2: .*one cell for each column"),
+        (lambda text: text.replace("1000,", '"1,000",').encode(), "line 4: .*'1,000'"),
+        (lambda text: text.replace(",100,", ",,").encode(), 'line 3: .*"flops" is empty'),
+        (lambda text: text.replace("seconds", "time").encode(), 'line 1: .*no column "seconds"'),
+        (lambda text: text.encode("utf-16"), "line 1: .* UTF-8"),
+    ],
+    ids=["decimal commas", "quoted commas", "bare commas", "thousands", "an empty cell", "a renamed column", "UTF-16"],
+)
+def test_a_file_that_cannot_be_read_is_neither_plotted_nor_overwritten(tmp_path, written, saved, cause, caplog):
+    (path := tmp_path / "metrics.csv").write_bytes(saved(written))
+    assert read_metrics(tmp_path) == []
+    assert re.search(f"metrics.csv, {cause}", caplog.text)
+    with pytest.raises(HchunkError, match=cause), recording(tmp_path, 3, []):
+        pass
+    assert path.read_bytes() == saved(written)
 
 
 def test_each_arm_has_a_column_for_each_of_its_losses(run):
-    assert list(read_metrics(run / "bpe")[-1]) == list(Row._fields)
-    assert list(read_metrics(run / "hnet")[-1]) == [*Row._fields, "ratio_loss", "guidance_loss"]
+    assert list(read_metrics(run / "bpe")[-1]) == list(StepRecord._fields)
+    assert list(read_metrics(run / "hnet")[-1]) == [*StepRecord._fields, "ratio_loss", "guidance_loss"]
 
 
 @pytest.mark.parametrize("micro_batch", [1, 16])
@@ -101,7 +125,7 @@ def test_a_task_that_trains_alone_logs_whatever_its_rank_in_the_launcher(tmp_pat
     monkeypatch.setattr(rank_zero_only, "rank", 1)  # As Fabric sets it from SLURM_PROCID.
     (tmp_path / "arm").mkdir()
     with recording(tmp_path / "arm", 0, ["tensorboard"]) as metrics:
-        metrics.record(Row(1, 2, 2, 2, 1, 6, 4, None), {})
+        metrics.record(StepRecord(1, 2, 2, 2, 1, 6, 4, None), {})
     (events,) = (tmp_path / "tensorboard/arm").iterdir()
     assert b"train_bits_per_byte" in events.read_bytes()
 
@@ -113,7 +137,7 @@ def test_wandb_carries_on_a_resumed_arms_run(tmp_path, monkeypatch):
     (tmp_path / "arm").mkdir()
     for kept_steps in (0, 1):
         with recording(tmp_path / "arm", kept_steps, ["wandb"]) as metrics:
-            metrics.record(Row(kept_steps + 1, 2, 2, 2, 1, 6, 4, None), {f"part{kept_steps}": 0.5})
+            metrics.record(StepRecord(kept_steps + 1, 2, 2, 2, 1, 6, 4, None), {f"part{kept_steps}": 0.5})
     wandb.teardown()
     files = sorted((tmp_path / "wandb").glob("offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1

@@ -9,7 +9,7 @@ from hchunk.plugins import Linear
 from hchunk.training.objective import Objective
 from hchunk.training.optimizer import Muon, build_optimizers, orthogonalise, schedule
 from tests.helpers import REFERENCE, arm_keys, random_model
-from tests.training.test_trainer import batches, trainer
+from tests.training.trainers import batches, trainer
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 48), (1, 48, 16)])

@@ -21,7 +21,6 @@ from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
 from tests.helpers import write_config
 from tests.training.tape import Tape
-from tests.training.test_trainer import fixed, taped  # noqa: F401
 
 
 @pytest.fixture(scope="module")

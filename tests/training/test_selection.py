@@ -26,7 +26,7 @@ from hchunk.training.paths import selection
 from hchunk.training.paths import setup as paths
 from hchunk.training.paths.probe import Finding
 from hchunk.training.paths.selection import choose_setup
-from hchunk.training.paths.setup import Length, Setup
+from hchunk.training.paths.setup import RunLength, Setup
 from hchunk.training.world import World
 from tests.helpers import REFERENCE, write_config
 
@@ -164,9 +164,9 @@ def test_a_check_that_crashes_takes_only_its_own_process(plan, monkeypatch, tmp_
     run = workers.Worker.run
     monkeypatch.setattr(workers.Worker, "run", lambda worker, probe, show: run(worker, Crash(), show))
     monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
-    monkeypatch.setattr(selection, "_source", lambda: str(tmp_path))
-    trial = selection.try_path(list(plan().arms.values()), CPU, REFERENCE.model_copy(update={"path": "compiled"}))
-    assert (trial.state, trial.reason) == ("failed", f"with bpe, its process ended with status {-signal.SIGSEGV}")
+    monkeypatch.setattr(selection, "_source_hash", lambda: str(tmp_path))
+    checked = selection.try_path(list(plan().arms.values()), CPU, REFERENCE.model_copy(update={"path": "compiled"}))
+    assert (checked.state, checked.reason) == ("failed", f"with bpe, its process ended with status {-signal.SIGSEGV}")
 
 
 class Crash:
@@ -177,7 +177,7 @@ class Crash:
 @pytest.fixture
 def repaid(monkeypatch):
     """Any run is long enough to compile."""
-    monkeypatch.setattr(paths, "REPAYS_ON_CPU", Length(0, 0))
+    monkeypatch.setattr(paths, "REPAYS_ON_CPU", RunLength(0, 0))
 
 
 def test_with_no_cpp_compiler_a_run_steps_down_to_float32_and_records_that(

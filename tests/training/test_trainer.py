@@ -2,28 +2,23 @@
 
 import gc
 import itertools
-import random
 
 import numpy as np
 import pytest
 import torch
 from torch.backends.cuda import cudnn_sdp_enabled
 
-from hchunk.config import TrainingConfig
-from hchunk.data.corpus.token_ids import Encoded
 from hchunk.evaluation.scoring import tally
-from hchunk.kernels.attention import banded, without_cudnn
+from hchunk.kernels.attention import without_cudnn
 from hchunk.model.blocks import attention
 from hchunk.model.embedding import hashes
 from hchunk.model.sequences import PADDING, Capacity, pack
 from hchunk.training.objective import Objective
 from hchunk.training.paths import regions
 from hchunk.training.paths.graphs import Graphs
-from hchunk.training.paths.setup import Setup
-from hchunk.training.trainer import Trainer
-from hchunk.training.world import World
-from tests.helpers import CONTROLLED, Dtypes, arm_keys, prose, random_model
+from tests.helpers import CONTROLLED, Dtypes, arm_keys, random_model
 from tests.training.tape import TapeRecorder
+from tests.training.trainers import batches, trainer
 
 ARMS = {
     "tokens": arm_keys("T", 0, tokenizer={}),
@@ -36,25 +31,6 @@ ARMS = {
 }
 MIXED = {"layout": ["C1", ["m1", ["T1"], "W1"], "C1"], "width": [16, 24, 24], "chunker": {"bytes_per_chunk": 4}}
 SMALL = {"layout": ["C1", ["T1"], "C1"], "width": [16, 16], "chunker": {"bytes_per_chunk": 3}}
-
-
-def trainer(arm, device="cpu", *, training=None, path="reference", precision="float32"):
-    setup = Setup(device_type=torch.device(device).type, path=path, precision=precision)
-    return Trainer(random_model(**arm), TrainingConfig(**training or {}), World(torch.device(device)), setup)
-
-
-@pytest.fixture
-def fixed(monkeypatch):
-    """A trainer with fixed capacities, less the wait for the compiler."""
-    monkeypatch.setattr(torch, "compile", lambda function, **keys: function)
-    return lambda *arguments, **keys: trainer(*arguments, path="compiled", **keys)
-
-
-def batches(model, count=5, shortest=1):
-    for seed in itertools.count():
-        sizes = random.Random(seed).choices(range(shortest, 97), k=count)
-        texts = [prose(seed * 9 + number, 40).encode()[:size] for number, size in enumerate(sizes)]
-        yield list(map(Encoded, sizes, model.tokenizer.encode(texts)))
 
 
 def assert_same_step(ours, plain):
@@ -121,16 +97,6 @@ def curve(subject, steps, **keys):
     stream = itertools.islice(batches(subject.model, **keys), steps)
     outcomes = [subject.step(windows, 0.3 * (1 - step / steps)) for step, windows in enumerate(stream)]
     return np.array([outcome.bits / outcome.positions[0] for outcome in outcomes])
-
-
-@pytest.fixture
-def taped(fixed, monkeypatch):
-    monkeypatch.setattr(Trainer, "_recorder", lambda self: TapeRecorder() if self.setup.compiled else None)
-    # The plain loop over sequences reads their lengths.
-    monkeypatch.setattr(
-        attention, "attend", lambda q, k, v, _, position, longest, window: banded(q, k, v, position, window or longest)
-    )
-    return fixed
 
 
 @pytest.mark.parametrize("arm", [ARMS["tokens"], MIXED], ids=["tokens", "two stages"])

@@ -1,6 +1,7 @@
-"""Captures a function as one CUDA graph for each set of sizes, so that a call costs the host a single launch.
+"""Runs steps at a few fixed sizes, so that each size can be one CUDA graph and cost the host a single launch.
 
-Chooses each step's capacity from a few buckets of sizes, a little above what recent steps needed.
+`Buckets` chooses a step's capacity, a little above what recent steps needed. `Graphs` captures and replays a function
+at each capacity.
 """
 
 import gc
@@ -23,23 +24,27 @@ FIRST_SHARE = 1 / 8
 MIN_SEQUENCES = 32
 MIN_LONGEST = 128  # Flash attention takes this many rows at a time.
 # A new CUDA graph costs several steps' time. So a step borrows a known capacity that has at most this many times the
-# rows, until so many steps have wanted the same that it earns a graph of its own.
+# rows. A capacity gets a graph of its own once STEPS_FOR_OWN_GRAPH steps have needed it.
 MAX_BORROWED = 1.25
-STEPS_TO_EARN = 256
-MAX_EARNED = 48
+STEPS_FOR_OWN_GRAPH = 256
+MAX_OWN_GRAPHS = 48
+MAX_GRAPHS = 64
+
+GraphSizes = tuple[int, ...]  # The sizes that a graph was captured at.
 
 
 def bucket_size(size: int) -> int:
-    """The next bucket's size. There are 16 to each doubling, so they are 3 to 6% apart, and never under 8 apart."""
+    """Round `size` up to a bucket. There are 16 to each doubling, 3 to 6% apart, and never under 8 apart."""
     step = max(8, 1 << max(0, size.bit_length() - 5))
     return max(1, -(-size // step)) * step
 
 
 @dataclass
 class Buckets:
-    """Every process makes the same calls, so all take one capacity, and warm up and capture at the same steps.
+    """Chooses each step's capacity from the chunk counts of recent steps.
 
-    Checkpoints keep `recent` alone: a step borrows only on a GPU, where no two runs are bit for bit alike.
+    Every process makes the same calls, so all take one capacity, and warm up and capture at the same steps. Checkpoints
+    keep `recent` alone: a step borrows only on a GPU, where no two runs are bit for bit alike.
     """
 
     stages: int
@@ -51,9 +56,9 @@ class Buckets:
     wanted: Counter[Capacity] = field(default_factory=Counter)
 
     def capacity(self, batches: Sequence[Sequence[int]]) -> Capacity:
-        """For all of a step's micro-batches, in every process. Each is given by its sequences' lengths."""
+        """Return one capacity for all of a step's micro-batches, each given as the lengths of its sequences."""
         positions = max(map(sum, batches))
-        # The first guess is low: an overflow mends it for one step's time, and too high a one would cost memory.
+        # The first guess is low: an overflow costs only one step's time, and a high guess would cost memory.
         shares = map(max, zip(*self.recent or [[FIRST_SHARE] * self.stages], strict=True))
         needed = Capacity(
             bucket_size(positions),
@@ -64,29 +69,27 @@ class Buckets:
         return self._known_for(needed) if self.borrows else needed
 
     def observe(self, shares: list[float]) -> None:
+        """Add a step's entry to `recent`."""
         self.recent[:] = [*self.recent, shares][-REMEMBERED_STEPS:]
 
     def _known_for(self, needed: Capacity) -> Capacity:
+        """Return the smallest known capacity that can stand in for `needed`, or else `needed` itself."""
         self.wanted[needed] += 1
-        earned = self.wanted[needed] > STEPS_TO_EARN and len(self.known) < MAX_EARNED
+        earned = self.wanted[needed] > STEPS_FOR_OWN_GRAPH and len(self.known) < MAX_OWN_GRAPHS
         chosen = needed if earned else min((known for known in self.known if _serves(known, needed)), default=needed)
         self.known.add(chosen)
         return chosen
 
 
 def _serves(known: Capacity, needed: Capacity) -> bool:
+    """Whether `known` holds everything that `needed` does, without too much padding."""
     rows = zip((known.positions, *known.chunks), (needed.positions, *needed.chunks), strict=True)
     fits = known.sequences >= needed.sequences and known.longest >= needed.longest
     return fits and all(least <= has <= least * MAX_BORROWED for has, least in rows)
 
 
-MAX_GRAPHS = 64
-
-Capacities = tuple[int, ...]
-
-
-class Recorder:
-    """The calls into CUDA. Every graph shares one pool of memory, and is warmed up on the stream that captures it."""
+class GraphRecorder:
+    """Captures CUDA graphs. They share one pool of memory, and each warms up on the stream that captures it."""
 
     def __init__(self) -> None:
         self.stream = torch.cuda.Stream()
@@ -97,7 +100,7 @@ class Recorder:
         return torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2
 
     def release(self) -> None:
-        """Gives back the memory of graphs that were dropped."""
+        """Give back the memory of graphs that were dropped."""
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         self.pool = torch.cuda.graph_pool_handle()
@@ -110,7 +113,7 @@ class Recorder:
                 yield
         finally:
             torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # No other stream could use what it freed.
+            torch.cuda.empty_cache()  # No other stream could use the memory that the warm-up freed.
 
     @contextmanager
     def capturing(self) -> Iterator[Any]:
@@ -127,21 +130,24 @@ class _Captured(NamedTuple):
 
 
 class Graphs:
-    """Calls `function(argument, sizes)`, and with a recorder, replays it from the second call at the same sizes.
+    """Calls `function(argument, sizes)`. With a recorder, later calls at the same sizes replay a CUDA graph.
 
-    The function must not read from the device, and may take nothing that changes from outside but through tensors
-    that it updates or that are updated in place.
+    The function must not read from the device. Apart from `argument`, anything that changes between its calls must
+    be a tensor that is updated in place.
     """
 
     def __init__(
-        self, function: Callable[[Tensor, Capacities], list[Tensor]], device: torch.device, recorder: Recorder | None
+        self,
+        function: Callable[[Tensor, GraphSizes], list[Tensor]],
+        device: torch.device,
+        recorder: GraphRecorder | None,
     ) -> None:
         self.function, self.device, self.recorder = function, device, recorder
-        self.largest: Capacities = ()  # each size's, of all that were ever captured
-        self.warm: set[Capacities] = set()
-        self.captured: dict[Capacities, _Captured] = {}
+        self.largest: GraphSizes = ()  # the largest value of each size that was ever captured
+        self.warm: set[GraphSizes] = set()
+        self.captured: dict[GraphSizes, _Captured] = {}
 
-    def __call__(self, argument: Tensor, sizes: Capacities = ()) -> list[Tensor]:
+    def __call__(self, argument: Tensor, sizes: GraphSizes = ()) -> list[Tensor]:
         """`argument` is on the host, and has the same shape whenever `sizes` is the same."""
         if self.device.type == "cuda":
             argument = argument.pin_memory()
@@ -160,7 +166,7 @@ class Graphs:
                 self.warm.add(sizes)
                 return results
             static, self.largest = argument.clone(), largest
-            with _no_collecting(), self.recorder.capturing() as graph:
+            with _gc_disabled(), self.recorder.capturing() as graph:
                 self.captured[sizes] = _Captured(graph, static, self.function(static, sizes))
         graph, static, results = self.captured[sizes]
         static.copy_(argument)
@@ -168,15 +174,15 @@ class Graphs:
         return [result.clone() for result in results]  # The next replay of any graph may write over them.
 
     def drop(self) -> None:
-        """Gives back the graphs' memory. Each is captured again when it is next needed."""
+        """Give back the graphs' memory. Each graph is captured again when it is next needed."""
         self.captured.clear()
         if self.recorder:
             self.recorder.release()
 
 
 @contextmanager
-def _no_collecting() -> Iterator[None]:
-    """The garbage collector could free an earlier arm's graphs, and CUDA forbids that during a capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Pause the garbage collector. It could free an earlier arm's graphs, which CUDA forbids during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hchunk.config import ArmConfig, TrainingConfig
-from hchunk.config.layout import Layout, blocks
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.chunkers.base import Chunker
 from hchunk.model.devices import in_brief, is_out_of_memory, seeded
@@ -24,13 +23,13 @@ from hchunk.model.sequences import Chunks
 from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Subwords
-from hchunk.training.arm import ArmPlan
+from hchunk.training.arm import ArmPlan, shallowest
 from hchunk.training.paths.regions import watching_compiles
 from hchunk.training.paths.setup import Setup
 from hchunk.training.trainer import Trainer, first_micro_batch
 from hchunk.training.world import World
 
-# Of each difference from the reference, over the reference's own size. docs/devices.md has what rounding gives.
+# The largest differences from the reference that pass, relative to the reference's own size.
 # On a GPU, Muon works in bfloat16 at either precision.
 TOLERANCES = {
     "float32": {"loss": 1e-4, "boundaries": 2e-3, "gradient": 0.01, "update": 0.3},
@@ -44,6 +43,8 @@ Twins = dict[Any, Any]  # for each weight on the tested path, the reference's
 
 
 class Finding(NamedTuple):
+    """The result of one probe. `fault` is None if the path agrees with the reference."""
+
     fault: str | None
     errors: dict[str, float]  # by the keys of TOLERANCES; none if the path did not get that far
     lasting: bool = True  # whether another try would find the same
@@ -51,7 +52,7 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """A job for another process, since a bad kernel can crash its own or leave the device unusable."""
+    """The check of one arm on one path. It runs in a worker, since a bad kernel can crash its process."""
 
     arm: ArmConfig  # cut down to one block of each kind in each stack
     bpe: Subwords
@@ -65,29 +66,25 @@ class Probe:
 
     @classmethod
     def of(cls, plan: ArmPlan, world: World, setup: Setup) -> "Probe":
+        """Cut an arm down to what decides the code that its steps run."""
         arm, context, size = plan.model.arm, plan.run.context, first_micro_batch(plan.settings, world)
         same = plan.settings.model_dump(include={"activation_checkpointing", "optimizer"})
-        # With no clipping, which would hide a gradient that is wrong by a factor.
+        # Clipping is off, since it would hide a gradient that is wrong by a factor.
         settings = TrainingConfig(batch_size=size, clip=1e30, **same)
-        stacks = ("".join(f"{letter}1" for letter in dict.fromkeys(blocks(stack))) for stack in arm.layout.stacks)
-        plain = {"training": TrainingConfig(), "level_multipliers": None, "start_from": None}
-        arm = arm.model_copy(update={"layout": Layout(tuple(stacks)), **plain})
-        windows, threads, plugins = (
-            plan.first_batch(size * context),
-            torch.get_num_threads(),
-            Bundle.of(plugins_of(arm)),
-        )
+        arm = shallowest(arm).model_copy(update={"training": TrainingConfig(), "level_multipliers": None})
+        windows, threads = plan.first_batch(size * context), torch.get_num_threads()
+        plugins = Bundle.of(plugins_of(arm))
         return cls(arm, plan.model.bpe, context, settings, windows, world.device, setup, threads, plugins)
 
     @property
     def shapes(self) -> list[Any]:
-        """All of the run that decides what code a step takes."""
+        """The settings that decide which code a step runs. A finding is cached under them."""
         vocabulary = self.bpe.vocab_size if self.arm.tokenizer else None
         arm = self.arm.model_dump(exclude={"tokenizer"})
         return [arm, vocabulary, self.context, self.settings.model_dump(), self.plugins.digest]
 
     def __call__(self, advance: Callable[[int], None]) -> Finding:
-        """`advance` is told the percentage of the compiling that is done."""
+        """Compare the paths, and turn any error into a finding. `advance` gets the percentage that is compiled."""
         faulthandler.dump_traceback_later(SECONDS_TO_HANG, exit=True)
         torch.set_num_threads(self.threads)
         self.plugins.install()
@@ -95,14 +92,15 @@ class Probe:
             with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 return self.compare(lambda share: advance(round(100 * share)))
         except Exception as error:
-            passing = is_out_of_memory(error) or isinstance(error, OSError) or "busy or unavailable" in str(error)
-            return Finding(in_brief(error), {}, lasting=not passing)
-        finally:  # The next arm's probe comes to the same process.
+            temporary = is_out_of_memory(error) or isinstance(error, OSError) or "busy or unavailable" in str(error)
+            return Finding(in_brief(error), {}, lasting=not temporary)
+        finally:  # The next arm's probe runs in the same process.
             faulthandler.cancel_dump_traceback_later()
             gc.collect()
             torch.cuda.empty_cache()
 
     def compare(self, show: Callable[[float], None]) -> Finding:
+        """Take one step from the same state on this path and on the reference path, and compare the two."""
         with self.setup.applied():
             tested, windows, found = self._warm_trainer(show)
             plain = Setup(device_type=self.device.type, path="reference", precision="float32")
@@ -115,7 +113,9 @@ class Probe:
             # A graph that kept its first input or its first learning rate would now be wrong.
             windows, schedule = windows[::-1], 0.25
             bits = tested.step(windows, schedule).bits
-            followers = [_Follower(chunker, p) for chunker, p in zip(reference.objective.chunkers, found, strict=True)]
+            followers = [
+                _SharedBoundaries(chunker, p) for chunker, p in zip(reference.objective.chunkers, found, strict=True)
+            ]
             tested.passes.drop()
         with plain.applied():
             right = reference.step(windows, schedule).bits
@@ -127,7 +127,7 @@ class Probe:
             "loss": abs(bits / right - 1),
             "boundaries": max((follower.gap for follower in followers), default=0),
             "gradient": gradients[worst],
-            # Each optimiser apart, since the tables' steps would drown Muon's.
+            # Each optimiser is compared apart, since the tables' large steps would hide an error in Muon's.
             "update": max(_update_error(optimizer, twins, before) for optimizer in tested.optimizers),
         }
         subjects = {"boundaries": "chance of a boundary", "gradient": f"gradient of {worst}"}
@@ -136,7 +136,7 @@ class Probe:
         return Finding(fault, {key: error for key, error in errors.items() if math.isfinite(error)})
 
     def _warm_trainer(self, show: Callable[[float], None]) -> tuple[Trainer, list[Encoded], list[Tensor]]:
-        """A trainer that has compiled and captured, the windows that fit one pass, and each stage's latest p."""
+        """Return a warmed-up trainer, the windows that fit one pass, and a list that tracks each stage's `p`."""
         trainer, found = self._trainer(self.setup), list[Tensor]()
 
         def keep(stage: object, inputs: object, outputs: tuple[Tensor, list[Chunks]]) -> None:
@@ -144,28 +144,28 @@ class Probe:
 
         trainer.model.network.stage.register_forward_hook(keep)
         with watching_compiles(trainer.objective, show):
-            trainer.rehearse(self.windows)
+            trainer.warm_up(self.windows)
         windows = next(batched(self.windows, trainer.micro_batch_bytes, lambda window: window.size))
         for _ in range(2):
             trainer.step(windows, 0.5)
         return trainer, windows, found
 
     def _trainer(self, setup: Setup) -> Trainer:
-        """Every weight is perturbed: a layer whose output starts at zero would hide wrong gradients before it."""
+        """Build a trainer with perturbed weights: a layer that starts at zero would hide wrong gradients before it."""
         with seeded(0), torch.no_grad():
             model = LanguageModel.build(self.arm, self.bpe, self.context, "cpu")
             for weight in model.network.parameters():
                 weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
-        if self.arm.selects_ngrams:  # Else no lookup would find an entry, and the table would go unchecked.
+        if self.arm.selects_ngrams:  # Otherwise no lookup would find an entry, and the table would go unchecked.
             table, sample = model.network.embedding, [window.ids for window in self.windows]
             model.select_ngrams(most_informative(sample, table.orders, table.entries))
         return Trainer(model, self.settings, World(self.device), setup)
 
 
-class _Follower:
-    """Makes a chunker of the reference take the tested path's `p`, with its own gradient.
+class _SharedBoundaries:
+    """Makes a reference chunker use the tested path's boundary probabilities `p`, but keep its own gradient.
 
-    Else a near-tie that rounding tips the other way would change every later chunk, and look like a fault.
+    Otherwise a near-tie that rounding tips the other way would change every later chunk, and look like a fault.
     """
 
     def __init__(self, chunker: Chunker, p: Tensor) -> None:
@@ -175,7 +175,7 @@ class _Follower:
 
     @property
     def gap(self) -> float:
-        """The mean distance between the two."""
+        """The mean distance between the chunker's own probabilities and the tested path's."""
         return self.missed / self.read
 
     def __call__(self, scores: Tensor, position: Tensor) -> Tensor:
@@ -202,5 +202,5 @@ def _update_error(optimizer: Optimizer, twins: Twins, before: dict[Any, Tensor])
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:
-    """Infinite if one holds a NaN."""
+    """Return the norm of all the tensors together. A NaN makes it infinite."""
     return math.hypot(*(float(tensor.detach().norm().nan_to_num(math.inf, math.inf)) for tensor in tensors))

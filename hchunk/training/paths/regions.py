@@ -33,14 +33,17 @@ MAX_VERSIONS = 4096
 
 
 def compile_regions(objective: Objective) -> None:
-    """Code that an earlier model of the same shapes compiled is used again."""
+    """Compile the methods in REGIONS in place. Code that a model of the same shapes compiled is reused."""
     for module in objective.modules():
         for name in REGIONS.get(type(module), []):
             setattr(module, name, torch.compile(getattr(module, name), dynamic=True, options=OPTIONS))
 
 
 def checkpoint_activations(objective: Objective) -> None:
-    """Call it before compiling. From outside, the second pass can pick other compiled code than the first did."""
+    """Make every block recompute its activations in the backward pass.
+
+    Call this before compiling. If it wrapped a compiled block, the second pass could pick other code than the first.
+    """
     for module in objective.modules():
         if isinstance(module, Block):
             module.forward = MethodType(_recomputed, module)  # type: ignore[method-assign]
@@ -54,11 +57,11 @@ def _recomputed(block: Block, x: Tensor, sequences: Sequences) -> Tensor:
 
 @contextmanager
 def compiler_settings(micro_batch_bytes: int) -> Iterator[None]:
-    """Around every compiled pass."""
+    """Apply the settings that every compiled pass must run under."""
     from torch._inductor.codegen.cpp import CppKernel
 
     with (
-        # Floats would else become tensors on the CPU.
+        # Floats would otherwise become tensors on the CPU.
         torch._dynamo.config.patch(
             specialize_float=True, recompile_limit=MAX_VERSIONS, accumulated_recompile_limit=MAX_VERSIONS
         ),
@@ -74,7 +77,7 @@ def compiler_settings(micro_batch_bytes: int) -> Iterator[None]:
 
 @contextmanager
 def watching_compiles(objective: Objective, show: Callable[[float], None]) -> Iterator[None]:
-    """`show` is told about what share of the regions is done, whenever one is."""
+    """Call `show` with the rough share of the regions that are compiled, each time that one is finished."""
     from torch._dynamo.callback import callback_handler
 
     def shape(module: nn.Module) -> tuple[torch.Size, ...]:

@@ -1,6 +1,5 @@
-"""Finds the fastest path that gives right results here, and remembers what each try found."""
+"""Chooses the fastest path that gives right results on this machine, and caches the result of each check."""
 
-import hashlib
 import logging
 import os
 import platform
@@ -19,6 +18,7 @@ from hchunk.errors import HchunkError
 from hchunk.kernels import backend
 from hchunk.model.devices import Hardware, describe, first_gpu, memory
 from hchunk.support import workers
+from hchunk.support.hashing import hash_of
 from hchunk.training.arm import ArmPlan
 from hchunk.training.paths.probe import Finding, Probe
 from hchunk.training.paths.setup import DESCRIPTIONS, PATHS, Setup, cpp_compiler, setup_for, unavailable, unwanted
@@ -29,8 +29,8 @@ log = logging.getLogger("hchunk")
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What trying one path found, over all of a run's arms."""
+class PathCheck:
+    """The result of checking one path with all of a run's arms."""
 
     setup: Setup
     state: Literal["ok", "failed", "unavailable"]
@@ -39,7 +39,7 @@ class Trial:
 
 
 def choose_setup(arms: Sequence[ArmPlan], world: World, begun: Setup | None = None) -> Setup:
-    """Step down until a path passes in every process. `begun` is the setup that the run began with, if it has begun."""
+    """Return the fastest setup that passes its check in every process. `begun` is a resumed run's first setup."""
     device = world.device
     begun = begun if begun and begun.device_type == device.type else None
     passed_over = {path: unwanted(path, arms, device, begun) for path in PATHS}
@@ -48,19 +48,19 @@ def choose_setup(arms: Sequence[ArmPlan], world: World, begun: Setup | None = No
     for path in wanted:
         setup = setup_for(path, arms[0].run, device, begun)
         with world.together():
-            trial = Trial(setup, "ok") if path == "reference" else try_path(arms, world, setup)
-        if not (failed := world.gather([trial.state != "ok"])).any():
+            checked = PathCheck(setup, "ok") if path == "reference" else try_path(arms, world, setup)
+        if not (failed := world.gather([checked.state != "ok"])).any():
             why = f", since {passed_over['compiled']}" if passed_over["compiled"] else ""
             where = f"{describe(device).device} ({device.type})"
             log.info("Training on %s in %s. Path: %s (%s)%s.", where, setup.precision, path, DESCRIPTIONS[path], why)
             return setup
-        reason = trial.reason or f"it does not work in process {failed.argmax()}"
+        reason = checked.reason or f"it does not work in process {failed.argmax()}"
         if path == wanted[-1]:
             raise HchunkError(
                 f"The {path} path does not work here: {reason}. The run may not step down from it, since "
                 f"{passed_over['reference']}. Leave that unset to allow it. `hchunk check` tries every path again."
             )
-        if trial.state != "unavailable":
+        if checked.state != "unavailable":
             advice = "`hchunk check` tries it again, and its --json is the thing to send with a bug report."
             if path == "kernels":
                 advice += " For other commands, set HCHUNK_KERNELS=reference in the environment."
@@ -70,23 +70,24 @@ def choose_setup(arms: Sequence[ArmPlan], world: World, begun: Setup | None = No
     raise AssertionError("some path is always wanted")
 
 
-def try_path(arms: Sequence[ArmPlan], world: World, setup: Setup, *, again: bool = False) -> Trial:
-    """Try the arms in another process, unless the answer is remembered and not wanted `again`."""
+def try_path(arms: Sequence[ArmPlan], world: World, setup: Setup, *, again: bool = False) -> PathCheck:
+    """Check a path with each arm, in another process. A cached result is used unless `again` is set."""
     if reason := unavailable(setup, world.device, sharded=world.sharded):
-        return Trial(setup, "unavailable", reason)
+        return PathCheck(setup, "unavailable", reason)
     errors: dict[str, float] = {}
     # One process serves all the arms, so that they share compiled code as they will in the run.
     with closing(workers.Worker()) as worker:
         for name, finding in _findings(arms, world, setup, worker, again):
             errors |= {key: max(error, errors.get(key, 0)) for key, error in finding.errors.items()}
             if finding.fault:
-                return Trial(setup, "failed", f"with {name}, {finding.fault.rstrip('.')}", errors)
-    return Trial(setup, "ok", errors=errors)
+                return PathCheck(setup, "failed", f"with {name}, {finding.fault.rstrip('.')}", errors)
+    return PathCheck(setup, "ok", errors=errors)
 
 
 def _findings(
     arms: Sequence[ArmPlan], world: World, setup: Setup, worker: workers.Worker, again: bool
 ) -> Iterator[tuple[str, Finding]]:
+    """Yield each arm's name and finding. An arm with the same shapes as an earlier one is skipped."""
     cache, conditions, seen = arms[0].corpus.cache, conditions_of(world.device), []
     for arm in arms:
         probe = Probe.of(arm, world, setup)
@@ -95,27 +96,29 @@ def _findings(
         seen.append(inputs)
         if again:
             cache.forget("check", inputs)
-        finding = Finding(**cache.get("check", inputs, partial(_run, worker, probe, arm.name)).facts)
+        finding = Finding(**cache.get("check", inputs, partial(_run_probe, worker, probe, arm.name)).facts)
         if not finding.lasting:
             cache.forget("check", inputs)
         yield arm.name, finding
 
 
-def _run(worker: workers.Worker, probe: Probe, name: str, folder: Path) -> Metadata:
+def _run_probe(worker: workers.Worker, probe: Probe, name: str, folder: Path) -> Metadata:
     def show(percent: int) -> None:
         state = "compiling" if probe.setup.compiled and percent < 100 else "comparing"
         log.info(state, extra={"task": f"checking the {probe.setup.path} path with {name}", "done": percent / 100})
 
     show(0)
-    torch.cuda.empty_cache()  # What an earlier run in this process reserved would be missing in the other.
+    torch.cuda.empty_cache()  # The worker needs the memory that an earlier run in this process reserved.
     try:
         return worker.run(probe, show)._asdict()
     except workers.Ended as error:
-        # The system kills a process so when memory runs out.
+        # Status -9 is usually the system killing a process for lack of memory, which may not happen again.
         return Finding(f"its process ended with status {error.status}", {}, lasting=error.status != -9)._asdict()
 
 
 class Machine(Hardware):
+    """The hardware, in enough detail for a bug report."""
+
     memory: float
     processor: str | None
     capability: str
@@ -142,16 +145,16 @@ def versions() -> dict[str, str | None]:
 
 
 def conditions_of(device: torch.device) -> list[Any]:
-    """All but the shapes that an answer depends on."""
+    """Return everything about the machine and the software that a cached check or timing depends on."""
     programs = filter(None, map(shutil.which, (cpp_compiler(), os.environ.get("CC", "gcc"))))
     compilers = [[path, os.stat(path).st_mtime] for path in programs]
     environment = [os.environ.get(name) or None for name in (backend.VARIABLE, "TRITON_INTERPRET")]
-    return [machine(device), versions(), compilers, environment, _source()]
+    return [machine(device), versions(), compilers, environment, _source_hash()]
 
 
 @cache
-def _source() -> str:
-    """A hash of the source, so that an edited kernel or layer is checked again."""
+def _source_hash() -> str:
+    """Hash the source code, so that an edited kernel or layer is checked again."""
     root = Path(__file__).parents[2]
     files = (file for part in ("kernels", "model", "training") for file in sorted((root / part).rglob("*.*")))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.suffix in (".py", ".cpp"))).hexdigest()
+    return hash_of(*(file.read_bytes() for file in files if file.suffix in (".py", ".cpp")))

@@ -25,15 +25,15 @@ DESCRIPTIONS: dict[PathName, str] = {
 }
 
 
-class Length(NamedTuple):
+class RunLength(NamedTuple):
     flops: float
     steps: float
 
 
 # A run repays its compile if it reaches either figure. They are constants and not timings, so that a command makes the
 # same choice every time. docs/performance.md has their basis.
-REPAYS_ON_GPU = Length(3e15, 2_000)
-REPAYS_ON_CPU = Length(1e13, math.inf)
+REPAYS_ON_GPU = RunLength(3e15, 2_000)
+REPAYS_ON_CPU = RunLength(1e13, math.inf)
 
 
 class Setup(Section):
@@ -53,7 +53,7 @@ class Setup(Section):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Keeps a kernel that the run stepped down from out of scoring too."""
+        """On the reference path, switch the kernels off within the block, so that scoring avoids them too."""
         before = os.environ.get(backend.VARIABLE)
         if self.path == "reference":
             os.environ[backend.VARIABLE] = "reference"
@@ -67,7 +67,10 @@ class Setup(Section):
 
 
 def setup_for(path: PathName, run: RunConfig, device: torch.device, begun: Setup | None = None) -> Setup:
-    """A CPU gains from bfloat16 only in compiled code. A run that has begun keeps its precision where it can."""
+    """Choose the precision for a path. `begun` is the setup that a resumed run began with.
+
+    A resumed run keeps its precision where it can. A CPU gains from bfloat16 only in compiled code.
+    """
     if run.precision != "auto":
         return Setup(device_type=device.type, path=path, precision=run.precision)
     wanted = begun.bfloat16 if begun else device.type == "cuda" or path == "compiled"
@@ -76,7 +79,7 @@ def setup_for(path: PathName, run: RunConfig, device: torch.device, begun: Setup
 
 
 def unavailable(setup: Setup, device: torch.device, *, sharded: bool = False) -> str | None:
-    """Why this machine cannot take the path, or None if it may."""
+    """Return why this machine cannot take the path, or None if it can."""
     if setup.path == "reference":
         return None
     if setup.path == "compiled" and device.type == "cpu":
@@ -100,7 +103,10 @@ def unavailable(setup: Setup, device: torch.device, *, sharded: bool = False) ->
 
 
 def unwanted(path: PathName, arms: Sequence[ArmPlan], device: torch.device, begun: Setup | None = None) -> str | None:
-    """Why the run would not take it even if it worked. What the user asked for rules out stepping down from that."""
+    """Return why the run would not take the path even if it worked, or None if it would.
+
+    A run never steps down from a path that the user asked for.
+    """
     asked = arms[0].run.compile
     if path in ("kernels", "reference"):
         if asked:
