@@ -1,4 +1,4 @@
-"""The public `Model`, and the public functions that load or take one. They check arguments, and call the packages."""
+"""`hchunk.load`, and the `Model` that it returns. The methods check their arguments and call the packages below."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
-from hchunk.boundaries.marks import Boundaries, predicted, stream_characters
+from hchunk.boundaries.marks import Boundaries, shifted_to_predicted, stream_characters
 from hchunk.boundaries.segmentation import segment_texts, stage_count
 from hchunk.boundaries.vectors import Embeddings, embed
 from hchunk.config.loading import validate
@@ -17,11 +17,11 @@ from hchunk.evaluation.scoring import Floats, Score, score_texts
 from hchunk.generation import batch, prediction
 from hchunk.generation.sampling import Settings
 from hchunk.integrations.hub import Repository, open_model
-from hchunk.model.storage.folder import LanguageModel, Level
-from hchunk.report.display import as_html
+from hchunk.model.storage.folder import LanguageModel
+from hchunk.report.display import as_html, view
+from hchunk.report.models import boundaries_view, embeddings_view, model_summary, model_view, score_view
 from hchunk.support.arguments import PRECISIONS, checked_shift, one_of, public
 from hchunk.support.files import PathLike
-from hchunk.support.local_paths import shareable
 from hchunk.support.text import printable
 
 if TYPE_CHECKING:
@@ -30,13 +30,17 @@ if TYPE_CHECKING:
 Text = bytes | str
 Item = TypeVar("Item")
 
+view.register(Score, score_view)
+view.register(Boundaries, boundaries_view)
+view.register(Embeddings, embeddings_view)
+
 
 class Model:
     """A trained H-Net or token model, as `hchunk.load` returns it.
 
     Every method takes its text as bytes, or as a str that it encodes as UTF-8. `score` cuts a long text into windows as
     training does, and reads each on its own. `boundaries` and `embed` read it in overlapping windows. Given a list of
-    texts, all three read it in batches, and return a list.
+    texts, all three read them in batches, and return a list.
     """
 
     def __init__(self, _inner: LanguageModel, _precision: str, _hub_name: str | None = None) -> None:
@@ -57,12 +61,18 @@ class Model:
     def score(self, text: Iterable[Text]) -> list[Score]: ...
     @public
     def score(self, text: Text | Iterable[Text]) -> Score | list[Score]:
-        """Return the cost in bits of each byte of `text`, or of each token for a token model.
+        """Measure the cost in bits of each byte of a text, or of each token for a token model.
+
+        Args:
+            text: One text, or a list of texts.
+
+        Returns:
+            A `Score`, with `bits`, `ends` and `bits_per_byte`. A list of texts gives a list of them.
 
         Raises:
             HchunkError: The model's scores are not finite.
         """
-        return _like(text, score_texts(self._inner, _texts(text), self._precision))
+        return _one_or_list(text, score_texts(self._inner, _texts(text), self._precision))
 
     @overload
     def boundaries(self, text: Text, *, shift: int | None = ...) -> Boundaries: ...  # type: ignore[overload-overlap]
@@ -70,16 +80,21 @@ class Model:
     def boundaries(self, text: Iterable[Text], *, shift: int | None = ...) -> list[Boundaries]: ...
     @public
     def boundaries(self, text: Text | Iterable[Text], *, shift: int | None = None) -> Boundaries | list[Boundaries]:
-        """Return the byte offsets in `text` where chunks start: one list for each stage, outermost first.
+        """Find where chunks start. A chunk is the text that one step of the main network predicts, in whole characters.
 
-        A chunk is the text that one step of the main network predicts, in whole characters. A token model returns one
-        list, of its tokens' starts. `shift` is as for `export_boundaries`.
+        Args:
+            text: One text, or a list of texts.
+            shift: As for `export_boundaries`.
+
+        Returns:
+            A list of byte offsets for each stage, outermost first. A token model has one list, of its tokens' starts.
+            A list of texts gives a list of these.
 
         Raises:
             HchunkError: `shift` is out of range.
         """
         found = segment_texts(self._inner, _texts(text), self._precision, checked_shift(shift))
-        return _like(text, list(map(Boundaries.of, found)))
+        return _one_or_list(text, list(map(Boundaries.of, found)))
 
     @overload
     def embed(self, text: Text, stage: int = ..., *, shift: int | None = ...) -> Embeddings: ...  # type: ignore[overload-overlap]
@@ -89,18 +104,28 @@ class Model:
     def embed(
         self, text: Text | Iterable[Text], stage: int = -1, *, shift: int | None = None
     ) -> Embeddings | list[Embeddings]:
-        """Return the `vectors` and the byte `spans` of the chunks in `boundaries(text, shift=shift)[stage]`.
+        """Compute a vector for each chunk in `boundaries(text, shift=shift)[stage]`.
 
         A chunk's vector is what the levels inside that stage give for predicting it. It has read the text before the
         chunk, so the next chunk's vector is the first to have read it. A token model gives its last hidden state, which
         has read the token.
+
+        Args:
+            text: One text, or a list of texts.
+            stage: The stage whose chunks to take: 0 for the outermost, and -1 for the innermost.
+            shift: As for `export_boundaries`.
+
+        Returns:
+            An `Embeddings`, with the chunks' `vectors` and their byte `spans`. A list of texts gives a list of them.
 
         Raises:
             HchunkError: The model has no such stage, or `shift` is out of range.
         """
         if not -(count := stage_count(self._inner)) <= stage < count:
             raise HchunkError(f"embed: stage should be from {-count} to {count - 1} for this model, not {stage}.")
-        return _like(text, list(embed(self._inner, _texts(text), stage % count, self._precision, checked_shift(shift))))
+        return _one_or_list(
+            text, list(embed(self._inner, _texts(text), stage % count, self._precision, checked_shift(shift)))
+        )
 
     # fmt: off
     @overload
@@ -148,7 +173,7 @@ class Model:
         """
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         settings = _settings(stop, max_bytes=max_bytes, batch_size=batch_size, **sampling)
-        return _like(prompt, batch.generate(self._inner, _texts(prompt), settings, self._precision))
+        return _one_or_list(prompt, batch.generate(self._inner, _texts(prompt), settings, self._precision))
 
     @public
     def stream(
@@ -163,22 +188,34 @@ class Model:
         stop: Text | Iterable[Text] = (),
         marks: bool = False,
     ) -> Iterator[str]:
-        """Yield the text of `generate` a character at a time, with control characters and invalid bytes escaped.
+        """Continue one prompt as `generate` does, a character at a time.
 
-        `marks` puts a mark in front of each character where a chunk or a token starts. The other arguments and the
-        errors are those of `generate`.
+        Args:
+            prompt: One text.
+            max_bytes, temperature, top_k, top_p, seed, stop: As for `generate`.
+            marks: Put a mark in front of each character where a chunk or a token starts.
+
+        Returns:
+            An iterator over the new characters. Control characters and invalid bytes are escaped.
+
+        Raises:
+            HchunkError: A setting is out of range, or the model's predictions are not finite.
         """
         settings = _settings(stop, max_bytes=max_bytes, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
         new = batch.stream(self._inner, text := as_bytes(prompt), settings, self._precision)
         if marks and self._inner.arm.chunker:
-            new = predicted(new, self.boundaries(text + b" "), len(text))
+            new = shifted_to_predicted(new, self.boundaries(text + b" "), len(text))
         return stream_characters(new, marks=marks)
 
     @public
     def next_byte_probabilities(self, text: Text) -> Floats:
-        """Return the probability of each of the 256 bytes after `text`.
+        """Predict the byte that follows a text. A token model sums over the tokens that this byte can lie in.
 
-        A token model sums over the tokens that the next byte can lie in.
+        Args:
+            text: The text so far.
+
+        Returns:
+            An array with the probability of each of the 256 bytes.
 
         Raises:
             HchunkError: The model's predictions are not finite.
@@ -187,33 +224,29 @@ class Model:
             return prediction.next_byte_probabilities(self._inner, as_bytes(text))
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row a level, outermost first: its `stacks`, its `width`, and its `parameters`, less those inside it."""
+        """Describe the model's levels.
+
+        Returns:
+            A data frame with a row for each level, outermost first. Its columns are `stacks`, `width` and `parameters`,
+            which leaves out those of the levels inside.
+        """
         import pandas
 
         return pandas.DataFrame(self._inner.levels()).rename_axis("level")
 
     def __repr__(self) -> str:
-        return f"<Model {printable(self._summary())}>"
+        return f"<Model {printable(model_summary(self._inner, self._name, self._precision))}>"
 
-    def _repr_html_(self) -> str:
-        levels = enumerate(self._inner.levels())
-        rows = [[str(at), level.stacks, f"{level.width:,}", f"{level.parameters:,}"] for at, level in levels]
-        return as_html([shareable(f"{self._summary()}."), [["level", *Level._fields], *rows]])
+    def _repr_html_(self) -> str | None:
+        return as_html(model_view(self._inner, self._name, self._precision))
 
-    def _summary(self) -> str:
-        inner, sizes = self._inner, self._inner.sizes()
-        units = f"{sizes.vocab_size:,} tokens" if inner.arm.tokenizer else "bytes"
-        kind = (
-            f"an H-Net with the {chunker.kind} chunker" if (chunker := inner.arm.chunker) else f"a model over {units}"
-        )
-        return (
-            f"{self._hub_name or inner.folder}: {kind}, {sizes.layout}, {sizes.parameters:,} parameters, "
-            f"windows of {inner.network.context:,} bytes, {self._precision} on {inner.device}"
-        )
+    @property
+    def _name(self) -> str:
+        return str(self._hub_name or self._inner.folder)
 
 
-def _like(given: Text | Iterable[Text], results: list[Item]) -> Item | list[Item]:
-    """One result for one text, and a list for a list."""
+def _one_or_list(given: Text | Iterable[Text], results: list[Item]) -> Item | list[Item]:
+    """Return one result if one text was given, and a list if a list was."""
     return results[0] if isinstance(given, Text) else results
 
 
@@ -233,6 +266,9 @@ def load(path: PathLike, *, device: str = "auto", precision: str = "float32") ->
         path: A model folder such as "runs/first/hnet", or "OWNER/NAME[@REVISION][:ARM]" on the Hugging Face Hub.
         device: "auto", "cpu", "cuda", "cuda:N" or "mps".
         precision: "float32", or "bfloat16", in which near-ties can flip boundaries.
+
+    Returns:
+        The `Model`, which scores text, finds its boundaries and generates.
 
     Raises:
         HchunkError: The model is missing or damaged, or the device or the precision is not available.

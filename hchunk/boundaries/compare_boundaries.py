@@ -16,8 +16,8 @@ from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
 from hchunk.loading import Model
 from hchunk.model.storage.folder import LanguageModel
-from hchunk.report.boundary_tables import comparison_view
 from hchunk.report.display import view
+from hchunk.report.models import boundary_comparison_view
 from hchunk.support.arguments import OneOrMore, checked_shift, listed, public
 from hchunk.support.readable import Contexts, Quoting
 from hchunk.support.results import Result, Versioned
@@ -49,13 +49,18 @@ class ChunkStatistics(Quoting):
 
 
 class BoundaryComparison(Versioned):
+    """What `hchunk.compare_boundaries` returns."""
+
     documents: int
     bytes: int
-    windows: int  # the forced starts, one a document
+    windows: int  # the number of forced starts, which is one for each document
     shift: int | None  # as it was given
     agreement: list[Agreement]
     stages: list[ChunkStatistics]
     warnings: list[str]
+
+
+view.register(BoundaryComparison, boundary_comparison_view)
 
 
 @dataclass
@@ -97,41 +102,6 @@ class _ChunkCounts:
         ).quoting(commonest, self.contexts)
 
 
-def compare(
-    model: LanguageModel, precision: str, sources: list[str], reading: Reading, against: list[str], shift: int | None
-) -> BoundaryComparison:
-    """Do the work of `hchunk.compare_boundaries`, in one pass over the text."""
-    references = {name: open_reference(name, model, precision, reading, shift) for name in dict.fromkeys(against)}
-    golds = [reference for reference in references.values() if isinstance(reference, Gold)]
-    if not sources and not golds:
-        raise HchunkError("Name at least one file or folder of text. Only a file of gold segmentations brings its own.")
-    result = BoundaryComparison(documents=0, bytes=0, windows=0, shift=shift, agreement=[], stages=[], warnings=[])
-    parts = read_sources(sources or [golds[0].path], reading, result.warnings)
-    # A gold segmentation is looked up by its whole text, which must therefore fit in one section.
-    section_bytes = max([SECTION_BYTES, *(len(text) for gold in golds for text in gold.starts)])
-    stages = [_ChunkCounts(stage) for stage in range(stage_count(model))]
-
-    def counted() -> Iterator[Segmented]:
-        for section in segment(model, parts, precision, shift, section_bytes):
-            result.documents += not section.document.offset
-            result.bytes += len(section.document.text)
-            for stage in stages:
-                stage.add(section)
-            yield section
-
-    result.agreement = agreement(counted(), references)
-    result.windows = result.documents
-    result.stages = [stage.result() for stage in stages]
-    if error := max(stage.max_error for stage in stages):
-        result.warnings.append(
-            f"The text has so many different chunks that a chunk's count can be up to {error:,} too low."
-        )
-    return result
-
-
-view.register(BoundaryComparison, comparison_view)
-
-
 @public
 def compare_boundaries(
     model: Model,
@@ -159,11 +129,43 @@ def compare_boundaries(
             as in the config's `data` section.
 
     Returns:
-        The dict that `hchunk boundaries --against ... --json` prints.
+        A `BoundaryComparison`. As a dict, it is what `hchunk boundaries --against ... --json` prints.
 
     Raises:
         HchunkError: The text or a reference cannot be read, or a gold segmentation does not fit its text.
     """
     how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
     sources = as_sources(data, how, "data")
-    return compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))
+    return _compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))
+
+
+def _compare(
+    model: LanguageModel, precision: str, sources: list[str], reading: Reading, against: list[str], shift: int | None
+) -> BoundaryComparison:
+    """Score the boundaries against each reference and count the chunks, in one pass over the text."""
+    references = {name: open_reference(name, model, precision, reading, shift) for name in dict.fromkeys(against)}
+    golds = [reference for reference in references.values() if isinstance(reference, Gold)]
+    if not sources and not golds:
+        raise HchunkError("Name at least one file or folder of text. Only a file of gold segmentations brings its own.")
+    result = BoundaryComparison(documents=0, bytes=0, windows=0, shift=shift, agreement=[], stages=[], warnings=[])
+    parts = read_sources(sources or [golds[0].path], reading, result.warnings)
+    # A gold segmentation is looked up by its whole text, which must therefore fit in one section.
+    section_bytes = max([SECTION_BYTES, *(len(text) for gold in golds for text in gold.starts)])
+    stages = [_ChunkCounts(stage) for stage in range(stage_count(model))]
+
+    def counted() -> Iterator[Segmented]:
+        for section in segment(model, parts, precision, shift, section_bytes):
+            result.documents += not section.document.offset
+            result.bytes += len(section.document.text)
+            for stage in stages:
+                stage.add(section)
+            yield section
+
+    result.agreement = agreement(counted(), references)
+    result.windows = result.documents
+    result.stages = [stage.result() for stage in stages]
+    if error := max(stage.max_error for stage in stages):
+        result.warnings.append(
+            f"The text has so many different chunks that a chunk's count can be up to {error:,} too low."
+        )
+    return result

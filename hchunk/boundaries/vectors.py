@@ -14,8 +14,7 @@ from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, inference, span_frame
 from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import LanguageModel
-from hchunk.report.display import as_html
-from hchunk.support.readable import about_signs, in_context
+from hchunk.report.display import as_html, view
 from hchunk.tokenizers import Ids
 
 if TYPE_CHECKING:
@@ -23,12 +22,13 @@ if TYPE_CHECKING:
 
 Vectors = NDArray[np.float32]
 
-MAX_SHOWN = 10
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Embeddings:
-    """`vectors[i]` belongs to the chunk `text[spans[i, 0] : spans[i, 1]]`. The spans cover the text, in order."""
+    """What `Model.embed` returns.
+
+    `vectors[i]` belongs to the chunk `text[spans[i, 0] : spans[i, 1]]`. The spans cover the text, in order.
+    """
 
     vectors: Vectors  # [chunks, width]
     spans: Ids  # [chunks, 2], in bytes
@@ -38,23 +38,14 @@ class Embeddings:
         return len(self.spans)
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row a chunk: its `start`, `end`, `text` and `vector`."""
+        """Return a data frame with a row for each chunk: its `start`, `end`, `text` and `vector`."""
         return span_frame(self.text, self.spans).assign(vector=list(self.vectors))
 
     def __repr__(self) -> str:
         return f"<Embeddings: {len(self):,} vectors of width {self.vectors.shape[1]}, for {len(self.text):,} bytes>"
 
-    def _repr_html_(self) -> str:
-        rows = [
-            [
-                f"[{in_context(self.text, start, end)}]",
-                f"{start} to {end}",
-                " ".join(map("{:+.3f}".format, vector[:4])) + " ...",
-            ]
-            for (start, end), vector in zip(self.spans[:MAX_SHOWN].tolist(), self.vectors, strict=False)
-        ]
-        signs = about_signs(row[0] for row in rows)
-        return as_html([[["chunk", "bytes", "vector"], *rows], repr(self)[1:-1] + ".", signs])
+    def _repr_html_(self) -> str | None:
+        return as_html(view(self))
 
 
 def embed(
@@ -64,7 +55,7 @@ def embed(
     vectors: dict[int, Vectors] = {}
 
     def numbered(windows: list[Window], batch: list[Ids]) -> Iterator[Floats]:
-        """Keep each vector under a number that rises along the text, and put that number in its column."""
+        """Store each vector under a number that rises along the text. `route` carries these numbers, one per byte."""
         for window, (columns, own) in zip(windows, _embed(model, batch, stage, precision), strict=True):
             row = np.zeros(1 + len(window.text))
             row[columns] = numbers = window.number * (model.network.context + 1) + columns
@@ -81,17 +72,17 @@ def embed(
 
 
 def _embed(model: LanguageModel, batch: list[Ids], stage: int, precision: str) -> Iterator[tuple[Ids, Vectors]]:
-    """For each window, the columns where its chunks start, and their vectors."""
+    """Yield, for each window, the columns where its chunks start, and their vectors."""
     with inference(model, precision):
         states, places = model.network.inner_states(pack(batch, read_last=True).to(model.device), stage)
     vectors, at, first = states.float().cpu().numpy(), places.cpu().numpy(), 0
-    for ids in batch:  # Its start symbol lies at `first`.
+    for ids in batch:  # The window's start symbol lies at `first`.
         if model.arm.layout.stages:
             own = slice(*at.searchsorted([first, first + 1 + len(ids)]))
             yield at[own] - first, vectors[own]
         else:  # A unit that is spelled in several tokens has the vector of the last.
             firsts, _ = model.tokenizer.units(ids)
             lasts = first + np.append(firsts[1:], len(ids))
-            # The start symbol's column gets the first token's too, for a shift that moves that token's start.
+            # The start symbol's column gets the first token's vector too, in case a shift moves that token's start.
             yield np.append(0, 1 + model.tokenizer.starts(ids)), vectors[np.append(lasts[0], lasts)]
         first += 1 + len(ids)

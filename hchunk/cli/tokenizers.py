@@ -14,16 +14,14 @@ import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import DataFormat, Encoding, Field, Json, Overwrite, Plugins, Quote, Separator
 from hchunk.errors import HchunkError
-from hchunk.report.boundary_tables import distillation_table
 from hchunk.report.display import warned
-from hchunk.report.tables import with_notes
 
 app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)
 
 _WHICH = "A tokenizer's file or folder, or a name on the Hub. A tiktoken file needs its pattern: FILE#cl100k_base."
 Name = Annotated[str, Argument(metavar="TOKENIZER", help=_WHICH)]
 Names = Annotated[list[str], Argument(metavar="TOKENIZER", help=_WHICH)]
-File = Annotated[Path | None, Argument(help="Else standard input.")]
+File = Annotated[Path | None, Argument(help="The default is standard input.")]
 Data = Annotated[list[str] | None, Option(help="A file, folder or glob of text; repeatable.")]
 Group = Annotated[str | None, Option(help='The field that names a document\'s language, or "file" or "folder".')]
 Page = Annotated[Path | None, Option(help="An HTML file to write, with plots.")]
@@ -70,7 +68,9 @@ def train(
             separator=separator,
         )
     if trained.report:
-        terminal.show(with_notes([distillation_table(trained.report)]))
+        from hchunk.report.models import distillation_table  # It imports torch, which only a model needs.
+
+        terminal.show([distillation_table(trained.report)])
     warnings = [f"It loses bytes: {trained.loses}."] if trained.loses else []
     terminal.show([f"{out}: {trained.vocab_size:,} tokens.", *warned(warnings)])
 
@@ -140,7 +140,7 @@ def compare(
     tokenizers: Names,
     data: Annotated[list[str] | None, Option(help="A text; repeatable. The first is the home domain.")] = None,
     parallel: Annotated[list[str] | None, Option(help="The same text in several languages, a file for each.")] = None,
-    reference: Annotated[str | None, Option(help="The language whose premium is 1. Else English.")] = None,
+    reference: Annotated[str | None, Option(help="The language whose premium is 1. The default is English.")] = None,
     size: Annotated[list[int] | None, Option(help="Also cut each BPE down to this size; repeatable.")] = None,
     as_json: Json = False,
     out: Page = None,

@@ -1,19 +1,10 @@
-"""Bits per byte: the summed loss in bits, over the text's own length in bytes.
-
-What `Model.score` returns.
-
-Charges a token model for the event that a byte model pays for: that the text starts with a window's bytes.
-
-A window's own tokens also say that a token ends with it. That costs a 3-mer model 24 bits on a read of 151 bases,
-since it has hardly ever seen a token of one base. So the probability of a window is summed over the ways to cover its
-end: the window's own tokens up to some edge, and then any one token that begins with the bytes that are left.
-"""
+"""Scores text in bits per byte: the summed loss in bits, over the text's own length in bytes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -21,15 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hchunk.data.corpus.cutting import character_starts
 from hchunk.data.corpus.windows import pieces
 from hchunk.errors import HchunkError
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.devices import explaining_failures
 from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import LanguageModel
-from hchunk.report.display import MAX_SHOWN_BYTES, marked_html
-from hchunk.support.text import decoded
+from hchunk.report.display import as_html, view
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Codec, Ids
 
@@ -41,7 +30,10 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Score:
-    """`bits[i]` is the cost of the unit `text[ends[i - 1] : ends[i]]`: a byte, or a token. The first starts at 0."""
+    """What `Model.score` returns.
+
+    `bits[i]` is the cost of `text[ends[i - 1] : ends[i]]`, which is a byte or a token. The first of these starts at 0.
+    """
 
     bits: Floats
     ends: Ids
@@ -49,44 +41,24 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float:
-        """It is NaN for an empty text."""
+        """The total bits over the text's length in bytes, or NaN for an empty text."""
         return float(self.bits.sum() / self.ends[-1]) if len(self.ends) else math.nan
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row a unit: its `start`, `end`, `text` and `bits`."""
+        """Return a data frame with a row for each byte or token: its `start`, `end`, `text` and `bits`."""
         return span_frame(self.text, np.stack([np.append(0, self.ends)[:-1], self.ends], axis=1)).assign(bits=self.bits)
 
     def __repr__(self) -> str:
-        return f"<Score: {self._summary()}>"
-
-    def _summary(self) -> str:
         size = int(self.ends[-1]) if len(self.ends) else 0
         tokens = f" in {len(self.ends):,} tokens" * (len(self.ends) < size)
-        return f"{self.bits_per_byte:.4f} bits a byte, over {size:,} bytes{tokens}"
+        return f"<Score: {self.bits_per_byte:.4f} bits per byte, over {size:,} bytes{tokens}>"
 
-    def _repr_html_(self) -> str:
-        """Units that share a character are shown together."""
-        text = shown_part(self.text)
-        edges = np.intersect1d(np.append(0, self.ends), np.append(character_starts(text), len(text)))
-        bits = np.diff(np.append(0, self.bits.cumsum())[self.ends.searchsorted(edges, "right")])
-        most = (bits / np.diff(edges)).max(initial=1)
-        pieces = (
-            (decoded(text[a:b]), f"background: rgba(213, 94, 0, {0.7 * cost / (b - a) / most:.2f})", f"{cost:.2f} bits")
-            for (a, b), cost in zip(pairwise(edges), bits, strict=True)
-        )
-        return marked_html(pieces, f"{self._summary()}. The deepest colour is {most:.1f} bits a byte.", len(self.text))
-
-
-def shown_part(text: bytes) -> bytes:
-    """As much of a text as a notebook shows, in whole characters."""
-    if len(text) <= MAX_SHOWN_BYTES:
-        return text
-    starts = character_starts(text[: MAX_SHOWN_BYTES + 4])
-    return text[: starts[starts <= MAX_SHOWN_BYTES][-1]]
+    def _repr_html_(self) -> str | None:
+        return as_html(view(self))
 
 
 def span_frame(text: bytes, spans: Ids) -> "pandas.DataFrame":
-    r"""A row for each `[start, end]`. In its `text`, a byte that is no whole character is written as \xNN."""
+    r"""Return a row for each span, with its `start`, `end` and `text`. A byte of a cut character is written as \xNN."""
     import pandas
 
     parts = [text[start:end].decode(errors="backslashreplace") for start, end in spans.tolist()]
@@ -94,49 +66,21 @@ def span_frame(text: bytes, spans: Ids) -> "pandas.DataFrame":
 
 
 @dataclass(frozen=True)
-class OpenEnded:
-    """A token model, as a `Scorer` whose windows may end inside a token."""
+class Tally:
+    """A model's cost on a list of windows."""
 
-    model: LanguageModel
+    bits: Floats  # of each window
+    bytes: int
+    positions: list[int]  # at each level, outermost first
+    units: Ids  # the number of innermost positions in each window
 
     @property
-    def tokenizer(self) -> Codec:
-        return self.model.tokenizer
+    def bits_per_byte(self) -> float:
+        return float(self.bits.sum() / self.bytes)
 
     @property
-    def device(self) -> torch.device:
-        return self.model.device
-
-    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
-        """The tokens that could be covered share the gain in proportion to their costs, so none falls below zero."""
-        output = self.model.network(pack(batch).to(self.device))
-        log_p, targets = output.logits.float().log_softmax(1), np.concatenate(batch)
-        nats = -_gathered(log_p, np.arange(len(targets)), targets)
-        ends = np.cumsum([len(ids) for ids in batch]).tolist()
-        ways = [dict(_ways(self.tokenizer, ids, end)) for ids, end in zip(batch, ends, strict=True)]
-        rows, tokens = [row for own in ways for row in own], [tokens for own in ways for tokens in own.values()]
-        counts = np.array(list(map(len, tokens)))
-        last_tokens = _gathered(log_p, np.repeat(rows, counts), np.concatenate(tokens))
-        covered = dict(zip(rows, np.logaddexp.reduceat(last_tokens, counts.cumsum() - counts), strict=True))
-        for own, end in zip(ways, ends, strict=True):
-            first = min(own)
-            total = -np.logaddexp.reduce([covered[row] - nats[first:row].sum() for row in own])
-            nats[first:end] *= max(total, 0) / (nats[first:end].sum() or 1)
-        return torch.from_numpy(nats), output.levels
-
-
-def _ways(tokenizer: Codec, ids: Ids, end: int) -> Iterator[tuple[int, Ids]]:
-    """Each row at which one token can cover the rest of a window, with those tokens. Its rows stop at `end`."""
-    rest = b""
-    for back, token in enumerate(ids[::-1], 1):
-        if len(rest := tokenizer.pieces[token] + rest) > tokenizer.longest:
-            return
-        if len(tokens := tokenizer.covering(rest)):
-            yield end - back, tokens
-
-
-def _gathered(log_p: Tensor, rows: Ids, tokens: Ids) -> Floats:
-    return log_p[torch.from_numpy(rows), torch.from_numpy(tokens)].cpu().double().numpy()
+    def bytes_per_unit(self) -> float:
+        return self.bytes / self.positions[-1]
 
 
 class Scorer(Protocol):
@@ -152,21 +96,60 @@ class Scorer(Protocol):
 
 
 @dataclass(frozen=True)
-class Tally:
-    """A model's cost on a list of windows."""
+class OpenEnded:
+    """Charges a token model for the event that a byte model pays for: that the text starts with a window's bytes.
 
-    bits: Floats  # of each window
-    bytes: int
-    positions: list[int]  # at each level, outermost first
-    units: Ids  # the innermost positions of each window
+    A window's own tokens also say that a token ends where the window does. That costs a 3-mer model 24 bits on a read
+    of 151 bases, since it has hardly ever seen a token of one base. So a window's probability is summed over the ways
+    to cover its end: the window's own tokens up to some edge, and then any token that begins with the remaining bytes.
+    """
 
-    @property
-    def bits_per_byte(self) -> float:
-        return float(self.bits.sum() / self.bytes)
+    model: LanguageModel
 
     @property
-    def bytes_per_unit(self) -> float:
-        return self.bytes / self.positions[-1]
+    def tokenizer(self) -> Codec:
+        return self.model.tokenizer
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
+        """Return each token's cost in nats, and the sequences' lengths at each level.
+
+        A window's last tokens share the gain from the sum in proportion to their costs, so no cost falls below zero.
+        """
+        output = self.model.network(pack(batch).to(self.device))
+        log_p, targets = output.logits.float().log_softmax(1), np.concatenate(batch)
+        nats = -_gathered(log_p, np.arange(len(targets)), targets)
+        ends = np.cumsum([len(ids) for ids in batch]).tolist()
+        ways = [dict(_ways_to_end(self.tokenizer, ids, end)) for ids, end in zip(batch, ends, strict=True)]
+        rows, tokens = [row for own in ways for row in own], [tokens for own in ways for tokens in own.values()]
+        counts = np.array(list(map(len, tokens)))
+        last_tokens = _gathered(log_p, np.repeat(rows, counts), np.concatenate(tokens))
+        covered = dict(zip(rows, np.logaddexp.reduceat(last_tokens, counts.cumsum() - counts), strict=True))
+        for own, end in zip(ways, ends, strict=True):
+            first = min(own)
+            total = -np.logaddexp.reduce([covered[row] - nats[first:row].sum() for row in own])
+            nats[first:end] *= max(total, 0) / (nats[first:end].sum() or 1)
+        return torch.from_numpy(nats), output.levels
+
+
+def _ways_to_end(tokenizer: Codec, ids: Ids, end: int) -> Iterator[tuple[int, Ids]]:
+    """Yield each row from which one token can cover the rest of a window, with all such tokens.
+
+    The window's tokens are `ids`, and its rows in the batch stop before `end`.
+    """
+    rest = b""
+    for back, token in enumerate(ids[::-1], 1):
+        if len(rest := tokenizer.pieces[token] + rest) > tokenizer.longest:
+            return
+        if len(tokens := tokenizer.covering(rest)):
+            yield end - back, tokens
+
+
+def _gathered(log_p: Tensor, rows: Ids, tokens: Ids) -> Floats:
+    return log_p[torch.from_numpy(rows), torch.from_numpy(tokens)].cpu().double().numpy()
 
 
 @contextmanager
@@ -190,12 +173,12 @@ def encoded_batches(model: Scorer, windows: Iterable[bytes]) -> Iterator[list[Id
 
 
 def as_arm(model: Scorer) -> Scorer:
-    """The model as a comparison charges it. A pretrained one keeps the figure that its own library gives."""
+    """Wrap a token model in `OpenEnded`, as comparisons need. A pretrained model keeps its own library's figure."""
     return OpenEnded(model) if isinstance(model, LanguageModel) and model.arm.tokenizer else model
 
 
 def score_batch(model: Scorer, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:
-    """Each unit's bits, and the sequences' lengths at each level."""
+    """Return each unit's bits, and the sequences' lengths at each level."""
     with inference(model, precision):
         nats, levels = model.costs(batch)
     if not nats.isfinite().all():
@@ -206,7 +189,7 @@ def score_batch(model: Scorer, batch: list[Ids], precision: str) -> tuple[Floats
 def tally(
     model: Scorer, windows: Iterable[bytes], precision: str = "float32", watch: Callable[[Score], None] | None = None
 ) -> Tally:
-    """Score `windows` for a comparison, each from a start symbol. `watch` is given each one's score, in order."""
+    """Score `windows` for a comparison, each from a start symbol. `watch` is called with each window's score."""
     return _tally(as_arm(model), windows, precision, watch)
 
 
@@ -226,7 +209,7 @@ def _tally(model: Scorer, windows: Iterable[bytes], precision: str, watch: Calla
 
 
 def score_texts(model: LanguageModel, texts: Sequence[bytes], precision: str = "float32") -> list[Score]:
-    """The cost of each text's own units, in windows of the model's context. A batch can span several texts."""
+    """Score each text's own bytes or tokens, in windows of the model's context. A batch can span several texts."""
     windows = [list(pieces(text, model.network.context)) if text else [] for text in texts]
     found: list[Score] = []
     if any(windows):

@@ -1,10 +1,9 @@
 """A model folder's README.md, in the form that the Hugging Face Hub shows.
 
-A card is meant for publishing, so it holds no text of the corpus, no name of a group and no warning, which can quote
-either. Of a source's path it has only the last part, or as many as tell it from the card's other paths.
+A card is meant for publishing, so it holds no text of the corpus. It also leaves out the names of groups and the
+warnings, which can quote that text. A source's path is cut to the fewest last parts that tell it from the others.
 """
 
-import hashlib
 import logging
 import re
 from collections.abc import Iterable
@@ -15,16 +14,16 @@ import yaml
 from hchunk.data.sources import hub
 from hchunk.evaluation.result_files import RunResults
 from hchunk.model.storage.folder import ModelConfig, read_model_config
-from hchunk.report.tables import table, verdicts
+from hchunk.report.table import Table, markdown_text
+from hchunk.report.verdict import ARM_FIELDS, pair_sentences
 from hchunk.support.files import write_text
+from hchunk.support.hashing import hash_of
 from hchunk.support.local_paths import Parts, shortest_ends
 from hchunk.support.text import printable, size
 
 log = logging.getLogger("hchunk")
 
 MAX_SOURCES = 10
-# What Markdown takes for markup inside a line, and what would turn an address into a link.
-_MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$@]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _USE = """\
 ```python
 import hchunk
@@ -47,8 +46,8 @@ def write_cards(run: Path, results: RunResults) -> None:
 
 
 def _signed(card: str) -> str:
-    digest = hashlib.sha256(card.encode()).hexdigest()[:16]
-    return f"{card}<!-- hchunk keeps this card up to date until you edit it. {digest} -->\n"
+    """End a card with its own hash, by which `_is_unedited` can tell whether anyone has changed it."""
+    return f"{card}<!-- hchunk keeps this card up to date until you edit it. {hash_of(card)[:16]} -->\n"
 
 
 def _is_unedited(path: Path) -> bool:
@@ -57,12 +56,13 @@ def _is_unedited(path: Path) -> bool:
 
 
 def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
-    assert config.origin, "a run trained it"
+    """Return the card of the arm `name`, which the run of `results` trained."""
+    assert config.origin, "a model that a run trained has an origin"
     origin, split, arm = config.origin, results.split, results.arms[name]
-    training, held_out = ([_parts(source.path) for source in origin.data.sources(key)] for key in ("train", split))
+    training, held_out = ([_path_parts(source.path) for source in origin.data.sources(key)] for key in ("train", split))
     ends = shortest_ends(training + held_out)
-    trained = _sources(ends[parts] for parts in training)
-    scored = _sources(ends[parts] for parts in held_out) or f"text held out from {trained}"
+    trained = _listed(ends[parts] for parts in training)
+    scored = _listed(ends[parts] for parts in held_out) or f"text held out from {trained}"
     if config.arm.chunker:
         kind, tags = f"A byte-level H-Net with a {config.arm.chunker.kind} chunker", ["h-net", "byte-level"]
     else:
@@ -81,7 +81,7 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
     about = (
         f"{kind}, trained with hchunk {results.versions['hchunk']} for {origin.flops:.3g} FLOPs, with seed "
         f"{origin.seed}, on {trained} ({size(results.corpus.train.bytes)}). "
-        f"It reads windows of up to {config.context:,} bytes, and takes {arm.bits_per_byte:.4f} bits a byte."
+        f"It reads windows of up to {config.context:,} bytes, and takes {arm.bits_per_byte:.4f} bits per byte."
     )
     method = (
         f"Every arm of its run had the same FLOP budget and the same windows, and was scored in float32 on the {split} "
@@ -89,41 +89,29 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
     )
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False, width=10_000)}---",
-        f"# {_text(name)}",
-        _text(about),
+        f"# {markdown_text(name)}",
+        markdown_text(about),
         "## Use",
         _USE,
         "## Results",
-        _text(method),
-        _table(table(results.arms)),
-        *map(_text, verdicts(results)),
-        *_warnings(results.warnings),
+        markdown_text(method),
+        Table.side_by_side(results.arms, ARM_FIELDS).markdown(),
+        *map(markdown_text, pair_sentences(results)),
     ]
+    if results.warnings:
+        parts.append(f"Warnings, which are in the run's report and its results.json: {len(results.warnings):,}.")
     return "\n\n".join(parts) + "\n\n"
 
 
-def _sources(paths: Iterable[Parts]) -> str:
+def _listed(paths: Iterable[Parts]) -> str:
     names = list(dict.fromkeys(map("/".join, paths)))
     more = f" and {len(names) - MAX_SOURCES:,} more" if len(names) > MAX_SOURCES else ""
     return printable(", ".join(names[:MAX_SOURCES]) + more)
 
 
-def _parts(source: str) -> Parts:
-    """The parts of a source's path, with no query or password. A name on the Hub is one part."""
+def _path_parts(source: str) -> Parts:
+    """Split a source's path into its parts, and drop any query or password. A name on the Hub is one part."""
     if (name := hub.parse(source)) and not name.is_local:
         return (source,)
     path = re.sub(r"^[\w+.-]+://(?:[^/]*@)?([^?#]*).*", r"\1", source, flags=re.DOTALL)
     return tuple(re.findall(r"[^/\\]+", path)) or ("a folder",)
-
-
-def _warnings(warnings: list[str]) -> list[str]:
-    return [f"Warnings, which are in the run's report and its results.json: {len(warnings):,}."] if warnings else []
-
-
-def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split()))
-
-
-def _table(rows: list[list[str]]) -> str:
-    header, *body = ([*map(_text, row)] for row in rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---", *["--:"] * (len(header) - 1)], *body))

@@ -1,90 +1,61 @@
-"""How a result shows itself: as text, in a terminal or a `repr`, and as HTML, in a notebook."""
+"""Shows a result as text, in a terminal or a `repr`, and as HTML, in a notebook."""
 
 import html
-import io
 from collections.abc import Iterable, Iterator
 from functools import singledispatch
-from typing import Literal
+from typing import NamedTuple
 
+from hchunk.report.table import Table
+from hchunk.report.templates import templates
 from hchunk.support.text import printable
 
-Rows = list[list[str]]  # The first is the header. A table with no rows is left out.
-View = Iterable[str | Rows]  # lines and tables
-
 WARNING = "Warning: "
-TEXT_COLUMNS = ("setting", "stacks", "arm", "reads", "verdict")
-MAX_SHOWN_BYTES = 4000  # of a marked text
 
-# A notebook's theme may be dark, so colours are translucent, and text keeps its own.
-_WARNING_STYLE = "border-left: 4px solid #b36b00; padding-left: .6em"
-_TEXT_STYLE = "font-family: monospace; line-height: 1.8; white-space: pre-wrap; overflow-wrap: anywhere"
+
+class Span(NamedTuple):
+    text: str
+    style: str  # CSS
+    tooltip: str = ""
+
+
+class MarkedText(NamedTuple):
+    """A text whose pieces a notebook shades or sets apart."""
+
+    spans: list[Span]
+
+    def text(self) -> str:
+        return printable("".join(span.text for span in self.spans)) + "\n"
+
+
+Part = str | Table | MarkedText
+View = Iterable[Part]
 
 
 @singledispatch
 def view(result: object) -> View:
-    """What there is to show of a result. The module of each public function registers its result's own."""
+    """Return the lines and tables that show a result. Each public function's module registers its result's view."""
     return ()
 
 
 def warned(warnings: Iterable[str]) -> Iterator[str]:
+    """Yield each warning as a line that a notebook highlights."""
     return (WARNING + warning for warning in warnings)
 
 
 def as_text(parts: View) -> str:
-    return "".join(f"{printable(part)}\n" if isinstance(part, str) else _text_table(part) for part in parts)
+    return "".join(f"{printable(part)}\n" if isinstance(part, str) else part.text() for part in _not_empty(parts))
 
 
-def _text_table(rows: Rows) -> str:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    if not rows:
-        return ""
-    grid, text = Table(box=box.SIMPLE_HEAD), io.StringIO()
-    for number, title in enumerate(rows[0]):
-        grid.add_column(printable(title), justify=_side(number, title))
-    for row in rows[1:]:
-        grid.add_row(*map(printable, row))
-    plain = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False, "force_terminal": False}
-    Console(file=text, width=10_000, **plain).print(grid)  # type: ignore[arg-type]  # Squeezing would cut digits off.
-    return text.getvalue()
+def as_html(parts: View) -> str | None:
+    """Return HTML for a notebook. With nothing to show, return None, so that the notebook shows the `repr`."""
+    shown = _not_empty(parts)
+    return templates.get_template("notebook.html").render(parts=shown, WARNING=WARNING) if shown else None
 
 
-def _side(column: int, title: str) -> Literal["left", "right"]:
-    return "right" if column and title not in TEXT_COLUMNS else "left"
-
-
-def as_html(parts: View) -> str:
-    return _box("".join(_paragraph(part) if isinstance(part, str) else _html_table(part) for part in parts if part))
-
-
-def _paragraph(line: str) -> str:
-    return f'<p style="{_WARNING_STYLE if line.startswith(WARNING) else ""}">{escaped(line.strip())}</p>'
-
-
-def _html_table(rows: Rows) -> str:
-    styles = [f"text-align: {_side(number, title)}" for number, title in enumerate(rows[0])]
-
-    def row(cells: list[str], tag: str) -> str:
-        shown = (f'<{tag} style="{style}">{escaped(cell)}</{tag}>' for cell, style in zip(cells, styles, strict=False))
-        return f"<tr>{''.join(shown)}</tr>"
-
-    body = "".join(row(cells, "td") for cells in rows[1:])
-    return f"<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
-
-
-def marked_html(pieces: Iterable[tuple[str, str, str]], caption: str, size: int) -> str:
-    """The start of a text of `size` bytes. Each piece is some text, its CSS and its tooltip."""
-    spans = (f'<span style="{style}" title="{escaped(tip)}">{escaped(text)}</span>' for text, style, tip in pieces)
-    cut = f" These are the first {MAX_SHOWN_BYTES:,} bytes." * (size > MAX_SHOWN_BYTES)
-    return _box(f'<div dir="auto" style="{_TEXT_STYLE}">{"".join(spans)}</div>{_paragraph(caption + cut)}')
-
-
-def _box(content: str) -> str:
-    """Jupyter would else typeset what lies between two dollar signs."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+def _not_empty(parts: View) -> list[Part]:
+    return [part for part in parts if (part.rows if isinstance(part, Table) else part)]
 
 
 def escaped(text: str) -> str:
+    """Make text safe to put in HTML."""
     return html.escape(printable(text))

@@ -1,4 +1,4 @@
-"""The one rule for the files that commands write: it never replaces an input, or a model's or a run's file."""
+"""Checks the files that a command will write. No command replaces an input, or a model's or a run's file."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ from hchunk.model.plugins import registry
 from hchunk.support.files import PathLike, is_ours
 
 WEIGHTS = ("*.safetensors", "*.pt", "*.pth", "*.ckpt", "pytorch_model*.bin")
-# What else a model is made of, in hchunk's folders and in those of transformers.
+# A model's other files, in hchunk's folders and in those of transformers.
 MODEL_FILES = (
     *("*config.json", "*tokenizer*.json", "*.model", "*.index.json", "*tokens*.json", "vocab.*", "merges.txt"),
     *("README.md", "metrics.csv", "history.jsonl"),
@@ -51,7 +51,7 @@ def check_replaceable(
         raise HchunkError(f"{folder}: is a folder, where a file would be written. Choose another {option}.")
     if not (existing := list(filter(Path.is_file, paths))):
         return
-    # A folder that is given counts whole: a split that this command leaves out is corpus too.
+    # Every file in a given folder is protected, since a split that this command does not read is still corpus.
     inputs = list(inputs)
     named = (os.path.expanduser(name.name if (name := hub.parse(entry)) else entry) for entry in inputs)
     files = _files([*(Source.of(entry, how) for entry in inputs), *corpus])
@@ -69,6 +69,7 @@ def check_replaceable(
 
 
 def _owner(path: Path) -> str | None:
+    """Return "model" or "run" if the file is part of one."""
     folder = path.parent
     has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHTS)
     is_model = is_ours(folder / "config.json") or (has_weights and (folder / "config.json").exists())
@@ -80,15 +81,15 @@ def _owner(path: Path) -> str | None:
 
 
 def _files(sources: list[Source]) -> Iterator[str | int]:
-    """The local files of the sources, with 0 for standard input."""
+    """Yield the local files of the sources, with 0 for standard input."""
     for source in {repr(source): source for source in sources}.values():
-        with suppress(HchunkError):  # Reading it will say what is wrong.
+        with suppress(HchunkError):  # Reading the source will report what is wrong.
             if not (name := hub.parse(source.path)) or name.is_local:
                 yield from (0 if file.is_stdin else file.path for file in list_sources([source])[0].files)
 
 
 def _identity(place: PathLike | int) -> tuple[int, int] | None:
-    """The same for every name of one file, links included."""
+    """Return a file's device and inode, which are the same under all its names, links included."""
     try:
         status = os.stat(place)
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Show one token or chunk to a reader. `text.token_text` has the exact form, which JSON holds."""
+"""The readable form of a unit, which is a token or a chunk. JSON holds the exact form, from `text.token_text`."""
 
 import re
 import unicodedata
@@ -24,18 +24,18 @@ _OPEN_END = re.compile(rb"(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x8
 
 
 def readable(unit: bytes) -> str:
-    """A unit by itself, on one line. Bytes that make no whole character are in hexadecimal, as in 学⟨e5 ad⟩┆."""
+    """Show a unit on one line. Bytes that make no whole character are in hexadecimal, as in 学⟨e5 ad⟩┆."""
     return INSIDE * bool(_OPEN_FRONT.match(unit)) + _visible(unit) + INSIDE * bool(_OPEN_END.search(unit))
 
 
 def in_context(text: bytes, start: int, end: int) -> str:
-    """The unit `text[start:end]`, in whole characters. ┆学生┆ begins inside 学, and ends inside 生."""
+    """Show the unit `text[start:end]`, in whole characters. ┆学生┆ begins inside 学, and ends inside 生."""
     front, back = _character_around(text, start)[0], _character_around(text, end)[1]
     return INSIDE * (front < start) + _visible(text[front:back]) + INSIDE * (end < back)
 
 
 def about_signs(shown: Iterable[str]) -> str:
-    """Sentences on those signs in the units that a reader could not guess."""
+    """Explain the signs ┆ and ⟨ ⟩, if the shown units have them."""
     text = "".join(shown)
     meanings = {
         INSIDE: f"{INSIDE} marks a cut inside the character beside it. Where several characters fit, one is shown.",
@@ -45,9 +45,9 @@ def about_signs(shown: Iterable[str]) -> str:
 
 
 class Contexts:
-    """Finds, in a text, the characters that units with a cut character are most often part of.
+    """Shows a unit that cuts a character by the whole characters that it is most often part of in some text.
 
-    For a unit that the text does not use, a token of `vocabulary` may show one.
+    A unit that the text does not use is looked for inside the longer tokens of `vocabulary`.
     """
 
     def __init__(self, vocabulary: Iterable[bytes] = ()) -> None:
@@ -56,6 +56,7 @@ class Contexts:
         self._room = MAX_CUT_UNITS
 
     def add(self, text: bytes, starts: list[int]) -> None:
+        """Count the characters around each unit of `text` that cuts one. The units begin at `starts`."""
         if self._room <= 0 or text.isascii():
             return
         for start, end in pairwise([*starts, len(text)]):
@@ -71,18 +72,20 @@ class Contexts:
 
 
 class Quoting(Result):
-    """A result whose fields quote units in their exact form. The readable form is no key, so JSON leaves it out."""
+    """A result whose fields quote units in their exact form. It keeps their readable form too, but not in its JSON."""
 
     def quoting(self, units: Iterable[bytes], contexts: Contexts) -> Self:
+        """Keep the readable form of each of `units`, and return the result."""
         self._readable = {token_text(unit): contexts.readable(unit) for unit in units}
         return self
 
     def shown(self, exact: str) -> str:
+        """Return a quoted unit's readable form, or its exact form if the result was read from JSON."""
         return getattr(self, "_readable", {}).get(exact, exact)
 
 
 def _character_around(text: bytes, at: int) -> tuple[int, int]:
-    """The edges of the character that `at` lies inside. If it lies inside none, both are `at`."""
+    """Return the edges of the character that `at` lies inside. If it lies inside none, both are `at`."""
     for front in range(at - 1, max(at - MAX_CHARACTER_BYTES, -1), -1):
         back = front + len(encoded(decoded(text[front : front + MAX_CHARACTER_BYTES])[0]))
         if back > at:
@@ -94,7 +97,7 @@ def _visible(data: bytes) -> str:
     text = "".join(map(_visible_character, decoded(data)))
     text = _STRAY_BYTES.sub(lambda run: f"⟨{encoded(run[0]).hex(' ')}⟩", text)
     text = re.sub(r"  +|\A \Z", lambda run: "␣" * len(run[0]), text)
-    # A combining mark would else sit on the bracket in front of it.
+    # A combining mark would otherwise sit on the bracket in front of it.
     return "◌" * (bool(text) and unicodedata.category(text[0]).startswith("M")) + text
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, Union, dataclass_transfor
 import yaml
 
 from hchunk.errors import ArgumentError
-from hchunk.report.display import as_html, as_text, view
+from hchunk.report.display import View, as_html, as_text, view
 from hchunk.support.files import RESULTS_VERSION
 from hchunk.support.local_paths import shareable
 
@@ -33,7 +33,7 @@ class Result(dict[str, Any], _Fields):
 
     _defaults: ClassVar[dict[str, Any]] = {}
     _main_table: ClassVar[str] = "arms"  # the field that `to_pandas` takes by default
-    _quoted: ClassVar[tuple[str, ...]] = ()  # fields that quote a text, in which nothing is taken for a path
+    _quoted: ClassVar[tuple[str, ...]] = ()  # fields that quote users' text, which `shareable` must not shorten
 
     def __init_subclass__(cls) -> None:
         own = {name: vars(cls).get(name, _REQUIRED) for name in cls.__annotations__}
@@ -44,7 +44,7 @@ class Result(dict[str, Any], _Fields):
             setattr(cls, name, _field(name))
 
     def __init__(self, items: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None, /, **fields: Any) -> None:
-        if items is not None:  # As libraries copy a dict.
+        if items is not None:  # Libraries copy a dict by calling its class on it.
             super().__init__(items, **fields)
             return
         values = self._defaults | fields
@@ -55,13 +55,13 @@ class Result(dict[str, Any], _Fields):
 
     @classmethod
     def parse(cls, content: Mapping[str, Any]) -> Self:
-        """Give types to stored JSON. It gains and loses no key, whichever release wrote it."""
+        """Give stored JSON its types. No key is added, removed or checked."""
         hints, result = get_type_hints(cls), cls.__new__(cls)
         result.update({name: _parsed(hints.get(name), value) for name, value in content.items()})
         return result
 
     def replace(self, **changes: Any) -> Self:
-        """A shallow copy, with some fields changed."""
+        """Return a shallow copy with some fields changed."""
         result = self.copy()
         for name, value in changes.items():
             if name not in self._defaults:
@@ -70,9 +70,16 @@ class Result(dict[str, Any], _Fields):
         return result
 
     def to_pandas(self, table: str | None = None) -> "pandas.DataFrame":
-        """One of the result's lists or dicts of records, such as "arms" or "comparisons", with a row for each record.
+        """Return one of the result's lists or dicts of records as a data frame.
 
-        A dict's keys become the index, and nested fields get columns such as `by.kind`.
+        Args:
+            table: The field to take, such as "arms" or "comparisons". The default is the result's main table.
+
+        Returns:
+            A row for each record. A dict's keys become the index, and nested fields get columns such as `by.kind`.
+
+        Raises:
+            ArgumentError: `table` is not a field that holds records.
         """
         import pandas
 
@@ -84,13 +91,13 @@ class Result(dict[str, Any], _Fields):
         return frame.set_axis(list(self[table])) if isinstance(self[table], dict) else frame
 
     def __repr__(self) -> str:
-        return as_text(self._parts()).strip("\n") or super().__repr__()
+        return as_text(self._view()).strip("\n") or super().__repr__()
 
     def _repr_html_(self) -> str | None:
-        return as_html(parts) if (parts := shareable(self)._parts()) else None
+        return as_html(shareable(self)._view())
 
-    def _parts(self) -> list[Any]:
-        with suppress(AttributeError, LookupError):  # It is still a dict, and may have lost keys.
+    def _view(self) -> View:
+        with suppress(AttributeError, LookupError):  # A user may have deleted keys. The result then shows as a dict.
             return list(view(self))
         return []
 
@@ -116,7 +123,7 @@ class Result(dict[str, Any], _Fields):
 
 
 def unpickled(name: str, content: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
-    """Users' pickles name this function. If their result's class has moved since, they open as a plain dict."""
+    """Rebuild a pickled result, as a plain dict if its class has moved. Users' pickles refer to this function."""
     try:
         result = pkgutil.resolve_name(name)(content)
     except (ImportError, AttributeError, ValueError):
@@ -126,6 +133,7 @@ def unpickled(name: str, content: dict[str, Any], state: dict[str, Any]) -> dict
 
 
 def _records(value: Any) -> list[dict[str, Any]] | None:
+    """Return the records of a list or a dict of records, and None for any other value."""
     records = list(value.values()) if isinstance(value, dict) else value
     if isinstance(records, list) and all(isinstance(record, dict | NoneType) for record in records):
         return [record or {} for record in records]
@@ -137,6 +145,8 @@ def _defaults_of(base: type) -> dict[str, Any]:
 
 
 def _field(name: str) -> property:
+    """Return a property that reads and writes the key `name`."""
+
     def read(result: Result) -> Any:
         if (value := result.get(name, result._defaults[name])) is _REQUIRED:
             raise AttributeError(f"this {type(result).__name__} has no {name}")
@@ -152,6 +162,7 @@ def _field(name: str) -> property:
 
 
 def _parsed(hint: Any, value: Any) -> Any:
+    """Turn the dicts inside a JSON value into the results that its type hint names."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         return _parsed(arguments[0], value)
@@ -168,6 +179,6 @@ class Versioned(Result):
     format_version: int = RESULTS_VERSION
 
 
-# PyYAML goes by a value's exact type.
+# PyYAML looks up a value's exact type, so it would not dump a result as a dict.
 for dumper in (yaml.Dumper, yaml.SafeDumper):
     dumper.add_multi_representer(Result, dumper.represent_dict)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -12,21 +12,21 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from hchunk.config import STDLIB, Reading
+from hchunk.config import Reading
+from hchunk.config.data import PYTHON
 from hchunk.data.arguments import reading
 from hchunk.data.corpus.documents import Document, read_documents
-from hchunk.data.languages import english, shown_names
+from hchunk.data.languages import english
 from hchunk.errors import HchunkError, naming
+from hchunk.report.display import view
 from hchunk.report.outputs import writable
-from hchunk.report.templates import templates
-from hchunk.report.tokenizer_tables import premium_headline, premium_table, rate_tables
+from hchunk.report.tokenizers import comparison_page, comparison_view
 from hchunk.support.arguments import OneOrMore, listed, public
 from hchunk.support.files import PathLike, write_text
-from hchunk.support.local_paths import rewritten, shareable
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.edits import cut
-from hchunk.tokenizers.inspect_tokenizers import MAX_PART_BYTES, parts
+from hchunk.tokenizers.inspect_tokenizers import MAX_PART_BYTES, short_parts
 from hchunk.tokenizers.results import (
     MIN_USES,
     ComparedTokenizer,
@@ -40,6 +40,8 @@ from hchunk.tokenizers.sources import local_files, open_tokenizer, reads_bytes
 
 log = logging.getLogger("hchunk")
 
+view.register(TokenizerComparison, comparison_view)
+
 
 @dataclass
 class _Counts:
@@ -48,7 +50,7 @@ class _Counts:
     units: Counter[int | bytes] = field(default_factory=Counter)  # tokens by their id, or chunks by their text
     size: int = 0
     unknown: int = 0
-    loss: str | None = None
+    loss: str | None = None  # why the tokenizer lost bytes
 
     def add(self, other: "_Counts") -> None:
         self.units.update(other.units)
@@ -112,19 +114,19 @@ def compare_tokenizers(
         field, data_format, group, encoding, separator: How to read the text, as in the config's `data` section.
 
     Returns:
-        The dict that `hchunk tokenizer compare --json` prints.
+        A `TokenizerComparison`. As a dict, it is what `hchunk tokenizer compare --json` prints.
 
     Raises:
         HchunkError: A tokenizer or a text cannot be read, a BPE cannot be cut to a size, `parallel` has under two
-            languages or lacks `reference`, or `out` is one of the inputs.
+            languages or lacks `reference`, or `out` may not be replaced.
     """
     sources, translations, warnings = listed(tokenizers), listed(parallel), list[str]()
-    paths = list(dict.fromkeys(listed(data))) or ([] if translations else [STDLIB])
+    paths = list(dict.fromkeys(listed(data))) or ([] if translations else [PYTHON])
     how = partial(reading, field, data_format, encoding, separator=separator)
     page = (
         None if out is None else writable(out, paths + translations + local_files(sources), how(), overwrite=overwrite)
     )
-    segmenters = dict(_open(list(dict.fromkeys(sources)), sorted(set(sizes)), warnings))
+    segmenters = dict(_open_segmenters(list(dict.fromkeys(sources)), sorted(set(sizes)), warnings))
     if not segmenters:
         raise HchunkError("Name at least one tokenizer.")
     translated = list(read_documents(translations, how(group=group or "file"), warnings))
@@ -149,37 +151,14 @@ def compare_tokenizers(
     }
     result = TokenizerComparison(tokenizers=compared, reference=reference, warnings=warnings)
     if page:
-        write_text(page, _page(shareable(result if quote else _numbered_groups(result, paths, by_text))))
+        write_text(page, comparison_page(result, paths, quote=quote))
     return result
 
 
-def _numbered_groups(result: TokenizerComparison, paths: list[str], texts: Collection[str]) -> TokenizerComparison:
-    names: dict[str, str] = {}
-    for prefix in (f"{path}: " for path in paths):
-        groups = [text.removeprefix(prefix) for text in texts if text.startswith(prefix)]
-        names |= {prefix + group: prefix + shown for group, shown in shown_names(groups).items()}
-    pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))))
-    return rewritten(result, lambda text, _: pattern.sub(lambda found: names[found[0]], text)) if names else result
-
-
-def _page(result: TokenizerComparison) -> str:
-    from hchunk.report.tokenizer_plots import premium_plot, size_plots
-
-    return templates.get_template("comparison.html").render(
-        title="Tokenizers",
-        headline=premium_headline(result),
-        warnings=result.warnings,
-        premiums=premium_table(result),
-        premium_plot=premium_plot(result) if result.reference else None,
-        tables=rate_tables(result),
-        plots=size_plots(result),
-    )
-
-
-def _open(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator[tuple[str, _Segmenter]]:
+def _open_segmenters(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator[tuple[str, _Segmenter]]:
     """Yield each source under its name, and each BPE's smaller versions under NAME@SIZE."""
     loaded = {source: open_tokenizer(source) for source in sources if not reads_bytes(source)}
-    # Names that differ only in their last number lie on one curve, if their sizes differ too. It then needs no cuts.
+    # Tokenizers of different sizes whose names differ only in their last number make one curve, so they are not cut.
     patterns = {source: re.sub(r"\d+(?=\D*$)", "*", source) for source in loaded}
     for source in sources:
         if (whole := loaded.get(source)) is None:
@@ -202,6 +181,7 @@ def _open(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator
 
 
 def _joins_words(tokenizer: Subwords) -> bool:
+    """True if some token spans two words, as in a SuperBPE."""
     return any(re.search(r"\w\s+\w", piece.decode(errors="replace")) for piece in tokenizer.pieces)
 
 
@@ -230,7 +210,7 @@ def _chunk_counter(folder: Path) -> Callable[[list[bytes]], _Counts]:
 def _count_groups(segmenters: dict[str, _Segmenter], documents: Iterable[Document]) -> _CountsByText:
     """Count the units in each group of the documents. The text is read once, for all the tokenizers."""
     groups: _CountsByText = defaultdict(lambda: defaultdict(_Counts))
-    for batch in batched(parts(documents), MAX_PART_BYTES, lambda part: len(part[1])):
+    for batch in batched(short_parts(documents), MAX_PART_BYTES, lambda part: len(part[1])):
         for group, members in groupby(sorted(batch), key=itemgetter(0)):
             texts = [text for _, text in members]
             for name, segmenter in segmenters.items():

@@ -10,12 +10,11 @@ from hchunk.config import Reading
 from hchunk.data.arguments import reading
 from hchunk.data.corpus.documents import Document, read_documents
 from hchunk.data.corpus.windows import pieces
+from hchunk.report.display import view
 from hchunk.report.outputs import writable
-from hchunk.report.templates import templates
-from hchunk.report.tokenizer_tables import about_examples, example_tokens, inspection_table
+from hchunk.report.tokenizers import inspection_page, inspection_view
 from hchunk.support.arguments import OneOrMore, listed, public
 from hchunk.support.files import PathLike, write_text
-from hchunk.support.local_paths import shareable
 from hchunk.support.readable import Contexts
 from hchunk.support.text import decoded, encoded, token_text
 from hchunk.tokenizers import Ids, Subwords
@@ -25,8 +24,12 @@ from hchunk.tokenizers.sources import local_files, local_model, open_tokenizer
 
 EXAMPLES = 16
 CURVE_POINTS = 200
-# The text that shows which characters a token is part of: so much in all, and so much of each document.
+# How much text is sampled to find the characters that a token is part of: in all, and from each document.
 SAMPLE_BYTES, SAMPLE_PART_BYTES = 2**20, 2**16
+# The tokenizers library takes over a hundred bytes of memory for each byte that it encodes at once.
+MAX_PART_BYTES = 2**20
+
+view.register(Inspection, inspection_view)
 
 
 @public
@@ -51,30 +54,17 @@ def inspect_tokenizers(
         field, data_format, encoding, separator: How to read `data`, as in the config's `data` section.
 
     Returns:
-        A dict for each tokenizer: the lines that `hchunk tokenizer inspect --json` prints.
+        An `Inspection` for each tokenizer. As dicts, these are the lines that `hchunk tokenizer inspect --json` prints.
 
     Raises:
-        HchunkError: A tokenizer or the text cannot be read, or `out` is one of the inputs.
+        HchunkError: A tokenizer or the text cannot be read, or `out` may not be replaced.
     """
     sources, paths, how = listed(tokenizers), listed(data), reading(field, data_format, encoding, separator=separator)
     page = None if out is None else writable(out, paths + local_files(sources), how, overwrite=overwrite)
     results = [_inspect(source, paths, how) for source in sources]
     if page:
-        write_text(page, _page(shareable(results)))
+        write_text(page, inspection_page(results))
     return results
-
-
-def _page(results: list[Inspection]) -> str:
-    from hchunk.report.tokenizer_plots import frequency_plot
-
-    return templates.get_template("inspection.html").render(
-        title="Vocabularies",
-        results=results,
-        table=inspection_table,
-        examples=example_tokens,
-        about_examples=about_examples,
-        plot=frequency_plot,
-    )
 
 
 def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
@@ -114,7 +104,7 @@ def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
 def _noting_contexts(tokenizer: Subwords, documents: Iterable[Document], contexts: Contexts) -> Iterator[bytes]:
     """Yield the documents in parts, and add the tokens of a sample of them to `contexts`."""
     room = SAMPLE_BYTES
-    for _, text in parts(documents):
+    for _, text in short_parts(documents):
         if room > 0 and not text.isascii():
             (ids,) = tokenizer.encode_lossily([sample := text[:SAMPLE_PART_BYTES]])
             sizes = tokenizer.sizes[ids]
@@ -124,7 +114,7 @@ def _noting_contexts(tokenizer: Subwords, documents: Iterable[Document], context
 
 
 def _pairs(tokenizer: Subwords, to_plain: Callable[[bytes], bytes], counts: Ids | None) -> Ids:
-    """[pairs, 2]: the ids of a plain token and of its variant. Words come first, and the commonest first of those."""
+    """Return the ids of each plain token and its variant, as [pairs, 2]. Words come first, from the commonest down."""
     ids = tokenizer.ids
     pairs = [
         (ids[plain], ids[piece]) for piece in ids if (plain := to_plain(piece)) not in (piece, b"") and plain in ids
@@ -138,7 +128,7 @@ def _pairs(tokenizer: Subwords, to_plain: Callable[[bytes], bytes], counts: Ids 
 
 
 def _embeddings(folder: Path) -> NDArray[np.float32]:
-    """[vocabulary, width]: a token model's embeddings, each scaled to length 1."""
+    """Return a token model's embeddings, as [vocabulary, width], each scaled to length 1."""
     import torch  # Only a model needs it.
 
     from hchunk.integrations.hub import open_model
@@ -162,7 +152,7 @@ def _similarity(embeddings: NDArray[np.float32], pairs: Ids) -> Similarity:
 def _usage(
     tokenizer: Subwords, texts: Iterable[bytes], quote: Callable[[Iterable[int]], list[str]]
 ) -> tuple[Ids, Usage, str | None]:
-    """Return each token's count in the texts, a summary of the counts, and why any text does not come back."""
+    """Return each token's count in the texts, a summary of the counts, and why the tokenizer loses any bytes."""
     size = 0
 
     def measured() -> Iterator[bytes]:
@@ -196,10 +186,6 @@ def _usage(
     return counts, usage, loss
 
 
-# The tokenizers library takes over a hundred bytes of memory for each byte that it encodes at once.
-MAX_PART_BYTES = 2**20
-
-
-def parts(documents: Iterable[Document]) -> Iterator[tuple[str, bytes]]:
+def short_parts(documents: Iterable[Document]) -> Iterator[tuple[str, bytes]]:
     """Cut the documents into parts that are short enough to encode. Yield each with its document's group."""
     return ((document.group or "", part) for document in documents for part in pieces(document.text, MAX_PART_BYTES))

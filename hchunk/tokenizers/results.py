@@ -1,7 +1,4 @@
-"""What `hchunk tokenizer compare` and `inspect` find.
-
-What inspecting and comparing share, for counting a text's tokens.
-"""
+"""The results of `hchunk tokenizer compare` and `inspect`, and the entropy that both compute."""
 
 from dataclasses import dataclass
 
@@ -13,6 +10,8 @@ from hchunk.tokenizers import Ids
 
 # Above this unknown rate, a few tokens stand for any amount of text, so their count means nothing.
 MAX_UNKNOWN = 0.05
+# With fewer uses than this for each distinct token, a text is too short to measure their frequencies.
+MIN_USES = 10
 
 
 class Efficiency(Result):
@@ -38,21 +37,29 @@ class LanguageEfficiency(Efficiency):
 
 
 class ComparedTokenizer(Result):
+    """One tokenizer on every text and language."""
+
     vocab_size: int | None  # None for an H-Net
-    loses: str | None  # why some of these texts do not come back
+    loses: str | None  # why decoding does not give some of these texts back
     curve: str  # the name that the sizes of one tokenizer share in the plots
     texts: dict[str, TextEfficiency]
     languages: dict[str, LanguageEfficiency]
 
 
 class TokenizerComparison(Versioned):
+    """What `hchunk.compare_tokenizers` returns."""
+
     tokenizers: dict[str, ComparedTokenizer]
-    reference: str | None
+    reference: str | None  # the language whose premium is 1
     warnings: list[str]
 
     @property
+    def text_names(self) -> list[str]:
+        return list(next(iter(self.tokenizers.values())).texts)
+
+    @property
     def highest_premiums(self) -> dict[str, tuple[float, str]]:
-        """Each language's highest premium, and the tokenizer that asks it. The language that pays most is first.
+        """Each language's highest premium, and the tokenizer that has it, from the highest premium down.
 
         A language that has no premium gets 0.
         """
@@ -101,7 +108,7 @@ class NearCopies:
 
 
 class Inspection(Quoting, Versioned):
-    """One tokenizer. A pair is a plain token and a variant, which has a leading space or capitals."""
+    """One tokenizer's vocabulary. A pair is a plain token and a variant, which has a leading space or capitals."""
 
     name: str
     vocab_size: int
@@ -129,11 +136,7 @@ class Inspection(Quoting, Versioned):
         ]
 
 
-# With fewer uses than this for each distinct token, a text is too short to measure their frequencies.
-MIN_USES = 10
-
-
 def unigram_bits(counts: Ids) -> float:
-    """The bits that all the tokens take together, if each is coded by its own frequency."""
+    """Return the bits that all the tokens take together, if each is coded by its own frequency."""
     used = counts[counts > 0]
     return float((used * np.log2(used.sum() / used)).sum())

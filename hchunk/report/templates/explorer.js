@@ -53,7 +53,7 @@ function showPoint() {
   const {points} = training, point = points[byId("point").value = view.point], [panel] = excerpt;
   Object.assign(panel.data, point);
   byId("moment").value = `Step ${count(point.step)}, ${Math.round(100 * point.flops / points.at(-1).flops)}% of the FLOPs: `
-    + `${(panel.bytes.length / point.starts.at(-1).length).toFixed(2)} bytes a chunk`;
+    + `${(panel.bytes.length / point.starts.at(-1).length).toFixed(2)} bytes per chunk`;
 }
 
 /** Measuring comes first, since drawing between two measurements would make the browser lay the page out again. */

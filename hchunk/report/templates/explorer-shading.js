@@ -21,7 +21,7 @@ function costScale(panels) {
   const most = panels.flatMap(values).reduce((a, b) => Math.max(a, b), 0), top = Math.max(LEAST_TOP, Math.ceil(most));
   return {
     ticks: most > UNIFORM_BITS ? [0, UNIFORM_BITS, top] : [0, UNIFORM_BITS],
-    unit: " bits a byte",
+    unit: " bits per byte",
     values,
     paint(bits) {
       if (bits <= UNIFORM_BITS) return {colour: blend(0), opacity: UNIFORM_OPACITY * bits / UNIFORM_BITS};
