@@ -34,10 +34,8 @@ def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> Table:
     records = []
     for name, part in parts.items():
         if name in shown:
-            copies, scores = (
-                (part.copies or 0) if has_copies else None,
-                [arm.bits_per_byte for arm in part.arms.values()],
-            )
+            copies = (part.copies or 0) if has_copies else None
+            scores = [arm.bits_per_byte for arm in part.arms.values()]
             records.append([_shortened(name), sizes[name], copies, *scores, *_verdict_and_lead(part)])
     note = f"Bits per byte for each {kind}."
     if whole.comparisons:

@@ -105,10 +105,16 @@ class Table(NamedTuple):
         for row in body:
             grid.add_row(*map(escaped, row))
         # The console is very wide, since squeezing the table would cut digits off.
-        plain: dict[str, Any] = dict.fromkeys(
-            ["markup", "highlight", "emoji", "force_jupyter", "force_terminal"], False
+        console = rich.console.Console(
+            file=stream,
+            width=10_000,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            force_jupyter=False,
+            force_terminal=False,
         )
-        rich.console.Console(file=stream, width=10_000, **plain).print(grid)
+        console.print(grid)
         return stream.getvalue()
 
     def html(self) -> str:

@@ -7,8 +7,7 @@ import pytest
 
 from hchunk.evaluation.intervals import Estimates
 from hchunk.evaluation.results import ArmScore, Comparison, CurvePoint, Scaling, Verdict
-from hchunk.report.answer import answer
-from hchunk.report.scaling_tables import ladder_table
+from hchunk.report.scaling import answer, ladder_table
 from hchunk.runs.stored import ranking as selection
 from hchunk.runs.stored.scaling_report import MEASURES, _are_timed_alike, _pair, _series
 

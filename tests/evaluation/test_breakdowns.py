@@ -1,5 +1,7 @@
 import json
+import re
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -7,9 +9,8 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.evaluation.results import Verdicts
-from hchunk.report import tables
+from hchunk.report.breakdowns import breakdowns
 from tests.data.helpers import write, write_records
-from tests.data.test_formats import WRITERS
 from tests.helpers import prose, write_jsonl
 
 RECORDS = [
@@ -28,7 +29,7 @@ SMALL = [
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     """A run's report is written without its plots."""
-    monkeypatch.setattr("hchunk.report.plots.plots", lambda *_: {})
+    monkeypatch.setattr("hchunk.report.plots.training_plots", lambda *_: {})
 
 
 def cli(*arguments, **keys):
@@ -60,10 +61,20 @@ def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_pa
     shown = cli("eval", run, "--data", files[0], "--data", files[1], "--group", "lang").stdout
     assert shown.count(f"{groups['en']['arms']['hnet']['bits_per_byte']:.4f}") == 2
     assert "<b>\\x1b" in shown
+    # The leader and the size of its lead, from each model's own score of each document.
+    models = {arm: hchunk.load(run / arm) for arm in ("bpe", "hnet")}
+    texts = [record["text"] for record in RECORDS if record["lang"] == "en"]
+    bits = {arm: sum(score.bits.sum() for score in model.score(texts)) for arm, model in models.items()}
+    leader, lead = re.search(r"^ +en .* (\w+) leads +([\d.]+)%", shown, re.MULTILINE).groups()
+    assert leader == min(bits, key=bits.get)
+    assert float(lead) / 100 == pytest.approx(max(bits.values()) / min(bits.values()) - 1, abs=0.02)
 
 
 def test_every_format_and_standard_input_give_the_same_score(run, tmp_path):
-    files = {name: write(tmp_path / name, WRITERS[name](RECORDS[:4])) for name in ("a.jsonl", "excel.csv", "a.parquet")}
+    files, frame = {name: tmp_path / name for name in ("a.jsonl", "excel.csv", "a.parquet")}, pd.DataFrame(RECORDS[:4])
+    frame.to_json(files["a.jsonl"], orient="records", lines=True)
+    frame.to_csv(files["excel.csv"], index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    frame.to_parquet(files["a.parquet"])
     first, *others = (hchunk.evaluate(run / "hnet", file) for file in files.values())
     piped = cli(
         "eval", run / "hnet", "--data", "-", "--data-format", "parquet", "--json", input=files["a.parquet"].read_bytes()
@@ -94,9 +105,9 @@ def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
 
 
 def test_only_the_largest_groups_are_shown(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_PARTS", 2)
+    monkeypatch.setattr("hchunk.report.breakdowns.MAX_PARTS", 2)
     parts = {str(n): {"arms": {"a": {"bytes_scored": n, "bits_per_byte": 1}}, "comparisons": []} for n in (7, 5, 9)}
-    (shown,) = tables.breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
+    (shown,) = breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
     assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
 
 

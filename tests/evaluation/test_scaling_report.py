@@ -6,11 +6,12 @@ import threading
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import hchunk
+from hchunk.cli import app
 from hchunk.model.storage.checksums import with_checksums
 from hchunk.support.files import write_json
-from tests.cli.test_cli import cli
 from tests.evaluation.forged import forged
 from tests.helpers import prose
 
@@ -34,7 +35,8 @@ def study(run, tmp_path_factory):
         for seed in (0, 1):
             forged(run, folder / f"runs/{flops:.0e}-{seed}", seed, flops=flops, shake=shake)
     worse = forged(run, folder / "worse", 0, flops=1e11, shake=0.2, training={"batch_size": 4}) / "hnet"
-    done = cli("eval", worse, folder / "runs", "--data", folder / "text.jsonl", "--report", folder / "<b>")
+    command = ["eval", worse, folder / "runs", "--data", folder / "text.jsonl", "--report", folder / "<b>"]
+    done = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
     return folder, done.stdout, json.loads((folder / "<b>/report.json").read_text())
 
 

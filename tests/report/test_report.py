@@ -1,6 +1,5 @@
 import base64
 import json
-from html.parser import HTMLParser
 
 import pyarrow.parquet
 import pytest
@@ -12,31 +11,20 @@ from hchunk import HchunkError
 from hchunk.boundaries.marks import marked, split
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.data.corpus.documents import Document
-from hchunk.evaluation.results import Verdict, Verdicts
-from hchunk.report.standings import worse_first
-from hchunk.report.tables import verdicts
+from hchunk.evaluation.results import Verdict
+from hchunk.report.verdict import pair_sentences
 from tests.helpers import prose
 
 MARKUP = '<script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} [red]中文 🙂'
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_report_is_one_file_with_the_verdict_and_the_plots(run):
-    page, results = Page(run / "report.html"), json.loads((run / "results.json").read_text())
-    assert verdicts(worse_first(Verdicts.parse(results)))[0] in page.text
+def test_the_report_is_one_file_with_the_verdict_and_the_plots(run, parsed):
+    page, results = (
+        parsed((run / "report.html").read_text(encoding="utf-8")),
+        json.loads((run / "results.json").read_text()),
+    )
+    (best, better), (worst, worse) = sorted((arm["bits_per_byte"], name) for name, arm in results["arms"].items())
+    assert f"{worse} - {better} = {worst - best:+.4f} bits per byte ({worst / best - 1:+.1%})" in page.text
     plots = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,"), validate=True) for link in page.links]
     for plot, label in zip(plots, [b"training FLOPs", b"training seconds", b"bytes per chunk"], strict=True):
         assert all(text in plot for text in (label, b"bpe", b"hnet"))
@@ -54,7 +42,7 @@ def test_the_report_is_one_file_with_the_verdict_and_the_plots(run):
 def test_the_verdict_follows_the_interval(difference, low, high, start):
     comparison = {"a": "x", "b": "y", "difference": difference, "low": low, "high": high, "covers": "held-out sample"}
     results = Verdict.parse({"arms": {"y": {"bits_per_byte": 2}}, "comparisons": [comparison]})
-    assert verdicts(results)[0].startswith(start)
+    assert pair_sentences(results)[0].startswith(start)
 
 
 def cut(text, *starts):
@@ -102,10 +90,10 @@ def test_jsonl_and_parquet_hold_the_models_boundaries(run, data, tmp_path):
 
 
 @pytest.mark.parametrize("arm", ["hnet", "bpe"])
-def test_markup_and_control_bytes_stay_text(run, data, tmp_path, arm):
+def test_markup_and_control_bytes_stay_text(run, data, tmp_path, arm, parsed):
     for name in ("out.html", "out.txt"):
         hchunk.export_boundaries(hchunk.load(run / arm), data, out=tmp_path / name)
-    page = Page(tmp_path / "out.html")
+    page = parsed((tmp_path / "out.html").read_text(encoding="utf-8"))
     assert not page.tags & {"img", "b"}
     assert "<script>alert" not in page.text
     text = (tmp_path / "out.txt").read_text(encoding="utf-8").replace("¦", "").replace("┆", "")
@@ -123,3 +111,10 @@ def test_a_failed_export_loses_nothing(run, data, tmp_path):
         hchunk.export_boundaries(model, tmp_path, out=out, overwrite=True)
     assert out.read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out.jsonl"]
+
+
+def test_a_notebook_shows_the_whole_text_as_text(run, parsed):
+    model = hchunk.load(run / "hnet")
+    for shown in (model.score(MARKUP + "\x1b"), model.boundaries(MARKUP + "\x1b")):
+        page = parsed(shown._repr_html_())
+        assert (page.text.strip().splitlines()[0], page.tags) == (MARKUP + "\\x1b", {"div", "span", "p"})

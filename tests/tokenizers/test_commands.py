@@ -1,6 +1,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -14,7 +16,6 @@ import hchunk
 from hchunk.cli import app
 from hchunk.model.storage.folder import LanguageModel, read_model_config, save_model
 from hchunk.support.text import token_text
-from tests.cli.test_cli import python
 from tests.helpers import AWKWARD, prose
 from tests.tokenizers.cases import HINDI, gpt2, saved, stock_bpe, trained
 
@@ -54,7 +55,7 @@ def test_no_command_waits_for_torch_unless_it_needs_a_model(folder):
     commands = [
         ["train", "prose.txt", "--out", "a.json"],
         ["encode", "a.json", "prose.txt"],
-        ["inspect", "a.json"],
+        ["inspect", "a.json", "--data", "prose.txt", "--out", "page.html"],
         ["compare", "a.json", "--data", "prose.txt"],
     ]
     script = f"""
@@ -64,7 +65,8 @@ for command in {commands}:
     hchunk.cli.app(["tokenizer", *command], standalone_mode=False)
 assert "torch" not in sys.modules
 """
-    python("-c", script)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -193,7 +195,7 @@ def test_an_hnet_stands_in_with_its_chunks(run, folder):
 
 def test_a_curve_of_sizes_is_plotted_on_an_axis_that_shows_its_values(folder, monkeypatch):
     figures = []
-    monkeypatch.setattr("hchunk.report.tokenizer_plots.svg", lambda figure: figures.append(figure) or b"")
+    monkeypatch.setattr("hchunk.report.plots.svg", lambda figure: figures.append(figure) or b"")
     (folder / "flat.txt").write_text("Z" * 2000 + " " + prose(0, 1))
     hchunk.compare_tokenizers("bpe.json", "flat.txt", sizes=[256], out="page.html")
     assert len(figures) == 2

@@ -5,15 +5,15 @@ import lzma
 import random
 
 import pytest
+from typer.testing import CliRunner
 
 import hchunk
+from hchunk.cli import app
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Scale, Verdicts
 from hchunk.evaluation.scale import notes
-from hchunk.report.standings import about_curves, opening, standings, worse_first
-from tests.cli.test_cli import cli
+from hchunk.report.verdict import about_curves, opening, standings, worse_first
 from tests.helpers import prose
-from tests.report.test_report import Page
 
 
 def made(scores, half=0.01, units=None, withheld=()):
@@ -79,11 +79,11 @@ def test_curves_that_end_in_another_order_are_explained():
     )
 
 
-def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run):
+def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run, parsed):
     results = RunResults.parse(json.loads((run / "results.json").read_text()))
-    first, *rest = cli("eval", run).stdout.splitlines()
+    first, *rest = CliRunner().invoke(app, ["eval", str(run)], catch_exceptions=False).stdout.splitlines()
     assert (first, len(rest) < 24, max(map(len, rest)) <= 100) == (opening(results)[0], True, True)
-    text = Page(run / "report.html").text
+    text = parsed((run / "report.html").read_text(encoding="utf-8")).text
     assert text.index(first) < text.index("Fewer bits") < text.index(results.notes[-1])
     for name, arm in results.arms.items():
         tokens = arm.bytes_trained / results.arms["bpe"].bytes_per_unit
