@@ -15,7 +15,7 @@ MAX_PARTS = 50  # sources or groups in a table
 LONGEST_NAME = 60
 PARTITIONS = {"frequency": "word frequency", "kind": "kind of text", "position": "position in the word"}
 
-Loss = TypeVar("Loss", PartLoss, NoisyScore, RetokenizedScore)
+Loss = TypeVar("Loss")  # a model's figures on one part of a breakdown
 
 
 def breakdowns(results: Verdicts) -> Iterator[Table]:
@@ -38,7 +38,7 @@ def _breakdown(kind: str, parts: dict[str, Verdict], whole: Verdict) -> Table:
             scores = [arm.bits_per_byte for arm in part.arms.values()]
             records.append([_shortened(name), sizes[name], copies, *scores, *_verdict_and_lead(part)])
     note = f"Bits per byte for each {kind}."
-    if whole.comparisons:
+    if any(lead for *_, lead in records):
         note += " The lead is over the best arm of the other kind, tokens or bytes, or else over the second."
         note += " Where the arms are equal, one row in twenty still shows a lead."
     if has_copies:

@@ -147,7 +147,7 @@ def _lengths_table(stage: ChunkStatistics, prefix: str) -> Table:
     rows = []
     for name, count in bins.items():
         bar = "█" * round(HISTOGRAM_WIDTH * count / max(bins.values()))
-        rows.append([name, f"{count / total:.1%}", bar.ljust(HISTOGRAM_WIDTH, "·")])
+        rows.append([name, count / total, bar.ljust(HISTOGRAM_WIDTH, "·")])
     commonest = [
         f"[{stage.shown(chunk.text)}] {chunk.count / total:.1%}" for chunk in stage.commonest[:MAX_SHOWN_CHUNKS]
     ]
@@ -156,7 +156,7 @@ def _lengths_table(stage: ChunkStatistics, prefix: str) -> Table:
         f"{stage.longest}. {stage.inside_characters:.1%} start inside a character.\n"
         f"The commonest: {'  '.join(commonest)}\n{about_signs(commonest)}"
     )
-    return Table.of_cells([f"{prefix}bytes", "chunks", ""], rows, note=note.rstrip())
+    return Table([Column(f"{prefix}bytes"), Column("chunks", ".1%"), Column("")], rows, note=note.rstrip())
 
 
 def distillation_table(report: DistillationReport) -> Table:

@@ -317,7 +317,7 @@ def _noise_table(pairs: list[FairPair]) -> Table:
 def ranking_table(ranking: list[RankedSetting]) -> Table:
     """Tabulate a sweep's settings, by their rank on the validation split."""
     columns = [ARM, FLOPS, Column("rank", str), Column("validation", ".4f"), _DEVIATION, _SEEDS]
-    columns += [Column("gap", "+.4f", "behind"), Column("low", "+.4f"), Column("high", "+.4f")]
+    columns += [Column("difference", "+.4f", "behind"), Column("low", "+.4f"), Column("high", "+.4f")]
     columns += [Column("bytes per token or chunk", ".2f", "bytes per unit"), Column("seconds", amount)]
     columns += [Column("text"), Column("setting"), Column("model")]
     several_texts = len({row.text for row in ranking}) > 1
@@ -333,7 +333,7 @@ def ranking_table(ranking: list[RankedSetting]) -> Table:
         )
     note = "Ranked by bits per byte on the validation split, as a mean over seeds. ranking.csv names the folders."
     if any(row.behind_best for row in ranking):
-        note += "\nThe gap to the best has a 95% interval, with an allowance for a setting that has one seed."
+        note += "\nThe difference from the best has a 95% interval, with an allowance for a setting that has one seed."
     if any(row.behind_best and row.behind_best.difference < 0 for row in ranking):
         note += "\nA setting that won on the seeds that all have stays first, whatever its further seeds score."
     if several_texts:

@@ -1,5 +1,4 @@
 import json
-import re
 
 import pandas as pd
 import pytest
@@ -10,6 +9,8 @@ from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.evaluation.results import Verdicts
 from hchunk.report.breakdowns import breakdowns
+from hchunk.report.display import as_text
+from hchunk.report.views import results_view
 from tests.data.helpers import write, write_records
 from tests.helpers import prose, write_jsonl
 
@@ -61,13 +62,23 @@ def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_pa
     shown = cli("eval", run, "--data", files[0], "--data", files[1], "--group", "lang").stdout
     assert shown.count(f"{groups['en']['arms']['hnet']['bits_per_byte']:.4f}") == 2
     assert "<b>\\x1b" in shown
-    # The leader and the size of its lead, from each model's own score of each document.
-    models = {arm: hchunk.load(run / arm) for arm in ("bpe", "hnet")}
-    texts = [record["text"] for record in RECORDS if record["lang"] == "en"]
-    bits = {arm: sum(score.bits.sum() for score in model.score(texts)) for arm, model in models.items()}
-    leader, lead = re.search(r"^ +en .* (\w+) leads +([\d.]+)%", shown, re.MULTILINE).groups()
-    assert leader == min(bits, key=bits.get)
-    assert float(lead) / 100 == pytest.approx(max(bits.values()) / min(bits.values()) - 1, abs=0.02)
+
+
+@pytest.mark.parametrize(("a", "b"), [("x", "y"), ("y", "x")])
+def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_the_pair_is_stored(a, b):
+    def verdict(**scores):
+        gap, arms = scores[a] - scores[b], {name: {"bits_per_byte": n, "bytes_scored": 9} for name, n in scores.items()}
+        pair = {"a": a, "b": b, "difference": gap, "low": gap - 0.1, "high": gap + 0.1, "covers": "held-out sample"}
+        return {"arms": arms, "comparisons": [pair], "withheld": [], "warnings": []}
+
+    groups = {"one": verdict(x=2, y=3), "two": verdict(x=5, y=4), "three": verdict(x=2.05, y=2)}
+    lines = as_text(results_view(Verdicts.parse(verdict(x=2, y=2.5) | {"groups": groups}))).splitlines()
+    assert lines[0] == "Winner: x, with 2.0000 bits per byte. y needs 25.0% more."
+    assert {
+        "one 9 2.0000 3.0000 x leads 50.0% ± 5.0%",
+        "two 9 5.0000 4.0000 y leads 25.0% ± 2.5%",
+        "three 9 2.0500 2.0000 level 2.5% ± 5.0%",
+    } <= {" ".join(line.split()) for line in lines}
 
 
 def test_every_format_and_standard_input_give_the_same_score(run, tmp_path):

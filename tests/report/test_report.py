@@ -23,8 +23,9 @@ def test_the_report_is_one_file_with_the_verdict_and_the_plots(run, parsed):
         parsed((run / "report.html").read_text(encoding="utf-8")),
         json.loads((run / "results.json").read_text()),
     )
-    (best, better), (worst, worse) = sorted((arm["bits_per_byte"], name) for name, arm in results["arms"].items())
-    assert f"{worse} - {better} = {worst - best:+.4f} bits per byte ({worst / best - 1:+.1%})" in page.text
+    best, worst = sorted(arm["bits_per_byte"] for arm in results["arms"].values())
+    assert f"No verdict: {results['withheld'][0]}" in page.text  # The shared run's arms differ in size.
+    assert [row[2:4] for row in page.rows[1:3]] == [[f"{best:.4f}", ""], [f"{worst:.4f}", f"{worst / best - 1:+.1%}"]]
     plots = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,"), validate=True) for link in page.links]
     for plot, label in zip(plots, [b"training FLOPs", b"training seconds", b"bytes per chunk"], strict=True):
         assert all(text in plot for text in (label, b"bpe", b"hnet"))
