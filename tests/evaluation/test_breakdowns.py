@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -7,9 +8,10 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.evaluation.results import Verdicts
-from hchunk.report import tables
+from hchunk.report.breakdowns import breakdowns
+from hchunk.report.display import as_text
+from hchunk.report.views import results_view
 from tests.data.helpers import write, write_records
-from tests.data.test_formats import WRITERS
 from tests.helpers import prose, write_jsonl
 
 RECORDS = [
@@ -28,7 +30,7 @@ SMALL = [
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
     """A run's report is written without its plots."""
-    monkeypatch.setattr("hchunk.report.plots.plots", lambda *_: {})
+    monkeypatch.setattr("hchunk.report.plots.training_plots", lambda *_: {})
 
 
 def cli(*arguments, **keys):
@@ -62,8 +64,28 @@ def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_pa
     assert "<b>\\x1b" in shown
 
 
+@pytest.mark.parametrize(("a", "b"), [("x", "y"), ("y", "x")])
+def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_the_pair_is_stored(a, b):
+    def verdict(**scores):
+        gap, arms = scores[a] - scores[b], {name: {"bits_per_byte": n, "bytes_scored": 9} for name, n in scores.items()}
+        pair = {"a": a, "b": b, "difference": gap, "low": gap - 0.1, "high": gap + 0.1, "covers": "held-out sample"}
+        return {"arms": arms, "comparisons": [pair], "withheld": [], "warnings": []}
+
+    groups = {"one": verdict(x=2, y=3), "two": verdict(x=5, y=4), "three": verdict(x=2.05, y=2)}
+    lines = as_text(results_view(Verdicts.parse(verdict(x=2, y=2.5) | {"groups": groups}))).splitlines()
+    assert lines[0] == "Winner: x, with 2.0000 bits per byte. y needs 25.0% more."
+    assert {
+        "one 9 2.0000 3.0000 x leads 50.0% ± 5.0%",
+        "two 9 5.0000 4.0000 y leads 25.0% ± 2.5%",
+        "three 9 2.0500 2.0000 level 2.5% ± 5.0%",
+    } <= {" ".join(line.split()) for line in lines}
+
+
 def test_every_format_and_standard_input_give_the_same_score(run, tmp_path):
-    files = {name: write(tmp_path / name, WRITERS[name](RECORDS[:4])) for name in ("a.jsonl", "excel.csv", "a.parquet")}
+    files, frame = {name: tmp_path / name for name in ("a.jsonl", "excel.csv", "a.parquet")}, pd.DataFrame(RECORDS[:4])
+    frame.to_json(files["a.jsonl"], orient="records", lines=True)
+    frame.to_csv(files["excel.csv"], index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    frame.to_parquet(files["a.parquet"])
     first, *others = (hchunk.evaluate(run / "hnet", file) for file in files.values())
     piped = cli(
         "eval", run / "hnet", "--data", "-", "--data-format", "parquet", "--json", input=files["a.parquet"].read_bytes()
@@ -94,9 +116,9 @@ def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
 
 
 def test_only_the_largest_groups_are_shown(monkeypatch):
-    monkeypatch.setattr(tables, "MAX_PARTS", 2)
+    monkeypatch.setattr("hchunk.report.breakdowns.MAX_PARTS", 2)
     parts = {str(n): {"arms": {"a": {"bytes_scored": n, "bits_per_byte": 1}}, "comparisons": []} for n in (7, 5, 9)}
-    (shown,) = tables.breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
+    (shown,) = breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
     assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
 
 
