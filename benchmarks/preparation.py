@@ -60,12 +60,12 @@ def cpu_seconds() -> float:
 
 def stages(settings: list[str]) -> None:
     """Runs in the measured process, and prints one line after each stage."""
-    from hchunk.config.loading import read_config
+    from hchunk.config.resolve import resolve
     from hchunk.data.corpus.corpus import read_corpus
     from hchunk.runs.planning import make_plan
     from hchunk.support.workers import batched
 
-    config, last = read_config(settings[0], settings[1:]), cpu_seconds()
+    config, last = resolve(settings[0], settings[1:]), cpu_seconds()
 
     def report(stage: str, figure: str) -> None:
         print(json.dumps([stage, figure]), flush=True)

@@ -10,18 +10,19 @@ import torch
 from hchunk.boundaries.marks import Boundaries, shifted_to_predicted, stream_characters
 from hchunk.boundaries.segmentation import segment_texts, stage_count
 from hchunk.boundaries.vectors import Embeddings, embed
-from hchunk.config.loading import validate
+from hchunk.config.base import validate
 from hchunk.data.arguments import as_bytes
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Floats, Score, score_texts
 from hchunk.generation import batch, prediction
 from hchunk.generation.sampling import Settings
-from hchunk.integrations.hub import Repository, open_model
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.integrations.hub import open_model
+from hchunk.model.language_model import LanguageModel
 from hchunk.report.display import as_html, view
 from hchunk.report.models import boundaries_view, embeddings_view, model_summary, model_view, score_view
 from hchunk.support.arguments import PRECISIONS, checked_shift, one_of, public
 from hchunk.support.files import PathLike
+from hchunk.support.hub import Repository
 from hchunk.support.text import printable
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hchunk.config.arm import ChunkerConfig
-from hchunk.config.loading import validate
+from hchunk.config.base import validate
 from hchunk.errors import HchunkError
 from hchunk.kernels.backend import uses_cpp
 from hchunk.kernels.loss import entropy

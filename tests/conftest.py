@@ -118,7 +118,7 @@ def no_plots():
 def brief_timings():
     """A plan times the fewest steps that it can."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.runs.speed.SECONDS", 0)
+        patch.setattr("hchunk.runs.speed.STEP_SECONDS", 0)
         yield
 
 

@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import Reading
-from hchunk.config.loading import as_override, overridden, read_config, read_yaml
+from hchunk.config.resolve import resolve
+from hchunk.config.trees import as_text, overridden, read_yaml
 from hchunk.data.corpus.documents import read_documents
 from hchunk.data.sources.in_memory import as_sources
 from hchunk.runs.arguments import run_arguments
@@ -44,7 +45,7 @@ def test_dicts_give_the_config_that_a_file_and_strings_give(config):
     keys = {"flops": 1e9, "training": {"muon_lr": np.float64(0.01)}, "arms.hnet": {"width": (8, np.int64(16))}}
     keys |= {"arms": {"bpe": {"ngrams": []}}, "compile": False, "data.train": config.parent / "corpus.jsonl"}
     tree = read_yaml(config)
-    assert read_config(*run_arguments(tree, keys)) == read_config(config, strings)
+    assert resolve(*run_arguments(tree, keys)) == resolve(config, strings)
     assert tree == read_yaml(config)
 
 
@@ -52,8 +53,8 @@ def test_dicts_give_the_config_that_a_file_and_strings_give(config):
     st.text(st.characters(categories=["L", "P", "S", "Z", "Cc", "Cs", "Cn"])) | st.sampled_from(["null", "no", "1e3"])
 )
 def test_any_string_in_a_dict_stays_that_string(text):
-    assert overridden({}, [as_override("key", text)]) == {"key": text}
-    (choice,) = choices([as_override("key", [text, text])], None)
+    assert overridden({}, [("key", text)]) == overridden({}, [f"key={as_text(text, 'key')}"]) == {"key": text}
+    (choice,) = choices([f"key={as_text([text, text], 'key')}"], None)
     assert overridden({}, choice.overrides) == {"key": [text, text]}
 
 
@@ -264,4 +265,4 @@ def test_fine_tuning_takes_all_from_the_model_and_improves_on_new_text(run, arm,
     arms = (results := hchunk.evaluate([tmp_path, run / arm], [TEXTS[-1].upper()])).arms
     assert any(cause.startswith("tuned has a head start") for cause in results.withheld)
     assert arms["tuned"].bits_per_byte < arms[arm].bits_per_byte - 1
-    assert read_config(tmp_path / "config.yaml").context == 64
+    assert resolve(tmp_path / "config.yaml").context == 64

@@ -26,7 +26,7 @@ COMMANDS = [
 def folder(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "hchunk.tokenizers.inspect_tokenizers._page", lambda results: "<html>"
+        "hchunk.tokenizers.inspect_tokenizers.inspection_page", lambda results: "<html>"
     )  # Plots are slow to draw.
     monkeypatch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
     shutil.copytree(run, "run")

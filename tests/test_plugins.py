@@ -22,12 +22,12 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.config import ArmConfig, ChunkerConfig
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.model.chunkers.base import ChunkerSpec
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
 from hchunk.runs.planning import make_plan
 from tests.generation.cases import both_ways
@@ -169,7 +169,7 @@ def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(conf
     assert len({(tmp_path / run / "hnet/model.safetensors").read_bytes() for run in ("whole", "resumed")}) == 1
     rows = training_rows(tmp_path / "resumed/hnet")
     assert rows[-1]["later_loss"] < 0.98 * rows[0]["later_loss"]
-    further = make_plan(read_config(config, [*keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet"]))
+    further = make_plan(resolve(config, [*keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet"]))
     networks = further.arms["hnet"].initial_model().network, hchunk.load(tmp_path / "whole/hnet", device="cpu").module
     assert torch.equal(*(network.losses[0].head.weight for network in networks))
     assert (

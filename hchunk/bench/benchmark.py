@@ -11,11 +11,11 @@ from hchunk.bench.generation import GenerationFigures, time_generation
 from hchunk.bench.operations import CASES, CaseShape, KernelFigures, time_operation
 from hchunk.bench.steps import StepFigures, dense_flops_per_second, time_arm
 from hchunk.config.layout import blocks
-from hchunk.config.loading import ConfigSource
+from hchunk.config.resolve import ConfigSource
 from hchunk.errors import HchunkError
 from hchunk.model.devices import Hardware, describe, explaining_failures, pick_device
-from hchunk.report.bench_tables import sections
 from hchunk.report.display import view
+from hchunk.report.views import bench_sections
 from hchunk.runs.arguments import Overrides
 from hchunk.runs.check import config_for_machine
 from hchunk.runs.planning import make_plan
@@ -24,7 +24,7 @@ from hchunk.support.results import Result, Versioned
 from hchunk.training.arm import ArmPlan
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
 from hchunk.training.memory import check_fits
-from hchunk.training.paths.selection import choose_setup
+from hchunk.training.paths.choice import choose_setup
 from hchunk.training.paths.setup import Setup, setup_for
 from hchunk.training.timing import median_seconds, model_at_target_rate
 from hchunk.training.trainer import first_micro_batch
@@ -83,7 +83,7 @@ class Benchmark(Versioned):
     kernels: dict[str, KernelFigures]
 
 
-view.register(Benchmark, lambda figures: chain.from_iterable(sections(figures)))
+view.register(Benchmark, lambda figures: chain.from_iterable(bench_sections(figures)))
 
 
 @public

@@ -9,7 +9,7 @@ from hchunk.generation.batch import generating
 from hchunk.generation.prediction import prefill
 from hchunk.generation.sampling import Settings, choose
 from hchunk.model.decoding import DecodingState
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.support.results import Result
 from hchunk.tokenizers import Ids
 from hchunk.training.timing import repeat, timed

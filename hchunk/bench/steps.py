@@ -15,7 +15,7 @@ from torch.profiler import profile
 
 from hchunk.config import TrainingConfig
 from hchunk.model.blocks.base import Shape
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.support.results import Result
 from hchunk.training.arm import ArmPlan
 from hchunk.training.optimizer import build_optimizers

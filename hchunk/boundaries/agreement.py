@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hchunk.boundaries.segmentation import Segmented, segment_texts
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.support.results import Result
 from hchunk.tokenizers import Codec, Ids
 

@@ -15,7 +15,7 @@ from hchunk.data.corpus.documents import read_sources
 from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
 from hchunk.loading import Model
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.report.display import view
 from hchunk.report.models import boundary_comparison_view
 from hchunk.support.arguments import OneOrMore, checked_shift, listed, public

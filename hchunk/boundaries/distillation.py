@@ -6,7 +6,7 @@ from collections import Counter
 from hchunk.boundaries.agreement import PrecisionRecall, agreement, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import TokenizerConfig
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.support.results import Result
 from hchunk.tokenizers import Subwords, make_tokenizer
 from hchunk.tokenizers.unigram import from_chunks

@@ -28,7 +28,8 @@ from hchunk.data.formats.base import DocumentPart
 from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
 from hchunk.loading import Model
-from hchunk.model.storage.folder import LanguageModel, corpus_of
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.explorer import explorer_page
 from hchunk.report.outputs import writable
 from hchunk.support.arguments import OneOrMore, checked_shift, one_of, public
@@ -303,7 +304,7 @@ def export_boundaries(
         raise HchunkError("The format parquet needs --out FILE.")
     if path:
         # The paths in the config of a model from the Hub are those of someone else's machine.
-        corpus = [] if model._hub_name else corpus_of(model._inner.folder)
+        corpus = [] if model._hub_name else ModelFolder(model._folder).sources()
         writable(path, sources, how, corpus, overwrite=overwrite)
 
     warnings: list[str] = []

@@ -23,8 +23,8 @@ from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.windows import pieces
 from hchunk.data.formats.base import DocumentPart
 from hchunk.errors import HchunkError
-from hchunk.model.storage.folder import LanguageModel
-from hchunk.model.storage.origin import beside
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.private_paths import beside
 from hchunk.support.files import MAX_JSON_BYTES, RESULTS_VERSION, read_bounded, unversioned, write_text
 from hchunk.support.results import Versioned
 from hchunk.support.text import decoded, encoded

@@ -11,12 +11,13 @@ from pathlib import Path
 from hchunk.boundaries.agreement import Reference, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import Reading
-from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.documents import read_sources, to_bytes
+from hchunk.data.corpus.windows import character_starts
 from hchunk.data.formats.base import DocumentPart
 from hchunk.errors import HchunkError
 from hchunk.integrations import hub
-from hchunk.model.storage.folder import LanguageModel, load_model
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.support.text import decoded
 from hchunk.tokenizers.sources import local_model, names_file, open_tokenizer
 
@@ -38,7 +39,7 @@ def open_reference(name: str, model: LanguageModel, precision: str, reading: Rea
     if name == "bpe":
         return tokens_of(model.bpe, model, shift)
     if folder := _model_folder(name):
-        other = load_model(folder, model.device)
+        other = ModelFolder(folder).load(model.device)
         if other.arm.tokenizer:
             return tokens_of(other.bpe, model, shift)
         return lambda ours: next(segment_texts(other, [ours.document.text], precision, None if shift else shift))

@@ -9,12 +9,12 @@ from itertools import pairwise, tee
 import numpy as np
 
 from hchunk.boundaries.stitching import Stretch, Window, read_sections
-from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.windows import character_starts
 from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, inference
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Codec, Ids
 
 # Given some windows and their ids, it returns one more row of values for each window: see `stitching.Reader`.

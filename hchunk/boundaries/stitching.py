@@ -13,13 +13,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from hchunk.data.corpus.windows import character_front
-from hchunk.data.corpus.windows import character_starts
 from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.windows import character_front, character_starts
 from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, batch_bytes
 from hchunk.kernels.attention import without_cudnn
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.support.workers import batched
 
 Item = TypeVar("Item")

@@ -12,8 +12,8 @@ from hchunk.boundaries.segmentation import route
 from hchunk.boundaries.stitching import Window
 from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, inference, span_frame
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.report.display import as_html, view
 from hchunk.tokenizers import Ids
 

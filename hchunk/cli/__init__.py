@@ -7,11 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from hchunk.cli import cache
-from hchunk.cli import evaluate
-from hchunk.cli import models
-from hchunk.cli import runs
-from hchunk.cli import tokenizers
+from hchunk.cli import cache, evaluate, models, runs, tokenizers
 
 
 class _Command(TyperCommand):

@@ -108,12 +108,13 @@ def harness(
     """Run tasks of lm-evaluation-harness on a model. It needs hchunk[harness]."""
     # These modules import torch, which `hchunk --help` must not wait for.
     from hchunk.integrations.hub import model_folder
-    from hchunk.model.storage.folder import read_buildable_config
+    from hchunk.model.storage.folder import ModelFolder
 
     with terminal.session(plugin) as progress:
         if taken := [argument for argument in arguments if argument.partition("=")[0] in _HARNESS_MODEL_OPTIONS]:
             raise HchunkError(f"{taken[0]}: hchunk sets that itself, from MODEL.")
-        read_buildable_config(model_folder(model))  # The harness would read all its tasks before it found a mistake.
+        # The harness would read all its tasks before it found a mistake in the model.
+        ModelFolder(model_folder(model)).buildable_config()
         importlib.import_module("hchunk.harness")  # The harness cannot find our model type by itself.
         model_args = json.dumps({"pretrained": model, "precision": precision})
         ours = ["--model", "hchunk", "--model_args", model_args, "--device", device, "--batch_size", "32"]

@@ -1,7 +1,7 @@
 """Check the public functions' arguments that say which text to read, and how."""
 
 from hchunk.config import Reading
-from hchunk.config.loading import validate
+from hchunk.config.base import validate
 from hchunk.data.corpus.documents import to_bytes
 from hchunk.support.arguments import OneOrMore, listed
 

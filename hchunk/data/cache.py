@@ -110,8 +110,6 @@ class Cache:
                 _pin_lists[key].add(name.partition(".")[0])
         return self.root / name
 
-    claim = pin
-
     def find(self, kind: Kind, inputs: object) -> StoredEntry | None:
         """Return the entry, or None if it is missing or one of its files has been deleted or changed."""
         return open_entry(self.pin(self._folder(kind, inputs).name))

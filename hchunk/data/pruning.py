@@ -10,7 +10,7 @@ from pathlib import Path
 from hchunk.data.cache import CACHE_NAME, MANIFEST, METADATA, cache_folder, pinned
 from hchunk.errors import HchunkError
 from hchunk.report.display import view
-from hchunk.report.run_tables import cache_view
+from hchunk.report.views import cache_view
 from hchunk.support.arguments import public
 from hchunk.support.locks import Lock
 from hchunk.support.results import Result

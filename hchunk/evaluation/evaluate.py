@@ -20,7 +20,7 @@ from hchunk.loading import Model
 from hchunk.model.devices import pick_device
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.display import view
-from hchunk.report.folder import ReportFolder, check_report_folder
+from hchunk.report.pages import ReportFolder, check_report_folder
 from hchunk.report.views import evaluation_view
 from hchunk.runs.folder import run_of
 from hchunk.runs.stored.models import Models, find_models

@@ -16,8 +16,8 @@ from hchunk.data.corpus.windows import pieces
 from hchunk.errors import HchunkError
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.devices import explaining_failures
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.report.display import as_html, view
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Codec, Ids

@@ -21,7 +21,7 @@ from hchunk.generation.prediction import (
 from hchunk.generation.sampling import Settings, choose
 from hchunk.model.decoding import DecodingState
 from hchunk.model.devices import explaining_failures
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 
 
 @dataclass

@@ -17,8 +17,8 @@ from hchunk.data.corpus.windows import cut
 from hchunk.evaluation.scoring import Floats, batch_bytes
 from hchunk.generation.sampling import check_finite
 from hchunk.model.decoding import DecodingState
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Codec, Ids
 
 # A pre-tokenizer looks ahead: spaces split by what follows them, and digits can be grouped from the right. So the

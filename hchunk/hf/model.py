@@ -21,7 +21,6 @@ from hchunk.hf.loss import loss_of
 from hchunk.integrations.transformers_folder import (
     MODEL_TYPE,
     check_saved,
-    is_for_transformers,
     model_config,
 )
 from hchunk.kernels.attention import without_cudnn
@@ -29,8 +28,8 @@ from hchunk.model.decoding import DecodingState
 from hchunk.model.embedding import Embedding
 from hchunk.model.network import Network
 from hchunk.model.sequences import START, Sequences
-from hchunk.model.storage.origin import without_paths
-from hchunk.support.files import FORMAT_VERSION
+from hchunk.model.storage.private_paths import without_paths
+from hchunk.support.files import FORMAT_VERSION, model_format
 
 
 class InputEmbeddings(Embedding):
@@ -123,7 +122,7 @@ class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
         hchunk_format: int = FORMAT_VERSION,
         **keys: Any,
     ) -> None:
-        self.arm = without_paths({"arm": arm})["arm"]  # Earlier releases left them in.
+        self.arm = without_paths({"arm": arm})["arm"]
         self.context, self.vocab_size, self.hchunk_format = context, vocab_size, hchunk_format
         # They are those of the folder that it came from, and `save_pretrained` would write them beside other weights.
         super().__init__(**{key: value for key, value in keys.items() if key not in ("checksums", "accepted")})
@@ -153,7 +152,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     def from_pretrained(cls, *arguments: Any, output_loading_info: bool = False, **keys: Any) -> Any:
         """As in transformers, but a missing weight is an error, and so is a changed file in a local folder."""
         model, report = super().from_pretrained(*arguments, output_loading_info=True, **keys)
-        if is_for_transformers(folder := Path(model.name_or_path, keys.get("subfolder") or "")):
+        if model_format(folder := Path(model.name_or_path, keys.get("subfolder") or "")) == "transformers":
             check_saved(folder)
         if missing := sorted(report["missing_keys"]):
             raise HchunkError(f"{model.name_or_path}: {len(missing)} of its weights are missing, as {missing[0]} is.")

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from hchunk.errors import HchunkError
-from hchunk.support.hub import Repository
 from hchunk.integrations.hub import model_folder
 from hchunk.integrations.official_config import CONTEXT, PUBLISHED, OfficialConfig, read_official_config
 from hchunk.integrations.official_weights import our_weights
@@ -18,6 +17,7 @@ from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.folder import WEIGHTS, ModelFolder, Origin, arms_in
 from hchunk.support.arguments import one_of, public
 from hchunk.support.files import PathLike, check_output_folder, model_format
+from hchunk.support.hub import Repository
 
 log = logging.getLogger("hchunk")
 

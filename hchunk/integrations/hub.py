@@ -6,9 +6,10 @@ from pathlib import Path
 
 from hchunk.errors import HchunkError
 from hchunk.model.devices import pick_device
-from hchunk.model.storage.folder import LanguageModel, arms_in, is_convertible, is_model, load_model
-from hchunk.support.files import PathLike, read_json, read_plain_json
-from hchunk.support.hub import Repository as Repository
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import ModelFolder, arms_in
+from hchunk.support.files import PathLike, model_format, read_json, read_plain_json
+from hchunk.support.hub import Repository
 
 _MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "reference_tokenizer.json", "history.jsonl")
 
@@ -23,7 +24,7 @@ def hub_models(source: str, *, only_one: bool = False) -> dict[str, Path] | None
         return None
     # The configs are checked first, so that no weights are fetched for a model that cannot be loaded.
     root = repository.fetch(["config.json", "*/config.json", "results.json"])
-    if is_model(root):
+    if ModelFolder(root).exists:
         folders = {source: root}
     else:
         separator = "/" if repository.folder else ":"
@@ -34,16 +35,11 @@ def hub_models(source: str, *, only_one: bool = False) -> dict[str, Path] | None
             f"If it is an official H-Net: hchunk convert {source} --out DIR"
         )
     for name, folder in folders.items():
-        try:
-            read_json(folder / "config.json")
-        except HchunkError as error:
-            if is_convertible(content := read_plain_json(folder / "config.json")):
-                raise HchunkError(
-                    f"{name}: is in another format. Convert it: hchunk convert {name} --out DIR"
-                ) from error
-            if "model_type" in content:
-                raise HchunkError(f"{name}: is a transformers model. To score it: hchunk eval hf:{name}") from error
-            raise
+        if model_format(folder) in ("transformers", "official"):
+            raise HchunkError(f"{name}: is in another format. Convert it: hchunk convert {name} --out DIR")
+        if "model_type" in read_plain_json(folder / "config.json"):
+            raise HchunkError(f"{name}: is a transformers model. To score it: hchunk eval hf:{name}")
+        read_json(folder / "config.json")  # It refuses another program's file, and a later release's.
     if only_one and source not in folders:
         raise HchunkError(f"{source}: not a model. Name one of its models: {', '.join(folders)}.")
     files = [folder.relative_to(root) / file for folder in folders.values() for file in _MODEL_FILES]
@@ -62,4 +58,4 @@ def model_folder(source: PathLike) -> Path:
 def open_model(source: PathLike, device: str = "auto") -> LanguageModel:
     """Load one model, from a folder or from the Hub."""
     chosen = pick_device(device)  # A wrong device is reported before the download starts.
-    return load_model(model_folder(source), chosen)
+    return ModelFolder(model_folder(source)).load(chosen)

@@ -8,9 +8,8 @@ from pydantic import Field, model_validator
 
 from hchunk.config import ArmConfig, Section
 from hchunk.config.arm import BY_LEVEL, Blocks
-from hchunk.config.base import Count, Size, Whole, one_or_more
+from hchunk.config.base import Count, Size, Whole, one_or_more, validate
 from hchunk.config.layout import Layout
-from hchunk.config.loading import validate
 from hchunk.errors import HchunkError
 from hchunk.kernels.convolution import TAPS
 from hchunk.support.files import read_plain_json

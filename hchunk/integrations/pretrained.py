@@ -23,11 +23,10 @@ from torch import Tensor
 from hchunk.errors import HchunkError, naming, require
 from hchunk.evaluation.scoring import Tally, inference
 from hchunk.model.devices import explaining_failures
-from hchunk.model.storage.folder import is_convertible
-from hchunk.support.files import MAX_JSON_BYTES, read_bounded, utf8_path
+from hchunk.support.files import MAX_JSON_BYTES, model_format, read_bounded, utf8_path
 from hchunk.support.hub import Repository
 from hchunk.tokenizers import Ids, Subwords, load_tokenizer, spec
-from hchunk.tokenizers.mending import without_nfc
+from hchunk.tokenizers.edits import without_nfc
 from hchunk.tokenizers.sources import FILE, FILES, file_in
 
 PREFIX = "hf:"
@@ -175,9 +174,9 @@ def _read_config(transformers: Any, folder: Path) -> Any:
     """Return the transformers config. Raise unless it is of an unquantized causal model that transformers knows."""
     content = _read_settings(folder / "config.json")
     kind = content.get("model_type")
-    if is_convertible(content):
+    if model_format(folder) in ("transformers", "official"):
         raise HchunkError(f"`hchunk convert` makes an ordinary model of it, which needs no {PREFIX}")
-    if kind is None and "arm" in content:
+    if model_format(folder) == "hchunk":
         raise HchunkError(f"is one of hchunk's own models. Leave out {PREFIX}")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise HchunkError(

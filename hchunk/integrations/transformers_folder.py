@@ -69,10 +69,3 @@ def load_from_transformers(folder: Path) -> LanguageModel:
         bpe = without_start_token(load_tokenizer(path))
     model = LanguageModel.build(config.arm, bpe, config.context, "meta")
     return with_weights(model, folder / WEIGHTS, torch.device("cpu"), PREFIX)
-
-
-# TEMPORARY
-def is_for_transformers(folder):
-    from hchunk.support.files import model_format
-
-    return model_format(folder) == "transformers"

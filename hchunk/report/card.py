@@ -13,7 +13,7 @@ import yaml
 
 from hchunk.data.sources import hub
 from hchunk.evaluation.result_files import RunResults
-from hchunk.model.storage.folder import ModelConfig, read_model_config
+from hchunk.model.storage.folder import ModelConfig, ModelFolder
 from hchunk.report.table import Table, markdown_text
 from hchunk.report.verdict import ARM_FIELDS, pair_sentences
 from hchunk.support.files import write_text
@@ -42,7 +42,7 @@ def write_cards(run: Path, results: RunResults) -> None:
         if path.exists() and not _is_unedited(path):
             log.warning("%s has been edited, so it was left as it is. Its results may be out of date.", path)
         else:
-            write_text(path, _signed(model_card(name, read_model_config(path.parent), results)))
+            write_text(path, _signed(model_card(name, ModelFolder(path.parent).config(), results)))
 
 
 def _signed(card: str) -> str:

@@ -1,6 +1,5 @@
 """Shows a result as text, in a terminal or a `repr`, and as HTML, in a notebook."""
 
-import html
 from collections.abc import Iterable, Iterator
 from functools import singledispatch
 from typing import NamedTuple
@@ -54,8 +53,3 @@ def as_html(parts: View) -> str | None:
 
 def _not_empty(parts: View) -> list[Part]:
     return [part for part in parts if (part.rows if isinstance(part, Table) else part)]
-
-
-def escaped(text: str) -> str:
-    """Make text safe to put in HTML."""
-    return html.escape(printable(text))

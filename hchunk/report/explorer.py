@@ -11,7 +11,7 @@ from hchunk.boundaries.segmentation import Segmented, route
 from hchunk.boundaries.stitching import Stretch, Window
 from hchunk.data.formats.base import DocumentPart
 from hchunk.evaluation.scoring import Floats, score_batch
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.report.templates import templates
 from hchunk.support.hashing import Hasher
 from hchunk.support.local_paths import shareable

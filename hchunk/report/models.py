@@ -10,8 +10,8 @@ import numpy as np
 
 from hchunk.boundaries.marks import Boundaries, split
 from hchunk.boundaries.segmentation import Segmented
-from hchunk.data.corpus.cutting import character_starts
 from hchunk.data.corpus.documents import Document
+from hchunk.data.corpus.windows import character_starts
 from hchunk.report.display import MarkedText, Span, View, warned
 from hchunk.report.table import Column, Table
 from hchunk.support.local_paths import shareable
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from hchunk.boundaries.distillation import DistillationReport
     from hchunk.boundaries.vectors import Embeddings
     from hchunk.evaluation.scoring import Score
-    from hchunk.model.storage.folder import LanguageModel
+    from hchunk.model.language_model import LanguageModel
 
 MAX_SHOWN_BYTES = 4000
 MAX_SHOWN_VECTORS = 10

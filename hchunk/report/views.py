@@ -27,7 +27,7 @@ from hchunk.report.verdict import (
 from hchunk.support.text import duration, size
 
 if TYPE_CHECKING:
-    from hchunk.bench.results import Benchmark
+    from hchunk.bench.benchmark import Benchmark
     from hchunk.data.pruning import CacheContents, CacheEntry
     from hchunk.evaluation.result_files import Evaluation
     from hchunk.evaluation.results import Verdicts

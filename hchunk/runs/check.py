@@ -1,16 +1,16 @@
 """`hchunk check`: tries every way of taking a step on this machine."""
 
 from hchunk.config import Config
-from hchunk.config.loading import ConfigSource, Template, read_config
+from hchunk.config.resolve import ConfigSource, Draft, resolve
 from hchunk.kernels.backend import fast_gpu
 from hchunk.model.devices import passed_over, pick_device
 from hchunk.report.display import view
-from hchunk.report.run_tables import check_view
+from hchunk.report.views import check_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.planning import make_plan
 from hchunk.support.arguments import public
 from hchunk.support.results import Result, Versioned
-from hchunk.training.paths.selection import Machine, machine, try_path, versions
+from hchunk.training.paths.choice import Machine, machine, try_path, versions
 from hchunk.training.paths.setup import PATHS, setup_for, unwanted
 from hchunk.training.world import World
 
@@ -85,8 +85,7 @@ def check(config: ConfigSource | None = None, overrides: Overrides = ()) -> Chec
 
 def config_for_machine(config: ConfigSource | None, overrides: Overrides) -> tuple[str, Config]:
     """Return the config's name and the config. The default is `small` on a fast GPU, and `quickstart` elsewhere."""
-    source, written = run_arguments(config or "small", overrides)
-    if not (config or fast_gpu(pick_device(read_config(source, written).device))):
-        source = "quickstart"
-    template = Template.read(source)
-    return template.name, template.config(written)
+    draft, given = run_arguments(config or "small", overrides)
+    if not (config or fast_gpu(pick_device(resolve(draft, given).device))):
+        draft = Draft.read("quickstart")
+    return draft.name, resolve(draft, given)

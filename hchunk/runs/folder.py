@@ -255,8 +255,3 @@ def about_missing_runs(folder: Path) -> Iterator[str]:
     missing |= {path.parent.name for path in folder.glob(f"*/{WEIGHTS}") if not ModelFolder(path.parent).exists}
     if missing:
         yield f"{folder}: these are missing or have lost their config, and are left out: {'; '.join(sorted(missing))}."
-
-
-# TEMPORARY
-def is_finished(out: Path) -> bool:
-    return RunFolder(out).is_finished

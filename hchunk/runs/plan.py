@@ -1,15 +1,15 @@
 """`hchunk plan` and `hchunk prepare`: a run's sizes, with no training."""
 
-from hchunk.config.loading import ConfigSource, read_config
+from hchunk.config.resolve import ConfigSource, resolve
 from hchunk.data.corpus.corpus import CorpusSizes, MixedSource
 from hchunk.data.corpus.overlap import Overlap
 from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
 from hchunk.evaluation.warnings import about_model
 from hchunk.model.devices import describe, memory, pick_device
-from hchunk.model.storage.folder import ModelSize
+from hchunk.model.language_model import ModelSize
 from hchunk.report.display import view
-from hchunk.report.run_tables import plan_view, prepared_view
+from hchunk.report.views import plan_view, prepared_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.speed import measure
@@ -77,7 +77,7 @@ def plan(
     Raises:
         HchunkError: If the config, the corpus or a plug-in has a fault.
     """
-    planned = make_plan(read_config(*run_arguments(config, overrides, data)))
+    planned = make_plan(resolve(*run_arguments(config, overrides, data)))
     return _with_estimates(summarize(planned), planned) if timed else summarize(planned)
 
 
@@ -94,7 +94,7 @@ def prepare(config: ConfigSource, overrides: Overrides = (), *, data: Data | Non
     Raises:
         HchunkError: If the config, the corpus or a plug-in has a fault.
     """
-    planned = make_plan(read_config(*run_arguments(config, overrides, data)))
+    planned = make_plan(resolve(*run_arguments(config, overrides, data)))
     for arm in planned.arms.values():
         arm.prepare()
     return Prepared(**summarize(planned), hash=planned.corpus.hash, cache=str(planned.corpus.cache.root))

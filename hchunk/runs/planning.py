@@ -153,7 +153,9 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
         warnings += about_unused_keys(name, arm)
         bpe, arm = tokenizers.get(name, baseline), _with_rate(name, arm, rate)
         if arm.tokenizer:
-            warnings += [f"{name}: {text}" for about in (about_repairs, about_cut) for text in about(arm.tokenizer, bpe)]
+            warnings += [
+                f"{name}: {text}" for about in (about_repairs, about_cut) for text in about(arm.tokenizer, bpe)
+            ]
         arm = arm.model_copy(update={"tokenizer": arm.tokenizer and anchored_source(arm.tokenizer)})
         arm = _with_rows(arm, arm.ngram_rows or 1)  # The depth comes before the rows, since a table costs no FLOPs.
         if plugins_of(arm):

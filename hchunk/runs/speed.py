@@ -18,13 +18,13 @@ from hchunk.data.corpus.token_ids import Encoded
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import tally
 from hchunk.model.devices import explaining_failures
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.workers import batched
 from hchunk.training.arm import ArmPlan, shallowest
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
 from hchunk.training.memory import PEAK_OVER_SAVED, saved_bytes, weight_bytes
-from hchunk.training.paths.selection import conditions_of
+from hchunk.training.paths.choice import conditions_of
 from hchunk.training.paths.setup import Setup
 from hchunk.training.timing import StepTimer, timed
 from hchunk.training.trainer import NotFinite, Trainer, first_micro_batch
@@ -32,7 +32,7 @@ from hchunk.training.world import World
 
 log = logging.getLogger("hchunk")
 
-SECONDS = 0.6  # How long the steps of an arm are timed.
+STEP_SECONDS = 0.6  # How long the steps of an arm are timed.
 # A timing is reused for this long, so that a plan and the run that follows it agree.
 SECONDS_REMEMBERED = 3600
 SCORED_BYTES = 2**16
@@ -96,7 +96,7 @@ def _measure(arm: ArmPlan, world: World, setup: Setup) -> Speed:
     windows = list(map(Encoded, map(len, texts), small.model.tokenizer.encode(texts)))
 
     timer = StepTimer(small, world, setup, batched(cycle(windows), step_bytes, lambda window: window.size))
-    totals = timer.steps(SECONDS)
+    totals = timer.steps(STEP_SECONDS)
     seconds = totals.seconds
     if step_bytes < arm.batch_bytes:  # The optimiser's time does not grow with the batch.
         updating = min(totals.steps * timed(timer.update, world.device)[0], 0.9 * seconds)

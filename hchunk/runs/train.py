@@ -10,7 +10,7 @@ from hchunk.data.sources.in_memory import Data
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.scoring import Tally
 from hchunk.report.display import view
-from hchunk.report.standings import caveats, no_verdict
+from hchunk.report.verdict import caveats, no_verdict
 from hchunk.report.views import results_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.claim import begin, claimed
@@ -26,7 +26,7 @@ from hchunk.training.checkpoint import vocabulary_hash
 from hchunk.training.loop import train_arms
 from hchunk.training.memory import check_fits
 from hchunk.training.metrics import check_loggers
-from hchunk.training.paths.selection import choose_setup
+from hchunk.training.paths.choice import choose_setup
 from hchunk.training.paths.setup import Setup
 from hchunk.training.world import World, find_world, joined
 

@@ -26,9 +26,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from hchunk.errors import HchunkError
-from hchunk.support.progress import SECONDS_BETWEEN_UPDATES
-from hchunk.support.progress import Advance as Advance
-from hchunk.support.progress import Meter as Meter
+from hchunk.support.progress import SECONDS_BETWEEN_UPDATES, Advance, Meter
 
 log = logging.getLogger("hchunk")
 

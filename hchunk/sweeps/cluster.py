@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any
 
-from hchunk.config.loading import overridden
+from hchunk.config.trees import overridden
 from hchunk.errors import HchunkError, require
 from hchunk.model.plugins.parts import literals
 from hchunk.support.arguments import one_of

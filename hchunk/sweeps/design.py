@@ -111,7 +111,7 @@ def any_config(draft: Draft, *overrides: str) -> Config:
     return resolve(draft, ["flops=1e11", "size=0", *overrides])
 
 
-def dial_at(draft: Draft, budget: float) -> SizeTable:
+def size_table_at(draft: Draft, budget: float) -> SizeTable:
     return Draft(draft.name, draft.tree | {"flops": budget}).size_table()
 
 
@@ -185,7 +185,7 @@ class _Search:
         return {arm: best[arm] for arm in arms} if best.keys() == arms.keys() else {}
 
     def first_sizes(self) -> Iterator[Choice]:
-        return self._of_sizes({dial_at(self.draft, self.budget).size + step for step in SIZES})
+        return self._of_sizes({size_table_at(self.draft, self.budget).size + step for step in SIZES})
 
     def further_sizes(self) -> Iterator[Choice]:
         """The sizes that an arm's best lacks as a neighbour."""
@@ -205,7 +205,7 @@ class _Search:
                 yield self._of_arms(arms, "trial=best", f"seed={(self.trials[0].config.seed + number) % 2**32}")
 
     def _of_sizes(self, sizes: set[int]) -> Iterator[Choice]:
-        for size in sorted(sizes.intersection(dial_at(self.draft, self.budget).steps)):
+        for size in sorted(sizes.intersection(size_table_at(self.draft, self.budget).steps)):
             choice = Choice([f"flops={self.budget}", f"size={size}"], [f"flops={self.budget:g}", f"size={size:+d}"])
             self.sizes[str(choice)] = size
             yield choice

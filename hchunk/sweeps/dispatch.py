@@ -15,7 +15,6 @@ import torch
 from hchunk.data.cache import Cache
 from hchunk.errors import HchunkError
 from hchunk.model.devices import nvidia_smi, pick_device
-from hchunk.runs.folder import is_finished
 from hchunk.support.locks import Lock
 from hchunk.support.workers import JobError, Worker, require_posix
 from hchunk.sweeps.cluster import Cluster, ClusterWorker
@@ -190,5 +189,5 @@ def _record_outcome(schedule: Schedule, job: ArmJob, error: str | None) -> None:
     schedule.end(job, error)
     if error:
         log.warning("%s failed, and the others go on. %s", job, error)
-    elif is_finished(job.point.folder):
+    elif job.point.run.is_finished:
         log.info("Finished %s (%d of %d)", job.point.folder.name, schedule.finished, schedule.total)

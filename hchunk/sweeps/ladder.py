@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hchunk.config.loading import Template
+from hchunk.config.resolve import Draft
 from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import MANY_EPOCHS
 from hchunk.model.devices import pick_device
 from hchunk.model.plugins.registry import Bundle
 from hchunk.runs.planning import make_plan
 from hchunk.runs.speed import measure
+from hchunk.support.progress import Advance
 from hchunk.support.results import Result
 from hchunk.support.text import duration
-from hchunk.support.progress import Advance
-from hchunk.sweeps.design import SEEDS, SIZES, TUNING, any_config, config_at, dial_at
-from hchunk.training.paths.selection import choose_setup
+from hchunk.sweeps.design import SEEDS, SIZES, TUNING, any_config, config_at, size_table_at
+from hchunk.training.paths.choice import choose_setup
 from hchunk.training.timing import timed
 from hchunk.training.world import World
 
@@ -98,7 +98,7 @@ def makespan(seconds: list[float], slots: int) -> float:
 class Planner:
     """Lays out the ladder. It runs in a worker, so that it is timed with the runs' threads and on their node."""
 
-    template: Template
+    draft: Draft
     out: Path
     seconds: float
     slots: int
@@ -111,17 +111,17 @@ class Planner:
         least, most = self._limits()
         if most < least:
             if self.above:
-                return Ladder([], self.template.tree["context"], ["`flops` leaves no room for a larger budget."], [])
+                return Ladder([], self.draft.tree["context"], ["`flops` leaves no room for a larger budget."], [])
             raise HchunkError(f"flops: the study's largest budget must be at least {flops_at(least):.3g}.")
         top = min(max(step_of(FIRST_GUESS[self._world().device.type]), least), most)
         for _try in range(3):  # Time grows more slowly than FLOPs, so the guesses approach from one side.
             top = min(max(top + round(10 * math.log10(self.seconds / self._seconds(top, rough=True))), least), most)
         # Every budget must have the same windows.
-        context = config_at(self.template, flops_at(top)).context
-        if "context" in self.template.tree:
+        context = config_at(self.draft, flops_at(top)).context
+        if "context" in self.draft.tree:
             return self._fit(top, context)
-        fixed = Template(self.template.name, self.template.tree | {"context": context})
-        return replace(self, template=fixed)._fit(top, context)
+        fixed = Draft(self.draft.name, self.draft.tree | {"context": context})
+        return replace(self, draft=fixed)._fit(top, context)
 
     def _fit(self, top: int, context: int) -> Ladder:
         """Move the top budget to the largest step that fits the hours and the corpus, and return its ladder."""
@@ -163,14 +163,14 @@ class Planner:
 
     def _limits(self) -> tuple[int, int]:
         """Return the lowest and highest step for the top budget. Every budget needs a size on each side of its own."""
-        dial = dial_at(self.template, LEAST_FOURTH)
-        rows = dial.sizes
+        table = size_table_at(self.draft, LEAST_FOURTH)
+        rows = table.sizes
         if len(rows) < len(SIZES):
             raise HchunkError(f"sizes: a study needs at least {len(SIZES)} rows.")
-        below = min(max(0, -dial.size), len(rows) - 2)  # The rows that the user's own `size` goes down by.
+        below = min(max(0, -table.size), len(rows) - 2)  # The rows that the user's own `size` goes down by.
         lowest = step_of(math.sqrt(rows[below].flops * rows[below + 1].flops)) + 1
         least = step_of(self.above) + STEPS_TO_EXTEND if self.above else lowest + 2 * STEPS_APART
-        most = step_of(min(rows[-2].flops, float(self.template.tree.get("flops", math.inf))))
+        most = step_of(min(rows[-2].flops, float(self.draft.tree.get("flops", math.inf))))
         return least, most
 
     def _steps(self, top: int) -> list[int]:
@@ -191,7 +191,7 @@ class Planner:
         return rounds + extensions + sum(cost.alone for cost in costs) + SECONDS_A_STUDY
 
     def _world(self) -> World:
-        return World(pick_device(any_config(self.template).device))
+        return World(pick_device(any_config(self.draft).device))
 
     def _cost(self, step: int) -> _Cost:
         if step not in self._costs:
@@ -202,7 +202,7 @@ class Planner:
 
     def _measure(self, flops: float) -> _Cost:
         """Time one budget at its middle size. For each FLOP, the smaller size is slower and the larger one faster."""
-        config, world = config_at(self.template, flops), self._world()
+        config, world = config_at(self.draft, flops), self._world()
         make_plan(config, self.out)  # The first plan trains the tokenizer, which later ones find in the cache.
         planning, plan = timed(lambda: make_plan(config, self.out), world.device)
         corpus, setup = plan.corpus, choose_setup(list(plan.arms.values()), world)

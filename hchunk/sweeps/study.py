@@ -27,8 +27,8 @@ from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.plugins.registry import Bundle
 from hchunk.model.storage.folder import ModelFolder, arms_in
 from hchunk.report.display import view
-from hchunk.report.run_tables import study_view
-from hchunk.report.standings import caveats, no_verdict
+from hchunk.report.verdict import caveats, no_verdict
+from hchunk.report.views import study_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import RunFolder
 from hchunk.runs.identity import MAY_CHANGE, differences, reading_changes
@@ -44,6 +44,7 @@ from hchunk.support.files import (
     read_json,
     write_json,
 )
+from hchunk.support.progress import Advance
 from hchunk.support.results import Result, Versioned
 from hchunk.support.text import duration
 from hchunk.sweeps.cluster import Cluster
@@ -271,6 +272,6 @@ def _scored(config: Config, out: Path, launcher: Launcher) -> Evaluation:
         return worker.run(job, lambda _: None, _relay_progress)
 
 
-def _evaluate(out: Path, config: Config, plugins: Bundle, _: workers.Advance) -> Evaluation:
+def _evaluate(out: Path, config: Config, plugins: Bundle, _: Advance) -> Evaluation:
     plugins.install()
     return evaluate(out, report=out / "report", overwrite=True, quote=config.quote, device=config.device)

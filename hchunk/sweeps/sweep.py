@@ -17,12 +17,11 @@ from hchunk.evaluation.fairness import bytes_contend
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
 from hchunk.model.storage.folder import arms_in
-from hchunk.report.answer import at_top_budget
 from hchunk.report.display import view
-from hchunk.report.folder import REPORT_JSON
-from hchunk.report.run_tables import sweep_view
-from hchunk.report.scaling_tables import ranking_table
-from hchunk.report.table_files import write_csv
+from hchunk.report.pages import REPORT_JSON
+from hchunk.report.scaling import at_top_budget, ranking_table
+from hchunk.report.table import write_csv
+from hchunk.report.views import sweep_view
 from hchunk.runs.arguments import SPLIT_KEYS, Overrides, listed_overrides, with_sources
 from hchunk.runs.folder import SWEEP, RunFolder, locked, require_repairable
 from hchunk.runs.stored.ranking import rank

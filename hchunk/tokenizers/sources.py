@@ -14,7 +14,7 @@ import tokenizers
 
 from hchunk.config.tokenizer import MAX_VOCABULARY
 from hchunk.errors import HchunkError, naming
-from hchunk.support.files import read_json
+from hchunk.support.files import model_format, read_json
 from hchunk.support.hub import Repository
 from hchunk.tokenizers import foreign
 from hchunk.tokenizers import spec as specs
@@ -138,8 +138,7 @@ def _read(path: Path, pattern: str | None) -> tuple[specs.Spec, Encoder | None]:
 def local_model(source: str) -> Path | None:
     """The path, if `source` is one of hchunk's model folders. Other makers' folders have a config.json too."""
     path = local(source)
-    ours = path and (path / "config.json").is_file() and b'"format_version"' in (path / "config.json").read_bytes()
-    return path if ours else None
+    return path if path and model_format(path) == "hchunk" else None
 
 
 def local_files(sources: Iterable[str]) -> list[str]:

@@ -3,12 +3,12 @@
 import logging
 import operator
 from collections.abc import Iterable, Mapping
-from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 from hchunk.config import Config, Reading, TokenizerConfig
+from hchunk.config.base import validate
 from hchunk.config.data import Source
-from hchunk.config.loading import as_override, overridden, validate
+from hchunk.config.trees import overridden
 from hchunk.data.arguments import as_bytes, reading
 from hchunk.data.cache import Cache
 from hchunk.data.corpus.store import read_store
@@ -143,7 +143,7 @@ def train_tokenizer(
         HchunkError: A key is unknown or does not apply, the text or the model cannot be read, or `out` may not be
             replaced.
     """
-    written = starmap(as_override, overrides.items()) if isinstance(overrides, Mapping) else listed(overrides)
+    written = overrides.items() if isinstance(overrides, Mapping) else listed(overrides)
     settings = validate(TokenizerConfig, overridden({}, written), "tokenizer")
     paths = as_sources(data, how := reading(field, data_format, encoding, group=group, separator=separator), "data")
     if settings.dropout:
@@ -172,9 +172,9 @@ def _corpus(model: PathLike | None) -> list[Source]:
     """Return the files that a local model was trained on, which `out` must not replace."""
     if model is None:
         return []
-    from hchunk.model.storage.folder import corpus_of
+    from hchunk.model.storage.folder import ModelFolder
 
-    return corpus_of(local_model(*listed(model)))
+    return ModelFolder(folder).sources() if (folder := local_model(*listed(model))) else []
 
 
 def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: int = DEFAULT_CONTEXT) -> list[bytes]:

@@ -17,8 +17,8 @@ from hchunk.data.corpus.corpus import Corpus
 from hchunk.data.corpus.token_ids import CachedIds, Encoded, as_bytes, with_dropout
 from hchunk.model.devices import seeded
 from hchunk.model.embedding import most_informative
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.parts import plugins_of
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.model.storage.transfer import start_from
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Ids

@@ -16,8 +16,8 @@ from hchunk.errors import HchunkError
 from hchunk.model.language_model import LanguageModel
 from hchunk.support.files import FORMAT_VERSION, replacing, utf8_path, versioned
 from hchunk.support.hashing import hash_of
-from hchunk.training.placement import placed_like, whole
 from hchunk.training.trainer import Trainer, first_micro_batch
+from hchunk.training.world import placed_like, whole
 
 log = logging.getLogger("hchunk")
 

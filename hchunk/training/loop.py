@@ -16,10 +16,10 @@ from hchunk.data.corpus.token_ids import Encoded
 from hchunk.errors import HchunkError, naming
 from hchunk.evaluation.scoring import tally
 from hchunk.model.devices import explaining_failures
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.checks import check_trained_plugins
 from hchunk.model.plugins.registry import raised_by_plugin
-from hchunk.model.storage.folder import LanguageModel, save_model
-from hchunk.model.storage.origin import Origin
+from hchunk.model.storage.folder import ModelFolder, Origin
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, prune
 from hchunk.training.metrics import MetricsWriter, StepRecord, recording
@@ -154,7 +154,7 @@ class _Loop:
                             with naming(self.arm.name):
                                 check_trained_plugins(model.network, model.tokenizer.encode(self.arm.curve))
                         metrics.sync()
-                        save_model(folder, model, self._origin(), in_run=True)
+                        ModelFolder(folder).save(model, self._origin(), in_run=True)
                         prune(folder)
 
     def _steps(
@@ -221,7 +221,7 @@ class _Loop:
 
     def _record(self, metrics: MetricsWriter, row: StepRecord, auxiliary: dict[str, float]) -> None:
         metrics.record(row, auxiliary)
-        state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits a byte, {row.bytes_per_unit:.2f} bytes a unit"
+        state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits per byte, {row.bytes_per_unit:.2f} bytes a unit"
         log.info(state, extra={"task": f"training {self.arm.name}", "done": row.flops / self.config.flops})
 
     def _validate(self) -> float:

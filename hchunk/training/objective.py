@@ -9,7 +9,7 @@ from hchunk.kernels.loss import cross_entropy
 from hchunk.model.chunkers.router import entropy_increase
 from hchunk.model.copying import Match
 from hchunk.model.network import Network
-from hchunk.model.plugins.losses import Predictions
+from hchunk.model.plugins.parts import Predictions
 from hchunk.model.sequences import Capacity, Chunks, Sequences, at
 
 Array = TypeVar("Array")

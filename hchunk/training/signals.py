@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from hchunk.support.workers import STOP_SIGNALS, require_posix
+from hchunk.support.workers import STOP_SIGNALS
 
 
 @dataclass
@@ -20,7 +20,6 @@ class Stop:
 @contextmanager
 def deferring_signals() -> Iterator[Stop]:
     """Record a signal to stop, and give it its usual effect only after the block. A second Ctrl-C acts at once."""
-    require_posix()
     stop = Stop()
 
     def defer(number: int, frame: FrameType | None) -> None:

@@ -14,8 +14,8 @@ from hchunk.model.chunkers.entropy import Entropy
 from hchunk.model.chunkers.router import Learned
 from hchunk.model.chunkers.rules import Space
 from hchunk.model.embedding import MODULUS, MULTIPLIER
+from hchunk.model.language_model import BYTES, LanguageModel
 from hchunk.model.sequences import START, Sequences, pack
-from hchunk.model.storage.folder import BYTES, LanguageModel
 from hchunk.training.arm import ArmPlan
 from hchunk.training.paths.graphs import GraphRecorder
 from hchunk.training.paths.setup import Setup

@@ -19,8 +19,8 @@ from hchunk.data.corpus.token_ids import Encoded
 from hchunk.kernels.attention import without_cudnn
 from hchunk.kernels.backend import uses_flash
 from hchunk.model.devices import describe, is_out_of_memory
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import PADDING, Capacity, pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import Ids
 from hchunk.training.memory import copies_that_fit, keep_freed_memory
 from hchunk.training.objective import Objective, PassSummary

@@ -14,11 +14,11 @@ from hchunk.bench.benchmark import Benchmark
 from hchunk.bench.operations import CASES, Case, CaseShape
 from hchunk.bench.steps import Dense
 from hchunk.cli import app
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.evaluation.scoring import tally
 from hchunk.model.blocks.base import Shape
 from hchunk.model.sequences import pack
-from hchunk.report.bench_tables import sections
+from hchunk.report.views import bench_sections
 from hchunk.runs.planning import make_plan
 from hchunk.training import timing
 from hchunk.training.timing import model_at_target_rate
@@ -56,7 +56,7 @@ def test_bench_reports_every_arm_and_kernel(config, keys):
     assert "speed_over_dense" in bpe
     assert list(figures["kernels"]) == list(CASES)
     assert all((kernel["kernel_ms"] is None) == ("compile=false" in keys) for kernel in figures["kernels"].values())
-    (_, arms), (_, generated), (_, kernels), *profiles = sections(Benchmark.parse(figures))
+    arms, generated, kernels, *profiles = (table.rows for _, table in bench_sections(Benchmark.parse(figures)))
     assert [len(row) for row in generated if all(row)] == [3] * 4
     assert (arms[0], kernels[0][1:], len(profiles)) == (["", "bpe", "hnet"], list(CASES), 2)
 
@@ -87,7 +87,7 @@ def test_an_arm_that_is_three_times_slower_for_a_flop_is_reported_so(config, mon
 
 @pytest.mark.parametrize("key", ["controller=true", "kind=entropy"])
 def test_an_untrained_arm_is_held_to_its_rate(config, key):
-    plan = make_plan(read_config(config, [*SMALL, f"arms.hnet.chunker.{key}"]))
+    plan = make_plan(resolve(config, [*SMALL, f"arms.hnet.chunker.{key}"]))
     found = tally(model_at_target_rate(plan.arms["hnet"]), plan.corpus.train.sample(8000, seed=1))
     assert found.bytes_per_unit == pytest.approx(4, rel=0.1)
 

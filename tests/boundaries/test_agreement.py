@@ -19,7 +19,7 @@ from hchunk import HchunkError, Model
 from hchunk.boundaries.agreement import agreement
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.data.corpus.documents import Document
-from hchunk.model.storage.folder import read_model_config, save_model
+from hchunk.model.storage.folder import ModelFolder
 from tests.cli.test_cli import cli
 from tests.helpers import arm_keys, prose, random_model, write_jsonl
 
@@ -84,7 +84,7 @@ def test_a_start_at_each_space_is_a_byte_before_each_word(spaces, tmp_path):
 
 
 def test_the_command_shifts_the_export_and_the_comparison(run, spaces, tmp_path):
-    save_model(tmp_path, spaces._inner, read_model_config(run / "hnet").origin)
+    ModelFolder(tmp_path).save(spaces._inner, ModelFolder(run / "hnet").config().origin)
     command = "boundaries", tmp_path, write_jsonl(tmp_path / "a.jsonl", ["one two three "]), "--shift", "1"
     assert json.loads(cli(*command, "--chunks").stdout)["chunks"] == [["one ", "two ", "three "]]
     assert "after --shift 1" in " ".join(cli(*command, "--against", "words").stdout.split())
@@ -129,7 +129,7 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
 
 
 def test_a_model_agrees_with_itself_stage_by_stage(run, tmp_path):
-    save_model(tmp_path, random_model(**arm_keys("C", 2)), read_model_config(run / "hnet").origin)
+    ModelFolder(tmp_path).save(random_model(**arm_keys("C", 2)), ModelFolder(run / "hnet").config().origin)
     rows = hchunk.compare_boundaries(hchunk.load(tmp_path), run / "config.yaml", against=tmp_path)["agreement"]
     assert {(found.stage, found.against_stage) for found in rows if found.exact.f1 == 1} == {(1, 1), (2, 2)}
 

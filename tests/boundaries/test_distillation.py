@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import TokenizerConfig
-from hchunk.model.storage.folder import read_model_config, save_model
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.tokenizers.unigram import from_chunks
 from tests.cli.test_cli import cli
 from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
@@ -19,7 +19,7 @@ from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
 def spaces(run, tmp_path_factory):
     """A model whose chunks are known: each word, behind its space."""
     folder = tmp_path_factory.mktemp("spaces")
-    save_model(folder, random_model(**arm_keys("C", 1, "space")), read_model_config(run / "hnet").origin)
+    ModelFolder(folder).save(random_model(**arm_keys("C", 1, "space")), ModelFolder(run / "hnet").config().origin)
     return folder
 
 
@@ -72,7 +72,7 @@ def test_neither_tokenizer_sees_the_text_of_the_report(spaces, tmp_path):
 def test_the_command_reads_the_models_own_text_and_its_file_can_be_an_arm(run, config, tmp_path):
     out = tmp_path / "distilled.json"
     done = cli("tokenizer", "train", "--from-model", run / "hnet", "vocab_size=320", "max_bytes=2e4", "--out", out)
-    assert all(words in done.stdout for words in ("distilled ", "BPE", "bytes a token", "320 tokens."))
+    assert all(words in done.stdout for words in ("distilled ", "BPE", "bytes per token", "320 tokens."))
     keys = [
         "flops=2e8",
         "data.max_bytes=10000",

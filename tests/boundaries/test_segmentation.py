@@ -13,7 +13,7 @@ from hchunk.boundaries.agreement import bpe_agreement
 from hchunk.boundaries.segmentation import segment
 from hchunk.config import TokenizerConfig
 from hchunk.data.formats.base import DocumentPart
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.tokenizers import make_tokenizer
 from tests.helpers import AWKWARD, CONTROLLED, TINY_BPE, arm_keys, prose, random_model
 

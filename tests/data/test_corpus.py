@@ -8,7 +8,7 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.data.corpus import store
 from hchunk.data.corpus import table as arrays
 from hchunk.data.corpus.windows import pieces
@@ -202,4 +202,4 @@ def test_weights_are_shares_of_bytes_and_epochs_are_each_sources_own(tmp_path):
 )
 def test_a_mistake_in_a_source_is_named(override, message):
     with pytest.raises(HchunkError, match=message):
-        read_config("quickstart", [override])
+        resolve("quickstart", [override])

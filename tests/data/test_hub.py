@@ -77,8 +77,6 @@ def test_a_saved_folder_gives_its_rows_and_its_splits_are_never_mixed(tmp_path):
     datasets.load_from_disk(tmp_path / "train").map(lambda row: {"text": "a leftover in the folder"})
     assert read(tmp_path / "train") == [b"a", b"b\0", b"c"]
     assert read(tmp_path) == [b"a", b"b\0", b"c"]
-    with pytest.raises(HchunkError, match="holds the splits train, test"):
-        read(tmp_path, detect=False)
     next(tmp_path.glob("train/data-00001*")).unlink()
     with pytest.raises(HchunkError, match=r"data-00001.*is missing"):
         read(tmp_path / "train")

@@ -25,7 +25,7 @@ def test_a_group_is_named_by_the_code_that_is_its_own(names):
 
 
 def test_who_pays_most_comes_first_by_name_and_the_json_keeps_the_codes(tmp_path, monkeypatch):
-    monkeypatch.setattr("hchunk.report.tokenizer_plots.size_plots", lambda result: {})
+    monkeypatch.setattr("hchunk.report.plots.size_plots", lambda result: {})
     (tmp_path / "t.json").write_text(trained().to_json())
     (tmp_path / "flores").mkdir()
     # The tokenizer has no merges of control bytes, so each is a token.

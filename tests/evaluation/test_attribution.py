@@ -9,7 +9,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.evaluation import labels
 from hchunk.evaluation.labels import NOISES
-from hchunk.report.views import loss_tables
+from hchunk.report.breakdowns import loss_tables
 from tests.helpers import prose, write_jsonl
 from tests.tokenizers.cases import ANY_BYTES
 

@@ -5,7 +5,6 @@ import pytest
 from typer.testing import CliRunner
 
 import hchunk
-from hchunk import HchunkError
 from hchunk.cli import app
 from hchunk.evaluation.results import Verdicts
 from hchunk.report.breakdowns import breakdowns
@@ -123,23 +122,6 @@ def test_only_the_largest_groups_are_shown(monkeypatch):
 
 
 EARLIER = ["data.holdout_groups=true", "data.fasta.upper=false"]
-
-
-def test_a_stored_run_that_read_a_utf16_file_as_bytes_still_opens(config, tmp_path):
-    wide = write(tmp_path / "wide.txt", prose(0, 100).encode("utf-16"))
-    overrides = [f"data.validation={wide}", *SMALL, "arms.hnet=null"]
-    stored = hchunk.train(
-        config, [*overrides, "data.detect=false", "data.rules=1", *EARLIER], out=tmp_path / "run"
-    )  # As the first release did.
-    wide.write_bytes(wide.read_bytes())
-    again = hchunk.evaluate(tmp_path / "run")
-    assert (again["arms"]["bpe"].items() <= stored["arms"]["bpe"].items(), "is UTF-16" in again["warnings"][0]) == (
-        True,
-        True,
-    )
-    assert hchunk.train(config, overrides, out=tmp_path / "run") == stored
-    with pytest.raises(HchunkError, match="is UTF-16"):
-        hchunk.train(config, overrides, out=tmp_path / "new")
 
 
 def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ import torch
 import hchunk
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.evaluation.scoring import score_texts, tally
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import make_tokenizer
 from tests.helpers import AWKWARD, prose, random_model
 

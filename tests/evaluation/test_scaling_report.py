@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 import hchunk
 from hchunk.cli import app
-from hchunk.model.storage.checksums import with_checksums
 from hchunk.support.files import write_json
 from tests.evaluation.forged import forged
 from tests.helpers import prose
@@ -156,6 +155,6 @@ def test_budgets_that_took_the_same_seconds_get_no_curve_in_seconds(run, tmp_pat
     larger = forged(run, tmp_path / "larger", 0, flops=1e11, shake=0.3) / "bpe"
     config = json.loads((larger / "config.json").read_text())
     config["origin"]["seconds"] *= 1.00001 / 4
-    (larger / "config.json").write_text(json.dumps(with_checksums(larger, config)))
+    (larger / "config.json").write_text(json.dumps(config | {"checksums": ModelFolder(larger).checksums(config)}))
     curves = hchunk.evaluate([run, larger, larger.with_name("hnet")], report=tmp_path / "out")["scaling"]["curves"]
     assert (list(curves["flops"]), list(curves["seconds"])) == (["bpe", "hnet"], [])

@@ -9,7 +9,7 @@ from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.windows import pieces
 from hchunk.evaluation.judge import byte_guess
 from hchunk.evaluation.results import RankedSetting
-from hchunk.report.scaling_tables import ranking_table
+from hchunk.report.scaling import ranking_table
 from tests.data.helpers import windows_of, write_records
 from tests.helpers import prose
 

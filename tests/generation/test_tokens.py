@@ -10,8 +10,8 @@ import torch
 from hchunk import Model
 from hchunk.config import ArmConfig
 from hchunk.generation import prediction
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import START, pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.tokenizers import load_tokenizer
 from tests.helpers import TINY_BPE, arm_keys, prose, random_model
 from tests.tokenizers.cases import HINDI, LOSSLESS, saved, sentencepiece, trained

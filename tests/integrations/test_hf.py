@@ -17,7 +17,7 @@ from hchunk import HchunkError
 from hchunk.data.corpus.windows import pieces
 from hchunk.integrations.transformers_folder import save_for_transformers
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import save_model
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.edits import transformers_settings, with_start_token, without_start_token
 from tests.cli.test_cli import cli
@@ -47,7 +47,7 @@ def folder(request, tmp_path_factory):
     """It holds `ours` and `theirs`."""
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "ours").mkdir()
-    save_model(folder / "ours", random_model(**ARMS[request.param]), None)
+    ModelFolder(folder / "ours").save(random_model(**ARMS[request.param]), None)
     assert cli("convert", folder / "ours", "--to", "transformers", "--out", folder / "theirs").exit_code == 0
     return folder
 

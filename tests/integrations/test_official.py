@@ -20,10 +20,10 @@ from safetensors.torch import save_file
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import ArmConfig
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.integrations.official_config import PUBLISHED
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.model.storage.transfer import resolve_start
 from tests.cli.test_cli import cli
 from tests.helpers import prose, write_jsonl
@@ -89,7 +89,7 @@ def test_the_paper_recipe_is_the_official_model(tmp_path):
 def test_the_large_presets_have_the_published_tensors(name, preset):
     published, ours = (
         {key: weight.shape for key, weight in LanguageModel.build(arm, None, 8192, "meta").network.named_parameters()}
-        for arm in (PUBLISHED[name].arm(name), read_config(preset).arms["hnet"])
+        for arm in (PUBLISHED[name].arm(name), resolve(preset).arms["hnet"])
     )
     assert published == ours
 
@@ -116,14 +116,14 @@ def test_a_converted_model_is_fine_tuned_and_its_cost_is_not_made_up(converted, 
     keys = {"start_from": converted, "flops": 1.5e9, "context": 64, "training.batch_size": 2, "curve.points": 1}
     results = hchunk.train("finetune", keys | {"training.adamw_lr": 0.003}, data=texts, out=tmp_path / "run")
     stored, untouched = (
-        read_config(tmp_path / "run/config.yaml"),
-        read_config("finetune", [f"start_from={converted}", "data.train=a"]),
+        resolve(tmp_path / "run/config.yaml"),
+        resolve("finetune", [f"start_from={converted}", "data.train=a"]),
     )
     settings = (config.training_of(config.arms["tuned"]) for config in (stored, untouched))
     assert [(own.optimizer, own.adamw_lr) for own in settings] == [("adamw", 0.003), ("adamw", 1e-4)]
     assert results.arms["tuned"].bits_per_byte < hchunk.load(converted).score(texts[0]).bits_per_byte - 1
     for keys, optimizer in [([], "adamw"), (["training.muon_lr=0.001"], "muon")]:
-        again = read_config("finetune", [f"start_from={tmp_path / 'run/tuned'}", "data.train=a", *keys])
+        again = resolve("finetune", [f"start_from={tmp_path / 'run/tuned'}", "data.train=a", *keys])
         assert again.training_of(again.arms["tuned"]).optimizer == optimizer
     assert results.arms["tuned"].earlier_flops is None
     assert any("which took an unknown number of FLOPs" in warning for warning in results.warnings)

@@ -15,8 +15,8 @@ from hchunk.config import Config
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.chunkers.control import Controller, capped
 from hchunk.model.chunkers.router import entropy_increase
+from hchunk.model.language_model import BYTES, LanguageModel
 from hchunk.model.sequences import pack
-from hchunk.model.storage.folder import BYTES, LanguageModel
 from hchunk.training.optimizer import schedule
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World

@@ -155,7 +155,7 @@ def test_costs_above_8_bits_differ_in_colour_and_the_legend_gives_the_scale(brow
     browser.open(page_of(model, tmp_path, ARABIC))
     bits = model.score(ARABIC).bits.round(2)
     assert (bits > 12).sum() > 5
-    assert browser.query("#scale", "e.textContent") == [f"08{math.ceil(bits.max())} bits a byte"]
+    assert browser.query("#scale", "e.textContent") == [f"08{math.ceil(bits.max())} bits per byte"]
     # How much green is left of the white page: both amber and crimson take it away.
     green = browser.query(".shade", "255 - e.style.opacity * (255 - e.style.background.split(',')[1])")
     for (cheap, light), (dear, dark) in pairwise(sorted(zip(bits, green, strict=True))):

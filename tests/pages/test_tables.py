@@ -44,7 +44,7 @@ def pages(run, tmp_path_factory):
         text.write_text(prose(number, 40))
     with pytest.MonkeyPatch.context() as patch:  # Plots are slow to draw, and the report has some.
         patch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
-        patch.setattr("hchunk.report.tokenizer_plots.size_plots", lambda result: {})
+        patch.setattr("hchunk.report.plots.size_plots", lambda result: {})
         hchunk.evaluate(run, texts, report=folder / "report", by="kind")
         sizes = range(260, 300, 5)
         hchunk.compare_tokenizers(run / "bpe", texts, parallel=texts, sizes=sizes, out=folder / "comparison.html")

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from pathlib import Path
@@ -6,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import hchunk
-from hchunk.model.storage.folder import ModelFolder
 from tests.helpers import prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")

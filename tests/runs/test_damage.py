@@ -10,7 +10,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.resolve import resolve
 from hchunk.model.storage.transfer import resolve_start
-from hchunk.report.scaling_tables import ranking_table
+from hchunk.report.scaling import ranking_table
 from hchunk.runs.stored.ranking import rank
 from hchunk.sweeps import dispatch
 from hchunk.sweeps import jobs as job

@@ -9,7 +9,7 @@ from hchunk.kernels.backend import launch
 from hchunk.model import stage
 from hchunk.model.chunkers import router as learned
 from hchunk.training import metrics
-from hchunk.training.paths import selection
+from hchunk.training.paths import choice
 
 HNET = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "arms.hnet.chunker.bytes_per_chunk=3"]
 
@@ -29,7 +29,7 @@ def test_running_out_of_memory_in_a_step_names_the_keys_to_lower(config, tmp_pat
 
 def test_a_compile_that_fails_after_its_check_names_the_reference_path(config, tmp_path, monkeypatch):
     compile_ = torch.compile
-    monkeypatch.setattr(selection, "_findings", lambda *_: ())
+    monkeypatch.setattr(choice, "_findings", lambda *_: ())
     monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=lambda *_: 1 / 0))
     with pytest.raises(HchunkError, match=r"hnet: a kernel or the compiler failed .*compile=false.*=reference"):
         hchunk.train(config, [*HNET, "compile=true"], out=tmp_path / "run")

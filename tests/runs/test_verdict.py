@@ -5,7 +5,6 @@ import random
 import shutil
 
 import pytest
-import yaml
 
 import hchunk
 from hchunk.config import TokenizerConfig

@@ -58,9 +58,7 @@ def with_plots_decoded(page):
 
 def test_no_page_or_notebook_output_names_a_local_folder(run, tmp_path, monkeypatch):
     monkeypatch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})  # They name only arms.
-    monkeypatch.setattr(
-        "hchunk.report.tokenizer_plots.MEASURES", {"bytes per token": lambda text: text.bytes_per_token}
-    )
+    monkeypatch.setattr("hchunk.report.plots.MEASURES", {"bytes per token": lambda text: text.bytes_per_token})
     home = tmp_path / "Ann Secret"
     for number, name in enumerate(["one", "two"]):
         (home / name / "text").mkdir(parents=True)

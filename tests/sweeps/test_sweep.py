@@ -19,14 +19,14 @@ from hypothesis import strategies as st
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.cli import main, terminal
+from hchunk.cli import main
 from hchunk.config.trees import overridden
 from hchunk.evaluation import scored_models
 from hchunk.evaluation.scoring import tally
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.runs.folder import run_of
 from hchunk.runs.stored.text import held_out
-from hchunk.support import workers
+from hchunk.support import progress, workers
 from hchunk.sweeps import dispatch
 from hchunk.sweeps import jobs as job
 from hchunk.sweeps.dispatch import Devices
@@ -229,7 +229,7 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config
 
     def command():
         os.dup2(writing, 2)
-        sys.stderr, terminal.SECONDS_BETWEEN_LINES = sys.__stderr__, 0
+        sys.stderr, progress.SECONDS_BETWEEN_LINES = sys.__stderr__, 0
         main(["sweep", str(config), *grid, "--out", str(out), "--jobs", "1"])
 
     # A fork need not import torch again. The sweep's worker is a process like any other.
@@ -304,7 +304,7 @@ def test_a_crash_or_an_exception_fails_only_its_own_point_and_the_traceback_is_p
     monkeypatch.setattr(dispatch, "Worker", Faulty)
     done = cli("sweep", config, *SMALL, "arms.hnet=null", "seed=0,1,2", "--out", tmp_path / "out", "--json")
     assert [point["error"] for point in json.loads(done.stdout)["points"]] == [
-        "bpe: Its process ended with status -9. The system kills a process so when memory runs out.",
+        "bpe: A worker process ended with status -9, which usually means that memory ran out.",
         "bpe: ValueError: no such router",
         None,
     ]

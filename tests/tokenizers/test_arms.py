@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 import hchunk
 from hchunk import HchunkError, Model
 from hchunk.config import ArmConfig, TokenizerConfig
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.token_ids import tokenizer_sample
 from hchunk.evaluation.scoring import tally
-from hchunk.model.storage.folder import LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
 from tests.helpers import AWKWARD, prose, write_config, write_jsonl
@@ -55,7 +55,7 @@ def small_dropout_jobs(monkeypatch):
 
 
 def planned(config, *overrides):
-    return make_plan(read_config(config, ["arms.hnet=null", *overrides]))
+    return make_plan(resolve(config, ["arms.hnet=null", *overrides]))
 
 
 @pytest.mark.parametrize("name", LOSSLESS)
@@ -75,7 +75,7 @@ def test_a_foreign_tokenizer_trains_and_its_folder_needs_no_source(config, tmp_p
     overrides = ["arms.hnet=null", "arms.bpe.tokenizer={source: tokenizer.json, dropout: 0.1}", "flops=2e8"]
     results = hchunk.train(config, overrides, out="run")
     assert results["arms"]["bpe"]["bytes_scored"] == results["corpus"]["validation"]["bytes"]
-    assert read_config("run/config.yaml").arms["bpe"].tokenizer.source == str(source)
+    assert resolve("run/config.yaml").arms["bpe"].tokenizer.source == str(source)
     source.unlink()
     model = hchunk.load("run/bpe")
     assert model.score(" ab <s>").ends.tolist() == [3, 4, 6, 7]
@@ -192,7 +192,7 @@ def test_a_head_start_trains_only_embeddings_if_asked_and_stands_beside_the_verd
 
 
 def test_the_vocabulary_preset_has_a_larger_model_as_its_control():
-    *sizes, control = read_config("vocabulary").arms.values()
+    *sizes, control = resolve("vocabulary").arms.values()
     assert len({arm.tokenizer.vocab_size for arm in sizes}) == len(sizes) > 2
     assert len({arm.model_dump_json(exclude={"tokenizer", "ngrams", "ngram_rows"}) for arm in sizes}) == 1
     assert control.tokenizer == sizes[0].tokenizer

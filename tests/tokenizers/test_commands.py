@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 
 import hchunk
 from hchunk.cli import app
-from hchunk.model.storage.folder import LanguageModel, read_model_config, save_model
+from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.support.text import token_text
 from tests.helpers import AWKWARD, prose
 from tests.tokenizers.cases import HINDI, gpt2, saved, stock_bpe, trained
@@ -127,8 +128,8 @@ def test_tokens_print_as_readable_text():
 
 
 def test_a_model_s_pairs_are_set_against_all_other_pairings(folder):
-    stored = read_model_config(STORED / "bpe")
-    save_model(folder, LanguageModel.build(stored.arm, trained(), 64, "cpu"), stored.origin)
+    stored = ModelFolder(STORED / "bpe").config()
+    ModelFolder(folder).save(LanguageModel.build(stored.arm, trained(), 64, "cpu"), stored.origin)
     (found,) = hchunk.inspect_tokenizers(folder, out="page.html")
     ids = tokenizers.Tokenizer.from_file("tokenizer.json").get_vocab()
     rows = load_file("model.safetensors")["embedding.units"][1:]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.kernels.backend import references_asked
 from hchunk.model import stage
@@ -26,7 +26,7 @@ from tests.training.tape import Tape
 @pytest.fixture(scope="module")
 def plan(tmp_path_factory):
     keys = ["training.batch_size=4", "arms.hnet.chunker={controller: true, max_length: 6}"]
-    return make_plan(read_config(write_config(tmp_path_factory.mktemp("probe")), keys))
+    return make_plan(resolve(write_config(tmp_path_factory.mktemp("probe")), keys))
 
 
 def finding(plan, path="kernels", precision="float32"):
@@ -96,7 +96,7 @@ def test_graphs_pass_unless_a_replay_reads_stale_inputs(plan, monkeypatch):
 
 def test_depth_rates_and_seeds_are_no_part_of_what_is_checked(config):
     def shapes(*keys):
-        other = make_plan(read_config(config, ["arms.hnet.chunker.bytes_per_chunk=3", *keys]))
+        other = make_plan(resolve(config, ["arms.hnet.chunker.bytes_per_chunk=3", *keys]))
         return Probe.of(other.arms["hnet"], World(torch.device("cpu")), setup).shapes
 
     setup = Setup(device_type="cpu", path="compiled", precision="float32")

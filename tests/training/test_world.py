@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hchunk
-from hchunk.config.loading import read_config
+from hchunk.config.resolve import resolve
 from hchunk.training.metrics import read_metrics
 from hchunk.training.world import World, find_world, joined
 from tests.helpers import write_config
@@ -30,7 +30,7 @@ KEYS = [
 ]
 
 WORKER = """
-import gc, json, os, signal, sys, torch, hchunk.runs.results, hchunk.training.paths.selection
+import gc, json, os, signal, sys, torch, hchunk.runs.results, hchunk.training.paths.choice
 from hchunk.training.trainer import Trainer
 from hchunk.training.paths.graphs import Buckets
 from dataclasses import replace
@@ -40,7 +40,7 @@ second, steps, step, capacity = os.environ["SLURM_PROCID"] == "1", [], Trainer.s
 torch.distributed.init_process_group("gloo", rank=int(second), world_size=2)
 gc.freeze()
 torch.compile = lambda function, **_: function
-hchunk.training.paths.selection._findings = lambda *_: ()
+hchunk.training.paths.choice._findings = lambda *_: ()
 hchunk.runs.results.report_page = lambda *_: ""
 
 def troubled(trainer, *arguments):
@@ -155,7 +155,7 @@ TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "4", "RANK": "3", "LOCAL_R
 )
 def test_a_process_waits_only_for_others_that_were_really_started(environment, strategy, place, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ) | environment)
-    world, cluster = find_world(read_config("quickstart", [f"strategy={strategy}", "device=cpu"]))
+    world, cluster = find_world(resolve("quickstart", [f"strategy={strategy}", "device=cpu"]))
     assert (world.rank, world.size, cluster is None) == (*place, place[1] == 1)
 
 
@@ -164,7 +164,7 @@ def step_of(monkeypatch, **variables):
     job = {"SLURM_NODELIST": "n[1-3]", "SLURM_JOB_NODELIST": "n[1-3]"}
     step = {"SLURM_STEP_NODELIST": "n[2-3]", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
     monkeypatch.setattr(os, "environ", dict(os.environ) | slurm(**job | step | variables))
-    return find_world(read_config("quickstart", ["strategy=ddp", "device=cpu"]))[1]
+    return find_world(resolve("quickstart", ["strategy=ddp", "device=cpu"]))[1]
 
 
 # The first nodes are those that SLURM's own slurm_hostlist_shift gives.

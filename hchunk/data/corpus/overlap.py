@@ -23,6 +23,7 @@ from hchunk.data.cache import Cache, Metadata
 from hchunk.data.corpus.table import Documents, Ints, Keys, Mask, load, slabs, write_columns
 from hchunk.data.corpus.windows import WINDOW, Windows, divide
 from hchunk.support import workers
+from hchunk.support.progress import Advance, Meter
 from hchunk.support.results import Result
 from hchunk.support.text import decoded, encoded
 from hchunk.support.workers import batched
@@ -205,7 +206,7 @@ def _stretches(train: Windows, text: bytes, start: int, folder: Path) -> Ints:
     (folder / "keys").write_bytes(keys)  # type: ignore[arg-type]
     edges = np.linspace(0, len(train), 2 + train.total_bytes // JOB_BYTES).astype(int).tolist()
     jobs = [partial(_scan, train, folder / "keys", max(0, low - 1), high) for low, high in pairwise(edges)]
-    meter, seen = workers.Meter("looking for held-out passages", train.total_bytes), np.zeros(len(keys), bool)
+    meter, seen = Meter("looking for held-out passages", train.total_bytes), np.zeros(len(keys), bool)
     for found in workers.run(jobs, meter, parallel=len(jobs) > 1):
         seen |= found
     (folder / "keys").unlink()
@@ -213,7 +214,7 @@ def _stretches(train: Windows, text: bytes, start: int, folder: Path) -> Ints:
     return _merge_spans(np.stack([starts, starts + SEED], axis=1), within=1)
 
 
-def _scan(train: Windows, path: Path, first: int, last: int, advance: workers.Advance) -> Mask:
+def _scan(train: Windows, path: Path, first: int, last: int, advance: Advance) -> Mask:
     """Mark which of the sorted keys in `path` occur in the training windows from `first` to `last`."""
     keys: Keys = load(path, np.uint64)
     bits = min(FILTER_BITS, len(keys).bit_length() + 4)

@@ -41,6 +41,7 @@ from hchunk.data.streams import BLOCK, NO_CARD, SourceFile, compression_of, suff
 from hchunk.errors import HchunkError
 from hchunk.support import workers
 from hchunk.support.hashing import Hasher
+from hchunk.support.progress import Advance, Meter
 
 JOB_BYTES = 2**25
 # When work is shared out, a compressed byte counts as EXPANSION bytes, and opening a file as FILE_BYTES.
@@ -156,7 +157,7 @@ def _build(listings: list[Listing], stamps: list[list[FileStamp]], needs_group: 
     all_stamps = list(chain.from_iterable(stamps))
     work = sum(_cost(SourceFile(stamp.path, ""), stamp.size) for stamp in all_stamps)
     apart = len(jobs) > 1 and work > workers.PARALLEL_BYTES and not any(stamp.is_stream for stamp in all_stamps)
-    meter = workers.Meter("reading", sum(stamp.size for stamp in all_stamps))
+    meter = Meter("reading", sum(stamp.size for stamp in all_stamps))
     stats = [ReadStats() for _ in listings]
     with closing(workers.run(calls, meter, parallel=apart)) as results:
         for at, found in enumerate(results):
@@ -221,7 +222,7 @@ def _spans(file: SourceFile, size: int, source: Source) -> Iterator[Span]:
             start = stream.tell()
 
 
-def _write_shard(spans: list[Span], source: Source, folder: Path, advance: workers.Advance) -> ReadStats:
+def _write_shard(spans: list[Span], source: Source, folder: Path, advance: Advance) -> ReadStats:
     stats, unreported = ReadStats(), 0
 
     def report(count: int) -> None:

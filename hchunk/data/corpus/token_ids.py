@@ -19,6 +19,7 @@ from hchunk.data.corpus.windows import Windows
 from hchunk.errors import HchunkError
 from hchunk.support import workers
 from hchunk.support.hashing import hash_of
+from hchunk.support.progress import Advance, Meter
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Ids, Subwords, identity, load_tokenizer, make_tokenizer
 from hchunk.tokenizers.dropout import LONGEST_WORD, Sampler, mark_words
@@ -114,7 +115,7 @@ class CachedIds:
             reach -= int(self.windows.sizes[which].sum())
         total = int(self.windows.sizes.sum(where=wanted))
         jobs = (partial(_encode, self.windows, which, self.encode, self.dtype) for which in self._jobs(wanted))
-        meter, end = workers.Meter("tokenizing", total), 0
+        meter, end = Meter("tokenizing", total), 0
         with (
             (folder / "ids").open("wb") as ids,
             (folder / "edges").open("wb") as edges,
@@ -148,7 +149,7 @@ def with_dropout(marked: CachedIds, sampler: Sampler, skip: int) -> Generator[En
             yield partial(_sample, sampler, np.array(sizes), np.concatenate(ids), ends, marked.seed, first)
             first += len(batch)
 
-    waiting, silent = jobs(skip), workers.Meter("dropout", 0)
+    waiting, silent = jobs(skip), Meter("dropout", 0)
     for some, apart in (islice(waiting, DROPOUT_JOBS_IN_PROCESS), False), (waiting, True):
         with closing(workers.run(some, silent, parallel=apart)) as results:
             for ids, block in results:
@@ -156,14 +157,14 @@ def with_dropout(marked: CachedIds, sampler: Sampler, skip: int) -> Generator[En
 
 
 def _sample(
-    sampler: Sampler, sizes: Ints, marked: NDArray[Any], ends: Ints, seed: int, first: int, _: workers.Advance
+    sampler: Sampler, sizes: Ints, marked: NDArray[Any], ends: Ints, seed: int, first: int, _: Advance
 ) -> tuple[NDArray[Any], EncodedBlock]:
     ids, ends = sampler.sample(marked, ends, seed, first)
     return ids, EncodedBlock(sizes, np.append(0, ends[:-1]), ends)
 
 
 def _encode(
-    windows: Windows, which: Ints, encode: Encode, dtype: np.dtype[Any], advance: workers.Advance
+    windows: Windows, which: Ints, encode: Encode, dtype: np.dtype[Any], advance: Advance
 ) -> tuple[Ints, Ints, NDArray[Any]]:
     encoded: list[NDArray[Any]] = []
     for texts in batched(windows.take(which), ENCODED_AT_ONCE):

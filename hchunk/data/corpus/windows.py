@@ -12,6 +12,7 @@ from hchunk.data.cache import Cache, Metadata
 from hchunk.data.corpus import table as arrays
 from hchunk.data.corpus.table import Buffer, Documents, Ints, Keys, read_columns, slabs, write_columns
 from hchunk.support import workers
+from hchunk.support.progress import Advance, Meter
 from hchunk.support.text import decoded
 
 ORDER_BLOCK = 1024  # window numbers in each block of the training order
@@ -228,7 +229,7 @@ def stored_windows(documents: Documents, context: int, cache: Cache, shares: Seq
 
     def build(folder: Path) -> Metadata:
         jobs = [partial(_write_hash, documents, folder), partial(_write_windows, documents, context, folder)]
-        meter = workers.Meter("cutting windows", 2 * documents.total_bytes)
+        meter = Meter("cutting windows", 2 * documents.total_bytes)
         list(workers.run(jobs, meter, parallel=documents.total_bytes > 8 * workers.PARALLEL_BYTES))
         return {}
 
@@ -236,11 +237,11 @@ def stored_windows(documents: Documents, context: int, cache: Cache, shares: Seq
     return Windows(documents, context, shares, entry.folder)
 
 
-def _write_hash(documents: Documents, folder: Path, advance: workers.Advance) -> None:
+def _write_hash(documents: Documents, folder: Path, advance: Advance) -> None:
     (folder / "hash").write_text(documents.digest(advance))
 
 
-def _write_windows(documents: Documents, context: int, folder: Path, advance: workers.Advance) -> None:
+def _write_windows(documents: Documents, context: int, folder: Path, advance: Advance) -> None:
     write_columns(folder, WINDOW, [])  # The files are needed even if there is no document.
     for owners, offsets, sizes in divide(documents, context):
         write_columns(folder, WINDOW, [np.rec.fromarrays([owners, offsets, sizes], WINDOW)])

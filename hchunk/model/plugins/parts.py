@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError, WrapValidator, create_model
 from torch import Tensor, nn
 
 from hchunk.config import ArmConfig, Section
+from hchunk.config.base import validate
 from hchunk.config.layout import blocks
-from hchunk.config.loading import validate
 from hchunk.errors import HchunkError, naming
 from hchunk.model.plugins import registry
 from hchunk.model.sequences import Chunks, Sequences

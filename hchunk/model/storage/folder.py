@@ -36,7 +36,7 @@ from hchunk.support.files import (
     write_text,
 )
 from hchunk.support.hashing import file_hash, json_hash
-from hchunk.tokenizers import Subwords, load_tokenizer
+from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.edits import transformers_settings, with_start_token
 from hchunk.tokenizers.sources import REFERENCE
 
@@ -175,7 +175,8 @@ class ModelFolder:
         if changed := [str(self.path / name) for name in edits if edits[name] != accepted.get(name)]:
             raise HchunkError(
                 f"{' and '.join(changed)}: not what this model was saved with, since the checksum in its {CONFIG} "
-                f"differs. Restore the original, or if the edit was meant, run: hchunk accept {shlex.quote(str(self.path))}"
+                "differs. Restore the original, or if the edit was meant, run: "
+                f"hchunk accept {shlex.quote(str(self.path))}"
             )
         return tuple(edits)
 
@@ -301,35 +302,3 @@ def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix:
         raise HchunkError(f"{path}: does not fit config.json and tokenizer.json ({cause}).") from error
     model.network.to(device)
     return model
-
-
-# TEMPORARY
-from hchunk.model.language_model import Level as Level
-
-
-def load_model(folder: Path, device: torch.device) -> LanguageModel:
-    return ModelFolder(folder).load(device)
-
-
-def read_model_config(folder: Path) -> ModelConfig:
-    return ModelFolder(folder).config()
-
-
-def is_model(folder: Path) -> bool:
-    return ModelFolder(folder).exists
-
-
-def corpus_of(folder: Path | None) -> list[Source]:
-    return ModelFolder(folder).sources() if folder else []
-
-
-def save_model(folder, model, origin, in_run=False):
-    ModelFolder(folder).save(model, origin, in_run=in_run)
-
-
-def is_convertible(config):
-    return "arch_layout" in config or config.get("model_type") == "hchunk"
-
-
-def read_buildable_config(folder):
-    return ModelFolder(folder).buildable_config()

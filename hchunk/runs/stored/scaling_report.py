@@ -13,9 +13,9 @@ from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import CurvePair, CurvePoint, Pair, Scaling
 from hchunk.evaluation.scaling import Series, catch_up, crossover, lead_changes, shared_budgets, to_match, trend
 from hchunk.evaluation.scored_models import ScoredModels
-from hchunk.report.answer import answer
-from hchunk.report.folder import ReportFolder, write_report
-from hchunk.report.tables import amount
+from hchunk.report.pages import ReportFolder, write_report
+from hchunk.report.scaling import answer
+from hchunk.report.table import amount
 from hchunk.runs.stored.ranking import Selection
 from hchunk.runs.stored.scored_text import ScoredText
 from hchunk.support.local_paths import shareable

@@ -10,11 +10,11 @@ from hchunk.data.corpus.corpus import read_split
 from hchunk.data.corpus.overlap import Overlap, Unseen, unseen
 from hchunk.data.corpus.windows import Windows
 from hchunk.errors import HchunkError
-from hchunk.support.hub import Repository
 from hchunk.model.storage.folder import ModelFolder, Origin
 from hchunk.model.storage.private_paths import HIDDEN, PATHS
 from hchunk.runs.folder import run_of
 from hchunk.support.arguments import one_of
+from hchunk.support.hub import Repository
 
 
 def training_text(folder: Path) -> Windows:

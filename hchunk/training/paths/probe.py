@@ -17,10 +17,10 @@ from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.chunkers.base import Chunker
 from hchunk.model.devices import in_brief, is_out_of_memory, seeded
 from hchunk.model.embedding import most_informative
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.plugins.registry import Bundle
 from hchunk.model.sequences import Chunks
-from hchunk.model.storage.folder import LanguageModel
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Subwords
 from hchunk.training.arm import ArmPlan, shallowest

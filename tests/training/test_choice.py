@@ -14,18 +14,18 @@ from typer.testing import CliRunner
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import app
-from hchunk.config.loading import Template, read_config
+from hchunk.config.resolve import Draft, resolve
 from hchunk.kernels import backend
-from hchunk.runs.folder import stored_setup
+from hchunk.runs.folder import RunFolder
 from hchunk.runs.planning import make_plan
 from hchunk.runs.train import settle_setup
 from hchunk.support import workers
 from hchunk.support.files import write_json
 from hchunk.sweeps.points import choices, plan_points
-from hchunk.training.paths import selection
+from hchunk.training.paths import choice
 from hchunk.training.paths import setup as paths
+from hchunk.training.paths.choice import choose_setup
 from hchunk.training.paths.probe import Finding
-from hchunk.training.paths.selection import choose_setup
 from hchunk.training.paths.setup import RunLength, Setup
 from hchunk.training.world import World
 from tests.helpers import REFERENCE, write_config
@@ -43,7 +43,7 @@ def config(tmp_path_factory):
 
 @pytest.fixture
 def plan(config):
-    return lambda *keys: make_plan(read_config(config, keys))
+    return lambda *keys: make_plan(resolve(config, keys))
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def probes(monkeypatch, tmp_path):
         return state.findings.get(probe.setup.path, Finding(None, {"loss": 0, "gradient": 0}))
 
     monkeypatch.setattr(workers.Worker, "run", run)
-    monkeypatch.setattr(selection, "first_gpu", lambda: (str(tmp_path), f"{tmp_path} {state.version}"))
+    monkeypatch.setattr(choice, "first_gpu", lambda: (str(tmp_path), f"{tmp_path} {state.version}"))
     monkeypatch.setattr(paths, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
     return state
@@ -164,8 +164,8 @@ def test_a_check_that_crashes_takes_only_its_own_process(plan, monkeypatch, tmp_
     run = workers.Worker.run
     monkeypatch.setattr(workers.Worker, "run", lambda worker, probe, show: run(worker, Crash(), show))
     monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
-    monkeypatch.setattr(selection, "_source_hash", lambda: str(tmp_path))
-    checked = selection.try_path(list(plan().arms.values()), CPU, REFERENCE.model_copy(update={"path": "compiled"}))
+    monkeypatch.setattr(choice, "_source_hash", lambda: str(tmp_path))
+    checked = choice.try_path(list(plan().arms.values()), CPU, REFERENCE.model_copy(update={"path": "compiled"}))
     assert (checked.state, checked.reason) == ("failed", f"with bpe, its process ended with status {-signal.SIGSEGV}")
 
 
@@ -209,20 +209,20 @@ def test_a_run_of_an_earlier_release_resumes_and_gains_arms_under_its_own_rules(
     shutil.move(run / "corpus.jsonl", tmp_path)
     for keys in ["arms.entropy=null"], ["arms.more={layout: [C1], width: 8, ngrams: []}"]:
         results = hchunk.train(run / "config.yaml", keys, out=run)
-        assert (stored_setup(run), probes.tried) == (REFERENCE, [])
+        assert (RunFolder(run).setup(), probes.tried) == (REFERENCE, [])
         assert len({setup.split(", ")[1] for arm in results["arms"].values() for setup in arm["setups"]}) == 1
-    assert stored_setup(Path(__file__).parents[1] / "stored/format-1") == REFERENCE
+    assert RunFolder(Path(__file__).parents[1] / "stored/format-1").setup() == REFERENCE
 
 
 def test_one_resume_on_another_path_leaves_the_first_on_record(run, plan, probes, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
     write_json(out / "unfinished.json", {"hardware": REFERENCE.model_dump()})
-    assert settle_setup(plan("compile=true"), out, CPU).path == "compiled"
-    assert stored_setup(out) == settle_setup(plan("flops=1e13"), out, CPU) == REFERENCE
+    assert settle_setup(plan("compile=true"), RunFolder(out), CPU).path == "compiled"
+    assert RunFolder(out).setup() == settle_setup(plan("flops=1e13"), RunFolder(out), CPU) == REFERENCE
 
 
 def test_a_sweeps_new_seeds_share_the_setup_of_its_work_at_their_budget(run, tmp_path):
     shutil.copytree(run, tmp_path / "sweep/first")
     grid = choices(["seed=1", "flops=2.5e10,1e13"], None)
-    points, _ = plan_points(Template.read(run / "config.yaml"), grid, tmp_path / "sweep", here=True)
+    points, _ = plan_points(Draft.read(run / "config.yaml"), grid, tmp_path / "sweep", here=True)
     assert [point.begun for point in points] == [REFERENCE, None]

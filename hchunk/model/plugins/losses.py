@@ -1,5 +1,0 @@
-"""`Predictions` lives in parts.py."""
-
-from hchunk.model.plugins.parts import Predictions
-
-__all__ = ["Predictions"]

@@ -1,3 +1,0 @@
-"""Moved. This file goes once its importers have followed."""
-
-from hchunk.report.table import write_csv as write_csv
