@@ -18,6 +18,7 @@ from hchunk.errors import HchunkError
 from hchunk.integrations import hub
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.folder import ModelFolder
+from hchunk.support.hub import Repository
 from hchunk.support.text import decoded
 from hchunk.tokenizers.sources import local_model, names_file, open_tokenizer
 
@@ -65,7 +66,7 @@ def _characters(ours: Segmented) -> Segmented:
 
 def _model_folder(name: str) -> Path | None:
     """Return the folder if `name` is an hchunk model. Any other repository on the Hub stands for its tokenizer."""
-    if not (repository := hub.Repository.named(name)) or "/" not in repository.name:
+    if not (repository := Repository.named(name)) or "/" not in repository.name:
         return local_model(name)
     is_ours = bool(repository.folder) and not names_file(repository.folder)  # It names one of a run's models.
     with suppress(HchunkError):

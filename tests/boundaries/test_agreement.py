@@ -105,7 +105,7 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
         str(run / "bpe"): tokens,
         str(run / "hnet"): lambda text: other.boundaries(text)[0],
     }
-    result = hchunk.compare_boundaries(model, data, against=expected)
+    result = hchunk.compare_boundaries(model, data, against=list(expected))
     assert [(found["against"], found["stage"]) for found in result["agreement"]] == [
         (n, s) for n in expected for s in (1, 2)
     ]

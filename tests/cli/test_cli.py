@@ -52,7 +52,7 @@ def test_debugging_shows_our_traceback_before_the_message(monkeypatch):
     monkeypatch.setenv("HCHUNK_DEBUG", "1")
     done = cli("plan", "quikstart")
     assert (done.exit_code, done.stderr.splitlines()[0]) == (2, "Traceback (most recent call last):")
-    assert "in resolve" in done.stderr
+    assert "resolve.py" in done.stderr
     assert done.stderr.splitlines()[-1].startswith("Error: quikstart: no such")
 
 

@@ -101,7 +101,7 @@ def test_seconds_that_do_not_rise_with_the_budget_get_no_curve(seconds, usable):
 )
 def test_a_size_is_the_best_only_between_a_smaller_and_a_larger_one(ranked, known, monkeypatch):
     monkeypatch.setattr(
-        selection, "read_sizes", lambda n: SimpleNamespace(parameters=n + 999, embedding_parameters=999)
+        selection.ModelFolder, "sizes", lambda one: SimpleNamespace(parameters=one.path + 999, embedding_parameters=999)
     )
     ranking = [SimpleNamespace(arm="a", budget=1, models=[size]) for size in ranked]
     assert list(selection._best_sizes(ranking, {size: size for size in ranked})) == [("a", 1)] * known

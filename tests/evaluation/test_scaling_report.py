@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import hchunk
 from hchunk.cli import app
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.support.files import write_json
 from tests.evaluation.forged import forged
 from tests.helpers import prose

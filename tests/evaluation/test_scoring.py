@@ -36,7 +36,7 @@ def test_the_probabilities_of_all_next_bytes_sum_to_one(kind):
 def test_every_byte_is_scored_once(run, tmp_path, name):
     text = AWKWARD[name]
     (tmp_path / "text").write_bytes(text)
-    for arm, result in hchunk.evaluate(run, tmp_path / "text")["arms"].items():
+    for arm, result in hchunk.evaluate(run, tmp_path / "text", data_format="text")["arms"].items():
         score = hchunk.load(run / arm).score(text)
         assert result["bytes_scored"] == score.ends[-1] == len(text)
         assert result["bits_per_byte"] == pytest.approx(score.bits.sum() / len(text)) == score.bits_per_byte

@@ -104,6 +104,7 @@ def dna(chance):
 def test_training_holds_the_rate_within_three_percent_after_its_first_tenth(kind, text, steps):
     chunker = {"kind": kind, "bytes_per_chunk": 4, "controller": True, "max_length": 12}
     arm = {"layout": ["C1", ["C1"], "C1"], "width": [16, 16], "mlp_width": [8, 8], "ngram_rows": 512}
+    arm["recipe"] = "hashed"
     config = Config.model_validate({"data": {"train": "x"}, "flops": 1, "arms": {"a": arm | {"chunker": chunker}}})
     torch.manual_seed(0)
     trainer = Trainer(
