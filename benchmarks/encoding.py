@@ -52,8 +52,6 @@ def measure(name: str, batches: list[list[bytes]]) -> None:
 
 
 if __name__ == "__main__":
-    windows = [
-        piece for document in read_documents(sys.argv[1:2], Reading(), []) for piece in pieces(document.text, 4096)
-    ]
+    windows = [piece for document in read_documents(sys.argv[1:2], Reading()) for piece in pieces(document.text, 4096)]
     for name in sys.argv[2:]:
         measure(name, [windows[at : at + 16] for at in range(0, len(windows), 16)])

@@ -23,7 +23,7 @@ CASES = [
 
 
 def write_inputs(folder: Path, source: str, size: int) -> None:
-    text = next(read_documents([source], Reading(), [])).text.decode(errors="replace")
+    text = next(read_documents([source], Reading())).text.decode(errors="replace")
     documents = cycle(text[at : at + DOCUMENT] for at in range(0, len(text), DOCUMENT))
     with (folder / "many.jsonl").open("w") as many, (folder / "one.txt").open("w", encoding="utf-8") as one:
         for document in islice(documents, size // DOCUMENT):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Unpack
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from hchunk.boundaries.agreement import Agreement, agreement
 from hchunk.boundaries.references import Gold, open_reference
 from hchunk.boundaries.segmentation import Segmented, segment, stage_count
 from hchunk.config import Reading
-from hchunk.data.arguments import reading
+from hchunk.data.arguments import ReadingOptions, given_keys, reading_of
 from hchunk.data.corpus.documents import read_sources
 from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
@@ -22,6 +23,7 @@ from hchunk.support.arguments import OneOrMore, checked_shift, listed, public
 from hchunk.support.readable import Contexts, Quoting
 from hchunk.support.results import Result, Versioned
 from hchunk.support.text import token_text
+from hchunk.support.warnings import collecting, warn
 
 SECTION_BYTES = 2**20
 COMMONEST = 100
@@ -109,14 +111,7 @@ def compare_boundaries(
     *,
     against: OneOrMore = (),
     shift: int | None = None,
-    field: str = "text",
-    data_format: str = "auto",
-    encoding: str | None = None,
-    separator: str | None = None,
-    exclude: OneOrMore = (),
-    max_bytes: int | None = None,
-    fasta_upper: bool = True,
-    fasta_split_at_n: int | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> BoundaryComparison:
     """Score a model's boundaries against others, and count its chunks.
 
@@ -125,8 +120,7 @@ def compare_boundaries(
         data: The text, as for `export_boundaries`. The default is the text of the first gold file in `against`.
         against: Each is "words", "characters", "bpe", a tokenizer, a model, or a file of gold segmentations.
         shift: As for `export_boundaries`.
-        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
-            as in the config's `data` section.
+        **reading: How to read the text, as for `export_boundaries`.
 
     Returns:
         A `BoundaryComparison`. As a dict, it is what `hchunk boundaries --against ... --json` prints.
@@ -134,9 +128,11 @@ def compare_boundaries(
     Raises:
         HchunkError: The text or a reference cannot be read, or a gold segmentation does not fit its text.
     """
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
+    how = reading_of(given_keys(reading))
     sources = as_sources(data, how, "data")
-    return _compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))
+    with collecting() as warnings:
+        result = _compare(model._inner, model._precision, sources, how, listed(against), checked_shift(shift))
+    return result.replace(warnings=warnings)
 
 
 def _compare(
@@ -148,7 +144,7 @@ def _compare(
     if not sources and not golds:
         raise HchunkError("Name at least one file or folder of text. Only a file of gold segmentations brings its own.")
     result = BoundaryComparison(documents=0, bytes=0, windows=0, shift=shift, agreement=[], stages=[], warnings=[])
-    parts = read_sources(sources or [golds[0].path], reading, result.warnings)
+    parts = read_sources(sources or [golds[0].path], reading)
     # A gold segmentation is looked up by its whole text, which must therefore fit in one section.
     section_bytes = max([SECTION_BYTES, *(len(text) for gold in golds for text in gold.starts)])
     stages = [_ChunkCounts(stage) for stage in range(stage_count(model))]
@@ -165,7 +161,5 @@ def _compare(
     result.windows = result.documents
     result.stages = [stage.result() for stage in stages]
     if error := max(stage.max_error for stage in stages):
-        result.warnings.append(
-            f"The text has so many different chunks that a chunk's count can be up to {error:,} too low."
-        )
+        warn(f"The text has so many different chunks that a chunk's count can be up to {error:,} too low.")
     return result

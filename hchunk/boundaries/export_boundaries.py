@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple, Unpack
 
 import numpy as np
 import pyarrow
@@ -22,7 +22,7 @@ import safetensors.torch
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment
 from hchunk.config import Reading
-from hchunk.data.arguments import reading
+from hchunk.data.arguments import ReadingOptions, given_keys, reading_of
 from hchunk.data.corpus.documents import read_sources
 from hchunk.data.formats.base import DocumentPart
 from hchunk.data.sources.in_memory import Data, as_sources
@@ -32,7 +32,7 @@ from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.explorer import explorer_page
 from hchunk.report.outputs import writable
-from hchunk.support.arguments import OneOrMore, checked_shift, one_of, public
+from hchunk.support.arguments import checked_shift, one_of, public
 from hchunk.support.files import PathLike, naming_failed_write, replacing
 from hchunk.support.hashing import hash_of
 from hchunk.support.results import Result
@@ -256,14 +256,7 @@ def export_boundaries(
     chunks: bool = False,
     history: bool = False,
     shift: int | None = None,
-    field: str = "text",
-    data_format: str = "auto",
-    encoding: str | None = None,
-    separator: str | None = None,
-    exclude: OneOrMore = (),
-    max_bytes: int | None = None,
-    fasta_upper: bool = True,
-    fasta_split_at_n: int | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> None:
     """Write where a model starts its chunks or tokens in each document.
 
@@ -281,14 +274,14 @@ def export_boundaries(
         shift: By default a chunk is the text that one step of the main network predicts, in whole characters. 0 gives
             the router's own positions, or a token model's exact tokens. Any other number, from -4 to 4, moves those so
             many bytes later, and then to the front of their character.
-        field, data_format, encoding, separator, exclude, max_bytes, fasta_upper, fasta_split_at_n: How to read `data`,
-            as in the config's `data` section.
+        **reading: How to read `data`: `field`, `data_format`, `group`, `encoding`, `separator`, `exclude`, `max_bytes`,
+            `fasta_upper` and `fasta_split_at_n`. Each stands for a key of the config's `data` section.
 
     Raises:
         HchunkError: The text cannot be read, `out` may not be replaced or cannot be written, or the format
             cannot hold what was asked for.
     """
-    how = reading(field, data_format, encoding, exclude, max_bytes, fasta_upper, fasta_split_at_n, separator=separator)
+    how = reading_of(given_keys(reading))
     shift, sources = checked_shift(shift), as_sources(data, how, "data")
     path = None if out is None else Path(out)
     by_suffix = {entry.suffix: name for name, entry in EXPORT_FORMATS.items()}
@@ -307,8 +300,7 @@ def export_boundaries(
         corpus = [] if model._hub_name else ModelFolder(model._folder).sources()
         writable(path, sources, how, corpus, overwrite=overwrite)
 
-    warnings: list[str] = []
-    parts = read_sources(sources, how, warnings)
+    parts = read_sources(sources, how)
     first = list(islice(parts, 1))  # Reading ahead reports a bad file before anything is hashed or written.
     flags = {"probabilities": probabilities, "characters": characters, "chunks": chunks, "history": history}
     wanted = [name for name, is_set in flags.items() if is_set]
@@ -320,5 +312,3 @@ def export_boundaries(
     else:
         with replacing(path) as scratch, scratch.open("wb") as stream:
             writer.write(export, stream)
-    for warning in warnings:
-        log.warning("%s", warning)

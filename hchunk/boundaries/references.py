@@ -11,15 +11,16 @@ from pathlib import Path
 from hchunk.boundaries.agreement import Reference, tokens_of
 from hchunk.boundaries.segmentation import Segmented, segment_texts
 from hchunk.config import Reading
-from hchunk.data.corpus.documents import read_sources, to_bytes
+from hchunk.data.corpus.documents import read_sources
 from hchunk.data.corpus.windows import character_starts
-from hchunk.data.formats.base import DocumentPart
+from hchunk.data.formats.base import DocumentPart, to_bytes
 from hchunk.errors import HchunkError
 from hchunk.integrations import hub
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.support.hub import Repository
 from hchunk.support.text import decoded
+from hchunk.support.warnings import collecting
 from hchunk.tokenizers.sources import local_model, names_file, open_tokenizer
 
 SEGMENTS = "segments"
@@ -80,7 +81,9 @@ class Gold:
     def __init__(self, path: str, reading: Reading) -> None:
         self.path, self.may_be_cut, by_text = path, bool(reading.max_bytes), defaultdict(list)
         # Every format can read one more field beside the text, as the record's group.
-        records = read_sources([path], Reading(field=reading.field, encoding=reading.encoding, group=SEGMENTS), [])
+        how = Reading(field=reading.field, encoding=reading.encoding, group=SEGMENTS)
+        with collecting():  # Warnings about that group would mean nothing to the user.
+            records = list(read_sources([path], how))
         for number, record in enumerate(records, 1):
             by_text[record.text].append(list(_gold_starts(record, f"{path}, record {number}")))
         # Records with the same text take turns.

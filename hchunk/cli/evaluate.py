@@ -10,25 +10,15 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import (
-    DATA_FORMAT,
-    FASTA_UPPER,
-    FIELD,
-    DataFormat,
     Device,
-    Encoding,
-    Exclude,
-    FastaSplit,
-    FastaUpper,
-    Field,
     Json,
-    MaxBytes,
     Model,
     Overwrite,
     Plugins,
     Precision,
     Quote,
-    Separator,
     Shift,
+    reads_text,
 )
 from hchunk.errors import HchunkError
 
@@ -36,6 +26,7 @@ app = typer.Typer()
 
 
 @app.command("eval")
+@reads_text
 def evaluate(
     models: Annotated[
         list[str],
@@ -64,9 +55,6 @@ def evaluate(
     ] = None,
     overwrite: Overwrite = False,
     quote: Quote = False,
-    group: Annotated[
-        str | None, Option(help='Give a verdict for each value of this field, or each "file" or "folder".')
-    ] = None,
     by: Annotated[
         list[str] | None,
         Option(help="Show where the loss goes: frequency, kind, position, noise or tokenization; repeatable."),
@@ -75,21 +63,15 @@ def evaluate(
         list[str] | None, Option(help="The text to count frequent words in; repeatable. By default, the training text.")
     ] = None,
     as_json: Json = False,
-    field: Annotated[str | None, FIELD] = None,
-    data_format: Annotated[str | None, DATA_FORMAT] = None,
-    encoding: Encoding = None,
-    separator: Separator = None,
-    exclude: Exclude = None,
-    max_bytes: MaxBytes = None,
-    fasta_upper: Annotated[bool | None, FASTA_UPPER] = None,
-    fasta_split_at_n: FastaSplit = None,
     device: Device = "auto",
     precision: Precision = "float32",
     plugin: Plugins = None,
+    **reading: Any,
 ) -> None:
     """Score trained models on the same text, in bits per byte. Arms that differ only in seed are pooled.
 
     --data is read with the runs' own field, format, encoding, separator, group and FASTA settings, unless given.
+    Each group gets a verdict of its own.
     """
     with terminal.session(plugin):
         results = hchunk.evaluate(
@@ -102,17 +84,9 @@ def evaluate(
             quote=quote,
             by=by or (),
             words=words or (),
-            field=field,
-            data_format=data_format,
-            group=group,
-            encoding=encoding,
-            separator=separator,
-            exclude=exclude or (),
-            max_bytes=max_bytes,
-            fasta_upper=fasta_upper,
-            fasta_split_at_n=fasta_split_at_n,
             device=device,
             precision=precision,
+            **reading,
         )
     terminal.show_result(results, as_json=as_json)
     if not as_json:
@@ -121,6 +95,7 @@ def evaluate(
 
 
 @app.command()
+@reads_text
 def boundaries(
     model: Model,
     paths: Annotated[
@@ -147,17 +122,10 @@ def boundaries(
         ),
     ] = None,
     as_json: Json = False,
-    field: Field = "text",
-    data_format: DataFormat = "auto",
-    encoding: Encoding = None,
-    separator: Separator = None,
-    exclude: Exclude = None,
-    max_bytes: MaxBytes = None,
-    fasta_upper: FastaUpper = True,
-    fasta_split_at_n: FastaSplit = None,
     device: Device = "auto",
     precision: Precision = "float32",
     plugin: Plugins = None,
+    **reading: Any,
 ) -> None:
     """Export where a model starts its chunks or tokens, or compare that with other boundaries."""
     writing: dict[str, Any] = {
@@ -168,16 +136,6 @@ def boundaries(
         "probabilities": probabilities,
         "characters": characters,
         "chunks": chunks,
-    }
-    reading: dict[str, Any] = {
-        "field": field,
-        "data_format": data_format,
-        "encoding": encoding,
-        "separator": separator,
-        "exclude": exclude or (),
-        "max_bytes": max_bytes,
-        "fasta_upper": fasta_upper,
-        "fasta_split_at_n": fasta_split_at_n,
     }
     with terminal.session(plugin) as progress:
         if against and (unused := next(filter(writing.get, writing), None)):

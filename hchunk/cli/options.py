@@ -1,5 +1,7 @@
 """Arguments that several commands take."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -34,25 +36,38 @@ Shift = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
-FIELD = Option(help="The field or column that holds a record's text.")
-DATA_FORMAT = Option(
-    help="The files' format: auto, text, lines, jsonl, json, csv, tsv, parquet, arrow, wet, fasta or fastq."
-)
-FASTA_UPPER = Option("--fasta-upper/--no-fasta-upper", help="Put FASTA sequences in upper case, or keep their case.")
-Field = Annotated[str, FIELD]
-DataFormat = Annotated[str, DATA_FORMAT]
-Separator = Annotated[
-    str | None, Option(metavar="LINE", help="The line between a text file's documents, such as '<|endoftext|>'.")
-]
-Encoding = Annotated[str | None, Option(help="Convert the files from this encoding, such as utf-16, to UTF-8.")]
-Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out; repeatable.")]
-MaxBytes = Annotated[int | None, Option(help="Read at most this much text from each source.")]
-FastaUpper = Annotated[bool, FASTA_UPPER]
-FastaSplit = Annotated[
-    int | None, Option(metavar="COUNT", help="Split FASTA sequences at runs of this many Ns or more.")
-]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, or mps, which is untested.")]
 Precision = Annotated[str, Option(help="float32, or bfloat16, in which near-ties can flip boundaries.")]
+
+
+_FORMATS = "auto, text, lines, jsonl, json, csv, tsv, parquet, arrow, wet, fasta or fastq"
+_READING = {
+    "field": Annotated[str | None, Option(help="The field or column that holds a record's text.")],
+    "data_format": Annotated[str | None, Option(help=f"The files' format: {_FORMATS}.")],
+    "group": Annotated[str | None, Option(help='The field that groups documents, or "file" or "folder".')],
+    "encoding": Annotated[str | None, Option(help="Convert the files from this encoding, such as utf-16, to UTF-8.")],
+    "separator": Annotated[
+        str | None, Option(metavar="LINE", help="The line between a text file's documents, such as '<|endoftext|>'.")
+    ],
+    "exclude": Annotated[list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out; repeatable.")],
+    "max_bytes": Annotated[int | None, Option(help="Read at most this much text from each source.")],
+    "fasta_upper": Annotated[
+        bool | None,
+        Option("--fasta-upper/--no-fasta-upper", help="Put FASTA sequences in upper case, or keep their case."),
+    ],
+    "fasta_split_at_n": Annotated[
+        int | None, Option(metavar="COUNT", help="Split FASTA sequences at runs of this many Ns or more.")
+    ],
+}
+
+
+def reads_text(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each of the `ReadingOptions`, in place of its last parameter, `**reading`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    by_name = inspect.Parameter.KEYWORD_ONLY
+    flags = [inspect.Parameter(name, by_name, default=None, annotation=kind) for name, kind in _READING.items()]
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    return command
 
 
 def config_and_overrides(arguments: list[str] | None) -> tuple[str | None, list[str]]:

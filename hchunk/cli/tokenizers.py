@@ -1,20 +1,20 @@
 """The `hchunk tokenizer` commands."""
 
 import json
-import logging
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import DataFormat, Encoding, Field, Json, Overwrite, Plugins, Quote, Separator
+from hchunk.cli.options import Json, Overwrite, Plugins, Quote, reads_text
 from hchunk.errors import HchunkError
 from hchunk.report.display import warned
+from hchunk.support.warnings import warn
 
 app = typer.Typer(help="Train, use and compare tokenizers.", no_args_is_help=True)
 
@@ -23,7 +23,6 @@ Name = Annotated[str, Argument(metavar="TOKENIZER", help=_WHICH)]
 Names = Annotated[list[str], Argument(metavar="TOKENIZER", help=_WHICH)]
 File = Annotated[Path | None, Argument(help="The default is standard input.")]
 Data = Annotated[list[str] | None, Option(help="A file, folder or glob of text; repeatable.")]
-Group = Annotated[str | None, Option(help='The field that names a document\'s language, or "file" or "folder".')]
 Page = Annotated[Path | None, Option(help="An HTML file to write, with plots.")]
 
 
@@ -32,6 +31,7 @@ def _read(file: Path | None) -> bytes:
 
 
 @app.command()
+@reads_text
 def train(
     out: Annotated[Path, Option(help="The tokenizer.json to write.")],
     arguments: Annotated[
@@ -43,29 +43,15 @@ def train(
         str | None, Option(metavar="MODEL", help="Take an H-Net's commonest chunks, on PATH or its training text.")
     ] = None,
     shift: Annotated[int | None, Option(help="With --from-model: as for `hchunk boundaries`.")] = None,
-    group: Group = None,
-    field: Field = "text",
-    data_format: DataFormat = "auto",
-    encoding: Encoding = None,
-    separator: Separator = None,
     plugin: Plugins = None,
+    **reading: Any,
 ) -> None:
     """Train a tokenizer, distil one from a model, or with source=TOKENIZER, edit one."""
     overrides = [word for word in arguments or () if re.match(r"[\w.-]+=", word) and not Path(word).exists()]
     paths = [word for word in arguments or () if word not in overrides]
     with terminal.session(plugin):
         trained = hchunk.train_tokenizer(
-            paths,
-            overrides,
-            out=out,
-            overwrite=overwrite,
-            from_model=from_model,
-            shift=shift,
-            field=field,
-            data_format=data_format,
-            group=group,
-            encoding=encoding,
-            separator=separator,
+            paths, overrides, out=out, overwrite=overwrite, from_model=from_model, shift=shift, **reading
         )
     if trained.report:
         from hchunk.report.models import distillation_table  # It imports torch, which only a model needs.
@@ -83,7 +69,7 @@ def encode(tokenizer: Name, file: File = None) -> None:
         ids = loaded.encode(text := _read(file))
         if loaded.decode(ids) != text:
             why = loaded.loses or "it changes the text"
-            logging.getLogger("hchunk").warning("%s loses bytes: %s.", tokenizer, why)
+            warn(f"{tokenizer} loses bytes: {why}.")
         print(json.dumps(ids))
 
 
@@ -104,30 +90,19 @@ def decode(tokenizer: Name, file: File = None) -> None:
 
 
 @app.command()
+@reads_text
 def inspect(
     tokenizers: Names,
     data: Data = None,
     as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each tokenizer.")] = False,
     out: Page = None,
     overwrite: Overwrite = False,
-    field: Field = "text",
-    data_format: DataFormat = "auto",
-    encoding: Encoding = None,
-    separator: Separator = None,
     plugin: Plugins = None,
+    **reading: Any,
 ) -> None:
     """Show a vocabulary's near copies, and with --data, its unused tokens and its frequency curve."""
     with terminal.session(plugin):
-        results = hchunk.inspect_tokenizers(
-            tokenizers,
-            data or (),
-            out=out,
-            overwrite=overwrite,
-            field=field,
-            data_format=data_format,
-            encoding=encoding,
-            separator=separator,
-        )
+        results = hchunk.inspect_tokenizers(tokenizers, data or (), out=out, overwrite=overwrite, **reading)
     for result in results:
         if as_json:
             print(json.dumps(result))
@@ -136,6 +111,7 @@ def inspect(
 
 
 @app.command()
+@reads_text
 def compare(
     tokenizers: Names,
     data: Annotated[list[str] | None, Option(help="A text; repeatable. The first is the home domain.")] = None,
@@ -146,12 +122,8 @@ def compare(
     out: Page = None,
     overwrite: Overwrite = False,
     quote: Quote = False,
-    group: Group = None,
-    field: Field = "text",
-    data_format: DataFormat = "auto",
-    encoding: Encoding = None,
-    separator: Separator = None,
     plugin: Plugins = None,
+    **reading: Any,
 ) -> None:
     """Show bytes per token, entropy and language premiums. An H-Net's folder stands in with its chunks."""
     with terminal.session(plugin):
@@ -164,10 +136,6 @@ def compare(
             quote=quote,
             out=out,
             overwrite=overwrite,
-            field=field,
-            data_format=data_format,
-            group=group,
-            encoding=encoding,
-            separator=separator,
+            **reading,
         )
     terminal.show_result(result, as_json=as_json)

@@ -4,9 +4,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
 from hchunk.config import Context, Section
 from hchunk.config.base import validate
+from hchunk.data.arguments import ReadingOptions, given_keys
 from hchunk.data.cache import Cache
 from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
@@ -29,6 +31,7 @@ from hchunk.runs.stored.scaling_report import scaling_report
 from hchunk.runs.stored.scored_text import EvalReading, count_frequent_words, given_text, held_out_text
 from hchunk.support.arguments import PRECISIONS, OneOrMore, listed, one_of, public
 from hchunk.support.files import PathLike
+from hchunk.support.warnings import collecting, warn
 
 # In bytes, where no model of ours says otherwise.
 PRETRAINED_CONTEXT = 4096
@@ -48,41 +51,36 @@ def evaluate(
     quote: bool = False,
     by: str | Iterable[str] = (),
     words: OneOrMore = (),
-    field: str | None = None,
-    data_format: str | None = None,
-    group: str | None = None,
-    encoding: str | None = None,
-    separator: str | None = None,
-    exclude: OneOrMore = (),
-    max_bytes: int | None = None,
-    fasta_upper: bool | None = None,
-    fasta_split_at_n: int | None = None,
     device: str = "auto",
     precision: str = "float32",
+    **reading: Unpack[ReadingOptions],
 ) -> Evaluation:
     """Score run folders and model folders on the same text, as `hchunk eval --json` does.
 
-    A folder of runs, such as a sweep's, stands for them all, and arms that differ only in their seed are pooled. A
-    name on the Hub stands for its folder, and "hf:NAME_OR_FOLDER" for a causal model of transformers'. A model from
-    `hchunk.load` is scored with the weights that it has now, on its own device.
+    Args:
+        models: Model, run, sweep or study folders, names on the Hub, or "hf:NAME_OR_FOLDER" for a causal model of
+            transformers. Arms that differ only in their seed are pooled. A model from `hchunk.load` is scored with the
+            weights that it has now, on its own device.
+        data: Paths or texts, as for `export_boundaries`. Passages that a model trained on are left out. The default is
+            the runs' own held-out text.
+        split: With no `data`, "validation" or "test". The default is "test" where the runs have one.
+        context: The windows' size in bytes. The default is the shortest of our models', or else 4096.
+        report: A folder for the scaling report. Where several settings of an arm share a budget, only the best on the
+            validation split is then scored. A study's folder is scored so too, unless `split` is "validation".
+        overwrite: Replace an earlier report.
+        quote: Let the report's page name the groups, which it otherwise numbers.
+        by: Any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes.
+        words: The text to count frequent words in. The default is the first model's training text.
+        device, precision: As for `load`.
+        **reading: How to read `data`, as for `export_boundaries`. All but `exclude` and `max_bytes` default to the
+            runs' own settings.
 
-    `context` is the windows' size in bytes. By default it is the shortest of our models', or else 4096.
+    Returns:
+        The `winner` or None, the causes that have `withheld` the verdict, the scores in `arms`, each pair's difference
+        in `comparisons`, and `warnings`. The result is a dict whose keys are also attributes.
 
-    With no `data`, the text is the runs' `split`: "validation", or "test", which is the default where they have one.
-    `data` is paths or texts, as for `export_boundaries`. The arguments from `field` to `fasta_split_at_n` are the
-    config's `data` keys, for the text in `data`. All but `exclude` and `max_bytes` default to the runs' own. Passages
-    that a model trained on are left out of the text.
-
-    `report` is a folder for the scaling report. Where several settings of an arm share a budget, only the best on
-    the validation split is then scored. A study's folder is scored so too, unless `split` is "validation". An earlier
-    report is replaced only with `overwrite`, and the page names the groups only with `quote`.
-
-    `by` takes any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes. The
-    frequent words are those of the text in `words`, or else of the first model's training text.
-
-    Returns the `winner` or None, the causes that have `withheld` the verdict, the scores in `arms`, each pair's
-    difference in `comparisons`, and `warnings`. The result is a dict whose keys are also attributes. Raises
-    `HchunkError` for a model or a text that cannot be read.
+    Raises:
+        HchunkError: A model or a text cannot be read, or the arguments do not go together.
     """
     one_of(PRECISIONS, "precision", precision)
     by = [one_of(BY, "by", name.strip()) for entry in listed(by) for name in entry.split(",")]
@@ -92,11 +90,9 @@ def evaluate(
     given = [models] if isinstance(models, str | os.PathLike | Model) else models
     arguments = [one if isinstance(one, Model) else os.fspath(one) for one in given]
     found, selection = find_models(arguments), None
-    keys: dict[str, object] = {"field": field, "format": data_format, "group": group, "encoding": encoding}
-    keys |= {"separator": separator, "exclude": listed(exclude) or None, "max_bytes": max_bytes}
-    how = EvalReading.of(keys | {"upper": fasta_upper, "split_at_n": fasta_split_at_n}, found.origins.values())
-    # Texts need the runs' group no more than files do.
-    if not (paths := as_sources(data, how.reading.model_copy(update={"group": group or None}), "data")):
+    how = EvalReading.of(given_keys(reading), found.origins.values())
+    # Texts may lack the field that the runs were grouped by, as files may.
+    if not (paths := as_sources(data, how.reading.model_copy(update={"group": reading.get("group") or None}), "data")):
         how.refuse_without_data()
     elif split:
         raise HchunkError("--split names a run's own held-out text, so it cannot go with --data.")
@@ -115,20 +111,17 @@ def evaluate(
     if report is not None or (is_study and split != "validation"):
         selection = select_settings(found.local, torch_device)
         found = replace(found, local=selection.folders)
-    warnings = list(found.warnings)
-    context = _context(context, found, warnings)
 
-    with Cache.temporary() as cache:
-        if paths:
-            text = given_text(paths, how, found, context, cache, warnings)
-        else:
-            text = held_out_text(found, split, context, warnings)
+    with Cache.temporary() as cache, collecting() as warnings:
+        warn(*found.warnings)
+        context = _context(context, found)
+        text = given_text(paths, how, found, context, cache) if paths else held_out_text(found, split, context)
         pretrained = [Pretrained.open(name) for name in found.pretrained]
         frequent = set[str]()
         if "frequency" in by:
-            frequent = count_frequent_words(words, how.reading, found, text.windows, warnings)
+            frequent = count_frequent_words(words, how.reading, found, text.windows)
         if "tokenization" in by and not (pretrained or any(config.arm.tokenizer for config in found.configs.values())):
-            warnings.append("None of these models reads tokens, so --by tokenization shows nothing.")
+            warn("None of these models reads tokens, so --by tokenization shows nothing.")
 
         request = AttributionRequest(by, frequent) if by else None
         scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request, found.loaded)
@@ -150,7 +143,7 @@ def evaluate(
 
 
 def _check_local(models: Models, *, needs_held_out: bool, needs_report: bool) -> None:
-    """Only runs on this machine have held-out text, and settings to choose among."""
+    """Refuse what needs runs on this machine: only they have held-out text, and settings to choose among."""
     if needs_report and models.loaded:
         raise HchunkError("report: is made of stored runs, so give folders in place of loaded models.")
     if models.local and not models.hub:
@@ -166,15 +159,13 @@ class _Windows(Section):
     context: Context
 
 
-def _context(asked: int | None, models: Models, warnings: list[str]) -> int:
+def _context(asked: int | None, models: Models) -> int:
     """The size of the windows to score, in bytes."""
     contexts = {config.context for config in models.configs.values()}
     shortest = min(contexts, default=PRETRAINED_CONTEXT)
     if asked is None:
         if len(contexts) > 1:
-            warnings.append(
-                f"These models differ in context. All are scored on windows of {shortest} bytes, the shortest."
-            )
+            warn(f"These models differ in context. All are scored on windows of {shortest} bytes, the shortest.")
         return shortest
     asked = validate(_Windows, {"context": asked}, "eval").context
     if contexts and asked > shortest:

@@ -10,6 +10,7 @@ from hchunk.model.storage.private_paths import without_paths
 from hchunk.runs.folder import RESULTS, RUN_CONFIG, UNFINISHED, RunFolder, locked, require_repairable
 from hchunk.runs.identity import Identity, TextHashes, arm_keys
 from hchunk.runs.planning import Plan
+from hchunk.support.warnings import warn
 from hchunk.training.checkpoint import checkpoints, prune
 
 log = logging.getLogger("hchunk")
@@ -50,8 +51,7 @@ def begin(run: RunFolder, plan: Plan) -> None:
     scored = list(results.arms) if results else []
     if run.is_finished and all(name in scored and run.model(name).exists for name in [*plan.arms, *scored]):
         return
-    for warning in _about_lost_work(run, plan, scored):
-        log.warning("%s", warning)
+    warn(*_about_lost_work(run, plan, scored))
     setup = run.setup()
     for name in plan.arms:
         if run.model(name).exists or stored.changes(wanted, [name]):

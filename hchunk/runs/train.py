@@ -20,6 +20,7 @@ from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, needs_rival, write_results
 from hchunk.support.arguments import public
 from hchunk.support.files import PathLike
+from hchunk.support.warnings import warn
 from hchunk.support.workers import require_posix
 from hchunk.training.arm import ArmPlan
 from hchunk.training.checkpoint import vocabulary_hash
@@ -69,8 +70,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
             with world.together():
                 if world.leads:
                     claim.enter_context(claimed(run, plan))
-            for warning in [*_plan_warnings(plan), *(run.about_records() if world.leads else ())]:
-                log.warning("%s", warning)
+            warn(*_plan_warnings(plan), *(run.about_records() if world.leads else ()))
             finished = run.is_finished
             found = [arm.name for arm in _untrained(plan, run)], finished
             world.agree(found, f"{out}: the processes see different files. They need one shared folder.")

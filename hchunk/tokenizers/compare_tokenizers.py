@@ -9,12 +9,13 @@ from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path, PurePosixPath
+from typing import Unpack
 
 import numpy as np
 
 from hchunk.config import Reading
 from hchunk.config.data import PYTHON
-from hchunk.data.arguments import reading
+from hchunk.data.arguments import ReadingOptions, given_keys, reading_of
 from hchunk.data.corpus.documents import Document, read_documents
 from hchunk.data.languages import english
 from hchunk.errors import HchunkError, naming
@@ -23,6 +24,7 @@ from hchunk.report.outputs import writable
 from hchunk.report.tokenizers import comparison_page, comparison_view
 from hchunk.support.arguments import OneOrMore, listed, public
 from hchunk.support.files import PathLike, write_text
+from hchunk.support.warnings import collecting, warn
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Subwords
 from hchunk.tokenizers.edits import cut
@@ -93,11 +95,7 @@ def compare_tokenizers(
     out: PathLike | None = None,
     overwrite: bool = False,
     quote: bool = False,
-    field: str = "text",
-    data_format: str = "auto",
-    group: str | None = None,
-    encoding: str | None = None,
-    separator: str | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> TokenizerComparison:
     """Measure each tokenizer's bytes per token, unigram entropy, cost out of domain and language premiums.
 
@@ -111,7 +109,7 @@ def compare_tokenizers(
         out: An HTML file to write, with plots.
         overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
         quote: Let the page name the groups of `data`, which it otherwise numbers unless they are languages.
-        field, data_format, group, encoding, separator: How to read the text, as in the config's `data` section.
+        **reading: How to read the text, as for `export_boundaries`.
 
     Returns:
         A `TokenizerComparison`. As a dict, it is what `hchunk tokenizer compare --json` prints.
@@ -120,19 +118,17 @@ def compare_tokenizers(
         HchunkError: A tokenizer or a text cannot be read, a BPE cannot be cut to a size, `parallel` has under two
             languages or lacks `reference`, or `out` may not be replaced.
     """
-    sources, translations, warnings = listed(tokenizers), listed(parallel), list[str]()
+    sources, translations, how = listed(tokenizers), listed(parallel), reading_of(given_keys(reading))
     paths = list(dict.fromkeys(listed(data))) or ([] if translations else [PYTHON])
-    how = partial(reading, field, data_format, encoding, separator=separator)
-    page = (
-        None if out is None else writable(out, paths + translations + local_files(sources), how(), overwrite=overwrite)
-    )
-    segmenters = dict(_open_segmenters(list(dict.fromkeys(sources)), sorted(set(sizes)), warnings))
-    if not segmenters:
-        raise HchunkError("Name at least one tokenizer.")
-    translated = list(read_documents(translations, how(group=group or "file"), warnings))
-    languages = _languages(translated, by_file=group in (None, "file"))
-    reference = _reference_language(languages, reference, warnings)
-    by_text = _count_texts(segmenters, paths, how(group=group), warnings)
+    page = None if out is None else writable(out, paths + translations + local_files(sources), how, overwrite=overwrite)
+    with collecting() as warnings:
+        segmenters = dict(_open_segmenters(list(dict.fromkeys(sources)), sorted(set(sizes))))
+        if not segmenters:
+            raise HchunkError("Name at least one tokenizer.")
+        translated = list(read_documents(translations, how.model_copy(update={"group": how.group or "file"})))
+        languages = _languages(translated, by_file=how.group in (None, "file"))
+        reference = _reference_language(languages, reference)
+        by_text = _count_texts(segmenters, paths, how)
     by_language = _count_groups(segmenters, (document for documents in languages.values() for document in documents))
     counted = [*by_text.values(), *by_language.values()]
     losses = {name: counts.loss for by_name in counted for name, counts in by_name.items() if counts.loss}
@@ -155,14 +151,14 @@ def compare_tokenizers(
     return result
 
 
-def _open_segmenters(sources: list[str], sizes: list[int], warnings: list[str]) -> Iterator[tuple[str, _Segmenter]]:
+def _open_segmenters(sources: list[str], sizes: list[int]) -> Iterator[tuple[str, _Segmenter]]:
     """Yield each source under its name, and each BPE's smaller versions under NAME@SIZE."""
     loaded = {source: open_tokenizer(source) for source in sources if not reads_bytes(source)}
     # Tokenizers of different sizes whose names differ only in their last number make one curve, so they are not cut.
     patterns = {source: re.sub(r"\d+(?=\D*$)", "*", source) for source in loaded}
     for source in sources:
         if (whole := loaded.get(source)) is None:
-            warnings.append(f"{source}: its chunks come from no fixed vocabulary, which flatters their entropy.")
+            warn(f"{source}: its chunks come from no fixed vocabulary, which flatters their entropy.")
             yield source, _Segmenter(_chunk_counter(Path(source).expanduser()), source)
             continue
         family = [other.vocab_size for name, other in loaded.items() if patterns[name] == patterns[source]]
@@ -170,13 +166,13 @@ def _open_segmenters(sources: list[str], sizes: list[int], warnings: list[str]) 
         curve = patterns[source] if on_curve else source
         smaller = [] if on_curve else [size for size in sizes if size < whole.vocab_size]
         if smaller and not len(whole.merges):
-            warnings.append(f"{source}: has no merges, so --size cannot cut it. Train it at each size.")
+            warn(f"{source}: has no merges, so --size cannot cut it. Train it at each size.")
             smaller = []
         with naming(source):
             versions = {f"{source}@{size}": cut(whole, size) for size in smaller} | {source: whole}
         for name, version in versions.items():
             if _joins_words(whole) and not _joins_words(version):
-                warnings.append(f"{name}: the cut dropped every token of several words. Train a SuperBPE at each size.")
+                warn(f"{name}: the cut dropped every token of several words. Train a SuperBPE at each size.")
             yield name, _Segmenter(partial(_count_tokens, version), curve, version.vocab_size)
 
 
@@ -218,14 +214,12 @@ def _count_groups(segmenters: dict[str, _Segmenter], documents: Iterable[Documen
     return groups
 
 
-def _count_texts(
-    segmenters: dict[str, _Segmenter], paths: list[str], how: Reading, warnings: list[str]
-) -> _CountsByText:
+def _count_texts(segmenters: dict[str, _Segmenter], paths: list[str], how: Reading) -> _CountsByText:
     """Count the units in each path as a whole, and in each of its groups if it has several."""
     texts: _CountsByText = {}
     for path in paths:
         log.info("Tokenizing %s", path)
-        groups = _count_groups(segmenters, read_documents([path], how, warnings))
+        groups = _count_groups(segmenters, read_documents([path], how))
         texts[path] = {name: _Counts() for name in segmenters}
         for group in groups.values():
             for name, counts in group.items():
@@ -238,9 +232,7 @@ def _count_texts(
         if any(counts.units.total() < MIN_USES * len(counts.units) for counts in by_tokenizer.values())
     ]
     if short:
-        warnings.append(
-            f"Unigram entropy is too low on a short text: {', '.join(short[:5])}{' and more' * (len(short) > 5)}."
-        )
+        warn(f"Unigram entropy is too low on a short text: {', '.join(short[:5])}{' and more' * (len(short) > 5)}.")
     return texts
 
 
@@ -256,7 +248,7 @@ def _languages(documents: list[Document], *, by_file: bool) -> dict[str, list[Do
     return dict(sorted(languages.items()))
 
 
-def _reference_language(languages: dict[str, list[Document]], asked: str | None, warnings: list[str]) -> str | None:
+def _reference_language(languages: dict[str, list[Document]], asked: str | None) -> str | None:
     """Pick the language whose premium is 1, and warn if another has a different number of lines."""
     if not languages and not asked:
         return None
@@ -270,7 +262,7 @@ def _reference_language(languages: dict[str, list[Document]], asked: str | None,
         for name, documents in languages.items()
     }
     if unlike := [f"{name} {count:,}" for name, count in lines.items() if count != lines[reference]]:
-        warnings.append(
+        warn(
             f"The premiums need parallel text, but {reference} has {lines[reference]:,} lines, and {', '.join(unlike)}."
         )
     return reference

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hchunk.config import Reading
-from hchunk.data.arguments import reading
+from hchunk.data.arguments import ReadingOptions, given_keys, reading_of
 from hchunk.data.corpus.documents import Document, read_documents
 from hchunk.data.corpus.windows import pieces
 from hchunk.report.display import view
@@ -17,6 +18,7 @@ from hchunk.support.arguments import OneOrMore, listed, public
 from hchunk.support.files import PathLike, write_text
 from hchunk.support.readable import Contexts
 from hchunk.support.text import decoded, encoded, token_text
+from hchunk.support.warnings import collecting
 from hchunk.tokenizers import Ids, Subwords
 from hchunk.tokenizers.edits import residues
 from hchunk.tokenizers.results import MIN_USES, Inspection, Similarity, Usage, unigram_bits
@@ -39,10 +41,7 @@ def inspect_tokenizers(
     *,
     out: PathLike | None = None,
     overwrite: bool = False,
-    field: str = "text",
-    data_format: str = "auto",
-    encoding: str | None = None,
-    separator: str | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> list[Inspection]:
     """Count each vocabulary's near copies, and measure how a text uses its tokens.
 
@@ -51,7 +50,7 @@ def inspect_tokenizers(
         data: Files, folders or globs of text. They add the unused tokens and the frequency curve.
         out: An HTML file to write, with plots.
         overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
-        field, data_format, encoding, separator: How to read `data`, as in the config's `data` section.
+        **reading: How to read the text, as for `export_boundaries`.
 
     Returns:
         An `Inspection` for each tokenizer. As dicts, these are the lines that `hchunk tokenizer inspect --json` prints.
@@ -59,7 +58,7 @@ def inspect_tokenizers(
     Raises:
         HchunkError: A tokenizer or the text cannot be read, or `out` may not be replaced.
     """
-    sources, paths, how = listed(tokenizers), listed(data), reading(field, data_format, encoding, separator=separator)
+    sources, paths, how = listed(tokenizers), listed(data), reading_of(given_keys(reading))
     page = None if out is None else writable(out, paths + local_files(sources), how, overwrite=overwrite)
     results = [_inspect(source, paths, how) for source in sources]
     if page:
@@ -68,15 +67,16 @@ def inspect_tokenizers(
 
 
 def _inspect(source: str, paths: list[str], how: Reading) -> Inspection:
-    tokenizer, warnings = open_tokenizer(source), list[str]()
+    tokenizer = open_tokenizer(source)
     contexts, quoted = Contexts(tokenizer.pieces), list[bytes]()
 
     def quote(ids: Iterable[int]) -> list[str]:
         quoted.extend(pieces := [tokenizer.pieces[token] for token in ids])
         return list(map(token_text, pieces))
 
-    texts = _noting_contexts(tokenizer, read_documents(paths, how, warnings), contexts)
-    counts, usage, loss = _usage(tokenizer, texts, quote) if paths else (None, None, tokenizer.loses)
+    texts = _noting_contexts(tokenizer, read_documents(paths, how), contexts)
+    with collecting() as warnings:
+        counts, usage, loss = _usage(tokenizer, texts, quote) if paths else (None, None, tokenizer.loses)
     if usage and usage.tokens < MIN_USES * tokenizer.vocab_size:
         warnings.append("The text has under ten tokens for each in the vocabulary, so many go unused by chance.")
     space = _pairs(tokenizer, lambda token: token.removeprefix(b" "), counts)

@@ -3,13 +3,13 @@
 import logging
 import operator
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from hchunk.config import Config, Reading, TokenizerConfig
 from hchunk.config.base import validate
 from hchunk.config.data import Source
 from hchunk.config.trees import overridden
-from hchunk.data.arguments import as_bytes, reading
+from hchunk.data.arguments import ReadingOptions, as_bytes, given_keys, reading_of
 from hchunk.data.cache import Cache
 from hchunk.data.corpus.store import read_store
 from hchunk.data.corpus.token_ids import tokenizer_sample
@@ -19,6 +19,7 @@ from hchunk.errors import HchunkError
 from hchunk.report.outputs import writable
 from hchunk.support.arguments import checked_shift, listed, public
 from hchunk.support.files import PathLike, write_text
+from hchunk.support.warnings import warn
 from hchunk.tokenizers import Subwords, make_tokenizer
 from hchunk.tokenizers.making import about_repairs, needs_text
 from hchunk.tokenizers.sources import local_files, local_model, open_tokenizer
@@ -119,11 +120,7 @@ def train_tokenizer(
     overwrite: bool = False,
     from_model: PathLike | None = None,
     shift: int | None = None,
-    field: str = "text",
-    data_format: str = "auto",
-    group: str | None = None,
-    encoding: str | None = None,
-    separator: str | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Tokenizer:
     """Train a tokenizer, edit an existing one, or distil one from an H-Net's chunks.
 
@@ -134,7 +131,7 @@ def train_tokenizer(
         overwrite: Replace `out` if it exists. An input or a model's file is never replaced.
         from_model: An H-Net, as `hchunk.load` takes it. Its commonest innermost chunks become the tokens.
         shift: With `from_model`, as for `export_boundaries`. By default a token takes the space in front of its word.
-        field, data_format, group, encoding, separator: How to read `data`, as in the config's `data` section.
+        **reading: How to read the text, as for `export_boundaries`.
 
     Returns:
         The tokenizer. A distilled one has a `report`.
@@ -145,7 +142,7 @@ def train_tokenizer(
     """
     written = overrides.items() if isinstance(overrides, Mapping) else listed(overrides)
     settings = validate(TokenizerConfig, overridden({}, written), "tokenizer")
-    paths = as_sources(data, how := reading(field, data_format, encoding, group=group, separator=separator), "data")
+    paths = as_sources(data, how := reading_of(given_keys(reading)), "data")
     if settings.dropout:
         raise HchunkError("dropout acts while a model trains, and is not saved in a tokenizer. Set it in the arm.")
     if shift is not None and from_model is None:
@@ -157,8 +154,7 @@ def train_tokenizer(
     if from_model is None:
         sample = _sample(settings, paths, how) if paths else []
         trained, report = make_tokenizer(settings, sample), None
-        for notice in about_repairs(settings, trained):
-            log.warning("%s", notice)
+        warn(*about_repairs(settings, trained))
     else:
         trained, report = _distilled(from_model, settings, checked_shift(shift), paths, how)
     if trained.vocab_size < settings.expected_size:
@@ -182,8 +178,7 @@ def _sample(settings: TokenizerConfig, paths: list[str], how: Reading, context: 
     with Cache.temporary() as cache:
         store = read_store([Source.of(path, how) for path in paths], cache)
         sample = tokenizer_sample(settings, stored_windows(store.documents, context, cache))
-    for warning in store.warnings:
-        log.warning("%s", warning)
+    warn(*store.warnings)
     log.info("Making the tokenizer from %s bytes", f"{sum(map(len, sample)):,}")
     return sample
 

@@ -21,6 +21,7 @@ from hchunk.data.corpus.corpus import read_corpus
 from hchunk.data.corpus.documents import read_documents
 from hchunk.data.corpus.store import read_store
 from hchunk.data.corpus.windows import stored_windows
+from hchunk.support.warnings import collecting
 
 # All that UTF-8 can encode. Hypothesis's default is the same set, but it takes seconds to work that out.
 CHARACTERS = st.characters(exclude_categories=["Cs"])
@@ -34,7 +35,11 @@ COMPRESSORS = {
 
 
 def documents(*sources, warnings=None, **keys):
-    return list(read_documents(list(map(str, sources)), Reading(**keys), [] if warnings is None else warnings))
+    with collecting() as collected:
+        found = list(read_documents(list(map(str, sources)), Reading(**keys)))
+    if warnings is not None:
+        warnings += collected
+    return found
 
 
 def read(*sources, **keys):

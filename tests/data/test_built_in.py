@@ -39,7 +39,7 @@ def test_the_library_is_split_as_any_folder_is_but_with_no_warnings(library):
 
 def test_a_stored_run_finds_the_same_splits_and_their_ids(library):
     corpus, data = corpus_of(PYTHON), DataConfig(train=PYTHON)
-    held_out, train = (read_split(data, split, 64, []) for split in ("validation", "train"))
+    held_out, train = (read_split(data, split, 64) for split in ("validation", "train"))
     assert (held_out.hash, train.hash) == (corpus.validation.hash, corpus.train.hash)
     ids = find_ids(held_out.documents, data.sources("train"), [])
     assert [Path(name).read_bytes()[offset:] for name, offset in ids] == list(held_out.documents)

@@ -33,7 +33,7 @@ def test_held_out_files_inside_a_training_source_are_not_trained_on(tmp_path, he
     assert splits_of(tmp_path, test=str(tmp_path / held)) == (len(a + b), c)
     data = DataConfig(train=str(tmp_path), test=str(tmp_path / held))
     corpus = read_corpus(data, 64)
-    assert [read_split(data, split, 64, []).hash for split in corpus.splits] == [s.hash for s in corpus.splits.values()]
+    assert [read_split(data, split, 64).hash for split in corpus.splits] == [s.hash for s in corpus.splits.values()]
 
 
 def test_a_training_source_that_is_all_held_out_is_refused(tmp_path):

@@ -23,6 +23,7 @@ from hchunk.data.streams import is_stdin
 from hchunk.errors import HchunkError, naming
 from hchunk.support.hashing import hash_of
 from hchunk.support.results import Result
+from hchunk.support.warnings import collecting, warn
 from hchunk.support.workers import batched
 
 log = logging.getLogger("hchunk")
@@ -154,45 +155,44 @@ def read_corpus(
     data: DataConfig, context: int, leave_out: Path | None = None, earlier: Sequence[Windows] = ()
 ) -> Corpus:
     """Read and split a run's text, less the folder `leave_out`. `earlier` has what its starting models trained on."""
-    cache, warnings = Cache.shared(), list[str]()
+    cache = Cache.shared()
     # The small splits first, so that a mistake in one of them shows at once.
     stores = {}
     for split in (split for split in reversed(SPLITS) if getattr(data, split)):
         sources = _sources(data, split)
         with naming(f"data.{split}") if split != "train" else nullcontext():
             stores[split] = read_store(sources, cache, [leave_out] if leave_out else [])
-    warnings += [warning for store in reversed(stores.values()) for warning in store.source_warnings]
-    warnings += glob_warnings(tried for store in stores.values() for tried in store.globs)
     documents = {split: store.documents for split, store in stores.items()}
-    documents |= _split_off(documents["train"], data, cache, warnings)
+    with collecting() as warnings:
+        warn(*(warning for store in reversed(stores.values()) for warning in store.source_warnings))
+        warn(*glob_warnings(tried for store in stores.values() for tried in store.globs))
+        documents |= _split_off(documents["train"], data, cache)
     _check_mixture(data, documents["train"])
     train = stored_windows(documents["train"], context, cache, data.shares)
     held = {split: stored_windows(documents[split], context, cache) for split in HELD_OUT if split in documents}
     found = {split: unseen(windows, [train, *earlier], cache) for split, windows in held.items()}
     warnings += found[data.verdict_split].warnings(data.verdict_split)
-    return Corpus(train, held["validation"], held.get("test"), found, list(dict.fromkeys(warnings)), cache)
+    return Corpus(train, held["validation"], held.get("test"), found, warnings, cache)
 
 
-def _split_off(train: Documents, data: DataConfig, cache: Cache, warnings: list[str]) -> dict[str, Documents]:
+def _split_off(train: Documents, data: DataConfig, cache: Cache) -> dict[str, Documents]:
     """Split off the held-out splits that have no sources of their own. Return them and the rest, by split."""
     parts = {}
     if not data.validation:
-        train, parts["validation"] = hold_out(train, "validation", data, cache, warnings)
+        train, parts["validation"] = hold_out(train, "validation", data, cache)
     if data.holdout_test and not data.test:
-        train, parts["test"] = hold_out(train, "test", data, cache, warnings)
+        train, parts["test"] = hold_out(train, "test", data, cache)
     return parts | {"train": train}
 
 
-def read_split(
-    data: DataConfig, split: str, context: int, warnings: list[str], leave_out: Path | None = None
-) -> Windows:
+def read_split(data: DataConfig, split: str, context: int, leave_out: Path | None = None) -> Windows:
     """Read one whole split of a stored run, with no weights. Training text that would take long is refused."""
     cache, name = Cache.shared(), split if getattr(data, split) else "train"
     # The run itself has said which of a folder's splits it left out.
     sources = [Source.of(source, data, (name, *SPLITS), source.held_out) for source in data.sources(name)]
     store = read_store(sources, cache, [leave_out] if leave_out else [], if_quick=split == "train")
-    warnings += store.source_warnings
-    documents = _split_off(store.documents, data, cache, warnings)[split] if name == "train" else store.documents
+    warn(*store.source_warnings)
+    documents = _split_off(store.documents, data, cache)[split] if name == "train" else store.documents
     return stored_windows(documents, context, cache)
 
 

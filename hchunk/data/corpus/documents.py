@@ -8,13 +8,13 @@ from operator import length_hint
 from hchunk.config.data import PYTHON, Reading, Source
 from hchunk.data.formats import RAW_BYTES_HINT
 from hchunk.data.formats.base import DocumentPart
-from hchunk.data.formats.base import to_bytes as to_bytes
 from hchunk.data.sources.find import list_sources
 from hchunk.data.sources.listing import Listing, glob_warnings
 from hchunk.data.sources.reading import Span, read_span
 from hchunk.data.stats import ReadStats
 from hchunk.errors import HchunkError
 from hchunk.support.progress import Advance
+from hchunk.support.warnings import warn
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Document:
     offset: int = 0  # where the text starts, if it is a section of a longer document
 
 
-def read_documents(sources: Sequence[str], reading: Reading, warnings: list[str]) -> Iterator[Document]:
-    """Yield every document that has text, with no cache. What is skipped is reported by adding to `warnings`."""
+def read_documents(sources: Sequence[str], reading: Reading) -> Iterator[Document]:
+    """Yield every document that has text, with no cache. What is skipped gets a warning."""
     run: list[DocumentPart] = []
-    for part in read_sources(sources, reading, warnings):
+    for part in read_sources(sources, reading):
         if run and not part.continues:
             yield _joined(run)
             run = []
@@ -41,15 +41,15 @@ def _joined(parts: list[DocumentPart]) -> Document:
     return Document(parts[0].id, b"".join(part.text for part in parts), parts[0].group)
 
 
-def read_sources(sources: Sequence[str], reading: Reading, warnings: list[str]) -> Iterator[DocumentPart]:
+def read_sources(sources: Sequence[str], reading: Reading) -> Iterator[DocumentPart]:
     """Do as `read_documents` does, but yield a long document in parts."""
     listings = list_sources([Source.of(source, reading) for source in sources], reach=files_reached)
     for listing in listings:
         source, stats = listing.source, listing.stats
         yield from read_parts(map(Span, listing.files), source, stats, wants_ids=True)
         check_source(source, stats)
-        warnings += source_warnings(source, stats)
-    warnings += glob_warnings(tried for listing in listings for tried in listing.globs)
+        warn(*source_warnings(source, stats))
+    warn(*glob_warnings(tried for listing in listings for tried in listing.globs))
 
 
 def files_reached(listing: Listing) -> int:

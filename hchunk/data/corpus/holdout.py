@@ -15,6 +15,7 @@ from hchunk.data.languages import count_languages
 from hchunk.errors import HchunkError
 from hchunk.support.hashing import Hasher
 from hchunk.support.progress import Meter
+from hchunk.support.warnings import warn
 
 HOLDOUT_SHARE = 0.05
 HOLDOUT_BLOCKS = 20
@@ -35,9 +36,7 @@ MOSTLY_LANGUAGES = 0.8
 MAX_LANGUAGES = 2000
 
 
-def hold_out(
-    documents: Documents, split: str, data: DataConfig, cache: Cache, warnings: list[str]
-) -> tuple[Documents, Documents]:
+def hold_out(documents: Documents, split: str, data: DataConfig, cache: Cache) -> tuple[Documents, Documents]:
     """Return the training text and `split`, divided by groups, by documents, or by long blocks if documents are few.
 
     With weights or groups, each source gives its share, so that the verdict is about the mixture.
@@ -58,15 +57,15 @@ def hold_out(
     ]
     inputs = [cache.name_of(documents.folder), split, data.holdout_bytes, data.holdout_groups, data.shares, labels]
     entry = cache.get("split", inputs, partial(_build, pools, targets, labels, split, data))
-    warnings += entry.facts["notices"]
+    warn(*entry.facts["notices"])
     train, held = (Documents.open(documents.store, entry.folder / name) for name in SIDES)
     if SLACK * wanted < min(data.holdout_bytes, int(sum(sizes) * HOLDOUT_SHARE)):
-        warnings.append(
+        warn(
             f"data.train: {split} is only {held.total_bytes:,} bytes, since it follows the weights and takes "
             f"about {HOLDOUT_SHARE:.0%} of {sources[smallest].path} at most. For more, give data.{split}."
         )
     if len(pools) > 1:
-        warnings += _share_warnings(held, split, [source.path for source in sources], shares)
+        warn(*_share_warnings(held, split, [source.path for source in sources], shares))
     return train, held
 
 

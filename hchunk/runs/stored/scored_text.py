@@ -1,7 +1,4 @@
-"""The text that `hchunk eval` scores, and what the models' training text tells about it.
-
-How `hchunk eval` reads the text that it is given: as its runs read theirs, but for the settings that it is told.
-"""
+"""The text that `hchunk eval` scores: how it is read, and what the models' training text tells about it."""
 
 import codecs
 import logging
@@ -12,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hchunk.config import Reading
-from hchunk.config.base import validate
 from hchunk.config.data import SCORED, Source
+from hchunk.data.arguments import reading_of
 from hchunk.data.cache import Cache, holds_texts
 from hchunk.data.corpus.corpus import source_names
 from hchunk.data.corpus.documents import read_documents
@@ -32,6 +29,7 @@ from hchunk.runs.planning import about_starts
 from hchunk.runs.stored.models import Models
 from hchunk.runs.stored.text import first_located, held_out, search_training, training_text
 from hchunk.support.text import decoded, invalid_bytes
+from hchunk.support.warnings import warn
 
 log = logging.getLogger("hchunk")
 
@@ -54,13 +52,14 @@ APPLIES_TO |= dict.fromkeys(FASTA, ("fasta", "fastq"))
 
 @dataclass(frozen=True)
 class EvalReading:
+    """How `hchunk eval` reads the text that it is given: as its runs read theirs, but for the options given."""
+
     given: dict[str, Any]  # by the keys of FLAGS
     of_runs: dict[str, list[Any]]  # for each key that is not given, the values that the runs have
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], origins: Collection[Origin]) -> "EvalReading":
-        """An argument that is None is not given. One that is empty or zero turns the runs' setting off."""
-        given = {key: value for key, value in arguments.items() if value is not None}
+    def of(cls, given: dict[str, Any], origins: Collection[Origin]) -> "EvalReading":
+        """A `given` value that is empty or zero turns the runs' setting off."""
         runs = [_settings(origin) for origin in origins]
         return cls(given, {key: list(dict.fromkeys(run[key] for run in runs)) for key in INHERITED if key not in given})
 
@@ -75,12 +74,10 @@ class EvalReading:
     @property
     def reading(self) -> Reading:
         off = {key: None for key in ("separator", "split_at_n", "group") if not self.given.get(key, True)}
-        keys = self.inherited | self.given | off
-        fasta = {key: keys.pop(key) for key in FASTA if key in keys}
-        return validate(Reading, keys | {"fasta": fasta}, "data")
+        return reading_of(self.inherited | self.given | off)
 
     def source(self, path: str) -> Source:
-        """The runs' format gives way where every file's name says its own."""
+        """Make the source for a path. The runs' format gives way where every file's name says its own."""
         source = Source.of(path, self.reading, (SCORED,))
         if "format" in self.inherited and not holds_texts(path):
             (listing,) = list_sources([source])
@@ -109,7 +106,7 @@ class EvalReading:
 
 
 def _was_utf8(sample: Iterable[bytes], encoding: str) -> bool:
-    """Text in an encoding of one or two bytes a character is hardly ever UTF-8 too, unless it is ASCII."""
+    """Whether text that was decoded from `encoding` was really UTF-8, which other encodings hardly ever are."""
     if codecs.lookup(encoding).name.startswith("utf-8"):
         return False
     as_stored = b"".join(decoded(window).encode(encoding, "ignore") for window in sample)
@@ -126,7 +123,7 @@ def _flat(reading: Reading) -> dict[str, Any]:
 
 
 def _settings(origin: Origin) -> dict[str, Any]:
-    """Those of the run's scored sources, or where they differ, those of its `data` section."""
+    """The reading settings of a run's scored sources, or where those differ, of its `data` section."""
     first, *others = map(_flat, origin.data.sources_of(origin.data.verdict_split))
     shared = _flat(origin.data)
     return {key: first[key] if all(other[key] == first[key] for other in others) else shared[key] for key in INHERITED}
@@ -149,38 +146,36 @@ class ScoredText(NamedTuple):
     leave_out: list[Path]
 
 
-def given_text(
-    paths: list[str], how: EvalReading, models: Models, context: int, cache: Cache, warnings: list[str]
-) -> ScoredText:
-    """The text of `--data`. The files of the scored runs are left out of it, unless a path points into the run."""
+def given_text(paths: list[str], how: EvalReading, models: Models, context: int, cache: Cache) -> ScoredText:
+    """Read the text of `--data`. The files of the scored runs are left out of it, unless a path points into the run."""
     runs = {run_of(folder) or folder.resolve() for folder in models.folders.values()}
     leave_out = [run for run in runs if not any(Path(absolute(path)).resolve().is_relative_to(run) for path in paths)]
     sources = [how.source(path) for path in paths]
     store = read_store(sources, cache, leave_out, needs_group="group" in how.given)
     whole = stored_windows(store.documents, context, cache)
     how.check(store, whole)
-    warnings += store.warnings
-    unseen = _less_training(models, whole, SCORED, warnings, cache)
+    warn(*store.warnings)
+    unseen = _less_training(models, whole, SCORED, cache)
     name = ", ".join("the given texts" if holds_texts(path) else path for path in paths)
     return ScoredText(name, *unseen, store.names, sources, leave_out)
 
 
-def held_out_text(models: Models, split: str | None, context: int, warnings: list[str]) -> ScoredText:
-    """The text that the models' runs held out."""
+def held_out_text(models: Models, split: str | None, context: int) -> ScoredText:
+    """Read the text that the models' runs held out."""
     origins = {folder: models.origins[name] for name, folder in models.local.items()}
-    whole, split = held_out(origins, context, split, warnings)
-    unseen = _less_training(models, whole, split, warnings)
+    whole, split = held_out(origins, context, split)
+    unseen = _less_training(models, whole, split)
     folder, origin = first_located(origins)
     names, sources, run = source_names(origin.data, split), origin.data.sources_of(split), run_of(folder)
     return ScoredText(f"the {split} split", *unseen, names, sources, [run] if run else [])
 
 
 def _less_training(
-    models: Models, windows: Windows, split: str, warnings: list[str], own_cache: Cache | None = None
+    models: Models, windows: Windows, split: str, own_cache: Cache | None = None
 ) -> tuple[Windows, dict[str, Overlap], Conditions]:
-    """The `windows`, `overlaps` and `conditions` of a `ScoredText`."""
+    """Leave out what the models trained on. Returns the `windows`, `overlaps` and `conditions` of a `ScoredText`."""
     found, training, overlaps, lost = search_training(models.local, windows, own_cache)
-    warnings += [*about_starts({name: models.configs[name].arm for name in models.local}), *found.warnings(split)]
+    warn(*about_starts({name: models.configs[name].arm for name in models.local}), *found.warnings(split))
     causes = list(found.causes(split))
     lost |= {name: "A model from the Hub comes without it." for name in models.hub if name in models.origins}
     if unsure := [name for name in lost if split == SCORED or not _was_clean(models.folders[name], split)]:
@@ -199,26 +194,24 @@ def _was_clean(model: Path, split: str) -> bool:
     return bool(found and found.bytes < TELLING_SHARE * found.bytes_checked)
 
 
-def count_frequent_words(
-    paths: list[str], how: Reading, models: Models, windows: Windows, warnings: list[str]
-) -> set[str]:
+def count_frequent_words(paths: list[str], how: Reading, models: Models, windows: Windows) -> set[str]:
     """The frequent words of the text in `paths`, or else of the first model's training text, or else of `windows`."""
     texts: Iterable[bytes]
     if paths:
-        texts = (document.text for document in read_documents(paths, how.model_copy(update={"group": None}), warnings))
+        texts = (document.text for document in read_documents(paths, how.model_copy(update={"group": None})))
     else:
-        texts = _training_sample(models, warnings) or windows
+        texts = _training_sample(models) or windows
     if len(frequent := frequent_words(texts)) < FREQUENT_WORDS:
-        warnings.append(f"All {len(frequent):,} words that were counted are frequent. Give --words a longer text.")
+        warn(f"All {len(frequent):,} words that were counted are frequent. Give --words a longer text.")
     return frequent
 
 
-def _training_sample(models: Models, warnings: list[str]) -> list[bytes]:
+def _training_sample(models: Models) -> list[bytes]:
     if name := next(iter(models.local), None):
         with suppress(HchunkError, OSError):
             return training_text(models.local[name]).sample(WORD_SAMPLE_BYTES)
     whose = f"{models.local[name]}: its" if name else "The"
-    warnings.append(
+    warn(
         f"{whose} training text is not at hand, so words were counted in the scored text, "
         "which takes some rare ones for frequent. Give --words."
     )

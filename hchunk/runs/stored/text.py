@@ -15,19 +15,21 @@ from hchunk.model.storage.private_paths import HIDDEN, PATHS
 from hchunk.runs.folder import run_of
 from hchunk.support.arguments import one_of
 from hchunk.support.hub import Repository
+from hchunk.support.warnings import collecting
 
 
 def training_text(folder: Path) -> Windows:
     """The training windows of the model in `folder`. Raises `HchunkError` or `OSError` if they are lost or changed."""
     origin = ModelFolder(folder).origin()
-    train = read_split(_located(origin), "train", ModelFolder(folder).config().context, [], run_of(folder))
+    with collecting():  # The run has given these warnings already.
+        train = read_split(_located(origin), "train", ModelFolder(folder).config().context, run_of(folder))
     if train.hash != origin.train_hash:
         raise HchunkError("It has changed. Restore it.")
     return train
 
 
 def first_located(origins: dict[Path, Origin]) -> tuple[Path, Origin]:
-    """The first model that knows where its text is, or else the first."""
+    """Return the first model whose run knows where its text is, or else the first model."""
     return min(origins.items(), key=lambda item: _is_hidden(item[1]))
 
 
@@ -55,7 +57,7 @@ def earlier_texts(arm: ArmConfig) -> list[Windows] | None:
 
 
 def own_text(source: str) -> Windows:
-    """`training_text` of the model that a user named, with errors that ask for some other text."""
+    """Return the training text of a model that the user named. Its errors ask for some other text."""
     if Repository.named(source):  # The paths in its config are those of someone else's machine.
         raise HchunkError(f"{source}: a model from the Hub comes without its training text, so name some text.")
     folder = Path(source)
@@ -66,12 +68,12 @@ def own_text(source: str) -> Windows:
 
 
 def text_key(origin: Origin) -> tuple[str, str, str]:
-    """Models with equal keys have the same text, so it need only be read once for them."""
+    """A key that models share if they have the same text, so that it is read just once for them."""
     return repr(origin.data), origin.train_hash, origin.held_out_hash
 
 
-def held_out(origins: dict[Path, Origin], context: int, split: str | None, warnings: list[str]) -> tuple[Windows, str]:
-    """The whole of the text that all the models held out, and the name of that split.
+def held_out(origins: dict[Path, Origin], context: int, split: str | None, *_: object) -> tuple[Windows, str]:
+    """Read the text that all the models held out. Returns it whole, with the name of its split.
 
     With no `split`, it is the test split if there is one. Raises `HchunkError` if the models held out different text,
     or if it is lost or has changed.
@@ -83,25 +85,25 @@ def held_out(origins: dict[Path, Origin], context: int, split: str | None, warni
         distinct: dict[object, Path] = {}
         for path, other in origins.items():
             distinct.setdefault(text_key(other), path)
-        windows, *others = (_read_held_out(path, origins[path], context, split, warnings) for path in distinct.values())
+        windows, *others = (_read_held_out(path, origins[path], context, split) for path in distinct.values())
         alike = all(other.hash == windows.hash for other in others)
-        warnings[:] = dict.fromkeys(warnings)
     elif alike := all(other.held_out_hash == origin.held_out_hash for other in origins.values()):
-        windows = _read_held_out(folder, origin, context, origin.data.verdict_split, warnings)
+        windows = _read_held_out(folder, origin, context, origin.data.verdict_split)
     if not alike:
         raise HchunkError("These models held out different text. Give --data, with text that none of them trained on.")
     return windows, split or origin.data.verdict_split
 
 
-def _read_held_out(folder: Path, origin: Origin, context: int, split: str, warnings: list[str]) -> Windows:
+def _read_held_out(folder: Path, origin: Origin, context: int, split: str) -> Windows:
     run = run_of(folder)
     try:
         data = _located(origin)
-        windows = read_split(data, split, context, warnings, run)
+        windows = read_split(data, split, context, run)
         if split == data.verdict_split:
             same = windows.hash == origin.held_out_hash
         else:  # Only the test split's hash was stored. A split off other training text might have been trained on.
-            same = bool(data.validation) or read_split(data, "train", context, [], run).hash == origin.train_hash
+            with collecting():
+                same = bool(data.validation) or read_split(data, "train", context, run).hash == origin.train_hash
     except HchunkError as error:
         raise HchunkError(
             f"{folder}: its held-out text cannot be read again, so give --data. {error} "
