@@ -41,4 +41,4 @@ if __name__ == "__main__":
     arms = ["arms.unigram=null", f"arms.gate={ARM}", "arms.gate.chunker.kind=gate"]
     results = hchunk.train("quickstart", [*arms, *overrides], out=out)
     for name, arm in results.arms.items():
-        print(f"{name}: {arm.bits_per_byte:.4f} bits a byte, {arm.bytes_per_unit:.2f} bytes a unit")
+        print(f"{name}: {arm.bits_per_byte:.4f} bits per byte, {arm.bytes_per_unit:.2f} bytes per unit")

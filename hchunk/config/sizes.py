@@ -104,29 +104,6 @@ def _batch_size(row: SizeRow, context: Any) -> int:
         return row.batch_size
 
 
-def _arm(arm: dict[str, Any], row: SizeRow, *, first: bool) -> dict[str, Any]:
-    tokenizer = arm.get("tokenizer")
-    outer = f"C{row.byte_depth}"
-    layout = _at_depth(arm.get("layout", [MAIN] if tokenizer is not None else [outer, [MAIN], outer]), row.depth)
-    width = _widths(row, stages_in(layout))
-    if not first:
-        rows: int | str = "match"
-    elif tokenizer is not None:
-        rows = row.ngram_rows
-    else:  # With no token arm to match, the table stands in for one's embedding, table and head.
-        rows = (2 * row.vocab_size + row.ngram_rows) * row.width // width[0]
-    keys = recipe_of(arm).arm | arm
-    hashes_bytes = tokenizer is None and keys.get("ngrams") != [] and keys.get("ngram_table") != "selected"
-    orders = {"ngrams": row.orders} if hashes_bytes else {}
-    filled = {"width": width, "ngram_rows": rows} | orders | arm | {"layout": layout}
-    if isinstance(tokenizer, dict):
-        # An outside tokenizer is cut to the budget's vocabulary, unless the config says how to cut it, or not to.
-        known = keys_of(tokenizer) - ({"vocab_size"} if tokenizer.get("source") and "cut_to" in tokenizer else set())
-        sizes = {"vocab_size": row.vocab_size, "max_bytes": _sample_bytes(row.vocab_size)}
-        filled["tokenizer"] = {key: value for key, value in sizes.items() if key in known} | tokenizer
-    return filled
-
-
 def _sample_bytes(vocab_size: int) -> int:
     """The size of a tokenizer's training sample, which gives an average token about a thousand uses."""
     return min(max(4_000_000, 4_000 * vocab_size), 200_000_000)
