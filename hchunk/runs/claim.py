@@ -97,7 +97,9 @@ def _require_same(run: RunFolder, stored: Identity, wanted: Identity) -> None:
     )
     if changed := stored.changes(wanted, fixed):
         state = "an unfinished run that" if run.is_unfinished else "a finished run, which is never overwritten. It"
+        advice = f"To resume it or to add an arm, train {run.path / RUN_CONFIG}"
+        if changed == ["corpus"]:
+            advice = "Its text has changed, or is now read otherwise. Restore the text"
         raise HchunkError(
-            f"{run.path}: holds {state} differs in: {', '.join(changed)}. "
-            f"To resume it or to add an arm, train {run.path / RUN_CONFIG}. Else choose another --out."
+            f"{run.path}: holds {state} differs in: {', '.join(changed)}. {advice}. Else choose another --out."
         )
