@@ -1,7 +1,7 @@
 """How often the 95% interval holds the true difference, on simulated held-out texts that have copies.
 
 Run `python benchmarks/intervals.py`. Each text is cut and clustered by hchunk itself. Its windows then get a random
-difference: the sum of one for the group, one for the document and one for the window. Copies get the same.
+difference: the sum of one for the group, one for the document and one for the window. A copy gets its original's.
 """
 
 import json
@@ -22,9 +22,10 @@ random = np.random.default_rng(0)
 def coverage(
     texts: Iterable[int], groups: Iterable[int] | None = None, length: int = 4, by_text: float = 1, family: int = 1
 ) -> float:
-    """`texts` numbers each document's text, of `length` windows. `by_text` scales the documents' own differences.
+    """Return the share of simulated differences whose interval holds the truth.
 
-    Each `family` groups in a row are alike.
+    `texts` and `groups` give each document's text and group as a number. A text has `length` windows. `by_text` scales
+    the documents' own differences, and each run of `family` consecutive groups shares one difference.
     """
     numbers = np.array(list(texts))
     labels = np.zeros_like(numbers) if groups is None else np.array(list(groups))
@@ -34,7 +35,7 @@ def coverage(
         source = Source(path=str(path), group=None if groups is None else "group")
         windows = stored_windows(read_store([source], cache).documents, CONTEXT, cache)
         sizes, cluster = windows.sizes.copy(), clusters(windows)
-    # A text is like the others of the group that it comes from, which is that of any one of its copies.
+    # A text takes the difference of its home group, which is drawn from the groups that hold a copy of it.
     homes = np.array([random.choice(labels[numbers == text]) for text in range(numbers.max() + 1)])
     covered = 0
     for _ in range(DRAWS):

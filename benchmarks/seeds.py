@@ -19,7 +19,7 @@ if __name__ == "__main__":
             config = RunFolder.all_in(folder)[0].model(name).config()
             allowed = seed_spread(config.origin.steps, reads_tokens=pool.reads_tokens)
             own = [pair for pair in results.comparisons if {pair.a, pair.b} <= set(pool.models)]
-            # By the interval alone, since a pair whose verdict is withheld would pass for nothing.
+            # Count leaders and not winners, or a withheld verdict would hide an interval that is too narrow.
             named = sum(pair.leader is not None for pair in own)
             winners, pairs = winners + named, pairs + len(own)
             spread = f"spread {pool.seed_deviation / pool.bits_per_byte:.2%}, allowed {allowed:.2%}"

@@ -1,1 +1,11 @@
-"""Bits per byte, its intervals, the verdict between two models, where the loss goes, and scaling curves."""
+"""Compares models in bits per byte. The modules, in the order in which a verdict is made:
+
+1. `scoring` measures one model's loss on each window of a text, and `scored_models` does so for several models.
+2. `pools` groups the models that differ only in their seed.
+3. `intervals` gives each difference between two scores its 95% interval.
+4. `verdicts` compares all pairs, and `judge` names a winner if one arm is clearly ahead of all others.
+5. `fairness` has the causes that withhold a verdict. `warnings` has the caveats that leave it standing.
+
+`attribution` and `labels` divide the loss for `--by`, and `scaling` compares arms over several budgets. `results` and
+`result_files` have the types that all this is reported in.
+"""

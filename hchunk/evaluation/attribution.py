@@ -1,4 +1,4 @@
-"""Where a model's loss goes: its parts by word and by kind of text, and what typos or another tokenization add."""
+"""`--by`: divides a model's loss among parts of the text, and measures what typos or other tokenizations add."""
 
 import logging
 from collections import defaultdict
@@ -27,7 +27,7 @@ from hchunk.tokenizers.dropout import split_in_two
 log = logging.getLogger("hchunk")
 
 BY = ("frequency", "kind", "position", "noise", "tokenization")
-# Noise changes a text's length, so this much of a document at a time is cut into windows afresh.
+# Typos change a text's length, so a document is cut into new windows, this many bytes at a time.
 _NOISY_BYTES = 2**20
 
 
@@ -46,8 +46,9 @@ class Attribution:
     reads_tokens: bool
 
     def parts_shared_with(self, other: "Attribution") -> dict[str, list[str]]:
-        """For each `by` under which the two models can be compared, its parts."""
-        # Letters and tokens are different positions. And by kind, a token's even spread would pass for a finding.
+        """Return the parts of each `by` under which the two models can be compared."""
+        # A token model and a byte model have different parts by position. By kind, they would differ only because a
+        # token's loss is spread evenly over its bytes.
         alike = self.reads_tokens == other.reads_tokens
         return {by: list(parts) for by, parts in self.bits.items() if alike or by in ("frequency", "noise")}
 
@@ -84,7 +85,7 @@ def attribute(
 def part_estimates(
     attributions: dict[str, Attribution], pools: dict[str, Pool], windows: Windows
 ) -> dict[tuple[str, str], Estimates]:
-    """For each `by` and each of its parts, the estimates of the models and pools that have that part."""
+    """Return the estimates for each `by` and part, over the models and pools that have that part."""
     by_part: dict[tuple[str, str], dict[str, Floats]] = defaultdict(dict)
     for model, attribution in attributions.items():
         for by, parts in attribution.bits.items():
@@ -102,7 +103,7 @@ _Label = Callable[[bytes, Ids], Ids]
 
 
 class _Partition:
-    """One way to sort bytes into parts, and the loss that each part has gathered."""
+    """One way to sort bytes into parts, with each part's loss so far."""
 
     def __init__(self, names: list[str], label: _Label, windows: int) -> None:
         self.names, self.label = names, label
@@ -110,7 +111,7 @@ class _Partition:
         self.bytes = np.zeros(len(names), dtype=np.int64)
 
     def add(self, number: int, window: bytes, score: Score) -> None:
-        """A token's bits are spread evenly over its bytes."""
+        """Add one window's loss. A token's bits are spread evenly over its bytes."""
         sizes, parts = np.diff(score.ends, prepend=0), self.label(window, score.ends)
         self.bits[number] = np.bincount(parts, (score.bits / sizes).repeat(sizes), len(self.names))
         self.bytes += np.bincount(parts, minlength=len(self.names))
@@ -138,7 +139,7 @@ def _partitions(request: AttributionRequest, reads_tokens: bool, windows: int) -
 def _score_noisy(
     model: Scorer, windows: Windows, noise: str, clean: Tally, precision: str
 ) -> tuple[NoisyScore, Floats]:
-    """The score with typos, and each clean window's share of the rise, in bits. Every model gets the same typos."""
+    """Return the score with typos, and the bits that they add to each clean window. All models get the same typos."""
     random, typos, sizes = Random(0), 0, windows.sizes
     # For each noisy window: its length, and the clean window that holds its middle.
     lengths: list[int] = []
@@ -150,7 +151,7 @@ def _score_noisy(
         for _, document in groupby(zip(windows.owners, windows, strict=True), itemgetter(0)):
             for stretch in batched((window for _, window in document), _NOISY_BYTES):
                 text, count = NOISES[noise](decoded(b"".join(stretch)), random)
-                # A text that vanished whole would leave nothing to score.
+                # If the typos deleted the whole text, the clean text is scored.
                 cut = pieces(encoded(text), windows.context) or stretch
                 cut_sizes, clean_ends = np.array(list(map(len, cut))), sizes[first : first + len(stretch)].cumsum()
                 middles = (cut_sizes.cumsum() - cut_sizes / 2) * clean_ends[-1] / cut_sizes.sum()
@@ -167,7 +168,8 @@ def _score_noisy(
         bits_per_slip=float(noisy.bits.sum() - clean.bits.sum()) / typos if typos else None,
         rise=noisy.bits_per_byte - clean.bits_per_byte,
     )
-    # The noisy score divides by other bytes than the clean one. To first order, it is these bits over the clean bytes.
+    # The noisy text has another length, so its bits are rescaled to give the same score over the clean windows' bytes.
+    # To first order, resampling those windows then gives the noisy score's own variance.
     residuals = np.bincount(clean_windows, noisy.bits - noisy.bits_per_byte * np.array(lengths), len(sizes))
     bits = noisy.bits_per_byte * sizes + residuals * clean.bytes / noisy.bytes
     return score, bits - clean.bits

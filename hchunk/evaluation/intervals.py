@@ -1,4 +1,12 @@
-"""Bits per byte of models and of their pools over seeds, and the 95% interval of any weighted sum of those."""
+"""Gives a 95% interval to a difference of scores, or to any other weighted sum of them.
+
+The interval has two parts, whose half-widths add in quadrature:
+
+- The held-out text is a sample. A paired bootstrap draws clusters of windows, the same ones for every model.
+- Training depends on the seed. With several seeds their spread is measured, and with one it is `seed_spread`.
+
+docs/fairness.md has the measurements behind the constants.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -17,27 +25,27 @@ from hchunk.tokenizers import Ids
 
 RESAMPLES = 4000
 DRAWN_AT_ONCE = 2**20
-# Beyond this many, neighbouring documents are drawn together, which bounds the time.
+# With more documents than this, neighbours share a cluster, which bounds the bootstrap's time.
 MAX_CLUSTERS = 20_000
 # A group that has copied more than this share of its bytes from another is a fork of it.
 FORK_SHARE = 0.25
-# Seeds differ more in a short run, and for longer in a byte model. docs/fairness.md has the measurements.
+# The spread over seeds falls with the steps until it settles at LEAST_SPREAD. A byte model takes longer to settle.
 LEAST_SPREAD = 0.004
 SETTLED_STEPS = {"tokens": 250, "bytes": 2000}
 _ALL = slice(None)
 
 
 def seed_spread(steps: float, *, reads_tokens: bool) -> float:
-    """The standard deviation over seeds to allow for in a model that has only one, as a share of its score."""
+    """Return the standard deviation over seeds that is assumed for a single model, as a share of its score."""
     return LEAST_SPREAD * math.sqrt(max(1, SETTLED_STEPS["tokens" if reads_tokens else "bytes"] / max(steps, 1)))
 
 
 def clusters(windows: Windows, which: Ids | slice = _ALL) -> Ids:
-    """For each of the windows `which`, the number of the cluster that it is resampled with.
+    """Return the cluster of each of the windows `which`. The bootstrap draws whole clusters.
 
     A cluster is a group. With few groups it is a document, and with few documents a block of one. The windows of a
-    cluster are alike, so resampling them one by one would give too narrow an interval. A copy of a document is no new
-    evidence, so the clusters are those of the text without its copies, and each copy joins its original there.
+    cluster are alike, so drawing them one by one would give too narrow an interval. A copy of a document is no new
+    evidence, so it joins the cluster of its original.
     """
     documents, owners, originals = windows.documents, windows.owners[which], windows.originals(which)
     groups, by_group = documents.groups[originals], []
@@ -53,36 +61,47 @@ def clusters(windows: Windows, which: Ids | slice = _ALL) -> Ids:
     return np.unique(originals * HOLDOUT_BLOCKS + blocks, return_inverse=True)[1]
 
 
+def count_copies(windows: Windows, which: Ids | slice = _ALL) -> int:
+    """Count the documents among the windows `which` that are copies of an earlier one there."""
+    return len(np.unique(windows.owners[which][windows.in_copies(which)]))
+
+
 def _with_forks_joined(own: Keys, of_original: Keys, sizes: Ids) -> Keys | Ids:
     """Label each window by its original's group, with one label for a group and its forks.
 
-    What a fork has not copied is still like its source. To join groups for any copy would let a licence join them all.
+    Even the text that a fork has not copied resembles its source. A few copies do not make a fork, or one shared
+    licence file would join all the groups.
     """
     if (own == of_original).all():
         return of_original
     keys, sources = np.unique(of_original, return_inverse=True)
-    kept = np.isin(own, keys)  # A group that is all copies has dissolved into its sources.
-    takers = keys.searchsorted(own[kept])
-    shares = sizes[kept] / np.bincount(takers, sizes[kept])[takers]
-    taken = scipy.sparse.csr_array((shares, (takers, sources[kept])), shape=(len(keys), len(keys)))
-    return scipy.sparse.csgraph.connected_components(taken > FORK_SHARE, directed=False)[1][sources]
+    kept = np.isin(own, keys)  # A group that is all copies is left out, as its windows have their originals' labels.
+    copiers = keys.searchsorted(own[kept])
+    shares = sizes[kept] / np.bincount(copiers, sizes[kept])[copiers]
+    copied = scipy.sparse.csr_array((shares, (copiers, sources[kept])), shape=(len(keys), len(keys)))
+    return scipy.sparse.csgraph.connected_components(copied > FORK_SHARE, directed=False)[1][sources]
 
 
 class Estimates:
-    """The methods take the name of a model or of a pool. A pool's score is the mean of its models' scores."""
+    """Scores on one text, and their intervals.
+
+    A `name` is that of a model or of a pool, whose score is the mean of its models'. `weights` maps names to their
+    coefficients in a sum: {a: 1, b: -1} is a difference.
+    """
 
     def __init__(
         self, bits: Mapping[str, Floats], sizes: Ids, cluster: Ids, pools: Mapping[str, Pool], share: float = 1
     ) -> None:
-        """For each window, `bits` has each model's loss, `sizes` its bytes, and `cluster` its resampling unit.
+        """For each window, `bits` has each model's loss, `sizes` its bytes, and `cluster` its cluster.
 
-        The windows are this `share` of the scored text. A group is taken to have had as small a share of the steps.
+        If the windows are one source or group, `share` is their part of the scored bytes. The allowance for seeds then
+        assumes that such text had the same share of the training steps.
         """
         self._cluster_bits = {model: np.bincount(cluster, losses).astype(float) for model, losses in bits.items()}
         self._cluster_bytes = np.bincount(cluster, sizes).astype(float)
         self._values = {model: float(losses.sum() / sizes.sum()) for model, losses in bits.items()}
         self._models = {model: {0: model} for model in bits} | {name: pool.models for name, pool in pools.items()}
-        # A model that hchunk did not train is what it is, and has no other seeds.
+        # A model that hchunk did not train is in no pool, and gets no allowance for seeds.
         self._spreads = {
             model: seed_spread(share * pool.steps, reads_tokens=pool.reads_tokens)
             for pool in pools.values()
@@ -96,11 +115,11 @@ class Estimates:
         return np.array([self._values[model] for _, model in sorted(self._models[name].items())])
 
     def difference(self, a: str, b: str) -> Difference:
-        """The score of `a` less that of `b`."""
+        """Return the score of `a` minus that of `b`, with its interval."""
         return self.interval(self.value(a) - self.value(b), {a: 1.0, b: -1.0})
 
     def interval(self, difference: float, weights: Mapping[str, float]) -> Difference:
-        """Give an interval to a `difference` that moves with each score by that score's weight."""
+        """Put an interval around `difference`, which to first order is the sum of the scores times `weights`."""
         sample, seeds = self.over_sample(weights), self.over_seeds(weights)
         # Each part has its own t, as in Banerjee's interval. Satterthwaite's one t is too small for two or three seeds.
         half = None if sample is None else math.hypot(sample, seeds)
@@ -108,24 +127,27 @@ class Estimates:
         return Difference(difference=difference, low=low, high=high, covers=self.covers(weights))
 
     def covers(self, names: Collection[str]) -> str:
+        """Say which sources of variation an interval over these names accounts for."""
         if all(len(self._models[name]) > 1 for name in names):
             return SAMPLE_AND_SEEDS
         trained = (model in self._spreads for name in names for model in self._models[name].values())
         return SAMPLE_AND_ALLOWANCE if any(trained) else SAMPLE
 
     def over_sample(self, weights: Mapping[str, float]) -> float | None:
-        """Half the weighted sum's 95% interval over samples of held-out text. With one cluster it is None."""
-        if self._widening is None:
+        """Return the weighted sum's 95% half-width over samples of text, or None if there is only one cluster."""
+        if self._half_width_factor is None:
             return None
-        return self._widening * float(np.std(sum(weight * self._draws[name] for name, weight in weights.items())))
+        return self._half_width_factor * float(
+            np.std(sum(weight * self._draws[name] for name, weight in weights.items()))
+        )
 
     def over_seeds(self, weights: Mapping[str, float]) -> float:
-        """Half the weighted sum's 95% interval over seeds. A name that has one seed gets the allowance for it."""
+        """Return the weighted sum's 95% half-width over seeds. A name with one seed gets `seed_spread`."""
         single = {name: min(self._models[name].values()) for name in weights if len(self._models[name]) == 1}
         spreads = (weights[name] * self.value(name) * self._spreads.get(model, 0) for name, model in single.items())
         several = [name for name in weights if name not in single]
         terms = [weights[name] * self.by_seed(name) for name in several]
-        # A seed gives every arm the same order of text, so where all have the same seeds, they are paired.
+        # A seed gives every arm the same order of text, so pools that have the same seeds are paired by seed.
         if len({frozenset(self._models[name]) for name in several}) == 1:
             terms = [np.sum(terms, axis=0)]
         measured = (student_t(0.975, len(term) - 1) * _standard_error(term) for term in terms)
@@ -136,14 +158,14 @@ class Estimates:
         return math.hypot(*(_standard_error(weight * self.by_seed(name)) for name, weight in weights.items()))
 
     @cached_property
-    def _widening(self) -> float | None:
-        """The factor from the standard deviation of `_draws` to half an interval. With one cluster it is None."""
+    def _half_width_factor(self) -> float | None:
+        """The 95% half-width in standard deviations of `_draws`, or None if there is only one cluster."""
         if (n := len(total := self._cluster_bytes)) < 2:
             return None
         # The bootstrap's own percentiles are too narrow for few clusters; Student's t and n / (n - 1) make up for it.
         # Where a few clusters hold most of the bytes, there are in effect fewer (Kish's effective sample size).
-        freedom = max(1, round(total.sum() ** 2 / (total**2).sum()) - 1)
-        return float(student_t(0.975, freedom) * np.sqrt(n / (n - 1)))
+        degrees = max(1, round(total.sum() ** 2 / (total**2).sum()) - 1)
+        return float(student_t(0.975, degrees) * np.sqrt(n / (n - 1)))
 
     @cached_property
     def _draws(self) -> dict[str, Floats]:
@@ -155,7 +177,7 @@ class Estimates:
 
 
 def _resampled(bits: dict[str, Floats], sizes: Floats) -> dict[str, Floats]:
-    """From each cluster's bits and bytes, each model's bits per byte on the same RESAMPLES draws of clusters."""
+    """Return each model's bits per byte on the same RESAMPLES draws, given each cluster's bits and bytes."""
     n = len(sizes)
     random, step = np.random.default_rng(0), max(1, DRAWN_AT_ONCE // n)
     draws = (random.integers(n, size=(min(step, RESAMPLES - done), n)) for done in range(0, RESAMPLES, step))
@@ -167,6 +189,6 @@ def _standard_error(values: Floats) -> float:
     return values.std(ddof=1) / len(values) ** 0.5
 
 
-def student_t(quantile: float, freedom: int) -> float:
-    """A quantile of Student's t distribution."""
-    return float(scipy.special.stdtrit(freedom, quantile))
+def student_t(quantile: float, degrees: int) -> float:
+    """Return a quantile of Student's t distribution with these degrees of freedom."""
+    return float(scipy.special.stdtrit(degrees, quantile))

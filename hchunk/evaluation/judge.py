@@ -1,9 +1,8 @@
-"""Names a verdict's winner, or the causes for which it has none. `train`, `eval`, `sweep` and `study` all ask here.
+"""Names a verdict's winner, or the causes that withhold it. `train`, `eval`, `sweep` and `study` all decide here.
 
-The score of a uniform guess, which any model that has learned something beats.
+An arm wins if its interval against every other contender excludes zero, and no rule of fairness.py is broken.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -11,106 +10,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hchunk.config.data import SCORED
 from hchunk.data.corpus.corpus import alphabet, is_small
 from hchunk.data.corpus.table import Ints
 from hchunk.data.corpus.windows import SAMPLE_BYTES, Windows
-from hchunk.evaluation.fairness import (
-    Entrant,
-    Trials,
-    about_encoding,
-    about_interval,
-    bytes_contend,
-    has_rival,
-    kind_of,
-    mixes_units,
-    unfair,
-)
-from hchunk.evaluation.results import Verdict, beats_uniform
+from hchunk.evaluation import fairness
+from hchunk.evaluation.fairness import ArmTraining, SettingsTried, Unlearned
+from hchunk.evaluation.results import Verdict, beats_uniform, top_budget
 from hchunk.evaluation.scored_models import ScoredModels
+from hchunk.evaluation.warnings import UNIGRAM_NOT_TRIED
 
-LEAST_CHARGED = 0.9  # of a text's tokens
-
-
-class Guess(NamedTuple):
-    bits_per_byte: float
-    among: str
-
-    def __str__(self) -> str:
-        return f"{self.bits_per_byte:.3f} for a uniform guess among {self.among}"
-
-
-class Failure(NamedTuple):
-    """A model's score, and the guess that it does not beat."""
-
-    bits_per_byte: float
-    guess: Guess
-
-    def __str__(self) -> str:
-        return f"{self.bits_per_byte:.3f} bits per byte against {self.guess}"
-
-
-def byte_guess(windows: Windows, which: Ints | slice) -> Guess:
-    """A guess among the byte values that the windows `which` use. On DNA, that is 2 bits a byte."""
-    if (values := len(alphabet(windows.take(which)) or range(256))) == 256:
-        return Guess(8, "all 256 byte values")
-    return Guess(math.log2(values), f"the {values} byte values")
-
-
-def best_guess(over_bytes: Guess, vocabulary: int | None, tokens: Ints, size: int) -> Guess:
-    """The better of `over_bytes` and a guess among a model's tokens. A model that reads bytes has no `vocabulary`.
-
-    `tokens` has the number in each window of a text of `size` bytes. Many tokens can cover a window's end, so the last
-    is not charged for, unless the windows are very short.
-    """
-    if vocabulary is None:
-        return over_bytes
-    charged = max(tokens.sum() - len(tokens), LEAST_CHARGED * tokens.sum())
-    return min(over_bytes, Guess(float(math.log2(vocabulary) * charged / size), f"its {vocabulary:,} tokens"))
-
-
-def failures(scored: ScoredModels, which: Ints) -> dict[str, Failure]:
-    """The models that fail to beat uniform on the windows `which`."""
-    size, over_bytes, failed = scored.windows.sizes[which].sum(), byte_guess(scored.windows, which), {}
-    for model, tally in scored.tallies.items():
-        guess = best_guess(over_bytes, scored.vocabularies.get(model), tally.units[which], size)
-        if not beats_uniform(score := tally.bits[which].sum() / size, guess.bits_per_byte):
-            failed[model] = Failure(float(score), guess)
-    return failed
-
-
-# If this share of a model's loss is for doing worse than uniform on some parts of the text, those decide the gap.
-TELLING_EXCESS = 0.01
-# The best of this many times another arm's trials has had more care.
-MORE_TRIALS = 2
-MAX_NAMED = 3
+# A model may do worse than a uniform guess on some sources or groups. If that excess is this share of its whole loss,
+# those parts could decide the comparison, so the verdict is withheld.
+DECISIVE_EXCESS = 0.01
 
 Subsets = dict[str, Ints]  # for each source or group, the numbers of its windows
 
 
 class Conditions(NamedTuple):
-    """What a verdict depends on, beside the models and their scores."""
+    """What a verdict depends on, besides the models and their scores."""
 
     split: str  # "validation", "test", or "scored" for a text that the user gave
-    causes: Sequence[str] = ()  # that withhold it from every arm
-    training: Sequence[Windows] = ()  # the training texts that are at hand
-    # By arm and budget, if the models are the best of their settings. The verdict is then about the largest budget.
-    trials: Mapping[tuple[str, float], Trials] = {}
+    causes: Sequence[str] = ()  # those that the caller has found; they withhold every comparison
+    training: Sequence[Windows] = ()  # the training texts that can be read
+    # By arm and budget, if the models are best settings. The verdict is then about the largest budget that arms share.
+    trials: Mapping[tuple[str, float], SettingsTried] = {}
 
 
 class Judge:
+    """Fills in the `winner` and `withheld` of verdicts, and gathers the `warnings` that it meets on the way."""
+
     def __init__(self, scored: ScoredModels, conditions: Conditions) -> None:
         self.scored = scored
-        self.split, self.given, self.training, self.trials = conditions
+        self.split, self.given_causes, self.training_texts, self.trials = conditions
         self.by_budget: dict[float, list[str]] = {}
         for name, pool in sorted(scored.pools.items(), key=lambda item: item[1].budget) if self.trials else ():
             self.by_budget.setdefault(pool.budget, []).append(name)
-        contests = [names for names in self.by_budget.values() if len(names) > 1]
-        self.contenders = contests[-1] if contests else scored.entries
-        self.caveats: list[str] = []
+        budget = top_budget(pool.budget for pool in scored.pools.values()) if self.trials else None
+        self.contenders = scored.entries if budget is None else self.by_budget[budget]  # the names that can win
+        self.warnings: list[str] = []
 
     def label(self, name: str) -> str:
-        """A name with settings in it is too long for a sentence, where its arm's name will do."""
+        """Shorten a name that has settings in it to its arm's name, unless another contender has the same arm."""
         pools = self.scored.pools
         arms = [pools[other].arm for other in self.contenders if other in pools]
         is_plain = name in pools and (self.trials or "=" in name) and arms.count(pools[name].arm) == 1
@@ -119,115 +59,125 @@ class Judge:
     def decide_whole(self, verdict: Verdict, parts: Mapping[str, Subsets]) -> None:
         """Fill in the verdict on the whole text. `parts` has its "sources" and its "groups"."""
         windows, deciding = self.scored.windows, verdict.deciding(self.contenders)
-        failed, more = failures(self.scored, np.arange(len(windows))), list[str]()
+        unlearned, text_causes = self._unlearned(np.arange(len(windows))), list[str]()
         for kind, subsets in parts.items():
-            for name, excess, sentence in self._failing_parts(kind, subsets, failed):
-                is_telling = name in deciding and excess >= TELLING_EXCESS * verdict.arms[name].bits_per_byte
-                (more if is_telling else self.caveats).append(sentence)
-        self.caveats += self._untrained([name for name in self.scored.entries if name not in deciding], failed)
+            for name, excess, sentence in self._unlearned_parts(kind, subsets, unlearned):
+                is_decisive = name in deciding and excess >= DECISIVE_EXCESS * verdict.arms[name].bits_per_byte
+                (text_causes if is_decisive else self.warnings).append(sentence)
+        self.warnings += self._uniform_causes([name for name in self.scored.entries if name not in deciding], unlearned)
         if len(self.contenders) > 1:
-            more += about_interval(self.split, windows)
-        causes = self._decide(verdict, np.arange(len(windows)), failed, more)
-        # With one arm there is no verdict to withhold, but its score is no better for that.
-        self.caveats += causes
+            text_causes += fairness.interval_causes(self.split, windows)
+        causes = self._decide(verdict, np.arange(len(windows)), unlearned, text_causes)
+        # A single arm has no verdict to withhold, so this is the only place where its causes show.
+        self.warnings += causes
         if not causes and self._lacks_rival(verdict, alphabet(windows)):
-            self.caveats.append("Unigram, which often beats BPE, was not tried. To try it, train with rival=true.")
+            self.warnings.append(UNIGRAM_NOT_TRIED)
         for budget, names in self.by_budget.items():
             if names != self.contenders:
-                self.caveats += [f"At {budget:.3g} FLOPs: {cause}" for cause in self._unfit(names)]
-        self.caveats += (fault for name in self.scored.entries for fault in self._faults(name) if not self.trials)
+                self.warnings += [f"At {budget:.3g} FLOPs: {cause}" for cause in self._causes_among(names)]
+        if not self.trials:
+            self.warnings += (cause for name in self.scored.entries for cause in self._model_causes(name))
 
     def decide_part(self, verdict: Verdict, which: Ints) -> None:
         """Fill in the verdict on a source or a group, whose windows are `which`."""
-        self._decide(verdict, which, failures(self.scored, which), [])
+        self._decide(verdict, which, self._unlearned(which), [])
 
-    def _decide(self, verdict: Verdict, which: Ints, failed: Mapping[str, Failure], more: list[str]) -> list[str]:
-        best, *others = self._ranked(verdict)
-        causes = [*self._shared_causes, *self._untrained(verdict.deciding(self.contenders), failed), *more]
-        if is_small(letters := alphabet(self.scored.windows.take(which))) and self._lacks_rival(verdict, letters):
-            causes.append("On so small an alphabet, k-mers are the baseline to beat. Train with rival=true.")
-        causes += self._unequal_care(best, others)
+    def _decide(
+        self, verdict: Verdict, which: Ints, unlearned: Mapping[str, Unlearned], text_causes: list[str]
+    ) -> list[str]:
+        """Set the winner, mark each pair that cannot be compared fairly, and return the causes."""
+        best, *others = sorted(self.contenders, key=lambda name: verdict.arms[name].bits_per_byte)
+        deciding = verdict.deciding(self.contenders)
+        causes = [*self._shared_causes, *self._uniform_causes(deciding, unlearned), *text_causes]
+        byte_values = alphabet(self.scored.windows.take(which))
+        if is_small(byte_values) and self._lacks_rival(verdict, byte_values):
+            causes.append(fairness.KMERS_NOT_TRIED)
+        if self.trials:
+            causes += fairness.tuning_causes(self.label(best), self._trainings([best, *others]))
         verdict.withheld = causes if others else []
         is_clear = bool(others) and all(verdict.is_ahead(best, other) for other in others)
         verdict.winner = best if is_clear and not causes else None
         for pair in verdict.comparisons:
             models = [model for name in (pair.a, pair.b) for model in self.scored.models_of(name)]
-            is_contest = causes and {pair.a, pair.b} <= self._contending_names
-            is_unfit = self.given or is_contest or any(model in failed for model in models)
-            pair.withheld = bool(is_unfit or self._pair_is_unfit(pair.a, pair.b)) or None
+            shares_causes = causes and {pair.a, pair.b} <= self._contenders_and_members
+            is_withheld = self.given_causes or shares_causes or any(model in unlearned for model in models)
+            pair.withheld = bool(is_withheld or self._is_unfair_pair(pair.a, pair.b)) or None
         return causes
 
     @cached_property
     def _shared_causes(self) -> list[str]:
-        """Those that hold for every part of the text."""
-        texts = {"training": self.training, self.split: [self.scored.windows]}
+        """The causes that hold for the whole text and for every part of it."""
+        texts = {"training": self.training_texts, self.split: [self.scored.windows]}
         samples = {
             split: [window for text in own for window in text.sample(SAMPLE_BYTES)] for split, own in texts.items()
         }
-        arms = (entrant.arm for entrant in self._entrants(self.contenders).values())
-        encoding = about_encoding(samples) if mixes_units(arms) else ()
-        return [*self.given, *encoding, *self._unfit(self.contenders)]
+        arms = (training.arm for training in self._trainings(self.contenders).values())
+        encoding = fairness.encoding_causes(samples) if fairness.mixes_units(arms) else ()
+        return [*self.given_causes, *encoding, *self._causes_among(self.contenders)]
 
     @cached_property
-    def _contending_names(self) -> set[str]:
+    def _contenders_and_members(self) -> set[str]:
         return {*self.contenders, *(model for name in self.contenders for model in self.scored.models_of(name))}
 
     @cached_property
-    def _pair_is_unfit(self) -> Callable[[str, str], bool]:
-        """Remembered, since every source and group has the same pairs."""
-        return cache(lambda a, b: bool(self._unfit([a, b])))
+    def _is_unfair_pair(self) -> Callable[[str, str], bool]:
+        """A cached test of two names, since every source and group has the same pairs."""
+        return cache(lambda a, b: bool(self._causes_among([a, b])))
 
-    def _unfit(self, names: Sequence[str]) -> list[str]:
-        return [*(fault for name in names for fault in self._faults(name)[:1]), *unfair(self._entrants(names))]
+    def _causes_among(self, names: Sequence[str]) -> list[str]:
+        """Return the causes that lie in these models or pools themselves, or in how they were trained."""
+        own = (cause for name in names for cause in self._model_causes(name)[:1])
+        return [*own, *fairness.training_causes(self._trainings(names))]
 
-    def _faults(self, name: str) -> list[str]:
-        return [self.scored.faults[model] for model in self.scored.models_of(name) if model in self.scored.faults]
+    def _model_causes(self, name: str) -> list[str]:
+        return [self.scored.causes[model] for model in self.scored.models_of(name) if model in self.scored.causes]
 
-    def _entrants(self, names: Sequence[str]) -> dict[str, Entrant]:
-        """Of those that hchunk trained, by their labels. The seeds of a pool were trained alike."""
-        entrants, labels = {}, list(map(self.label, names))
+    def _trainings(self, names: Sequence[str]) -> dict[str, ArmTraining]:
+        """Return, by label, how each name was trained, if hchunk trained it. A pool's first model stands for all."""
+        trainings, labels = {}, list(map(self.label, names))
         for name, label in zip(names, labels if len(set(labels)) == len(names) else names, strict=True):
-            if entrant := self.scored.entrants.get(first := self.scored.models_of(name)[0]):
+            if training := self.scored.trainings.get(first := self.scored.models_of(name)[0]):
                 pool = next(pool for pool in self.scored.pools.values() if first in pool.all_models)
-                entrants[label] = replace(entrant, trials=self.trials.get((pool.arm, pool.budget), Trials()))
-        return entrants
+                trainings[label] = replace(training, tried=self.trials.get((pool.arm, pool.budget), SettingsTried()))
+        return trainings
 
-    def _ranked(self, verdict: Verdict) -> list[str]:
-        return sorted(self.contenders, key=lambda name: verdict.arms[name].bits_per_byte)
+    def _unlearned(self, which: Ints) -> dict[str, Unlearned]:
+        """Find the models that do not beat a uniform guess on the windows `which`."""
+        scored, found = self.scored, {}
+        size, over_bytes = scored.windows.sizes[which].sum(), fairness.byte_guess(scored.windows, which)
+        for model, tally in scored.tallies.items():
+            guess = fairness.best_guess(over_bytes, scored.vocabularies.get(model), tally.units[which], size)
+            if not beats_uniform(score := tally.bits[which].sum() / size, guess.bits_per_byte):
+                found[model] = Unlearned(float(score), guess)
+        return found
 
-    def _untrained(self, names: Sequence[str], failed: Mapping[str, Failure]) -> Iterator[str]:
+    def _uniform_causes(self, names: Sequence[str], unlearned: Mapping[str, Unlearned]) -> Iterator[str]:
         for name in names:
-            if figures := next((failed[model] for model in self.scored.models_of(name) if model in failed), None):
-                other = ", or score text like its training text" * (self.split == SCORED)
-                yield f"{self.label(name)} is no better than uniform, with {figures}. Raise flops{other}."
+            if figures := next((unlearned[model] for model in self.scored.models_of(name) if model in unlearned), None):
+                yield figures.cause(self.label(name), self.split)
 
-    def _failing_parts(
-        self, kind: str, parts: Subsets, failed: Mapping[str, Failure]
+    def _unlearned_parts(
+        self, kind: str, parts: Subsets, on_whole: Mapping[str, Unlearned]
     ) -> Iterator[tuple[str, float, str]]:
-        """Each arm that beats uniform on the whole text but not on some parts, what that costs it, and a sentence."""
+        """Find the arms that beat a uniform guess on the whole text, but not on some of its `parts`.
+
+        Yields an arm's name, its excess over the guess there in bits per byte of the whole text, and a sentence.
+        """
         windows = self.scored.windows
-        by_part = {part: failures(self.scored, which) for part, which in parts.items()}
+        by_part = {part: self._unlearned(which) for part, which in parts.items()}
         for name in self.scored.entries:
             models = self.scored.models_of(name)
             own = {part: found[model] for part, found in by_part.items() for model in models if model in found}
-            if own and failed.keys().isdisjoint(models):
-                named = "; ".join([f"{part}, with {figures}" for part, figures in own.items()][:MAX_NAMED])
-                sentence = (
-                    f"{self.label(name)} is no better than uniform on {len(own):,} of {len(parts):,} {kind}"
-                    f"{', such as' if len(own) > MAX_NAMED else ':'} {named}. Raise flops, or train on such text."
-                )
+            if own and on_whole.keys().isdisjoint(models):
+                sentence = fairness.unlearned_parts_cause(self.label(name), own, len(parts), kind)
                 sizes = [windows.sizes[parts[part]].sum() / windows.total_bytes for part in own]
-                excess = [failure.bits_per_byte - failure.guess.bits_per_byte for failure in own.values()]
+                excess = [figures.bits_per_byte - figures.guess.bits_per_byte for figures in own.values()]
                 yield name, float(np.dot(sizes, excess)), sentence
 
-    def _lacks_rival(self, verdict: Verdict, letters: bytes | None) -> bool:
-        entrants = self._entrants(self.contenders).values()
-        kinds = [kind_of(entrant.arm.tokenizer) for entrant in entrants if entrant.arm.tokenizer]
-        kinds += (kind for entrant in entrants for kind in entrant.trials.tokenizers)
-        return bool(kinds) and bytes_contend(verdict, self.contenders) and not has_rival(kinds, letters)
-
-    def _unequal_care(self, best: str, others: list[str]) -> Iterator[str]:
-        counts = {label: entrant.trials.settings for label, entrant in self._entrants([best, *others]).items()}
-        if self.trials and (most := counts.get(self.label(best), 1)) >= MORE_TRIALS * (fewest := min(counts.values())):
-            other = min(counts, key=counts.__getitem__)
-            yield f"{self.label(best)} is the best of {most} trials, and {other} of {fewest}. Give every arm as many."
+    def _lacks_rival(self, verdict: Verdict, byte_values: bytes | None) -> bool:
+        """Return True if a byte arm is ahead or level, and the rival tokenizer for this alphabet was never tried."""
+        trainings = self._trainings(self.contenders).values()
+        kinds = [fairness.kind_of(training.arm.tokenizer) for training in trainings if training.arm.tokenizer]
+        kinds += (kind for training in trainings for kind in training.tried.tokenizers)
+        is_needed = bool(kinds) and fairness.bytes_contend(verdict, self.contenders)
+        return is_needed and not fairness.has_rival(kinds, byte_values)

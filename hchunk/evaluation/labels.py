@@ -1,7 +1,4 @@
-"""Sorts the bytes of a text into the parts that a model's loss is divided among.
-
-Adds typos of four kinds to a text.
-"""
+"""Prepares text for `--by`: labels each byte with the part that it belongs to, and adds typos."""
 
 import re
 import string
@@ -17,8 +14,9 @@ from hchunk.data.corpus.windows import character_starts
 from hchunk.support.text import decoded
 from hchunk.tokenizers import Ids
 
-# As in Chung and Kim, arXiv 2508.15390.
+# The number of words that count as frequent, as in Chung and Kim, arXiv 2508.15390.
 FREQUENT_WORDS = 2500
+TYPO_RATE = 0.05  # the share of the words, or of the spaces, that get a typo
 
 FREQUENCIES = ["frequent words", "other words", "outside words"]
 KINDS = ["letters", "digits", "punctuation", "whitespace", "non-ASCII", "control bytes"]
@@ -38,20 +36,20 @@ _KIND_OF_BYTE = np.array(
 )
 
 
-class _Letters(dict[int, str]):
-    """A table for `str.translate`: "w" for what words are made of, as in the default pre-tokenization."""
+class _WordCharacters(dict[int, str]):
+    """A table for `str.translate`: "w" for a character of a word, as the default pre-tokenizer has it, else "."."""
 
     def __missing__(self, code: int) -> str:
         self[code] = "w" if unicodedata.category(chr(code))[0] in "LM" or code in (0x200C, 0x200D) else "."
         return self[code]
 
 
-_LETTERS = _Letters()
+_WORD_CHARACTERS = _WordCharacters()
 
 
 def word_spans(text: str) -> Iterator[tuple[int, int]]:
-    """A word is a run of letters and marks."""
-    return (match.span() for match in re.finditer("w+", text.translate(_LETTERS)))
+    """Yield the start and end of each word, which is a run of letters and marks."""
+    return (match.span() for match in re.finditer("w+", text.translate(_WORD_CHARACTERS)))
 
 
 def frequent_words(windows: Iterable[bytes]) -> set[str]:
@@ -70,7 +68,7 @@ def by_kind(window: bytes) -> Ids:
 
 
 def by_frequency(window: bytes, frequent: set[str]) -> Ids:
-    """Each byte's index in `FREQUENCIES`. A word takes the space before it, as its tokens do."""
+    """Each byte's index in `FREQUENCIES`. A word includes the space before it, as its tokens do."""
     text = decoded(window)
     labels = np.full(len(text), 2)
     for start, end in word_spans(text):
@@ -89,14 +87,11 @@ def by_letter(window: bytes) -> Ids:
 
 def by_token(window: bytes, ends: Ids) -> Ids:
     """For each byte, its token's index in `TOKEN_PLACES`. A token that starts any word counts as a first token."""
-    letters = by_letter(window)
-    first = (letters == 0) & (np.diff(letters, prepend=-1) != 0)
+    places = by_letter(window)
+    first = (places == 0) & (np.diff(places, prepend=-1) != 0)
     sizes = np.diff(ends, prepend=0)
-    return np.minimum.reduceat(np.where(first, 0, np.where(letters < 5, 1, 2)), ends - sizes).repeat(sizes)
+    return np.minimum.reduceat(np.where(first, 0, np.where(places < 5, 1, 2)), ends - sizes).repeat(sizes)
 
-
-# The share of the words, or of the spaces, that get a typo.
-RATE = 0.05
 
 Spans = Iterable[tuple[int, int]]
 
@@ -122,7 +117,7 @@ def _add_typos(
 ) -> tuple[str, int]:
     parts, done = list[str](), 0
     for start, end in find(text):
-        if random.random() < RATE and (changed := change(text[start:end], random)) != text[start:end]:
+        if random.random() < TYPO_RATE and (changed := change(text[start:end], random)) != text[start:end]:
             parts += [text[done:start], changed]
             done = end
     return "".join(parts) + text[done:], len(parts) // 2

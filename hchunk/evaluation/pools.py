@@ -1,9 +1,8 @@
-"""Finds the models that differ only in their seed, and names each such pool."""
+"""Groups the models that differ only in their seed into pools, and names each pool."""
 
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -17,12 +16,12 @@ from hchunk.errors import HchunkError
 from hchunk.model.storage.folder import TOKENIZER, ModelConfig, ModelFolder, Origin, json_checksum
 from hchunk.support.files import read_bounded
 
-# Keys of `training` that change the result only by rounding.
+# These keys of `training` trade time for memory, and change the weights only by rounding.
 EFFORT = {"micro_batch", "activation_checkpointing"}
 HASH_DIGITS = 8  # How much of a hash is shown.
 STUDY = "study.json"
-# The settings that are sizes and rates, or are no choice of method. Of an arm's settings
-# that differ only in these, the best stands for all. Any other difference makes another arm.
+# The keys that tune an arm, such as sizes and rates. Pools that differ only in these are settings of one arm, and the
+# best of them represents it. A difference in any other key is another method, which makes another arm.
 TUNED = re.compile(
     r"(flops|context|text|shares|precision|vocabulary|width|heads|mlp_\w+|ngram_(rows|slices)|attention_window"
     r"|state_size|expansion|level_multipliers|start_from\.flops|training\.(?!optimizer)\w+"
@@ -35,8 +34,8 @@ TUNED = re.compile(
 class Pool:
     """The models of one arm that were trained alike but for their seed. There may be just one."""
 
-    arm: str  # its folder's name, and its method if the models under that name have several
-    settings: dict[str, Any]  # by dotted key, all but the seed that decides the weights
+    arm: str  # the models' folder name, followed by their method if that name is used for several
+    settings: dict[str, Any]  # by dotted key: all that decides the weights, except the seed
     models: dict[int, str] = field(default_factory=dict)  # by seed
     copies: dict[str, str] = field(default_factory=dict)  # for a model that repeats a seed, the model that had it first
     outside_run: bool = False  # Only a run's config.yaml holds `training`, so a model without it is never pooled.
@@ -65,14 +64,14 @@ class Pool:
 
     @property
     def first(self) -> str:
-        """The model that was named first."""
+        """The model that the caller listed first."""
         return next(iter(self.models.values()))
 
 
 def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
     """Sort named model folders into pools. A converted model is in none.
 
-    A pool of one takes its model's name. A larger one takes its arm's name, and the settings that set it apart.
+    A pool of one model has that model's name. A larger pool is named by its arm and the settings that set it apart.
     """
     pools: list[Pool] = []
     for name, folder in folders.items():
@@ -86,9 +85,9 @@ def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
             pools.append(pool := Pool(arm, settings, outside_run=run is None, steps=origin.steps))
         if (first := pool.models.setdefault(origin.seed, name)) != name:
             pool.copies[name] = first
-    # A study chooses an arm's tokenizer as it chooses its size.
-    tuned = [(folders[pool.first].resolve().parent.parent / STUDY).exists() for pool in pools]
-    swept = [pool for pool, in_study in zip(pools, tuned, strict=True) if not (in_study or pool.outside_run)]
+    # A study tunes an arm's tokenizer as it does its size, so there another tokenizer makes no other arm.
+    in_studies = [(folders[pool.first].resolve().parent.parent / STUDY).exists() for pool in pools]
+    swept = [pool for pool, in_study in zip(pools, in_studies, strict=True) if not (in_study or pool.outside_run)]
     pools = [replace(pool, arm=_with_method(pool, swept)) if pool in swept else pool for pool in pools]
     in_runs = [pool for pool in pools if not pool.outside_run]
     return {
@@ -97,20 +96,20 @@ def find_pools(folders: dict[str, Path]) -> dict[str, Pool]:
 
 
 def _with_method(pool: Pool, among: Collection[Pool]) -> str:
-    """The pool's arm, with each choice of method in which the pools of that name differ."""
+    """Return the pool's arm, followed by each choice of method in which the pools of that name differ."""
     own, others = _method(pool), [_method(other) for other in among if other.arm == pool.arm]
     varied = [key for key in own if any(other.get(key) != own[key] for other in others)]
     return " ".join([pool.arm, *(f"{key}={written(own[key])}" for key in varied)])
 
 
 def _method(pool: Pool) -> dict[str, Any]:
-    """A layout's counts and the orders of n-grams are sizes too, but its letters and having a table are not."""
+    """Return the settings that are not tuning: of the layout only its letters, and of n-grams whether it has any."""
     method = {key: value for key, value in pool.settings.items() if not TUNED.match(key)}
     return method | {"layout": re.sub(r"\d+", "", written(method["layout"])), "ngrams": bool(method["ngrams"])}
 
 
 def setting(pool: Pool, among: Collection[Pool], ignoring: str = "") -> str:
-    """The pool's settings, as KEY=VALUE, for each key that varies `among` the pools of its arm."""
+    """Write the pool's value, as KEY=VALUE, for each key that varies `among` the pools of its arm."""
     others = [other.settings for other in among if other.arm == pool.arm]
     # Tokenizers of different kinds have different keys.
     keys = dict.fromkeys(key for settings in others for key in settings if key != ignoring)
@@ -119,7 +118,7 @@ def setting(pool: Pool, among: Collection[Pool], ignoring: str = "") -> str:
 
 
 def written(value: Any) -> str:
-    """A config value in the short form that an override would give it."""
+    """Write a config value in the short form of an override."""
     if isinstance(value, list):
         return f"[{','.join(map(written, value))}]"
     if isinstance(value, float):
@@ -127,27 +126,17 @@ def written(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def rivals(pools: dict[str, Pool]) -> dict[tuple[str, float], dict[str, Pool]]:
-    """For each arm and budget, the pools that compete to be its best setting."""
-    found: dict[tuple[str, float], dict[str, Pool]] = {}
+def by_arm_and_budget(pools: dict[str, Pool]) -> dict[tuple[str, float], dict[str, Pool]]:
+    """Group the pools that compete to be one arm's best setting at one budget."""
+    groups: dict[tuple[str, float], dict[str, Pool]] = {}
     for name, pool in pools.items():
-        found.setdefault((pool.arm, pool.budget), {})[name] = pool
-    return found
-
-
-def about_pools(pools: dict[str, Pool]) -> Iterator[str]:
-    """Warn of models that look like another seed, and were not counted as one."""
-    for pool in pools.values():
-        for copy, first in pool.copies.items():
-            yield f"{copy} has the settings and the seed of {first}, so it does not count as another seed."
-    pools_of_arm = Counter(pool.arm for pool in pools.values())
-    if names := [name for name, pool in pools.items() if pool.outside_run and pools_of_arm[pool.arm] > 1]:
-        yield f"Not pooled over seeds, since only a run's config.yaml says how a model was trained: {', '.join(names)}."
+        groups.setdefault((pool.arm, pool.budget), {})[name] = pool
+    return groups
 
 
 def about_choosing(pools: dict[str, Pool]) -> Iterator[str]:
-    """Why the test split gives no verdict on several settings of one arm."""
-    if arms := dict.fromkeys(arm for (arm, _), settings in rivals(pools).items() if len(settings) > 1):
+    """Yield a cause if an arm has several settings at one budget, which the test split must not choose among."""
+    if arms := dict.fromkeys(arm for (arm, _), settings in by_arm_and_budget(pools).items() if len(settings) > 1):
         yield (
             f"This is the test split, and several settings of {', '.join(arms)} have one budget. "
             "The best of many test scores is too good: add --report DIR, which chooses on the validation split."
@@ -162,17 +151,22 @@ def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | N
         **arm.model_dump(exclude={"training"}),
         "text": origin.train_hash[:HASH_DIGITS],
         "shares": origin.data.shares and [round(share, 9) for share in origin.data.shares],
-        "precision": "bfloat16" if any("bfloat16" in setup for setup in origin.setups) else "float32",
+        "precision": _precision(origin),
     }
-    if arm.tokenizer and arm.tokenizer.source:  # What a source holds can change.
+    if arm.tokenizer and arm.tokenizer.source:  # The same source can hold another vocabulary later.
         settings["vocabulary"] = json_checksum((folder / TOKENIZER).read_bytes())[:HASH_DIGITS]
     if run:
         settings["training"] = run.training_of(arm).model_dump(exclude=EFFORT)
     return dict(dotted(settings))
 
 
+def _precision(origin: Origin) -> str:
+    """Return "bfloat16" if any of the training ran in it. Each of the setups names its `Setup.precision`."""
+    return "bfloat16" if any("bfloat16" in setup for setup in origin.setups) else "float32"
+
+
 def _run_config(folder: Path, origin: Origin) -> Config | None:
-    """The config of the run that trained the model in `folder`. It is None if the model has left that run."""
+    """Return the config of the run that trained the model, or None if the model is no longer inside that run."""
     path = folder.resolve().parent / "config.yaml"
     try:
         run = _cached_config(path, read_bounded(path, MAX_BYTES)) if path.is_file() else None
@@ -185,5 +179,5 @@ def _run_config(folder: Path, origin: Origin) -> Config | None:
 
 @lru_cache(4096)
 def _cached_config(path: Path, content: bytes) -> Config:
-    """YAML is slow, and a report reads each config many times. `content` is in the key, so that an edit is seen."""
+    """Parse a config once, since a report reads it many times. `content` is in the key, so an edit is noticed."""
     return resolve(path)

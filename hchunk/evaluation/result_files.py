@@ -1,4 +1,4 @@
-"""The two whole results: what `hchunk.evaluate` returns, and a run's results.json."""
+"""What `hchunk.evaluate` returns, and a run's results.json. Unlike results.py, this file imports torch."""
 
 from hchunk.data.corpus.corpus import CorpusSizes, MixedSource
 from hchunk.data.corpus.overlap import Overlap
@@ -10,10 +10,10 @@ from hchunk.support.results import Result
 class Evaluation(Verdicts):
     """What `hchunk eval --json` prints, and what a report's report.json holds."""
 
-    split: str | None = None  # if the text is the runs' own
+    split: str | None = None  # None for a text that the user gave
     overlap: dict[str, Overlap | None]  # with each model's training text; None where that cannot be read
     scaling: Scaling | None = None
-    answer: str | None = None  # what `scaling` comes to, in a few sentences
+    answer: str | None = None  # the conclusion from `scaling`, in a few sentences
 
 
 class Spending(Result):
@@ -27,19 +27,19 @@ class Spending(Result):
 
 
 class TrainedArm(ModelSize, Spending, ArmScore):
-    setups: list[str] | None = None  # absent in format 1
+    setups: list[str] | None = None  # as in `Origin`; None if they were not recorded
     target_bytes_per_unit: float | None
     bpe_agreement: float | None
     sample: str  # some held-out text, with the arm's boundaries marked
 
 
 class RunResults(Verdicts):
-    """A run's results.json. `parse` takes that of every format."""
+    """What a run's results.json holds."""
 
     arms: dict[str, TrainedArm]  # type: ignore[assignment]
     split: str
     corpus: CorpusSizes
-    mixture: list[MixedSource] | None = None  # absent in format 1
-    overlap: dict[str, Overlap] | None = None  # of each held-out split with the training text; absent in format 1
+    mixture: list[MixedSource]
+    overlap: dict[str, Overlap]  # of each held-out split with the training text
     versions: dict[str, str]
     hardware: dict[str, object]

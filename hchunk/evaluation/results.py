@@ -1,5 +1,6 @@
-"""The types of scores, verdicts, rankings and curves. They import no numpy, because the command line loads them."""
+"""The types of scores, verdicts, rankings and curves. The command line loads this file, so it imports no numpy."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -13,8 +14,13 @@ SAMPLE_AND_SCATTER = "held-out sample and scatter about the curves"
 
 
 def beats_uniform(score: float, uniform: float) -> bool:
-    """An untrained model's score is a uniform guess's but for rounding, and does not beat it."""
+    """Return True if `score` is below `uniform` by more than rounding, which an untrained model's is not."""
     return score < (1 - 1e-5) * uniform
+
+
+def top_budget(budgets: Iterable[float]) -> float | None:
+    """Return the largest budget that two arms share, given the budgets of all arms. A verdict is about that one."""
+    return max((budget for budget, arms in Counter(budgets).items() if arms > 1), default=None)
 
 
 class PartLoss(Result):
@@ -33,7 +39,7 @@ class NoisyScore(Result):
     bytes: int
     slips: int  # the number of typos
     bits_per_slip: float | None
-    rise: float  # over the clean text's bits per byte
+    rise: float  # `bits_per_byte` minus that on the clean text
 
 
 class RetokenizedScore(Result):
@@ -59,9 +65,9 @@ class ArmScore(Result):
     bits_per_byte: float
     bytes_scored: int
     bytes_per_unit: float
-    units: str | None = None  # such as "BPE tokens", "learned chunks" or "bytes"; absent in earlier releases
-    label: str | None = None  # a shorter name, where the arm's own tells it from the others
-    earlier_flops: int | None = None  # of the model that this one started from
+    units: str | None = None  # such as "BPE tokens", "learned chunks" or "bytes"; None if it was not recorded
+    label: str | None = None  # the arm's plain name, if that is shorter and still tells it from the others
+    earlier_flops: int | None = None  # spent on the model that this one started from
     by: Breakdown | None = None
 
     @property
@@ -70,7 +76,7 @@ class ArmScore(Result):
 
     @classmethod
     def parse(cls, content: Mapping[str, Any]) -> "ArmScore":
-        """JSON lists models and pools together, and only a pool has `models`."""
+        """Parse a model's score, or a `PoolScore` if the content has `models`."""
         return PoolScore.parse(content) if cls is ArmScore and "models" in content else super().parse(content)
 
 
@@ -105,7 +111,7 @@ class Pair(Result):
 
 
 class Comparison(Difference, Pair):
-    """The score of `a` less that of `b`."""
+    """The score of `a` minus that of `b`."""
 
     by: dict[str, dict[str, Difference]] | None = None  # for each field of a `Breakdown`, and each of its parts
     same_run: bool | None = None  # True for two models of one run, if that run has a model in a pool over seeds
@@ -113,13 +119,14 @@ class Comparison(Difference, Pair):
 
     @property
     def leader(self) -> str | None:
-        """None unless the interval excludes zero."""
+        """The arm with the lower score, if the interval excludes zero. The comparison may still be unfair."""
         if self.low is None or self.high is None or self.low <= 0 <= self.high:
             return None
         return self.b if self.difference > 0 else self.a
 
     @property
     def winner(self) -> str | None:
+        """The `leader`, unless the comparison is withheld."""
         return None if self.withheld else self.leader
 
     def swapped(self) -> Self:
@@ -132,28 +139,31 @@ class Verdict(Result):
     """The scores on one text, and each pair's comparison. In both, pools come after the models."""
 
     winner: str | None  # the arm that is clearly ahead of all others, unless the verdict is withheld
-    withheld: list[str]  # why the arms cannot be compared
+    withheld: list[str]  # the causes for which the arms cannot be compared fairly
     arms: dict[str, ArmScore]
     comparisons: list[Comparison]
-    copies: int | None = None  # of the documents, those that repeat an earlier one; absent in earlier releases
+    copies: int | None = None  # how many documents repeat an earlier one; None if it was not measured
 
     @property
     def pools(self) -> dict[str, PoolScore]:
         return {name: arm for name, arm in self.arms.items() if isinstance(arm, PoolScore)}
 
     def between(self, a: str, b: str) -> Comparison | None:
-        """The score of `a` less that of `b`, if the two were compared."""
+        """The score of `a` minus that of `b`, if the two were compared."""
         pair = next((pair for pair in self.comparisons if {pair.a, pair.b} == {a, b}), None)
         return pair.swapped() if pair and pair.a != a else pair
 
     def deciding(self, names: Iterable[str]) -> list[str]:
-        """The best of these arms, and the best of the other kind, tokens or bytes, or else the second."""
+        """Return the two arms that decide a verdict: the best, and the best of the other kind, tokens or bytes.
+
+        If all the named arms are of one kind, they are the best two.
+        """
         best, *others = sorted(names, key=lambda name: self.arms[name].bits_per_byte)
         unlike = [name for name in others if self.arms[name].reads_tokens != self.arms[best].reads_tokens]
         return [best, *(unlike or others)[:1]]
 
     def is_ahead(self, a: str, b: str) -> bool:
-        """Whether the interval puts `a` ahead of `b`, be the comparison fair or not."""
+        """Return True if the interval puts `a` ahead of `b`, whether or not the comparison is fair."""
         pair = self.between(a, b)
         return pair is not None and pair.leader == a
 
@@ -170,12 +180,11 @@ class Scale(Result):
 class Verdicts(Verdict, Versioned):
     """The verdict on the whole text, and one for each of its sources and groups."""
 
-    sources: dict[str, Verdict] = {}  # noqa: RUF012 (These defaults serve format 1, which has neither key.)
-    groups: dict[str, Verdict] = {}  # noqa: RUF012
-    # Results of earlier releases have none of these three.
-    scale: dict[str, Scale] = {}  # noqa: RUF012
-    xz_bits_per_byte: float | None = None
-    notes: list[str] = []  # noqa: RUF012
+    sources: dict[str, Verdict]
+    groups: dict[str, Verdict]
+    scale: dict[str, Scale]
+    xz_bits_per_byte: float | None = None  # None if it was not measured
+    notes: list[str]
     warnings: list[str]
 
 
@@ -194,10 +203,9 @@ class RankedSetting(Result):
     seeds: list[int]
     models: list[str]
     text: str  # the start of the validation text's hash
-    # Results of earlier releases have none of these.
-    copies: int | None = None  # among the validation documents
-    uniform_bits_per_byte: float | None = None  # the score of a uniform guess
-    edited: list[str] | None = None  # those of the models that have an accepted edit, if any has
+    copies: int  # how many validation documents repeat an earlier one
+    uniform_bits_per_byte: float  # the score of a uniform guess
+    edited: list[str] | None = None  # the models that have an accepted edit, if there are any
 
 
 class CurvePoint(Result):
@@ -212,7 +220,7 @@ class CurvePoint(Result):
     trials: int  # how many settings it was chosen from
     parameters: int
     tokenizer: str | None  # its kind, or None for a model that reads bytes
-    best_size: bool  # whether those settings had a smaller and a larger model
+    best_size: bool  # True if a smaller and a larger model were both tried, and did worse
     setting: str
 
 
@@ -222,11 +230,11 @@ class FittedCurve(Result):
     floor: float | None  # None with too few points to fit one
     coefficient: float
     exponent: float
-    largest_miss: float | None  # as a share of the curve's value; None with no point to spare
+    largest_miss: float | None  # a point's largest relative error; None if the fit has no point to spare
 
 
 class Crossover(Result):
-    """The compute at which two curves cross, and its 95% interval. What lies outside `searched` is None."""
+    """The compute at which two curves cross, and its 95% interval. A value outside `searched` is None."""
 
     at: float | None
     low: float | None
@@ -235,7 +243,7 @@ class Crossover(Result):
     ahead: str  # the better arm after the crossing, or throughout if there is none
     covers: str
     searched: list[float]
-    missing: str | None = None  # what the points lack for a crossover to be claimed. Then none is looked for.
+    missing: str | None = None  # why the points are too weak to claim a crossover; `at` is then None
 
 
 class CatchUp(Result):
@@ -253,8 +261,8 @@ class CatchUp(Result):
 class Trend(Result):
     """How `a`'s gap to `b`, as a share of the better score, changed over their last budgets."""
 
-    since: float  # the first of those
-    gaps: list[float]  # there and at the last
+    since: float  # the first of those budgets
+    gaps: list[float]  # at `since`, and at the last budget
     change: float
     low: float | None
     high: float | None
@@ -267,8 +275,8 @@ class CurvePair(Pair):
     against: str  # "flops" or "seconds"
     crossover: Crossover
     catch_up: list[CatchUp]  # for each budget that both arms have
-    to_match: CatchUp | None = None  # at the largest of those, for the arm that scored worse there
-    trend: Trend | None = None  # against FLOPs, if they share two budgets
+    to_match: CatchUp | None = None  # at the largest shared budget, for the arm that scored worse there
+    trend: Trend | None = None  # only against FLOPs, and if the arms share two budgets
 
 
 class Scaling(Result):

@@ -1,6 +1,6 @@
-"""Where two arms' curves cross, and how much more compute the one that is behind needs.
+"""Compares two arms over several budgets: where their curves cross, and how much compute the worse one needs.
 
-Bits per byte as a function of compute: `floor + coefficient * compute ** -exponent`.
+An arm's curve gives its bits per byte as `floor + coefficient * compute ** -exponent`.
 """
 
 import math
@@ -29,6 +29,13 @@ from hchunk.evaluation.scoring import Floats
 # A floor takes a third parameter, and a fit should have a point to spare.
 POINTS_FOR_A_FLOOR = 4
 EXPONENTS = np.geomspace(0.005, 3.0, 41)
+# Curves are extrapolated to at most this many times the compute that was measured.
+HORIZON = 1000
+STEPS_PER_DECADE = 8
+# A trend looks at the last budgets only, since a gap may have closed early and stayed level since.
+TREND_BUDGETS = 3
+# Below these FLOPs, an H-Net's gap closes only because its router is still learning, and then levels off.
+LEAST_FOR_A_TREND = 1e12
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +72,7 @@ class Curve:
 
     @property
     def parameters(self) -> int:
-        """A floor counts as a parameter even if it came out as zero."""
+        """The number of fitted parameters. A floor counts even if it came out as zero."""
         return 3 if len(self.x) >= POINTS_FOR_A_FLOOR else 2
 
     @property
@@ -85,7 +92,7 @@ class Curve:
         return self.residuals / np.sqrt((1 - leverage).clip(min=1e-9)) * bool(self.freedom)
 
     def weights(self, at: float) -> Floats:
-        """How far the log of the curve at `at` moves with the log of each point."""
+        """Return the derivative of the curve's log at `at` with respect to the log of each point."""
         return self._gradient(at) @ self._inverse_jacobian
 
     @cached_property
@@ -117,18 +124,9 @@ def _fit_with_floor(x: Floats, y: Floats) -> tuple[float, float, float]:
     return floor, height, exponent
 
 
-# Nothing is looked for beyond this many times the compute that was measured.
-HORIZON = 1000
-STEPS_A_DECADE = 8
-# A gap that closed at the smallest budgets, and has stood still since, is not closing.
-TREND_BUDGETS = 3
-# Below this, an H-Net's gap closes only because its router is still learning. In our runs it then levels off.
-LEAST_FOR_A_TREND = 1e12
-
-
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One arm against one measure of compute, with a model or a pool for each of two budgets or more."""
+    """One arm's scores against FLOPs or seconds, with a model or a pool at each of two or more budgets."""
 
     arm: str
     budgets: list[float]
@@ -145,16 +143,16 @@ class Series:
 
 
 class Gap(NamedTuple):
-    """The log of a ratio of bits per byte, with half its 95% interval."""
+    """The log of a ratio of bits per byte, with the half-width of its 95% interval."""
 
     value: float
-    half: float
+    half_width: float
     covers: str
 
     @property
     def margin(self) -> float:
         """How far the interval stays from zero. It is negative if the interval holds zero."""
-        return abs(self.value) - self.half
+        return abs(self.value) - self.half_width
 
     @property
     def clear(self) -> bool:
@@ -162,7 +160,7 @@ class Gap(NamedTuple):
 
 
 def shared_budgets(a: Series, b: Series) -> list[float]:
-    """From the smallest up."""
+    """Return the budgets that both arms have, smallest first."""
     return [budget for budget in a.budgets if budget in b.budgets]
 
 
@@ -286,31 +284,31 @@ def _lag(behind: Series, ahead: Series, budget: float, at: float) -> Gap:
 
 
 def _gap(value: float, fitted: dict[Series, Floats], measured: dict[str, float]) -> Gap:
-    """Give `value` its interval. To first order a gap is a weighted sum of the points, so it has that sum's interval.
+    """Put an interval around a gap. To first order a gap is a weighted sum of scores, so it has that sum's interval.
 
-    `fitted` weighs the logs of each curve's points, and `measured` adds weights on single scores.
+    `fitted` has weights on the logs of each curve's points, and `measured` has further weights on single scores.
     """
     weights, residuals = defaultdict(float, measured), defaultdict[float, float](float)
     for series, log_weights in fitted.items():
         for number, (name, budget) in enumerate(zip(series.names, series.budgets, strict=True)):
             weights[name] += log_weights[number] / series.curve.y[number]
-            # Summed by budget, since a bend that both arms share leaves their gap as it is.
+            # Residuals are summed by budget, so that a deviation which both arms share cancels in their gap.
             residuals[budget] += log_weights[number] * series.curve.scatter[number]
     estimates, scatter = next(iter(fitted)).estimates, math.hypot(*residuals.values())
     sample, seeds = estimates.over_sample(weights), estimates.over_seeds(weights)
     if (covers := estimates.covers(weights)) == SAMPLE_AND_SEEDS:
-        # Points that miss their curves by more than their seeds explain show that the curve's form is off.
-        # And the curves of a few seeds meet somewhere by chance, where their spread alone would pinch the band shut.
-        runs = max(seeds, 1.96 * scatter, 1.96 * estimates.seed_error(weights))
+        # The interval over seeds has two lower bounds. The scatter is larger if a power law fits the points badly. The
+        # unpaired error is larger where a few paired seeds happen to agree, which would shrink the interval to nothing.
+        over_runs = max(seeds, 1.96 * scatter, 1.96 * estimates.seed_error(weights))
     else:
         freedom = min(series.curve.freedom for series in fitted)
-        runs = max(seeds, student_t(0.975, freedom) * scatter if freedom else 0)
+        over_runs = max(seeds, student_t(0.975, freedom) * scatter if freedom else 0)
         covers = SAMPLE_AND_SCATTER if freedom else covers
-    return Gap(value, math.inf if sample is None else math.hypot(sample, runs), covers)
+    return Gap(value, math.inf if sample is None else math.hypot(sample, over_runs), covers)
 
 
 def _interval_around(gap_at: Callable[[float], Gap], root: float, start: float, end: float) -> list[float | None]:
-    """The nearest compute on each side of `root` at which the gap is clear."""
+    """Return the nearest compute on each side of `root` at which the gap's interval excludes zero."""
     if gap_at(root).clear:  # The interval is narrower than the root's own rounding.
         return [root, root]
     return [_first_root(lambda x: gap_at(x).margin, root, limit) for limit in (start, end)]
@@ -318,7 +316,7 @@ def _interval_around(gap_at: Callable[[float], Gap], root: float, start: float, 
 
 def _first_root(function: Callable[[float], float], start: float, end: float) -> float | None:
     """The first place where `function` changes sign, on the way from `start` to `end` on a log scale."""
-    steps = 2 + int(abs(math.log10(end / start)) * STEPS_A_DECADE)
+    steps = 2 + int(abs(math.log10(end / start)) * STEPS_PER_DECADE)
     signs = ((x, function(x) > 0) for x in np.geomspace(start, end, steps).tolist())
     for (near, before), (far, after) in pairwise(signs):
         if before != after:

@@ -1,6 +1,6 @@
 """Scores several models on the same windows, with one model in memory at a time.
 
-Caches a model's loss on each validation window in its folder, so that a sweep scores it just once.
+A sweep's scores on the validation split are cached, so that each of its models is scored only once.
 """
 
 import logging
@@ -17,26 +17,22 @@ from hchunk.data.cache import Cache, Metadata
 from hchunk.data.corpus.table import Ints
 from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.attribution import Attribution, AttributionRequest, attribute
-from hchunk.evaluation.fairness import Entrant, kind_of
+from hchunk.evaluation.fairness import UNMATCHED, ArmTraining, kind_of, model_cause
 from hchunk.evaluation.intervals import Estimates, clusters
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.scoring import Scorer, Tally, tally
-from hchunk.evaluation.warnings import about_model, about_router, collapse
+from hchunk.evaluation.warnings import about_model, about_router
 from hchunk.model.language_model import LanguageModel, ModelSize
 from hchunk.model.storage.folder import ModelFolder, Origin
 from hchunk.support.files import FORMAT_VERSION
 
 log = logging.getLogger("hchunk")
 
-UNMATCHED = (
-    "its FLOPs and its training text are not matched with any other model's, and it may have been trained on the "
-    "scored text."
-)
 TOKENIZERS = {"bpe": "BPE", "unigram": "Unigram", "superbpe": "SuperBPE", "wordpiece": "WordPiece", "source": "your"}
 
 
-class Pretrained(Protocol):
-    """A model that hchunk did not train."""
+class ExternalModel(Protocol):
+    """A pretrained model from another library, before it is loaded."""
 
     @property
     def name(self) -> str: ...
@@ -52,7 +48,10 @@ class Pretrained(Protocol):
 
 @dataclass(frozen=True)
 class ScoredModels:
-    """Each model's loss on each window. Pretrained and converted models have no origin and no pool."""
+    """Each model's loss on each window, and what a verdict needs to know about the models. Dicts are by name.
+
+    Pretrained and converted models have no origin, and are in no pool.
+    """
 
     windows: Windows
     tallies: dict[str, Tally]
@@ -60,28 +59,28 @@ class ScoredModels:
     folders: dict[str, Path]
     origins: dict[str, Origin]
     sizes: dict[str, ModelSize]
-    token_models: dict[str, str]  # of those that hchunk trained, each with its tokenizer's kind
+    token_models: dict[str, str]  # the tokenizer's kind or source, for each of hchunk's models that has one
     vocabularies: dict[str, int]  # the number of tokens, for each model that reads them
     pools: dict[str, Pool]
     units: dict[str, str]  # as in `ArmScore`
-    entrants: dict[str, Entrant]  # of those that have an origin
-    faults: dict[str, str]  # for a model that no verdict can rest on, the cause
-    warnings: list[str]  # about the models, whatever the text
+    trainings: dict[str, ArmTraining]  # for each model that has an origin
+    causes: dict[str, str]  # for each model that no verdict can rest on, the reason
+    warnings: list[str]  # about single models
 
     @property
     def entries(self) -> list[str]:
-        """What a verdict ranks: the pools, and the models that lie in none."""
+        """The names that a verdict ranks: the pools, and the models that are in none."""
         pooled = {model for pool in self.pools.values() for model in pool.all_models}
         return [*self.pools, *(model for model in self.tallies if model not in pooled)]
 
     def estimates(self, which: Ints) -> Estimates:
-        """The scores on the windows whose numbers are in `which`."""
+        """Return the scores and intervals on the windows whose numbers are in `which`."""
         bits = {name: tally.bits[which] for name, tally in self.tallies.items()}
         sizes = self.windows.sizes[which]
         return Estimates(bits, sizes, clusters(self.windows, which), self.pools, sizes.sum() / self.windows.total_bytes)
 
     def models_of(self, name: str) -> list[str]:
-        """A pool's models, or else the one model of that name."""
+        """Return a pool's models, or else the one model of that name."""
         return self.pools[name].members if name in self.pools else [name]
 
 
@@ -90,15 +89,15 @@ def score_models(
     windows: Windows,
     device: torch.device,
     precision: str = "float32",
-    pretrained: Sequence[Pretrained] = (),
+    pretrained: Sequence[ExternalModel] = (),
     request: AttributionRequest | None = None,
     loaded: Mapping[str, LanguageModel] = {},
     known: Mapping[str, Tally] = {},
 ) -> ScoredModels:
-    """Score the models in `folders`, and the `pretrained` ones. With a `request`, also attribute their losses.
+    """Score the models in `folders`, and the `pretrained` ones. With a `request`, also divide their losses.
 
-    A model that is `loaded` is scored as it is now. If that is not as its folder has it, it counts as converted.
-    `known` has the tallies of models that have been scored on these windows already.
+    A model in `loaded` is scored with the weights that it has now. If they differ from its folder's, its origin no
+    longer counts. `known` has the tallies of models that were already scored on these windows.
     """
     configs = {name: ModelFolder(folder).config() for name, folder in folders.items()}
     changed = {name for name, model in loaded.items() if not ModelFolder(folders[name]).holds_weights_of(model)}
@@ -112,49 +111,38 @@ def score_models(
         attributions[name] = attribute(name, model, windows, _with_progress(name, windows), request, precision)
         return attributions[name].tally
 
-    # These go first, since a text can hold a byte that one of them has no token for.
+    # Pretrained models go first, so that one with no token for some byte of the text fails early.
     pretrained_tallies = {model.name: score(model.name, model.load(device)) for model in pretrained}
-    tallies, sizes, token_models, entrants, warnings = {}, {}, {}, {}, []
+    tallies, sizes, token_models, trainings, warnings = {}, {}, {}, {}, []
     vocabularies = {model.name: model.known for model in pretrained}
     units = {model.name: "its own tokens" for model in pretrained}
-    faults = {model.name: f"{model.name} was trained elsewhere, so {UNMATCHED}" for model in pretrained}
+    causes = {model.name: f"{model.name} was trained elsewhere, so {UNMATCHED}" for model in pretrained}
     for name, folder in folders.items():
         model = loaded.get(name) or ModelFolder(folder).load(device)
         may_reuse = precision == "float32" and request is None and name not in loaded
         cached = known.get(name) or (_cached_tally(ModelFolder(folder), windows) if may_reuse else None)
-        tallies[name], sizes[name], units[name] = cached or score(name, model), model.sizes(), units_of(model.arm)
+        tallies[name], sizes[name], units[name] = cached or score(name, model), model.sizes(), _units_of(model.arm)
         if tokenizer := model.arm.tokenizer:
             token_models[name], vocabularies[name] = tokenizer.source or tokenizer.kind, model.tokenizer.vocab_size
-        if fault := _fault(name, model, tallies[name], is_ours=name in origins, has_changed=name in changed):
-            faults[name] = fault
+        if cause := model_cause(name, model, tallies[name], has_origin=name in origins, has_changed=name in changed):
+            causes[name] = cause
         if origin := origins.get(name):
             spent = origin.budget, origin.flops, origin.steps, origin.epochs
             text = model.network.context, origin.train_hash, origin.data
-            entrants[name] = Entrant(model.arm, sizes[name].parameters, *spent, *text)
+            trainings[name] = ArmTraining(model.arm, sizes[name].parameters, *spent, *text)
             warnings += [f"{name}: {text}" for text in (*about_router(model.arm, tallies[name]), *about_model(model))]
     for other in pretrained:
         warnings += [f"{other.name}: {warning}" for warning in other.warnings(pretrained_tallies[other.name])]
     tallies |= pretrained_tallies
-    described = origins, sizes, token_models, vocabularies, pools, units, entrants, faults
+    described = origins, sizes, token_models, vocabularies, pools, units, trainings, causes
     return ScoredModels(windows, tallies, attributions, folders, *described, warnings)
 
 
-def units_of(arm: ArmConfig) -> str:
-    """What a step of the arm's main network reads."""
+def _units_of(arm: ArmConfig) -> str:
+    """Name the units that the arm's main network reads."""
     if not (tokenizer := arm.tokenizer):
         return f"{arm.chunker.kind} chunks" if arm.chunker else "bytes"
     return f"{TOKENIZERS.get(kind := kind_of(tokenizer), kind)} tokens"
-
-
-def _fault(name: str, model: LanguageModel, tally: Tally, *, is_ours: bool, has_changed: bool) -> str | None:
-    if has_changed:
-        return f"{name}'s weights have changed since it was loaded, so {UNMATCHED}"
-    if model.edited:
-        edit = f"an edit of {' and '.join(model.edited)} was accepted"
-        return f"{name} is not the model that was saved, since {edit}. Restore the original."
-    if not is_ours:
-        return f"{name} was converted, so {UNMATCHED}"
-    return (how := collapse(model.arm, tally)) and f"{name}'s {how}"
 
 
 def _with_progress(name: str, windows: Windows) -> Iterator[bytes]:
@@ -166,7 +154,7 @@ def _with_progress(name: str, windows: Windows) -> Iterator[bytes]:
 
 
 def validation_tally(model: ModelFolder, windows: Windows, device: torch.device) -> Tally:
-    """Score a model in float32, through the cache, so that a sweep scores each of its models just once."""
+    """Score a model in float32, or read its scores from the cache."""
 
     def build(folder: Path) -> Metadata:
         log.info("Scoring %s on the validation split", "/".join(model.path.resolve().parts[-2:]))

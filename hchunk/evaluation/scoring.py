@@ -67,11 +67,11 @@ def span_frame(text: bytes, spans: Ids) -> "pandas.DataFrame":
 
 @dataclass(frozen=True)
 class Tally:
-    """A model's cost on a list of windows."""
+    """A model's loss on a list of windows, and how many positions it read them in."""
 
     bits: Floats  # of each window
     bytes: int
-    positions: list[int]  # at each level, outermost first
+    positions: list[int]  # the total at each level, outermost first
     units: Ids  # the number of innermost positions in each window
 
     @property
@@ -84,7 +84,7 @@ class Tally:
 
 
 class Scorer(Protocol):
-    """What scoring needs of a model. A `LanguageModel` has it, and so has a pretrained model of transformers'."""
+    """What scoring needs of a model. `LanguageModel` and the wrapper of transformers' models both provide it."""
 
     @property
     def tokenizer(self) -> Codec: ...
@@ -92,7 +92,8 @@ class Scorer(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]: ...
+    def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
+        """Return each id's loss in nats, and the sequences' lengths at each level."""
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,10 @@ class OpenEnded:
         return self.model.device
 
     def costs(self, batch: list[Ids]) -> tuple[Tensor, list[Ids]]:
-        """Return each token's cost in nats, and the sequences' lengths at each level.
+        """Return each token's loss in nats, and the sequences' lengths at each level.
 
-        A window's last tokens share the gain from the sum in proportion to their costs, so no cost falls below zero.
+        The sum lowers a window's loss. Its last tokens share that gain in proportion to their losses, so none falls
+        below zero.
         """
         output = self.model.network(pack(batch).to(self.device))
         log_p, targets = output.logits.float().log_softmax(1), np.concatenate(batch)
@@ -173,7 +175,7 @@ def encoded_batches(model: Scorer, windows: Iterable[bytes]) -> Iterator[list[Id
 
 
 def as_arm(model: Scorer) -> Scorer:
-    """Wrap a token model in `OpenEnded`, as comparisons need. A pretrained model keeps its own library's figure."""
+    """Wrap our token models in `OpenEnded`. A pretrained model is scored as its own library scores it."""
     return OpenEnded(model) if isinstance(model, LanguageModel) and model.arm.tokenizer else model
 
 
@@ -209,7 +211,7 @@ def _tally(model: Scorer, windows: Iterable[bytes], precision: str, watch: Calla
 
 
 def score_texts(model: LanguageModel, texts: Sequence[bytes], precision: str = "float32") -> list[Score]:
-    """Score each text's own bytes or tokens, in windows of the model's context. A batch can span several texts."""
+    """Score each text's own bytes or tokens, without `OpenEnded`, in windows of the model's context."""
     windows = [list(pieces(text, model.network.context)) if text else [] for text in texts]
     found: list[Score] = []
     if any(windows):

@@ -1,30 +1,34 @@
-"""Compares each pair of scored models: on the whole text, by source and by group."""
+"""Compares each pair of scored models: on the whole text, on each of its sources, and on each of its groups."""
 
-from collections.abc import Iterator, Sequence
+import lzma
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hchunk.data.corpus.holdout import FEW_DOCUMENTS
 from hchunk.data.corpus.table import Ints, group_key
 from hchunk.data.corpus.windows import Windows
 from hchunk.data.formats.base import NO_GROUP
 from hchunk.evaluation.attribution import part_estimates
-from hchunk.evaluation.fairness import about_copies, count_copies
+from hchunk.evaluation.intervals import count_copies
 from hchunk.evaluation.judge import Conditions, Judge, Subsets
-from hchunk.evaluation.pools import about_pools
-from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Verdict, Verdicts
-from hchunk.evaluation.scale import notes, scales, xz_bits_per_byte
+from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Scale, Verdict, Verdicts
 from hchunk.evaluation.scored_models import ScoredModels
-from hchunk.evaluation.warnings import about_setups
+from hchunk.evaluation.warnings import about_copies, about_pools, about_setups, about_short_parts, notes
+
+XZ_BYTES = 2**23  # Longer text is sampled. This is the size of xz's default dictionary, so no higher level does better.
+BYTES_PER_TOKEN = 4  # assumed where no arm has a tokenizer
+
+_xz_scores: dict[str, float] = {}  # by the text's hash, since every run of a sweep scores the same text
 
 
 def compare(scored: ScoredModels, source_names: Sequence[str], conditions: Conditions) -> Verdicts:
-    """Compare each pair of models, and of pools, name the winner, and collect the warnings.
+    """Compare each pair of models and of pools, name the winner, and collect the warnings.
 
-    `source_names` names the sources of the windows. The warnings include what withholds the verdict.
+    `source_names` names the sources of the scored text. The causes that withhold the verdict are among the warnings
+    too.
     """
     windows, judge = scored.windows, Judge(scored, conditions)
     subsets = {"sources": _by_source(windows, source_names), "groups": _by_group(windows)}
@@ -43,12 +47,12 @@ def compare(scored: ScoredModels, source_names: Sequence[str], conditions: Condi
     if scored.attributions:
         _add_breakdowns(whole, scored)
     _mark_pairs_within_runs(whole, scored)
-    scale, xz = scales(scored, whole), xz_bits_per_byte(windows)
+    scale, xz = _scales(scored, whole), _xz_score(windows)
     scores = {judge.label(name): whole.arms[name].bits_per_byte for name in judge.contenders}
     sized = {judge.label(name): scale[name] for name in judge.contenders if name in scale}
     copy_notes, copy_warnings = about_copies(windows)
-    warnings = [*judge.caveats, *scored.warnings, *about_setups(scored.origins), *about_pools(scored.pools)]
-    warnings += [*copy_warnings, *(_about_short_parts(windows, subsets) if whole.comparisons else ())]
+    warnings = [*judge.warnings, *scored.warnings, *about_setups(scored.origins), *about_pools(scored.pools)]
+    warnings += [*copy_warnings, *(about_short_parts(windows, subsets) if whole.comparisons else ())]
     return Verdicts(
         **whole,
         sources=parts["sources"],
@@ -61,7 +65,7 @@ def compare(scored: ScoredModels, source_names: Sequence[str], conditions: Condi
 
 
 def _verdict(scored: ScoredModels, which: Ints) -> Verdict:
-    """The scores on the windows whose numbers are in `which`, for a `Judge` to decide on."""
+    """Score and compare the models on the windows `which`. A `Judge` then fills in `winner` and `withheld`."""
     size, estimates = int(scored.windows.sizes[which].sum()), scored.estimates(which)
     arms = {
         name: ArmScore(
@@ -87,14 +91,14 @@ def _verdict(scored: ScoredModels, which: Ints) -> Verdict:
 
 
 def _pairs(scored: ScoredModels) -> Iterator[tuple[str, str]]:
-    """Each `(a, b)` to compare, with `b` the earlier: all models, and then each pool with all that lie outside it."""
+    """Yield each `(a, b)` to compare, with `b` listed first: all pairs of models, and then the pairs with a pool."""
     models = scored.tallies.keys()
     yield from ((a, b) for b, a in combinations(models, 2))
     yield from ((a, b) for b, a in combinations(scored.entries, 2) if a not in models or b not in models)
 
 
 def _mean(figures: list[Any]) -> Any:
-    """The mean of results of one type, field by field. A count that they all share stays a whole number."""
+    """Average results of one type, field by field. A value that they all share is kept, with its type."""
     first = figures[0]
     if isinstance(first, dict):
         return type(first)({key: _mean([result[key] for result in figures]) for key in first})
@@ -102,7 +106,7 @@ def _mean(figures: list[Any]) -> Any:
 
 
 def _add_breakdowns(verdict: Verdict, scored: ScoredModels) -> None:
-    """Give each arm and each comparison its `by`."""
+    """Fill in the `by` of each arm and of each comparison."""
     attributions = {name: [scored.attributions[model] for model in scored.models_of(name)] for name in verdict.arms}
     for name, arm in verdict.arms.items():
         arm.by = _mean([attribution.breakdown for attribution in attributions[name]])
@@ -121,17 +125,8 @@ def _mark_pairs_within_runs(verdict: Verdict, scored: ScoredModels) -> None:
             pair.same_run = True
 
 
-def _about_short_parts(windows: Windows, parts: dict[str, Subsets]) -> Iterator[str]:
-    for kind, subsets in parts.items():
-        if short := sum(len(which) - len(windows.in_copies(which)) < FEW_DOCUMENTS for which in subsets.values()):
-            yield (
-                f"{short:,} of {len(subsets):,} {kind} have under {FEW_DOCUMENTS} windows, "
-                "too few for a sound interval. Copies are not counted."
-            )
-
-
 def _by_label(labels: NDArray[np.integer[Any]]) -> dict[int, Ints]:
-    """For each label, the numbers of the windows that have it."""
+    """Return the numbers of the windows that have each label."""
     order = labels.argsort(kind="stable")
     distinct, firsts = np.unique(labels[order], return_index=True)
     return dict(zip(distinct.tolist(), np.split(order, firsts[1:]), strict=True))
@@ -147,8 +142,45 @@ def _by_source(windows: Windows, names: Sequence[str]) -> Subsets:
 def _by_group(windows: Windows) -> Subsets:
     if not windows.documents.groups.any():
         return {}
-    no_group = group_key(NO_GROUP)  # Sources that name no group field join the records that lack theirs.
+    no_group = group_key(NO_GROUP)  # for a record with no group, whether or not its source has a group field
     by_key = _by_label(np.where(windows.groups, windows.groups, np.uint64(no_group)))
     names = windows.documents.group_names(by_key) | ({no_group: NO_GROUP} if no_group in by_key else {})
     by_name = {names[key]: by_key[key] for key in sorted(names, key=names.__getitem__)}
     return {} if list(by_name) == [NO_GROUP] else by_name
+
+
+def _scales(scored: ScoredModels, verdict: Verdict) -> dict[str, Scale]:
+    """Return the size of each model and pool that hchunk trained, and how much it read.
+
+    A byte model's text is counted in the tokens of the first token model that has the same budget.
+    """
+    rates = {name: scored.tallies[name].bytes_per_unit for name in scored.token_models if name in scored.origins}
+    found = {}
+    for name in verdict.arms:
+        if (first := scored.models_of(name)[0]) not in scored.origins:
+            continue
+        sizes, origins = scored.sizes[first], [scored.origins[model] for model in scored.models_of(name)]
+        alike = (rate for model, rate in rates.items() if scored.origins[model].budget == origins[0].budget)
+        rate = rates.get(first) or next(alike, BYTES_PER_TOKEN)
+        found[name] = Scale(
+            parameters=sizes.parameters,
+            embedding_parameters=sizes.embedding_parameters,
+            flops=float(np.mean([origin.flops for origin in origins])),
+            tokens_per_parameter=float(np.mean([origin.bytes_trained for origin in origins])) / rate / sizes.parameters,
+        )
+    return found
+
+
+def _xz_score(windows: Windows) -> float:
+    if windows.hash not in _xz_scores:
+        text = b"".join(_xz_text(windows))
+        _xz_scores[windows.hash] = 8 * len(lzma.compress(text)) / len(text)
+    return _xz_scores[windows.hash]
+
+
+def _xz_text(windows: Windows) -> Iterable[bytes]:
+    """Return the text to compress. Copies are left out, since xz gets them almost free and a model does not."""
+    if not len(copies := windows.in_copies(slice(None))):
+        return windows if windows.total_bytes <= XZ_BYTES else windows.sample(XZ_BYTES)
+    drawn = np.random.default_rng(0).permutation(np.delete(np.arange(len(windows)), copies))
+    return windows.take(np.sort(drawn[windows.sizes[drawn].cumsum() <= XZ_BYTES]))

@@ -1,8 +1,7 @@
-"""Our one network, behind the interface of transformers' causal language models.
+"""Wraps hchunk's network as a causal language model of transformers.
 
-The network's embedding, with what transformers expects of `get_input_embeddings`.
-
-From transformers' padded rows to our packed sequences, and the cache that carries such rows on.
+transformers gives padded rows whose start token is the last id. The network reads packed sequences that begin with
+START. This file converts between the two, and adapts the decoding state to transformers' caches.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -18,11 +17,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from hchunk.config import ArmConfig
 from hchunk.errors import HchunkError
 from hchunk.hf.loss import loss_of
-from hchunk.integrations.transformers_folder import (
-    MODEL_TYPE,
-    check_saved,
-    model_config,
-)
+from hchunk.integrations.transformers_folder import MODEL_TYPE, check_saved, model_config
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.decoding import DecodingState
 from hchunk.model.embedding import Embedding
@@ -31,9 +26,14 @@ from hchunk.model.sequences import START, Sequences
 from hchunk.model.storage.private_paths import without_paths
 from hchunk.support.files import FORMAT_VERSION, model_format
 
+# This logit gives the start token a probability of exactly zero, and keeps a loss that sums over all logits finite.
+START_LOGIT = -1e4
+# transformers renamed `past_key_values` within its version 5.
+CACHE = "cache" if "cache" in (field.name for field in fields(CausalLMOutputWithPast)) else "past_key_values"
+
 
 class InputEmbeddings(Embedding):
-    """The network calls it with sequences. Called with ids, it gives their rows of `weight`, with no n-grams."""
+    """The network's embedding, which also takes plain ids as transformers expects. Those get no n-grams."""
 
     def __init__(self, vocab_size: int, arm: ArmConfig) -> None:
         super().__init__(vocab_size, arm)
@@ -54,7 +54,7 @@ class Packed(NamedTuple):
 
 
 def packed(ids: Tensor, real: Tensor) -> Packed:
-    """ids, real: [rows, length]. Each row begins with one START, whether it had none or was padded with many."""
+    """Pack ids [rows, length], without the padding where `real` is False. Each row gets one leading START."""
     begun = (real & (ids != START)).cumsum(1) > 0
     kept = F.pad(real & begun, (1, 0), value=True)
     return Packed(F.pad(ids, (1, 0), value=START)[kept], kept.flatten().cumsum(0).view_as(kept)[:, 1:] - 1)
@@ -62,7 +62,7 @@ def packed(ids: Tensor, real: Tensor) -> Packed:
 
 @dataclass
 class HchunkCache:
-    """What a network has read of each row. It has those methods of transformers' caches that `generate` calls."""
+    """The decoding state of each row, with the methods of transformers' caches that `generate` calls."""
 
     rows: DecodingState
     logits: Tensor  # [rows, vocabulary], for each row's next token
@@ -80,16 +80,16 @@ class HchunkCache:
 
     @torch.no_grad()
     def advance(self, network: Network, ids: Tensor, real: Tensor) -> Tensor:
-        """Read one more column, [rows]. -> [rows, vocabulary]"""
+        """Read one more id for each row, and return the logits. [rows] -> [rows, vocabulary]"""
         self.logits, self.length = self.logits.clone(), self.length + 1
-        if len(going := (real & (ids != START)).nonzero()[:, 0]):
-            self.logits[going] = network.advance(ids[going], self.rows.part(going))[0]
+        if len(continuing := (real & (ids != START)).nonzero()[:, 0]):
+            self.logits[continuing] = network.advance(ids[continuing], self.rows.part(continuing))[0]
         if len(starting := (real & (ids == START)).nonzero()[:, 0]):
             self.logits[starting] = network.prefill(ids[starting], self.rows.part(starting))
         return self.logits
 
     def __deepcopy__(self, memo: dict[int, object]) -> "HchunkCache":
-        """The tensors are copied. Their keys, which are the network's modules, must not be."""
+        """Copy the tensors, but not the network's modules, which are their keys."""
         return replace(self, rows=self.rows.copy(list(range(self.rows.size))), logits=self.logits.clone())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -102,14 +102,16 @@ class HchunkCache:
         self.rows, self.logits = self.rows.copy(beam_idx.tolist()), self.logits[beam_idx]
 
 
-# The start token's logit. Its probability is exactly zero, and a loss that sums over all logits stays finite.
-NEVER = -1e4
-# transformers renamed `past_key_values` within its version 5.
-CACHE = "cache" if "cache" in (field.name for field in fields(CausalLMOutputWithPast)) else "past_key_values"
-
-
 class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
-    """A model's `arm` and `context`, as in its own config.json. `vocab_size` counts the start token, which is last."""
+    """The config of an hchunk model in transformers.
+
+    Args:
+        arm: The architecture, as in the model's own config.json.
+        context: The size of its training windows, in bytes.
+        vocab_size: The number of ids, including the start token, which is the last.
+        hchunk_format: The format that `arm` is written in.
+        **keys: As for `transformers.PreTrainedConfig`.
+    """
 
     model_type = MODEL_TYPE
     keys_to_ignore_at_inference: ClassVar[list[str]] = [CACHE]
@@ -124,16 +126,16 @@ class HchunkConfig(PreTrainedConfig):  # type: ignore[misc]
     ) -> None:
         self.arm = without_paths({"arm": arm})["arm"]
         self.context, self.vocab_size, self.hchunk_format = context, vocab_size, hchunk_format
-        # They are those of the folder that it came from, and `save_pretrained` would write them beside other weights.
+        # The source folder's checksums are dropped, or `save_pretrained` would write them beside changed weights.
         super().__init__(**{key: value for key, value in keys.items() if key not in ("checksums", "accepted")})
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """What is saved. It states its format, though that is the default."""
+        """Return the keys to save. The format and the vocabulary's size are saved even at their defaults."""
         return {**super().to_diff_dict(), "hchunk_format": self.hchunk_format, "vocab_size": self.vocab_size}
 
 
 class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
-    """An H-Net or a token model. `network` is what `hchunk.Model.module` would be."""
+    """An H-Net or a token model in transformers. Its `network` is the same class as `hchunk.Model.module`."""
 
     config_class = HchunkConfig
     _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["network"]
@@ -150,7 +152,19 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(cls, *arguments: Any, output_loading_info: bool = False, **keys: Any) -> Any:
-        """As in transformers, but a missing weight is an error, and so is a changed file in a local folder."""
+        """Load a model that `hchunk convert --to transformers` or `save_pretrained` wrote.
+
+        Args:
+            *arguments: As in transformers.
+            output_loading_info: Also return transformers' report on the weights.
+            **keys: As in transformers.
+
+        Returns:
+            The model, or the model and the report.
+
+        Raises:
+            HchunkError: A weight is missing, or a file in a local folder does not match its checksum.
+        """
         model, report = super().from_pretrained(*arguments, output_loading_info=True, **keys)
         if model_format(folder := Path(model.name_or_path, keys.get("subfolder") or "")) == "transformers":
             check_saved(folder)
@@ -159,20 +173,20 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         return (model, report) if output_loading_info else model
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Our layers draw their own."""
+        """Do nothing, since hchunk's layers initialise themselves."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.network.embedding
 
     def set_input_embeddings(self, value: Any) -> None:
-        """Copy the weight of an embedding of the same shape."""
+        """Copy the weight of the embedding `value`. Raises `HchunkError` if its shape differs."""
         own = self.network.embedding.units
         if value.weight.shape != own.shape:
             raise HchunkError(f"The embedding must keep its shape, {list(own.shape)}: the start token is its last row.")
         own.detach().copy_(value.weight.detach().roll(1, 0))
 
     def get_output_embeddings(self) -> nn.Module:
-        """The head. It has no row for the start token."""
+        """Return the head, which has no row for the start token."""
         return self.network.head
 
     def set_output_embeddings(self, new_embeddings: Any) -> None:
@@ -181,7 +195,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     def resize_token_embeddings(
         self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
     ) -> nn.Module:
-        """Training scripts call this with the tokenizer's length. Any other size is refused."""
+        """Return the embedding unchanged, since training scripts call this. Raises `HchunkError` for a new size."""
         if new_num_tokens not in (None, size := self.config.vocab_size) or size % (pad_to_multiple_of or 1):
             raise HchunkError(f"The vocabulary must keep its {size} tokens, of which the start token is the last.")
         return self.get_input_embeddings()
@@ -202,10 +216,25 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         num_items_in_batch: Tensor | int | None = None,
         **others: Any,
     ) -> CausalLMOutputWithPast:
-        """The arguments are those of transformers' own models. Padding may lie anywhere.
+        """Compute the logits, and the loss if there are labels. The arguments are those of transformers' own models.
 
-        The loss is the mean cross-entropy. In training mode, its gradient also has that of the auxiliary losses.
-        With `num_items_in_batch`, the losses and gradients of an optimiser's step add up to those of one batch.
+        Args:
+            input_ids: [batch, length].
+            attention_mask: [batch, length], with 0 for padding, which may lie anywhere.
+            labels: [batch, length], with -100 where there is no loss.
+            cache: A cache that this model returned. `input_ids` then has only the new tokens.
+            past_key_values: Another name for `cache`.
+            use_cache: Return a cache, unless the model is in training mode.
+            logits_to_keep: How many of the last positions get logits, or their indices. 0 keeps all.
+            num_items_in_batch: The labels in a whole optimiser step, so that its batches' losses add up to their mean.
+            **others: `return_dict` and `position_ids`. The positions are only checked.
+
+        Returns:
+            The logits, the cache, and the mean cross-entropy. In training mode, its gradient includes that of the
+            auxiliary losses.
+
+        Raises:
+            HchunkError: An input has the wrong shape or is not supported, or the weights are not in float32.
         """
         cache, body = cache or past_key_values, None
         self._check(input_ids, attention_mask, cache, others)
@@ -227,10 +256,10 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
                     body = self.network.body(rows.ids)
                     logits = self.network.logits(body.x, body.match).float()[rows.places]
         loss = None if labels is None else loss_of(self.network, logits, labels, real, body, num_items_in_batch)
-        logits = F.pad(logits[:, kept], (0, 1), value=NEVER)
-        # A start token behind another costs nothing. lm-evaluation-harness adds its own, and scores the tokenizer's.
+        logits = F.pad(logits[:, kept], (0, 1), value=START_LOGIT)
+        # A start token after another is free, since lm-evaluation-harness adds one and then scores the tokenizer's.
         starts = real & (ids == START)
-        logits[..., -1].masked_fill_(F.pad(starts[:, :-1] & starts[:, 1:], (0, 1))[:, kept], -NEVER)
+        logits[..., -1].masked_fill_(F.pad(starts[:, :-1] & starts[:, 1:], (0, 1))[:, kept], -START_LOGIT)
         output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
         return output.to_tuple() if others.get("return_dict") is False else output
 
@@ -252,7 +281,7 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, use_cache: bool | None = True, **kwargs: Any
     ) -> dict[str, Any]:
-        """Only the tokens that the cache has not read."""
+        """Return the arguments of `forward` for the tokens that the cache has not read."""
         cache = kwargs.get(CACHE)
         length = input_ids.shape[1] if attention_mask is None else attention_mask.shape[1]
         new = input_ids[:, input_ids.shape[1] - length + cache.get_seq_length() :] if cache else input_ids
@@ -266,6 +295,6 @@ class HchunkForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
 
 
 def _check_packing(ids: Tensor, real: Tensor, position_ids: Tensor | None) -> None:
-    """Only a start token begins a new text in a row, so positions that begin one elsewhere would be ignored."""
+    """Raise if `position_ids` restart without a start token, since only that token separates texts in a row."""
     if position_ids is not None and ((position_ids.diff() < 0) & real[:, :-1] & (real & (ids != START))[:, 1:]).any():
         raise HchunkError("position_ids: a text that is packed behind another must begin with the start token.")

@@ -1,4 +1,4 @@
-"""`hchunk.accept`: lets a model load after an edit that was meant, in our folders and in those for transformers."""
+"""`hchunk.accept`: lets a model load after its files were edited on purpose."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`hchunk.convert`: between the official checkpoints, our model folders and transformers' folders."""
+"""`hchunk.convert`: converts between official H-Net checkpoints, hchunk's model folders and transformers' folders."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from hchunk.support.hub import Repository
 log = logging.getLogger("hchunk")
 
 TARGETS = ("hchunk", "transformers")
-USUAL_FILES = ("model.pt", "model.safetensors", "pytorch_model.bin")  # of the weights, in a trainer's folder
+USUAL_FILES = ("model.pt", "model.safetensors", "pytorch_model.bin")  # what trainers call their weights
 
 
 @public
@@ -49,7 +49,7 @@ def convert(source: PathLike, *, out: PathLike, to: str = "hchunk", config: Path
     check_output_folder(out := Path(out), "--out", reusable=False)
     model, origin = _read(os.fspath(source), None if config is None else Path(config))
     log.info("Writing %s", out)
-    with _whole_or_empty(out):
+    with _emptied_on_error(out):
         if to == "transformers":
             save_for_transformers(out, model)
         else:
@@ -61,7 +61,7 @@ def _read(source: str, config: Path | None) -> tuple[LanguageModel, Origin | Non
     repository = None if source.endswith(".pt") else Repository.named(source)
     if repository and "/" not in repository.name:
         repository = None
-    # The configs come first, so that no weights are fetched in vain.
+    # Only the configs are fetched at first, so that a mistake shows before the weights are downloaded.
     path = repository.fetch(["*.json"]) if repository else Path(source).expanduser()
     if not (repository or path.exists()):
         raise HchunkError(f"{source}: no such file or folder.")
@@ -71,7 +71,7 @@ def _read(source: str, config: Path | None) -> tuple[LanguageModel, Origin | Non
             raise HchunkError(f"--config is for an official checkpoint, and {source} has its own.")
         if ours:
             model = ModelFolder(folder := model_folder(source) if repository else path).load(torch.device("cpu"))
-            # The copy gets new checksums, under which an edited model would pass for the one that was trained.
+            # An edited model loses its origin, since the copy's new checksums would hide the edit.
             return model, None if model.edited else ModelFolder(folder).config().origin
         return load_from_transformers(repository.fetch([WEIGHTS]) if repository else path), None
     if repository:
@@ -98,7 +98,7 @@ def _checkpoint(folder: Path, source: str) -> Path:
 
 
 def _official_config(given: Path | None, folder: Path, name: str, source: str) -> tuple[OfficialConfig, str]:
-    """The config, and what to call it in a message."""
+    """Return the checkpoint's config, and its name for messages."""
     beside = (path for path in (folder / f"{name}.json", folder / "config.json") if path.is_file())
     if path := given or next(beside, None):
         return read_official_config(path), str(path)
@@ -112,7 +112,7 @@ def _official_config(given: Path | None, folder: Path, name: str, source: str) -
 
 
 @contextmanager
-def _whole_or_empty(out: Path) -> Iterator[None]:
+def _emptied_on_error(out: Path) -> Iterator[None]:
     """Make the folder. If the block fails, remove what it wrote there, so that the same command can run again."""
     try:
         out.mkdir(parents=True, exist_ok=True)

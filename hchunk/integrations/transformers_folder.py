@@ -1,4 +1,4 @@
-"""A model as a folder that transformers opens after `import hchunk.hf`. Writing and reading need no transformers."""
+"""Writes and reads the folders that transformers opens after `import hchunk.hf`, without importing transformers."""
 
 import json
 from pathlib import Path
@@ -46,7 +46,7 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 
 
 def model_config(content: dict[str, Any], path: Path) -> ModelConfig:
-    """Read our keys of such a folder's config.json."""
+    """Validate hchunk's keys in the `content` of a config.json for transformers. `path` is for messages."""
     ours = {"format_version": content.get("hchunk_format"), "origin": None}
     ours |= {key: content.get(key) for key in ("arm", "context")}
     config = validate(ModelConfig, migrations.model(ours, path), str(path))
@@ -54,7 +54,7 @@ def model_config(content: dict[str, Any], path: Path) -> ModelConfig:
 
 
 def check_saved(folder: Path) -> None:
-    """Check the files that are there. The model may have been copied without its tokenizer, which is saved apart."""
+    """Verify the checksums of the files that exist. The tokenizer is saved separately, so it may be missing."""
     ModelFolder(folder).check(name for name in CHECKED if (folder / name).exists())
 
 

@@ -1,35 +1,31 @@
-"""Fills in what a config leaves open, and sizes every arm without allocating it."""
+"""Plans a run: fills in what its config leaves open, and sizes every arm without allocating its weights."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain, count
 from pathlib import Path
 
-from hchunk.config import ArmConfig, ChunkerConfig, Config, RunConfig, TokenizerConfig
+from hchunk.config import ArmConfig, Config, RunConfig, TokenizerConfig
 from hchunk.config.arm import MATCH
 from hchunk.config.layout import MAX_BLOCKS
-from hchunk.config.recipes import RECIPES
 from hchunk.data.cache import fingerprint
 from hchunk.data.corpus.corpus import Corpus, alphabet, read_corpus, with_own_splits
 from hchunk.data.corpus.token_ids import trained_tokenizer
-from hchunk.data.corpus.windows import SAMPLE_BYTES
 from hchunk.data.sources.find import anchored
 from hchunk.errors import HchunkError, naming
 from hchunk.evaluation.fairness import (
-    Entrant,
-    about_encoding,
-    about_interval,
+    ArmTraining,
+    corpus_causes,
     has_rival,
     kind_of,
-    mixes_units,
     rival_of,
     rival_tokenizer,
-    unfair,
+    training_causes,
 )
+from hchunk.evaluation.warnings import about_tokenizer_source, about_unused_keys
 from hchunk.model.chunkers import config_keys, needs_rate
-from hchunk.model.chunkers.router import Router
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.plugins.parts import plugins_of, with_options
@@ -42,59 +38,9 @@ from hchunk.tokenizers.dropout import Dropout
 from hchunk.tokenizers.making import about_cut, about_repairs, admitted, anchored_source
 from hchunk.training.arm import ArmPlan
 
-
-def about_unused_keys(name: str, arm: ArmConfig) -> Iterator[str]:
-    """Keys that the arm's kind of chunker ignores. A saved config holds them all, so this cannot be an error."""
-    if not arm.chunker:
-        return
-    unused = {key: value for key, value in arm.chunker if key in Router.config_keys - config_keys(arm)}
-    defaults = {title: dict(ChunkerConfig()) | recipe.chunker | recipe.rate for title, recipe in RECIPES.items()}
-    given = {key: value for key, value in unused.items() if value is not None}
-    # A saved config has a recipe's values, but not its name.
-    if not any(given.items() <= values.items() for values in defaults.values()):
-        for key in (key for key, value in given.items() if value != defaults[arm.recipe][key]):
-            yield f"{name}: chunker.{key} does nothing for the {arm.chunker.kind} chunker."
-
-
-def foreseen(arms: list[ArmPlan]) -> list[str]:
-    """The causes for no verdict that are known before the first step."""
-    corpus, run = arms[0].corpus, arms[0].run
-    entrants = {}
-    for arm in arms:
-        size, (steps, epochs) = arm.model.sizes().parameters, arm.length
-        spent, text = (run.flops, run.flops, steps, epochs), (run.context, corpus.train.hash, run.data)
-        entrants[arm.name] = Entrant(arm.model.arm, size, *spent, *text)
-    return [*about_corpus(corpus, has_both=mixes_units(arm.model.arm for arm in arms)), *unfair(entrants)]
-
-
-def about_corpus(corpus: Corpus, *, has_both: bool) -> list[str]:
-    """Why the corpus can give no verdict. `has_both` is whether some arms read tokens and others bytes."""
-    text = corpus.unseen[split := corpus.verdict_split]
-    samples = {"training": corpus.sample, split: text.windows.sample(SAMPLE_BYTES)} if has_both else {}
-    return [*text.causes(split), *about_encoding(samples), *about_interval(split, text.windows)]
-
-
-def about_arms(arms: list[ArmPlan]) -> list[str]:
-    """The text that the arms have met besides their training text."""
-    configs = {arm.name: arm.model.arm for arm in arms}
-    return about_starts(configs) + [
-        f"{name}: its tokenizer comes from {source}, whose training text was not searched for held-out text."
-        for name, arm in configs.items()
-        if (source := arm.tokenizer and arm.tokenizer.source)
-    ]
-
-
-def about_starts(arms: dict[str, ArmConfig]) -> list[str]:
-    return [
-        f"{name}: the model that it starts from had a training text that was not searched for held-out text."
-        for name, arm in arms.items()
-        if earlier_texts(arm) is None
-    ]
-
-
 log = logging.getLogger("hchunk")
 
-SAMPLES_REMEMBERED = 16
+MAX_CACHED_SAMPLES = 16
 _samples: dict[str, list[Ids]] = {}  # least recently used first
 
 
@@ -111,22 +57,36 @@ class Plan:
 
     @cached_property
     def withheld(self) -> list[str]:
-        """Why the run will give no verdict."""
-        return foreseen(list(self.arms.values()))
+        """The causes, known before the first step, for which the run will give no verdict."""
+        run, trainings = self.config, {}
+        for name, arm in self.arms.items():
+            steps, epochs = arm.length
+            trainings[name] = ArmTraining(
+                arm=arm.model.arm,
+                parameters=arm.model.sizes().parameters,
+                budget=run.flops,
+                flops=run.flops,
+                steps=steps,
+                epochs=epochs,
+                context=run.context,
+                train_hash=self.corpus.train.hash,
+                data=run.data,
+            )
+        return [*corpus_causes(self.corpus, run.arms.values()), *training_causes(trainings)]
 
     @cached_property
     def rival(self) -> dict[str, ArmConfig]:
-        """The arm, by its name, that is added unless every byte model is clearly behind. There may be none."""
+        """The rival arm by its name, or nothing. It is trained unless every byte model ends clearly behind."""
         kinds = {name: kind_of(arm.tokenizer) for name, arm in self.config.arms.items() if arm.tokenizer}
-        letters = alphabet(self.corpus.sample)
-        if not (self.config.rival and 0 < len(kinds) < len(self.arms)) or has_rival(kinds.values(), letters):
+        byte_values = alphabet(self.corpus.sample)
+        if not (self.config.rival and 0 < len(kinds) < len(self.arms)) or has_rival(kinds.values(), byte_values):
             return {}
         first, taken = self.arms[next(iter(kinds))].model, {name.lower() for name in self.arms}
-        names = chain([kind := rival_tokenizer(letters).kind], (f"{kind}-{number}" for number in count(2)))
-        # An arm that started from a trained model would have a head start over it.
+        names = chain([kind := rival_tokenizer(byte_values).kind], (f"{kind}-{number}" for number in count(2)))
+        # A token arm that starts from a trained model would have a head start over the rival.
         if first.arm.start_from:
             return {}
-        rival = _with_rows(rival_of(first.arm, first.bpe.vocab_size, letters), MATCH)
+        rival = _with_rows(rival_of(first.arm, first.bpe.vocab_size, byte_values), MATCH)
         return {next(name for name in names if name not in taken): rival}
 
     def with_rival(self, leave_out: Path) -> "Plan":
@@ -135,7 +95,7 @@ class Plan:
 
 
 def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
-    """Read the corpus, train the tokenizers, and size the arms. The folder `leave_out` is no part of the corpus."""
+    """Read the corpus, train the tokenizers, and size the arms. Files in `leave_out` are never read as text."""
     # A missing plug-in is reported before the slow part.
     given = {name: with_options(arm, f"arms.{name}.") for name, arm in config.arms.items()}
     log.info("Reading the corpus")
@@ -175,11 +135,22 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
                 "Raise flops, or lower training.batch_size."
             )
     resolved = run.model_copy(update={"arms": {name: arm.model.arm for name, arm in arms.items()}})
-    return Plan(resolved, corpus, arms, warnings + about_arms(list(arms.values())))
+    warnings += about_starts(resolved.arms)
+    warnings += (warning for name, arm in resolved.arms.items() for warning in about_tokenizer_source(name, arm))
+    return Plan(resolved, corpus, arms, warnings)
+
+
+def about_starts(arms: dict[str, ArmConfig]) -> list[str]:
+    """Warn of each arm that starts from a model whose training text cannot be read."""
+    return [
+        f"{name}: the model that it starts from had a training text that was not searched for held-out text."
+        for name, arm in arms.items()
+        if earlier_texts(arm) is None
+    ]
 
 
 def _tokenizers(arms: dict[str, ArmConfig], corpus: Corpus) -> tuple[dict[str, Subwords], Subwords]:
-    """Return each token arm's tokenizer, and the one that gives byte models their rate and their reference."""
+    """Return each token arm's tokenizer, and the baseline: the one that byte models take their target rate from."""
     tokenizers, subwords = {}, []
     for name, arm in arms.items():
         if arm.tokenizer:
@@ -192,6 +163,7 @@ def _tokenizers(arms: dict[str, ArmConfig], corpus: Corpus) -> tuple[dict[str, S
 
 
 def _with_rate(name: str, arm: ArmConfig, bytes_per_token: float) -> ArmConfig:
+    """Set the chunker's `bytes_per_chunk`, which by default is the baseline tokenizer's bytes per token."""
     if not (chunker := arm.chunker):
         return arm
     if needs_rate(arm) and bytes_per_token <= 1:
@@ -244,10 +216,10 @@ def _with_matched_tables(arms: dict[str, ArmPlan], names: list[str]) -> dict[str
 
 
 def _encoded_sample(corpus: Corpus, tokenizer: Codec) -> list[Ids]:
-    """Tokenize the sample. That is most of a plan's time, so the last few are kept for a sweep's other points."""
+    """Tokenize the corpus's sample. This is most of a plan's time, so a sweep's points share a few cached ones."""
     key = fingerprint([corpus.train.identity, isinstance(tokenizer, Subwords) and tokenizer.to_json()])
     _samples[key] = _samples.pop(key) if key in _samples else tokenizer.encode(corpus.sample)
-    if len(_samples) > SAMPLES_REMEMBERED:
+    if len(_samples) > MAX_CACHED_SAMPLES:
         del _samples[next(iter(_samples))]
     return _samples[key]
 
@@ -268,14 +240,14 @@ class _Sizer:
         return ArmPlan(name, model, self.run, self.corpus, flops / size, size / int(levels[-1].sum()))
 
     def matched(self, name: str, arm: ArmConfig, bpe: Subwords, target: float) -> ArmConfig:
-        """Put in place of `*` the depth that comes closest to `target` FLOPs per byte."""
+        """Replace the layout's `*` with the depth that comes closest to `target` FLOPs per byte."""
         one, two = (self.sized(name, _at_depth(arm, depth), bpe).flops_per_byte for depth in (1, 2))
         if (block := two - one) <= 0:
             raise HchunkError(f"arms.{name}.layout: the block before * states no FLOPs, so give it a count.")
         if (outer := one - block) > target:
             raise HchunkError(
-                f"arms.{name}.layout: {arm.layout} cannot match the first arm's {target:.3g} FLOPs a byte: the outer "
-                f"blocks alone cost {outer:.3g}. Make them fewer or narrower, or the first arm larger."
+                f"arms.{name}.layout: {arm.layout} cannot match the first arm's {target:.3g} FLOPs per byte: the "
+                f"outer blocks alone cost {outer:.3g}. Make them fewer or narrower, or the first arm larger."
             )
         matched = _at_depth(arm, max(1, round((target - outer) / block)))
         if matched.layout.depth > MAX_BLOCKS:

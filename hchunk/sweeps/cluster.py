@@ -1,4 +1,4 @@
-"""Run a sweep's jobs on SLURM, through submitit. The command stays on the login node, and hands out the jobs."""
+"""Runs a sweep's jobs on SLURM, through submitit. The command stays on the login node, and hands out the jobs."""
 
 import logging
 import signal
@@ -41,7 +41,7 @@ class Cluster:
         }
         self._settings = defaults | literals(overridden({}, settings))
         self._submitit = require("submitit", "slurm")
-        with TemporaryDirectory() as scratch:  # An executor makes its folder, and a mistake must leave nothing behind.
+        with TemporaryDirectory() as scratch:  # Check the settings here, since an executor creates its folder.
             self._executor(Path(scratch))
 
     def take(self) -> str | None:
@@ -69,7 +69,7 @@ class Cluster:
 
 
 class ClusterWorker:
-    """Runs each job on the cluster. It has the methods of a `Worker`, and those of that worker's `process`."""
+    """Stands in for a `Worker`, and runs each job on the cluster. It also acts as that worker's `process`."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.process, self._stopped = cluster, self, threading.Event()
@@ -83,9 +83,9 @@ class ClusterWorker:
                 raise HchunkError(f"Job {submitted.job_id} was cancelled.")
         if error := submitted.exception():
             raise JobError(f"Job {submitted.job_id} failed. Its log is {submitted.paths.stderr}.") from error
-        result, mistake = submitted.result()
-        if mistake:
-            raise HchunkError(mistake)
+        result, message = submitted.result()
+        if message:
+            raise HchunkError(message)
         return result
 
     def stop(self) -> None:
@@ -104,7 +104,7 @@ class _Task:
     job: Job[Any]
 
     def __call__(self) -> tuple[Any, str | None]:
-        """Return the job's result and None, or None and the message of a user's mistake."""
+        """Return `(result, None)`, or `(None, message)` for an error that the user can fix."""
         log.addHandler(handler := logging.StreamHandler())
         handler.addFilter(lambda record: not hasattr(record, "task"))
         log.setLevel(logging.INFO)

@@ -1,7 +1,7 @@
-"""What a study compares, and how it searches.
+"""What a study compares, and how it searches for each arm's best setting.
 
-The study's config leaves every size open. At each budget the search tries sizes, then tuning, then more seeds. Each
-of those rounds is one sweep over all budgets, and ranks on the validation split.
+The study's config leaves every size open. At each budget the search tries sizes, then the trials of `TUNING`, then more
+seeds. Each of those rounds is one sweep over all budgets, and is ranked on the validation split.
 """
 
 import copy
@@ -24,24 +24,27 @@ from hchunk.config.trees import Override
 from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import has_rival, kind_of, rival_of, rival_tokenizer
 from hchunk.runs.stored.ranking import rank
-from hchunk.sweeps.points import Choice, Point
+from hchunk.sweeps.points import Choice, SweepPoint
+
+log = logging.getLogger("hchunk")
 
 AUTO = "auto"
-TOKEN_ARM = "tokens"  # The arm that the presets call `bpe` may end up with Unigram.
+TOKEN_ARM = "tokens"  # A study renames the presets' `bpe` arm, since its best tokenizer may be Unigram.
 SIZE_KEYS = ("width", "heads", "mlp_width", "ngram_rows")
-SIZES = (1, 0, -1)  # steps from the size that suits the budget
-MAX_EXTENSIONS = 3
-SEEDS = 3  # of a winner, with the one that it won on
+SIZES = (1, 0, -1)  # rows of the size table, counted from the one that suits the budget
+MAX_EXTENSIONS = 3  # rounds that add a size, because the best was the smallest or the largest tried
+SEEDS = 3  # for each best setting, including the seed that it was chosen on
 OTHER_KIND = {"bpe": "unigram", "unigram": "bpe", "kmer": "bpe"}
-OTHER_RATE = 0.7  # times a chunker's bytes a chunk
+OTHER_RATE = 0.7  # the factor on a chunker's bytes per chunk
 CURVE_POINTS = 3
 
 StudyArm = dict[str, Any]  # as a config gives it
-Change = Callable[[ArmConfig, RunConfig, bytes | None], StudyArm]  # The last is the corpus's alphabet.
+Change = Callable[[ArmConfig, RunConfig, bytes | None], StudyArm]  # The bytes are the corpus's alphabet.
+Train = Callable[[list[Choice]], list[SweepPoint]]
 
 
 def open_sizes(given: Draft, overrides: list[Override]) -> Draft:
-    """Return the study's config, with its overrides. A config with no `sizes` gives up its own for those of `auto`."""
+    """Return the study's config, with its overrides. A config without `sizes` takes them from `auto`."""
     tree = {"recipe": DEFAULT_RECIPE} | given.tree
     if "sizes" not in tree:
         tree = _without_sizes(tree) | {"sizes": Draft.read(AUTO).tree["sizes"]}
@@ -49,10 +52,10 @@ def open_sizes(given: Draft, overrides: list[Override]) -> Draft:
     if isinstance(curve := tree.get("curve", {}), dict):
         tree["curve"] = {"points": CURVE_POINTS} | curve
     draft = Draft(given.name, tree)
-    arms = any_config(draft, f"flops={tree.get('flops', 1e12)}").arms
+    arms = small_config(draft, f"flops={tree.get('flops', 1e12)}").arms
     if fixed := next((name for name in arms if "width" in tree["arms"][name]), None):
         raise HchunkError(f"arms.{fixed}.width: a study chooses each arm's size. To fix it, use `hchunk sweep`.")
-    kept = {name: tree["arms"][name] for name in arms if not _is_a_trial_of_the_first(name, arms)}
+    kept = {name: tree["arms"][name] for name in arms if not _is_tried_anyway(name, arms)}
     if len(kept) < 2:
         raise HchunkError(
             f"{given.name}: a study compares at least two arms, and it tries BPE and Unigram as one of them."
@@ -61,12 +64,13 @@ def open_sizes(given: Draft, overrides: list[Override]) -> Draft:
     return Draft(given.name, tree | {"arms": {names.get(name, name): arm for name, arm in kept.items()}})
 
 
-def for_alphabet(tree: dict[str, Any], letters: bytes | None) -> dict[str, Any]:
-    """On a small alphabet, a stock token arm starts as k-mers, and tries BPE later.
+def for_alphabet(tree: dict[str, Any], byte_values: bytes | None) -> dict[str, Any]:
+    """If the alphabet is as small as DNA's, make a stock first token arm start with k-mers. It tries BPE later.
 
-    A BPE's best size there is the smallest, for the sake of its vocabulary, and k-mers of that size would be too weak.
+    BPE does best there at the smallest size, which has the smallest vocabulary. So k-mers would be too weak if they
+    were tried only at BPE's best size.
     """
-    rival = rival_tokenizer(letters).model_dump(exclude_unset=True)
+    rival = rival_tokenizer(byte_values).model_dump(exclude_unset=True)
     name, arm = next(iter(tree["arms"].items()))
     own = arm.get("tokenizer")
     if rival["kind"] != "kmer" or own is None or own.get("source") or own.get("kind", "bpe") not in ("bpe", "unigram"):
@@ -99,15 +103,16 @@ def _open_depth(layout: Any) -> Any:
     return layout
 
 
-def _is_a_trial_of_the_first(name: str, arms: dict[str, ArmConfig]) -> bool:
+def _is_tried_anyway(name: str, arms: dict[str, ArmConfig]) -> bool:
+    """Return True if the arm is the first arm with the other tokenizer, which the search tries in any case."""
     first, arm = next(iter(arms.values())), arms[name]
     if arm is first or not (first.tokenizer and arm.tokenizer) or first.tokenizer.kind == "kmer":
         return False
     return _other_tokenizer(first.model_dump()) == arm.model_dump() | {"ngram_rows": first.ngram_rows}
 
 
-def any_config(draft: Draft, *overrides: str) -> Config:
-    """A small config, to check the draft with and to read the keys that every run shares."""
+def small_config(draft: Draft, *overrides: str) -> Config:
+    """Resolve the draft at a tiny budget, to check it and to read the keys that every run shares."""
     return resolve(draft, ["flops=1e11", "size=0", *overrides])
 
 
@@ -116,7 +121,7 @@ def size_table_at(draft: Draft, budget: float) -> SizeTable:
 
 
 def config_at(draft: Draft, budget: float) -> Config:
-    """The arms at the size that suits the budget."""
+    """Resolve the draft at a budget, with the arms at the size that suits it."""
     return resolve(draft, [f"flops={budget}"])
 
 
@@ -126,20 +131,20 @@ def _other_tokenizer(arm: StudyArm) -> StudyArm:
     return arm | {"tokenizer": keys | {"kind": kind}} if kind and keys.keys() <= KEYS[kind] else arm
 
 
-def _other_units(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> StudyArm:
-    """A token arm tries the strongest stock rival, or BPE if it is that. An arm that chunks tries shorter chunks."""
+def _other_units(arm: ArmConfig, run: RunConfig, byte_values: bytes | None) -> StudyArm:
+    """Give a token arm the rival tokenizer, or BPE if it has the rival. Give a chunking arm shorter chunks."""
     keys = arm.model_dump()
-    if arm.tokenizer and has_rival([kind_of(arm.tokenizer)], letters):
+    if arm.tokenizer and has_rival([kind_of(arm.tokenizer)], byte_values):
         return _other_tokenizer(keys)
     if arm.tokenizer:
-        return rival_of(arm, arm.tokenizer.cut_to or arm.tokenizer.vocab_size, letters).model_dump()
+        return rival_of(arm, arm.tokenizer.cut_to or arm.tokenizer.vocab_size, byte_values).model_dump()
     if (rate := round(OTHER_RATE * ((arm.chunker and arm.chunker.bytes_per_chunk) or 0), 3)) > 1:
         return keys | {"chunker": keys["chunker"] | {"bytes_per_chunk": rate}}
     return keys
 
 
 def _rates_times(factor: float) -> Change:
-    def change(arm: ArmConfig, run: RunConfig, letters: bytes | None) -> StudyArm:
+    def change(arm: ArmConfig, run: RunConfig, byte_values: bytes | None) -> StudyArm:
         keys, settings = arm.model_dump(), run.training_of(arm)
         rates = {"muon_lr": factor * settings.muon_lr, "adamw_lr": factor * settings.adamw_lr}
         return keys | {"training": keys["training"] | rates}
@@ -148,22 +153,17 @@ def _rates_times(factor: float) -> Change:
 
 
 class Round(NamedTuple):
-    """Trials that each change an arm's best setting so far, and that can therefore train side by side."""
+    """Trials that each change an arm's best setting so far. None depends on another, so they train side by side."""
 
     title: str
     trials: dict[str, Change]  # by the label that goes into a run's name
 
 
-# They follow the round of sizes, and come before that of seeds. Every arm gets every trial.
+# These rounds come after the sizes and before the seeds. Every arm gets every trial.
 TUNING = (
-    Round("the other tokenizer, or shorter chunks", {"units=other": _other_units}),
+    Round("the other tokenizer, or shorter chunks", {"trial=other-units": _other_units}),
     Round("learning rates", {"rates=0.5": _rates_times(0.5), "rates=2": _rates_times(2)}),
 )
-
-
-log = logging.getLogger("hchunk")
-
-Train = Callable[[list[Choice]], list[Point]]
 
 
 @dataclass
@@ -172,12 +172,12 @@ class _Search:
 
     draft: Draft
     budget: float
-    letters: bytes | None  # the corpus's alphabet
-    trials: list[Point] = field(default_factory=list)
+    byte_values: bytes | None  # the corpus's alphabet
+    trials: list[SweepPoint] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # by the label of its run
 
-    def best(self) -> dict[str, Point]:
-        """For each arm, the trial in which it did best. It is empty if all of some arm's trials failed."""
+    def best(self) -> dict[str, SweepPoint]:
+        """Return the trial in which each arm did best, or nothing if some arm failed in every trial."""
         trials = {f"{trial.folder.name}/{arm}": (trial, arm) for trial in self.trials for arm in trial.config.arms}
         folders = {name: trial.folder / arm for name, (trial, arm) in trials.items() if trial.run.model(arm).exists}
         best = {row.arm: trials[row.models[0]][0] for row in rank(folders, torch.device("cpu")) if row.rank == 1}
@@ -188,14 +188,14 @@ class _Search:
         return self._of_sizes({size_table_at(self.draft, self.budget).size + step for step in SIZES})
 
     def further_sizes(self) -> Iterator[Choice]:
-        """The sizes that an arm's best lacks as a neighbour."""
+        """Return the untried sizes that are next to an arm's best size."""
         best = {self.sizes[str(trial.choice)] for trial in self.best().values()}
         return self._of_sizes({size + step for size in best for step in SIZES} - set(self.sizes.values()))
 
     def changes(self, trials: dict[str, Change]) -> Iterator[Choice]:
         if best := self.best():
             for label, change in trials.items():
-                arms = {arm: change(at.config.arms[arm], at.config, self.letters) for arm, at in best.items()}
+                arms = {arm: change(at.config.arms[arm], at.config, self.byte_values) for arm, at in best.items()}
                 yield self._of_arms(arms, label)
 
     def seeds(self) -> Iterator[Choice]:
@@ -215,10 +215,10 @@ class _Search:
         return Choice(given, [f"flops={self.budget:g}", label, *overrides])
 
 
-def search(draft: Draft, budgets: list[float], train: Train, letters: bytes | None = None) -> None:
-    """Run every round. Each choice follows from the scores in the folder, so a repeated search makes the same ones."""
+def search(draft: Draft, budgets: list[float], train: Train, byte_values: bytes | None = None) -> None:
+    """Run every round. Each choice follows from the stored scores, so a resumed search makes the same choices."""
     # The longest runs start first, and the short ones fill the gaps.
-    searches = {budget: _Search(draft, budget, letters) for budget in sorted(budgets, reverse=True)}
+    searches = {budget: _Search(draft, budget, byte_values) for budget in sorted(budgets, reverse=True)}
 
     def run(title: str, choose: Callable[[_Search], Iterator[Choice]]) -> None:
         if choices := [choice for search in searches.values() for choice in choose(search)]:

@@ -1,4 +1,4 @@
-"""Run a sweep's jobs, with one worker on each free GPU or CPU slot. A crash loses only its own job."""
+"""Runs a sweep's jobs, with one worker on each free GPU or CPU slot. A crash loses only its own job."""
 
 import logging
 import os
@@ -100,7 +100,7 @@ class Launcher(NamedTuple):
     """Starts workers for a sweep or a study, on this machine or on a cluster."""
 
     slots: Devices | Cluster
-    one_thread: bool  # for a job on this machine's CPU
+    one_thread: bool  # whether a job on this machine's CPU is limited to one thread
 
     @classmethod
     def of(cls, device: str, out: Path, jobs: int | None, cluster: str | None, submit: list[str]) -> "Launcher":
@@ -128,7 +128,7 @@ def run_all(schedule: Schedule, launcher: Launcher) -> None:
         while not stop.signal and (job or running):
             if ended := next(filter(Future.done, running), None):
                 ended_job, slot = running.pop(ended)
-                # A fresh process frees all of a GPU, and starts with an empty compiler.
+                # Ending the worker frees all of its GPU's memory, and the next job gets an empty compiler cache.
                 if (error := ended.result()) or _device(slot) != "cpu":
                     _stop([workers[slot]])
                 devices.give_back(slot)

@@ -23,20 +23,20 @@ from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, write_results
 from hchunk.runs.train import settle_setup
 from hchunk.support.progress import Advance
-from hchunk.sweeps.points import Point, model_keys
+from hchunk.sweeps.points import SweepPoint, model_keys
 from hchunk.tokenizers import load_tokenizer
 from hchunk.training.checkpoint import checkpoints, prune
 from hchunk.training.loop import train_arms
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.world import World, joined
 
-# The run of a sweep that was killed may still be saving its last step.
-SECONDS_FOR_A_LOCK = 120
+# After a sweep is killed, its workers may hold their runs' locks while they save their last step.
+LOCK_WAIT_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class ArmJob:
-    point: Point
+    point: SweepPoint
     arm: str | None  # None where no arm is left to train, as when a run has only lost its results
     shared: dict[str, ModelFolder]  # for each arm that another point has trained, its model
 
@@ -51,7 +51,7 @@ def work(job: ArmJob, device: str, _: Advance) -> None:
     plan = make_plan(point.config, run.path.parent)
     if plan.corpus.hash != point.texts.whole:
         raise HchunkError("The corpus has changed since the sweep began.")
-    with joined(world, None), claimed(run, plan, SECONDS_FOR_A_LOCK):
+    with joined(world, None), claimed(run, plan, LOCK_WAIT_SECONDS):
         if run.is_finished:
             finished_results(plan, run, world.device)
             return
@@ -70,7 +70,7 @@ def work(job: ArmJob, device: str, _: Advance) -> None:
 def _copy_model(original: ModelFolder, copy: ModelFolder, model: LanguageModel) -> None:
     """Copy another point's model. Its weights can be a hard link, since no model's file is ever changed in place."""
     source, target = original.path, copy.path
-    original.check()  # The copy gets checksums of its own, which would hide damage.
+    original.check()  # The copy gets new checksums, which would hide any damage to the original.
     if model.arm.tokenizer and load_tokenizer(source / TOKENIZER).pieces != model.bpe.pieces:
         raise HchunkError(f"{source}: its tokenizer's source has changed since. Restore it, or choose another --out.")
     target.mkdir(exist_ok=True)
@@ -82,14 +82,14 @@ def _copy_model(original: ModelFolder, copy: ModelFolder, model: LanguageModel) 
         os.link(source / WEIGHTS, target / WEIGHTS)
     except OSError:
         shutil.copyfile(source / WEIGHTS, target / WEIGHTS)
-    # The copy has this run's own arm, whose `training` lies on top of the run's, and a byte model this run's reference.
+    # The other files are this run's own: the arm's `training` overrides, and a byte model's reference tokenizer.
     copy.save_all_but_weights(model, original.origin(), in_run=True)
     prune(target)
 
 
 @dataclass(frozen=True)
-class _Untested(Corpus):
-    """A corpus without its test split, but with the hash of the whole, by which the run knows it."""
+class _CorpusWithoutTest(Corpus):
+    """A corpus without its test split. It keeps the whole corpus's hash, which is part of the run's identity."""
 
     whole_hash: str
 
@@ -101,13 +101,13 @@ class _Untested(Corpus):
 def _without_test(plan: Plan) -> Plan:
     parts: dict[str, Any] = {field.name: getattr(plan.corpus, field.name) for field in fields(Corpus)} | {"test": None}
     parts["unseen"] = {"validation": plan.corpus.unseen["validation"]}
-    return replace(plan, corpus=_Untested(**parts, whole_hash=plan.corpus.hash))
+    return replace(plan, corpus=_CorpusWithoutTest(**parts, whole_hash=plan.corpus.hash))
 
 
 class Schedule:
     """Hands out the jobs of a sweep. A point has one job at a time."""
 
-    def __init__(self, points: list[Point], runs: dict[RunFolder, Identity]) -> None:
+    def __init__(self, points: list[SweepPoint], runs: dict[RunFolder, Identity]) -> None:
         """`runs` has the identity of each run that the sweep's folder holds."""
         self._keys = {point: model_keys(point.identity) for point in points}
         self._waiting = [
@@ -117,15 +117,17 @@ class Schedule:
         ]
         stored = {run.model(arm): key for run, known in runs.items() for arm, key in model_keys(known).items()}
         self._trained = {key: model for model, key in stored.items() if model.exists and not model.config().accepted}
-        # A model that was begun goes on in the folder that has its checkpoints.
+        # A model that has checkpoints must resume in the point that holds them.
         self._begun = {
             key: point
             for point in self._waiting
             for arm, key in self._keys[point].items()
             if checkpoints(point.folder / arm)
         }
-        self._running: dict[Point, str | None] = {}  # with the model that each is training
-        self._failed: dict[Point | str, str] = {}  # the error of a model, or of a point's finishing
+        self._running: dict[SweepPoint, str | None] = {}  # the key of the model that each point is training
+        self._failed: dict[
+            SweepPoint | str, str
+        ] = {}  # errors, by the model's key, or by the point if it failed after training
 
     @property
     def finished(self) -> int:
@@ -136,7 +138,7 @@ class Schedule:
         return len(self._keys)
 
     def next(self) -> ArmJob | None:
-        """Return the next job, or None while all that is left waits for a running job, or cannot be done."""
+        """Return the next job, or None if every remaining point has failed or is waiting for a running job."""
         for point in self._waiting:
             if point in self._running or point in self._failed:
                 continue
@@ -161,15 +163,15 @@ class Schedule:
         elif job.point.run.is_finished:
             self._waiting.remove(job.point)
 
-    def is_waiting(self, point: Point) -> bool:
+    def is_waiting(self, point: SweepPoint) -> bool:
         return point in self._waiting
 
-    def errors(self, point: Point) -> list[str]:
+    def errors(self, point: SweepPoint) -> list[str]:
         return [self._failed[key] for key in (point, *self._keys[point].values()) if key in self._failed]
 
-    def _missing(self, point: Point) -> list[str]:
+    def _missing(self, point: SweepPoint) -> list[str]:
         return [arm for arm in point.config.arms if not point.run.model(arm).exists]
 
-    def _may_train(self, point: Point, key: str) -> bool:
+    def _may_train(self, point: SweepPoint, key: str) -> bool:
         home = self._begun.get(key, point)
         return key not in self._failed and key not in self._running.values() and (home is point or home in self._failed)

@@ -1,4 +1,4 @@
-"""Times the machine, and lays out the largest ladder of budgets whose study fits the hours."""
+"""Times the machine, and chooses a study's ladder: the largest series of FLOP budgets that fits its hours."""
 
 import heapq
 import logging
@@ -17,7 +17,7 @@ from hchunk.runs.speed import measure
 from hchunk.support.progress import Advance
 from hchunk.support.results import Result
 from hchunk.support.text import duration
-from hchunk.sweeps.design import SEEDS, SIZES, TUNING, any_config, config_at, size_table_at
+from hchunk.sweeps.design import SEEDS, SIZES, TUNING, config_at, size_table_at, small_config
 from hchunk.training.paths.choice import choose_setup
 from hchunk.training.timing import timed
 from hchunk.training.world import World
@@ -27,24 +27,25 @@ log = logging.getLogger("hchunk")
 # Ten budgets a decade, evenly spaced in the logarithm. Six steps are a factor of four, and three a factor of two.
 MANTISSAS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
 STEPS_APART, STEPS_TO_EXTEND = 6, 3
-# A fourth budget lets the fitted curves have a floor. One of fewer FLOPs than this would measure only noise.
+# A fourth, smaller budget lets the fitted curves have a floor. Below these FLOPs it would measure only noise.
 LEAST_FOURTH = 5e10
-FIRST_GUESS = {"cpu": 1e12, "mps": 1e13, "cuda": 1e15}  # at the largest budget
+FIRST_GUESS = {"cpu": 1e12, "mps": 1e13, "cuda": 1e15}  # of the largest budget, by device
 
-# The labels of each round's runs. A best size at the edge adds runs: about one a budget, on English.
+# The labels of each round's runs. If the best size is the smallest or the largest, runs are added: on English, about
+# one per budget.
 ROUNDS = (
     [f"size={step}" for step in SIZES],
     *(list(tuning.trials) for tuning in TUNING),
     [f"seed+{number}" for number in range(1, SEEDS)],
 )
 EXTENSIONS_EXPECTED = 1
-# Rough allowances for what is not timed. Only their sum has been checked, on an AMD EPYC.
-SECONDS_A_ROUND = 5  # to start the workers
-SECONDS_A_RUN = 2.5  # to write its page
-SECONDS_A_STUDY = 30  # to lay it out, and to write its report
-TOKENIZER_SECONDS_A_BYTE = 2.5e-6  # to train the other sizes' tokenizers and Unigram, for a byte of their sample
-ENCODING_SECONDS_A_BYTE = 5e-7
-NGRAM_SECONDS_A_BYTE = 2e-6  # to select a table's n-grams, for a byte of their sample
+# Rough allowances for what is not timed. Only their sum has been checked against a real study.
+SECONDS_PER_ROUND = 5  # to start the workers
+SECONDS_PER_RUN = 2.5  # to write its page
+SECONDS_PER_STUDY = 30  # to lay it out, and to write its report
+TOKENIZER_SECONDS_PER_BYTE = 2.5e-6  # to train the other sizes' tokenizers and Unigram, per byte of their sample
+ENCODING_SECONDS_PER_BYTE = 5e-7
+NGRAM_SECONDS_PER_BYTE = 2e-6  # to select a table's n-grams, per byte of their sample
 
 
 class Budget(Result):
@@ -69,7 +70,7 @@ class _Cost(NamedTuple):
     """The seconds that one budget takes, and the size of its runs."""
 
     arms: dict[str, float]  # to train and validate each arm
-    alone: float  # the work that is not done in parallel: planning, tokenizers, and scoring the winners
+    serial: float  # the work that is not done in parallel: planning, tokenizers, and scoring the winners
     parameters: dict[str, int]
     epochs: float
     warnings: list[str]
@@ -96,7 +97,7 @@ def makespan(seconds: list[float], slots: int) -> float:
 
 @dataclass(frozen=True)
 class Planner:
-    """Lays out the ladder. It runs in a worker, so that it is timed with the runs' threads and on their node."""
+    """Chooses the ladder. It runs in a worker, so that it is timed with the runs' threads and on their node."""
 
     draft: Draft
     out: Path
@@ -167,7 +168,7 @@ class Planner:
         rows = table.sizes
         if len(rows) < len(SIZES):
             raise HchunkError(f"sizes: a study needs at least {len(SIZES)} rows.")
-        below = min(max(0, -table.size), len(rows) - 2)  # The rows that the user's own `size` goes down by.
+        below = min(max(0, -table.size), len(rows) - 2)  # A negative `size` in the config moves every budget down.
         lowest = step_of(math.sqrt(rows[below].flops * rows[below + 1].flops)) + 1
         least = step_of(self.above) + STEPS_TO_EXTEND if self.above else lowest + 2 * STEPS_APART
         most = step_of(min(rows[-2].flops, float(self.draft.tree.get("flops", math.inf))))
@@ -183,15 +184,15 @@ class Planner:
     def _seconds(self, top: int, *, rough: bool = False) -> float:
         """Estimate the whole study's time. A `rough` estimate times the top budget and guesses the two below it."""
         costs = [self._cost(top)] if rough else list(map(self._cost, self._steps(top)))
-        runs = [sum(cost.arms.values()) + SECONDS_A_RUN for cost in costs]
+        runs = [sum(cost.arms.values()) + SECONDS_PER_RUN for cost in costs]
         if rough:
             runs += [0.4 * runs[0], 0.16 * runs[0]]
-        rounds = sum(makespan(runs * len(labels), self.slots) + SECONDS_A_ROUND for labels in ROUNDS)
-        extensions = EXTENSIONS_EXPECTED * (makespan(runs, self.slots) + SECONDS_A_ROUND)
-        return rounds + extensions + sum(cost.alone for cost in costs) + SECONDS_A_STUDY
+        rounds = sum(makespan(runs * len(labels), self.slots) + SECONDS_PER_ROUND for labels in ROUNDS)
+        extensions = EXTENSIONS_EXPECTED * (makespan(runs, self.slots) + SECONDS_PER_ROUND)
+        return rounds + extensions + sum(cost.serial for cost in costs) + SECONDS_PER_STUDY
 
     def _world(self) -> World:
-        return World(pick_device(any_config(self.draft).device))
+        return World(pick_device(small_config(self.draft).device))
 
     def _cost(self, step: int) -> _Cost:
         if step not in self._costs:
@@ -201,20 +202,20 @@ class Planner:
         return self._costs[step]
 
     def _measure(self, flops: float) -> _Cost:
-        """Time one budget at its middle size. For each FLOP, the smaller size is slower and the larger one faster."""
+        """Time one budget at its middle size. Per FLOP, the smaller size is slower and the larger one faster."""
         config, world = config_at(self.draft, flops), self._world()
         make_plan(config, self.out)  # The first plan trains the tokenizer, which later ones find in the cache.
         planning, plan = timed(lambda: make_plan(config, self.out), world.device)
         corpus, setup = plan.corpus, choose_setup(list(plan.arms.values()), world)
-        arms, alone = {}, planning * sum(map(len, ROUNDS))
+        arms, serial = {}, planning * sum(map(len, ROUNDS))
         for name, arm in plan.arms.items():
             speed, tokenizer = measure(arm, world, setup), arm.model.arm.tokenizer
             arms[name] = planning + speed.run_seconds(arm, corpus.validation.total_bytes)
-            alone += arm.selection_bytes * NGRAM_SECONDS_A_BYTE
+            serial += arm.selection_bytes * NGRAM_SECONDS_PER_BYTE
             if corpus.test:
-                alone += SEEDS * corpus.test.total_bytes / speed.bytes_scored_per_second
+                serial += SEEDS * corpus.test.total_bytes / speed.bytes_scored_per_second
             if tokenizer:
-                arms[name] += min(arm.bytes_expected, corpus.train.total_bytes) * ENCODING_SECONDS_A_BYTE
-                alone += min(tokenizer.max_bytes, corpus.train.total_bytes) * TOKENIZER_SECONDS_A_BYTE
+                arms[name] += min(arm.bytes_expected, corpus.train.total_bytes) * ENCODING_SECONDS_PER_BYTE
+                serial += min(tokenizer.max_bytes, corpus.train.total_bytes) * TOKENIZER_SECONDS_PER_BYTE
         parameters = {name: arm.model.sizes().parameters for name, arm in plan.arms.items()}
-        return _Cost(arms, alone, parameters, max(arm.length[1] for arm in plan.arms.values()), plan.warnings)
+        return _Cost(arms, serial, parameters, max(arm.length[1] for arm in plan.arms.values()), plan.warnings)

@@ -1,4 +1,4 @@
-"""Expands a sweep's grid and trials into points, checks every point, and finds each its run folder."""
+"""Expands a sweep's grid and trials into points, checks every point, and assigns each its run folder."""
 
 import json
 import logging
@@ -33,15 +33,18 @@ from hchunk.training.metrics import check_loggers
 from hchunk.training.paths.setup import Setup
 from hchunk.training.world import World
 
-MAX_POINTS = 4096
+log = logging.getLogger("hchunk")
 
-# A quote opens a text only where YAML would take it so: `bob's.txt` has none.
+MAX_POINTS = 4096
+LONGEST_NAME = 100
+
+# Matches a quoted string or one character. As in YAML, a quote inside a word, as in `bob's.txt`, starts no string.
 _TOKEN = re.compile(r"""(?:^|(?<=[\[{,:\s]))(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|.""", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One point of a grid, before it meets the config."""
+    """The overrides of one point of a grid, before they are applied to the config."""
 
     overrides: list[str]
     varied: list[str]  # the overrides that name the point: those of the swept keys, and `trial=N`
@@ -108,22 +111,20 @@ def _trials(given: PathLike | Iterable[Mapping[str, Any]], swept: list[str]) -> 
     return found
 
 
-log = logging.getLogger("hchunk")
-
-LONGEST_NAME = 100
-
-_Planned = tuple[Config, TextHashes, dict[str, ArmConfig], list[str]]  # with its rival, and its warnings
+_Planned = tuple[Config, TextHashes, dict[str, ArmConfig], list[str]]  # The last two are the plan's rival and warnings.
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class SweepPoint:
+    """One run of a sweep, planned and with its folder."""
+
     choice: Choice
     config: Config  # resolved
     texts: TextHashes
     folder: Path
     begun: Setup | None  # the setup of earlier runs at this budget, which other seeds and settings must share
     plugins: Bundle
-    rival: dict[str, ArmConfig]  # as in its plan
+    rival: dict[str, ArmConfig]  # as in `Plan.rival`
 
     @property
     def run(self) -> RunFolder:
@@ -134,7 +135,7 @@ class Point:
         return Identity(self.config, self.texts.whole)
 
 
-def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -> tuple[list[Point], list[str]]:
+def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -> tuple[list[SweepPoint], list[str]]:
     """Return the points, and the warnings of their plans. Nothing is written to `out`.
 
     A point that `out` holds already keeps its folder, whatever grid it came from. If the points will train `here`,
@@ -146,32 +147,32 @@ def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -
             configs.append(_checked(resolve(draft, choice.overrides)))
     if len({checked.device for checked in configs}) > 1:
         raise HchunkError("device: cannot be swept. A sweep takes each free GPU, or the one that device names.")
-    planned = list(_resolved(choices, configs, out, World(pick_device(configs[0].device)) if here else None))
+    planned = list(_planned(choices, configs, out, World(pick_device(configs[0].device)) if here else None))
     identities = stored_runs(out, [texts for _, texts, _, _ in planned])
     setups = {
         (known.config.flops, known.config.precision): setup
         for run, known in identities.items()
         if (setup := run.setup())
     }
-    homes = {_key(known.keys()): run.path for run, known in identities.items()}
+    folders = {_hash(known.keys()): run.path for run, known in identities.items()}
     by_paths = {
-        _key([known.keys() | {"corpus": None}, known.config.data.paths]): run.path for run, known in identities.items()
+        _hash([known.keys() | {"corpus": None}, known.config.data.paths]): run.path for run, known in identities.items()
     }
     taken = {run.path.name.lower() for run in identities}
-    points: dict[str, Point] = {}
+    points: dict[str, SweepPoint] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
     varied = shareable([choice.varied for choice in choices])  # A folder's name reaches pages and tables.
     for choice, shown, (resolved, texts, rival, plan_warnings) in zip(choices, varied, planned, strict=True):
-        key = _key(wanted := Identity(resolved, texts.whole).keys())
+        key = _hash(wanted := Identity(resolved, texts.whole).keys())
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
             continue
-        if key not in homes and (run := by_paths.get(_key([wanted | {"corpus": None}, resolved.data.paths]))):
+        if key not in folders and (run := by_paths.get(_hash([wanted | {"corpus": None}, resolved.data.paths]))):
             raise HchunkError(f"{run}: its corpus has changed. Restore it, or choose another --out.")
-        folder = homes.get(key) or _new_folder(out, _name(shown, resolved), taken)
+        folder = folders.get(key) or _new_folder(out, _name(shown, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
         plugins = Bundle.of(plugins_of(*resolved.arms.values()))
-        points[key] = Point(choice, resolved, texts, folder, begun, plugins, rival)
+        points[key] = SweepPoint(choice, resolved, texts, folder, begun, plugins, rival)
         for warning in plan_warnings:
             warned_at.setdefault(warning, []).append(choice)
     for warning, (first, *others) in warned_at.items():
@@ -181,15 +182,15 @@ def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -
 
 
 def stored_runs(out: Path, corpora: list[TextHashes]) -> dict[RunFolder, Identity]:
-    """The identity of each run in a sweep's folder."""
+    """Return the identity of each run in a sweep's folder."""
     return {run: run.identity(corpora) for run in RunFolder.all_in(out)}
 
 
-def follow_corpus(points: list[Point], runs: dict[RunFolder, Identity]) -> None:
-    """Where a point's corpus has moved, record that in every run that names it, since they are all ranked."""
+def follow_corpus(points: list[SweepPoint], runs: dict[RunFolder, Identity]) -> None:
+    """If the corpus has moved, record its new paths in every stored run, since the ranking reads all their texts."""
 
     def text_of(run: Identity) -> str:
-        return _key([run.corpus, run.config.data.beyond_hash()])
+        return _hash([run.corpus, run.config.data.beyond_hash()])
 
     places = {text_of(point.identity): point.config.data.paths for point in points}
     moves: dict[str, str] = {}
@@ -201,10 +202,10 @@ def follow_corpus(points: list[Point], runs: dict[RunFolder, Identity]) -> None:
 
 
 def model_keys(run: Identity) -> dict[str, str]:
-    """For each arm, a hash of all that its model depends on. Points that agree in it share the model."""
+    """Return, for each arm, a hash of all that its model depends on. Points with the same hash share the model."""
     shared = run.keys()
     arms, training = shared.pop("arms"), shared.pop("training")
-    return {name: _key([name, shared, arm | {"training": training | arm["training"]}]) for name, arm in arms.items()}
+    return {name: _hash([name, shared, arm | {"training": training | arm["training"]}]) for name, arm in arms.items()}
 
 
 def _checked(config: Config) -> Config:
@@ -214,7 +215,7 @@ def _checked(config: Config) -> Config:
     return config
 
 
-def _resolved(choices: list[Choice], configs: list[Config], out: Path, world: World | None) -> Iterator[_Planned]:
+def _planned(choices: list[Choice], configs: list[Config], out: Path, world: World | None) -> Iterator[_Planned]:
     known: dict[str, _Planned] = {}
     for done, (choice, config) in enumerate(zip(choices, configs, strict=True), 1):
         if (key := repr(config.model_dump(exclude={"seed"}))) not in known:  # No plan depends on the seed.
@@ -237,7 +238,7 @@ def naming_choice(choice: Choice) -> Iterator[None]:
         raise HchunkError(f"{error} (At {choice}.)" if choice.varied else str(error)) from error
 
 
-def _key(tree: Any) -> str:
+def _hash(tree: Any) -> str:
     return json_checksum(json.dumps(tree))
 
 
@@ -252,7 +253,7 @@ def _name(varied: list[str], config: Config) -> str:
 
 
 def _plain(value: str) -> str:
-    """A value as part of a file's name. A negative number keeps its sign."""
+    """Make a value safe for a file's name. A negative number keeps its sign."""
     return value if re.fullmatch(r"-\d+", value) else re.sub(r"[^0-9A-Za-z_.+]+", "-", value).strip("-.")
 
 

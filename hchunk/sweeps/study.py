@@ -1,4 +1,4 @@
-"""`hchunk study`: from a corpus and a number of hours to an answer."""
+"""`hchunk study`: compares the arms at several budgets, given only a corpus and a number of hours."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from hchunk.data.corpus.corpus import alphabet
 from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
 from hchunk.evaluation.evaluate import evaluate
-from hchunk.evaluation.fairness import mixes_units
+from hchunk.evaluation.fairness import corpus_causes
 from hchunk.evaluation.pools import STUDY
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import RankedSetting
@@ -32,7 +32,7 @@ from hchunk.report.views import study_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.folder import RunFolder
 from hchunk.runs.identity import MAY_CHANGE, differences, reading_changes
-from hchunk.runs.planning import about_corpus, make_plan
+from hchunk.runs.planning import make_plan
 from hchunk.support import workers
 from hchunk.support.arguments import listed, public
 from hchunk.support.files import (
@@ -48,10 +48,10 @@ from hchunk.support.progress import Advance
 from hchunk.support.results import Result, Versioned
 from hchunk.support.text import duration
 from hchunk.sweeps.cluster import Cluster
-from hchunk.sweeps.design import AUTO, any_config, for_alphabet, open_sizes, search
+from hchunk.sweeps.design import AUTO, for_alphabet, open_sizes, search, small_config
 from hchunk.sweeps.dispatch import Launcher
 from hchunk.sweeps.ladder import ROUNDS, Budget, Ladder, Planner
-from hchunk.sweeps.points import Choice, Point, plan_points
+from hchunk.sweeps.points import Choice, SweepPoint, plan_points
 from hchunk.sweeps.sweep import PointOutcome, claimed_sweep, rank_folder, train_points
 
 log = logging.getLogger("hchunk")
@@ -69,20 +69,20 @@ class PlannedRun(Result):
 
 
 class StudyResult(Versioned):
-    """What study.json holds. A plan has none of the fields that may be left out."""
+    """What study.json holds. In a plan, `seconds`, `answer`, `points`, `ranking` and `report` are None."""
 
     _main_table = "ranking"
 
     hours: float
     jobs: int
     budgets: list[Budget]
-    runs: list[PlannedRun]  # A best size at the edge adds to them.
+    runs: list[PlannedRun]  # More are trained if a best size is the smallest or the largest tried.
     seconds_estimated: float  # for what was left to do
     config: dict[str, Any]  # with the sizes left open
     corpus: str  # its hash
-    notes: list[str]  # on the ladder
+    notes: list[str]  # on why the ladder ends where it does
     warnings: list[str]
-    seconds: float | None = None  # that the last command took
+    seconds: float | None = None  # how long the last command took
     winner: str | None  # as in the report, and None in a plan
     withheld: list[str]  # In a plan, it has the causes that are known already.
     answer: str | None = None
@@ -131,13 +131,13 @@ def study(
     started, out = time.monotonic(), Path(out)
     check_output_folder(out, "--out", reusable=holds_results(out / STUDY), holding=f"study to resume ({STUDY})")
     draft = open_sizes(*run_arguments(config, overrides, data))
-    device = any_config(draft).device
+    device = small_config(draft).device
     if not cluster and pick_device(device).type == "cpu":
         jobs = jobs or workers.worker_count()  # Small models gain little from threads.
         # Most shapes are trained once, which does not repay a compile. One path also keeps the seconds comparable.
         draft = Draft(draft.name, {"compile": False} | draft.tree)
     launcher = Launcher.of(device, out, jobs, cluster, listed(submit))
-    result, letters = _lay_out(draft, hours, out, launcher)
+    result, byte_values = _lay_out(draft, hours, out, launcher)
     if plan:
         return result
     for warning in [*no_verdict(result.withheld), *caveats(result)]:
@@ -148,22 +148,22 @@ def study(
     )
     draft, outcomes = Draft(draft.name, result.config), list[PointOutcome]()
 
-    def train(choices: list[Choice]) -> list[Point]:
-        points, _ = plan_points(draft, choices, out, here=not cluster)  # Arms of unlike sizes are meant.
+    def train(choices: list[Choice]) -> list[SweepPoint]:
+        points, _ = plan_points(draft, choices, out, here=not cluster)  # `_lay_out` has gathered the warnings.
         outcomes.extend(train_points(points, out, launcher))
         return points
 
     with claimed_sweep(out):
         write_json(out / STUDY, result, RESULTS_VERSION)
-        search(draft, budgets, train, letters)
-        result = _concluded(result, outcomes, out, any_config(draft), launcher)
+        search(draft, budgets, train, byte_values)
+        result = _with_report(result, outcomes, out, small_config(draft), launcher)
         result.seconds = time.monotonic() - started
         write_json(out / STUDY, result, RESULTS_VERSION)
     return result
 
 
 def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple[StudyResult, bytes | None]:
-    """Return the plan and the corpus's alphabet. A begun study keeps its budgets, and gains more with more hours."""
+    """Return the study's plan and the corpus's alphabet. A stored study keeps its budgets, and may gain more."""
     stored, tree = None, draft.tree
     if is_ours(out / STUDY) and "config" in (content := read_json(out / STUDY)):
         stored = StudyResult.parse(migrations.study(content))
@@ -171,12 +171,12 @@ def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple
     # The winners are chosen on the validation split, so the answer needs other text.
     holdout_test = stored.config["data"]["holdout_test"] if stored else True
     draft = Draft(draft.name, tree | {"data": {"holdout_test": holdout_test} | tree["data"]})
-    # Mistakes show here, and the corpus is read with every core.
-    small = any_config(draft)
+    # Planning once in this process reports mistakes early, and reads the corpus with every core.
+    small = small_config(draft)
     plan = make_plan(small.model_copy(update={"flops": 1e30}), out)
     corpus, data = plan.corpus, plan.config.data
-    letters = alphabet(corpus.sample)
-    draft = Draft(draft.name, for_alphabet(draft.tree, letters))
+    byte_values = alphabet(corpus.sample)
+    draft = Draft(draft.name, for_alphabet(draft.tree, byte_values))
     tree = json.loads(json.dumps(draft.tree | {"data": data.model_dump()}, default=str))
     if stored:
         _require_same(out, stored, tree, corpus.hash)
@@ -202,10 +202,9 @@ def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple
     trained = Counter(
         ModelFolder(model).origin().budget for run in RunFolder.all_in(out) for model in arms_in(run.path)
     )
-    withheld = about_corpus(corpus, has_both=mixes_units(small.arms.values()))
-    withheld += (
-        [] if corpus.test else ["The study has no test split. Score other text: hchunk eval FOLDER --data TEXT."]
-    )
+    withheld = corpus_causes(corpus, small.arms.values())
+    if not corpus.test:
+        withheld.append("The study has no test split. Score other text: hchunk eval FOLDER --data TEXT.")
     result = StudyResult(
         winner=None,
         withheld=withheld,
@@ -221,11 +220,11 @@ def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple
         notes=ladder.notes,
         warnings=list(dict.fromkeys([*withheld, *(ladder.warnings or corpus.warnings)])),
     )
-    return result, letters
+    return result, byte_values
 
 
 def _relay_progress(record: logging.LogRecord) -> None:
-    """Pass on a worker's progress and warnings only. The planner reads the corpus too often for a line each time."""
+    """Pass on only a worker's progress and warnings, since the planner logs every reading of the corpus."""
     if hasattr(record, "task") or record.levelno >= logging.WARNING:
         log.handle(record)
 
@@ -243,14 +242,14 @@ def _require_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_h
         )
 
 
-def _concluded(
+def _with_report(
     result: StudyResult, points: list[PointOutcome], out: Path, config: Config, launcher: Launcher
 ) -> StudyResult:
-    """Complete the result. Only now is the test split scored, and only with the winners."""
+    """Complete the result. The test split is scored only here, and only with the best settings."""
     failed = [f"{point.folder} failed. {point.error}" for point in points if point.error is not None]
     if not (ranking := rank_folder(out)):
         raise HchunkError(f"{out}: no model was trained. {failed[0]}")
-    report = _scored(config, out, launcher)
+    report = _score_winners(config, out, launcher)
     warnings = [*failed, *caveats(result), *report.warnings]
     return result.replace(
         winner=report.winner,
@@ -263,8 +262,8 @@ def _concluded(
     )
 
 
-def _scored(config: Config, out: Path, launcher: Launcher) -> Evaluation:
-    """Score the winners. On a cluster a node does that, since the login node is no place for it."""
+def _score_winners(config: Config, out: Path, launcher: Launcher) -> Evaluation:
+    """Score the best settings. On a cluster this is a job too, to keep the work off the login node."""
     if not isinstance(launcher.slots, Cluster):
         return _evaluate(out, config, Bundle(), lambda _: None)
     job = partial(_evaluate, out, config, Bundle.of(plugins_of(*config.arms.values())))

@@ -1,4 +1,4 @@
-"""A run for each point of a grid, and their ranking on the validation split."""
+"""`hchunk sweep`: trains a run for each point of a grid, and ranks them on the validation split."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,7 +31,7 @@ from hchunk.support.local_paths import shareable
 from hchunk.support.results import Result, Versioned
 from hchunk.sweeps.dispatch import Launcher, run_all
 from hchunk.sweeps.jobs import Schedule
-from hchunk.sweeps.points import Choice, Point, choices, follow_corpus, naming_choice, plan_points, stored_runs
+from hchunk.sweeps.points import Choice, SweepPoint, choices, follow_corpus, naming_choice, plan_points, stored_runs
 
 log = logging.getLogger("hchunk")
 
@@ -122,21 +122,21 @@ def _swept(entry: Override) -> Override:
     return f"{key}={','.join(as_text(value, key) for value in values)}"
 
 
-def _needs_rival(result: SweepResult, points: list[Point]) -> bool:
+def _needs_rival(result: SweepResult, points: list[SweepPoint]) -> bool:
     if not (result.report and result.report.scaling and all(point.rival for point in points)):
         return False
     top = at_top_budget(result.report, result.report.scaling)
     return bytes_contend(top, top.arms)
 
 
-def _with_rival(point: Point) -> Choice:
+def _with_rival(point: SweepPoint) -> Choice:
     """Add the rival arm to a point. That makes a run of its own, which copies the point's trained arms."""
     arms = [f"arms.{name}={as_text(arm.model_dump(), name)}" for name, arm in point.rival.items()]
     return Choice([*point.choice.overrides, *arms], [*point.choice.varied, "rival=true"])
 
 
 def _holds_sweep(out: Path) -> bool:
-    """Whether the folder is a sweep's. One that has lost its sweep.json is known by the names of its runs."""
+    """Return True for a sweep's folder. If sweep.json is lost, the names of the runs decide."""
     if (out / SWEEP).is_file() and (out / SWEEP).stat().st_size:
         return holds_results(out / SWEEP)
     return bool(runs := RunFolder.all_in(out)) and all(run.path.name.startswith("flops=") for run in runs)
@@ -149,14 +149,14 @@ def claimed_sweep(out: Path) -> Iterator[None]:
         if not is_ours(out / SWEEP):
             write_json(out / SWEEP, {}, RESULTS_VERSION)
         if (out / "report" / "documents.csv").exists() and not is_ours(mark := out / "report" / REPORT_JSON):
-            write_json(mark, {}, RESULTS_VERSION)  # Else the rest of the report would pass for the user's own files.
+            write_json(mark, {}, RESULTS_VERSION)  # Without this mark, the report could not be overwritten.
         require_repairable(*(runs := RunFolder.all_in(out)))
         for warning in (warning for run in runs for warning in run.about_records()):
             log.warning("%s", warning)
         yield
 
 
-def train_points(points: list[Point], out: Path, launcher: Launcher) -> list[PointOutcome]:
+def train_points(points: list[SweepPoint], out: Path, launcher: Launcher) -> list[PointOutcome]:
     runs = stored_runs(out, [point.texts for point in points])
     follow_corpus(points, runs)
     schedule = Schedule(points, runs)
@@ -173,7 +173,7 @@ def train_points(points: list[Point], out: Path, launcher: Launcher) -> list[Poi
 
 
 def rank_folder(out: Path) -> list[RankedSetting]:
-    """Rank every model in the folder, whichever grid it came from. Their scores are cached, so no GPU is needed."""
+    """Rank every model in the folder, whichever grid it came from, and write ranking.csv. The scores are cached."""
     folders = {f"{run.path.name}/{arm.name}": arm for run in RunFolder.all_in(out) for arm in arms_in(run.path)}
     ranking = rank(folders, torch.device("cpu"))
     write_csv(out / "ranking.csv", shareable(ranking_table(ranking).values))

@@ -1,9 +1,8 @@
-"""Ranks the settings of each arm, for each budget, on the validation split.
+"""Ranks the settings of each arm at each budget on the validation split, and picks the best.
 
-Only each arm's best setting is then chosen for a verdict, so that the others never meet the text that decides it.
+Only the best settings go on to a verdict, so the text that decides it plays no part in choosing them.
 """
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -16,18 +15,18 @@ import torch
 
 from hchunk.data.corpus.windows import Windows
 from hchunk.errors import HchunkError
-from hchunk.evaluation.fairness import Trials, count_copies, kind_of
-from hchunk.evaluation.intervals import Estimates, clusters
-from hchunk.evaluation.judge import best_guess, byte_guess
-from hchunk.evaluation.pools import HASH_DIGITS, Pool, find_pools, rivals, setting
+from hchunk.evaluation.fairness import SettingsTried, best_guess, byte_guess, kind_of, reused_text_causes
+from hchunk.evaluation.intervals import Estimates, clusters, count_copies
+from hchunk.evaluation.pools import HASH_DIGITS, Pool, by_arm_and_budget, find_pools, setting
 from hchunk.evaluation.results import RankedSetting
 from hchunk.evaluation.scored_models import validation_tally
-from hchunk.evaluation.scoring import Tally
+from hchunk.evaluation.warnings import about_best_settings
 from hchunk.model.storage.folder import TOKENIZER, ModelFolder
 from hchunk.runs.stored.text import held_out, search_training, text_key
 from hchunk.tokenizers import load_tokenizer
 
-log = logging.getLogger("hchunk")
+# Two models differ in size if their parameters outside embeddings and tables differ by this factor.
+SIZE_FACTOR = 1.1
 
 
 def rank(folders: dict[str, Path], device: torch.device) -> list[RankedSetting]:
@@ -35,7 +34,7 @@ def rank(folders: dict[str, Path], device: torch.device) -> list[RankedSetting]:
 
     Settings whose validation texts differ are ranked apart. Raises `HchunkError` if such a text cannot be read.
     """
-    contests, ranker = rivals(find_pools(folders)), _Ranker(folders, device)
+    contests, ranker = by_arm_and_budget(find_pools(folders)), _Ranker(folders, device)
     ranking: list[RankedSetting] = []
     for arm_and_budget in sorted(contests, key=lambda key: key[1]):
         pools = contests[arm_and_budget]
@@ -47,10 +46,10 @@ def rank(folders: dict[str, Path], device: torch.device) -> list[RankedSetting]:
     return ranking
 
 
-def _confirmed(pools: dict[str, Pool], scores: dict[str, float]) -> str | None:
-    """The setting that won on the seeds that all have, if it alone was then given more. It stays the winner.
+def _confirmed_winner(pools: dict[str, Pool], scores: dict[str, float]) -> str | None:
+    """Return the setting that won on the seeds that all settings have, if it alone was then given more seeds.
 
-    Otherwise one unlucky seed of its own would hand the win to a setting that never met that seed.
+    Such a setting stays first. Otherwise one unlucky extra seed would hand the win to a setting that never ran it.
     """
     if not (shared := set.intersection(*(set(pool.seeds) for pool in pools.values()))):
         return None
@@ -75,20 +74,21 @@ class _Ranker:
             self._windows[key] = search_training({pool.first: folder}, whole).text.windows
         return self._windows[key]
 
-    def tally(self, model: str, windows: Windows) -> Tally:
-        return validation_tally(ModelFolder(self.folders[model]), windows, self.device)
-
     def vocabulary(self, model: str) -> int | None:
         reads_tokens = self.configs[model].arm.tokenizer
         return load_tokenizer(self.folders[model] / TOKENIZER).vocab_size if reads_tokens else None
 
     def ranked(self, pools: dict[str, Pool], among: Collection[Pool]) -> Iterator[RankedSetting]:
-        """Rank `pools`, which share a text. A row's `setting` tells it from all the pools `among`."""
+        """Rank `pools`, which share a validation text. A row's `setting` has the keys that vary `among` the pools."""
         windows = {name: self.windows(pool) for name, pool in pools.items()}
-        tallies = {model: self.tally(model, windows[name]) for name, pool in pools.items() for model in pool.members}
+        tallies = {
+            model: validation_tally(ModelFolder(self.folders[model]), windows[name], self.device)
+            for name, pool in pools.items()
+            for model in pool.members
+        }
         scores = {name: [tallies[model].bits_per_byte for model in pool.members] for name, pool in pools.items()}
         order = sorted(pools, key=lambda name: float(np.mean(scores[name])))
-        if confirmed := _confirmed(pools, {model: tally.bits_per_byte for model, tally in tallies.items()}):
+        if confirmed := _confirmed_winner(pools, {model: tally.bits_per_byte for model, tally in tallies.items()}):
             order.sort(key=lambda name: name != confirmed)
         best = windows[order[0]]
         # Windows of another context cannot be paired with the best setting's.
@@ -119,46 +119,25 @@ class _Ranker:
             )
 
 
-# A model counts as another size if its parameters outside embeddings and tables differ by this factor.
-SIZE_FACTOR = 1.1
-
-
 @dataclass(frozen=True)
 class Selection:
+    """The best setting of each arm at each budget, and what it was chosen from."""
+
     folders: dict[str, Path]  # the models of the best settings
     settings: dict[str, str]  # for each model, what sets it apart within its arm
-    trials: dict[tuple[str, float], Trials]  # by arm and budget
-    ranking: list[RankedSetting]  # of the arms and budgets that had several
+    trials: dict[tuple[str, float], SettingsTried]  # by arm and budget
+    ranking: list[RankedSetting]  # only for the arms and budgets that had several settings
 
     def causes(self, scored: Windows) -> Iterator[str]:
-        """Why the `scored` text gives no verdict on these settings."""
-        if any(scored.hash.startswith(row.text) for row in self.ranking):
-            yield (
-                "Settings were chosen on the text that is scored here, which flatters them. "
-                "Run hchunk eval FOLDER --report DIR, with --data TEXT if there is no data.test."
-            )
+        return reused_text_causes(self.ranking, scored)
 
     def warnings(self) -> Iterator[str]:
-        """Warn of whatever makes the choice less fair to an arm."""
-        for budget in sorted({budget for _, budget in self.trials}):
-            trials = {arm: own.settings for (arm, its_budget), own in self.trials.items() if its_budget == budget}
-            if len(set(trials.values())) > 1:
-                counts = ", ".join(f"{arm} {count}" for arm, count in trials.items())
-                yield f"At {budget:.3g} FLOPs, the arms had unequal numbers of trials: {counts}."
-        if edited := [model for row in self.ranking for model in row.edited or ()]:
-            yield f"Settings were chosen among models that were edited after training: {', '.join(edited)}."
-        for (arm, budget), rows in groupby(self.ranking, lambda row: (row.arm, row.budget)):
-            best, *others = (len(row.seeds) for row in rows)
-            if best < max(others):
-                yield (
-                    f"At {budget:.3g} FLOPs, {arm}'s best setting had fewer seeds than another "
-                    f"({best} to {max(others)}), so luck may have chosen it. Give it the other seeds."
-                )
+        return about_best_settings(self.trials, self.ranking)
 
 
 def select_settings(folders: dict[str, Path], device: torch.device) -> Selection:
-    """Choose on the validation split. Raises `HchunkError` if the settings of some arm cannot be ranked."""
-    contests = {key: list(own.values()) for key, own in rivals(find_pools(folders)).items()}
+    """Pick the best settings on the validation split. Raises `HchunkError` if an arm's cannot be ranked."""
+    contests = {key: list(own.values()) for key, own in by_arm_and_budget(find_pools(folders)).items()}
     pools = [pool for own in contests.values() for pool in own]
     contested = [pool for own in contests.values() if len(own) > 1 for pool in own]
     if outside := next((pool.first for pool in contested if pool.outside_run), None):
@@ -177,18 +156,19 @@ def select_settings(folders: dict[str, Path], device: torch.device) -> Selection
     best = settings.keys() - {model for row in ranking if row.rank > 1 for model in row.models}
     chosen = {name: folder for name, folder in folders.items() if name in best}
     best_sizes = set(_best_sizes(ranking, folders))
-    trials = {key: _trials(own, folders, is_best_size=key in best_sizes) for key, own in contests.items()}
+    trials = {key: _settings_tried(own, folders, is_best_size=key in best_sizes) for key, own in contests.items()}
     return Selection(chosen, settings, trials, ranking)
 
 
-def _trials(pools: list[Pool], folders: dict[str, Path], *, is_best_size: bool) -> Trials:
+def _settings_tried(pools: list[Pool], folders: dict[str, Path], *, is_best_size: bool) -> SettingsTried:
     models = [folders[pool.first] for pool in pools]
     kinds = (kind_of(tokenizer) for model in models if (tokenizer := ModelFolder(model).config().arm.tokenizer))
     most = math.inf if is_best_size else max(ModelFolder(model).sizes().parameters for model in models)
-    return Trials(len(pools), most, frozenset(kinds))
+    return SettingsTried(len(pools), most, frozenset(kinds))
 
 
 def _best_sizes(ranking: list[RankedSetting], folders: dict[str, Path]) -> Iterator[tuple[str, float]]:
+    """Yield each arm and budget whose best setting beat both a smaller and a larger model."""
     for key, rows in groupby(ranking, lambda row: (row.arm, row.budget)):
         sizes = (ModelFolder(folders[row.models[0]]).sizes() for row in rows)
         best, *others = (size.parameters - size.embedding_parameters for size in sizes)
