@@ -143,16 +143,16 @@ class Series:
 
 
 class Gap(NamedTuple):
-    """The log of a ratio of bits per byte, with the half-width of its 95% interval."""
+    """The log of a ratio of bits per byte, with its 95% interval."""
 
     value: float
-    half_width: float
+    half: float  # the half-width
     covers: str
 
     @property
     def margin(self) -> float:
         """How far the interval stays from zero. It is negative if the interval holds zero."""
-        return abs(self.value) - self.half_width
+        return abs(self.value) - self.half
 
     @property
     def clear(self) -> bool:
