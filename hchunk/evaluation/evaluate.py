@@ -26,7 +26,7 @@ from hchunk.report.pages import ReportFolder, check_report_folder
 from hchunk.report.views import evaluation_view
 from hchunk.runs.folder import run_of
 from hchunk.runs.stored.models import Models, find_models
-from hchunk.runs.stored.ranking import select_settings
+from hchunk.runs.stored.ranking import best_settings
 from hchunk.runs.stored.scaling_report import scaling_report
 from hchunk.runs.stored.scored_text import EvalReading, count_frequent_words, given_text, held_out_text
 from hchunk.support.arguments import PRECISIONS, OneOrMore, listed, one_of, public
@@ -89,7 +89,7 @@ def evaluate(
     torch_device = pick_device(device)
     given = [models] if isinstance(models, str | os.PathLike | Model) else models
     arguments = [one if isinstance(one, Model) else os.fspath(one) for one in given]
-    found, selection = find_models(arguments), None
+    found, best = find_models(arguments), None
     how = EvalReading.of(given_keys(reading), found.origins.values())
     # Texts may lack the field that the runs were grouped by, as files may.
     if not (paths := as_sources(data, how.reading.model_copy(update={"group": reading.get("group") or None}), "data")):
@@ -109,8 +109,8 @@ def evaluate(
         raise HchunkError("--overwrite and --quote need --report.")
     is_study = all(isinstance(one, str) and Path(one, STUDY).is_file() for one in arguments)
     if report is not None or (is_study and split != "validation"):
-        selection = select_settings(found.local, torch_device)
-        found = replace(found, local=selection.folders)
+        best = best_settings(found.local, torch_device)
+        found = replace(found, local=best.folders)
 
     with Cache.temporary() as cache, collecting() as warnings:
         warn(*found.warnings)
@@ -126,19 +126,19 @@ def evaluate(
         request = AttributionRequest(by, frequent) if by else None
         scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request, found.loaded)
         conditions = text.conditions
-        if selection:
-            causes = [*conditions.causes, *selection.causes(text.windows)]
-            conditions = conditions._replace(causes=causes, trials=selection.trials)
+        if best:
+            causes = [*conditions.causes, *best.causes(text.windows)]
+            conditions = conditions._replace(causes=causes, trials=best.trials)
         verdicts = compare(scored, text.source_names, conditions)
         results = Evaluation(
             **verdicts.replace(warnings=warnings + verdicts.warnings),
             split=None if paths else conditions.split,
             overlap={name: text.overlaps.get(scored.models_of(name)[0]) for name in verdicts.arms},
         )
-        if selection is None:
+        if best is None:
             return results
         return scaling_report(
-            None if report is None else ReportFolder(Path(report), quote), results, scored, selection, text
+            None if report is None else ReportFolder(Path(report), quote), results, scored, best, text
         )
 
 

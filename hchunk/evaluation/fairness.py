@@ -21,6 +21,7 @@ from hchunk.data.corpus.overlap import PASSAGE, folded, hashes_everywhere
 from hchunk.data.corpus.table import Ints
 from hchunk.data.corpus.windows import SAMPLE_BYTES, Windows
 from hchunk.evaluation.intervals import clusters
+from hchunk.evaluation.pools import Pool, by_arm_and_budget
 from hchunk.evaluation.results import RankedSetting, Verdict
 from hchunk.evaluation.scoring import Tally
 from hchunk.model.chunkers import config_keys
@@ -355,4 +356,13 @@ def reused_text_causes(ranking: Iterable[RankedSetting], scored: Windows) -> Ite
         yield (
             "Settings were chosen on the text that is scored here, which flatters them. "
             "Run hchunk eval FOLDER --report DIR, with --data TEXT if there is no data.test."
+        )
+
+
+def choice_causes(pools: dict[str, Pool]) -> Iterator[str]:
+    """Yield a cause if an arm has several settings at one budget, which the test split must not choose among."""
+    if arms := dict.fromkeys(arm for (arm, _), settings in by_arm_and_budget(pools).items() if len(settings) > 1):
+        yield (
+            f"This is the test split, and several settings of {', '.join(arms)} have one budget. "
+            "The best of many test scores is too good: add --report DIR, which chooses on the validation split."
         )

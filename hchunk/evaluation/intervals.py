@@ -19,7 +19,7 @@ from hchunk.data.corpus.holdout import FEW_DOCUMENTS, HOLDOUT_BLOCKS
 from hchunk.data.corpus.table import Keys
 from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.pools import Pool
-from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS, Difference
+from hchunk.evaluation.results import COVERS_ALLOWANCE, COVERS_SAMPLE, COVERS_SEEDS, Difference
 from hchunk.evaluation.scoring import Floats
 from hchunk.tokenizers import Ids
 
@@ -129,9 +129,9 @@ class Estimates:
     def covers(self, names: Collection[str]) -> str:
         """Say which sources of variation an interval over these names accounts for."""
         if all(len(self._models[name]) > 1 for name in names):
-            return SAMPLE_AND_SEEDS
+            return COVERS_SEEDS
         trained = (model in self._spreads for name in names for model in self._models[name].values())
-        return SAMPLE_AND_ALLOWANCE if any(trained) else SAMPLE
+        return COVERS_ALLOWANCE if any(trained) else COVERS_SAMPLE
 
     def over_sample(self, weights: Mapping[str, float]) -> float | None:
         """Return the weighted sum's 95% half-width over samples of text, or None if there is only one cluster."""

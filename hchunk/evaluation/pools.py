@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -134,15 +134,6 @@ def by_arm_and_budget(pools: dict[str, Pool]) -> dict[tuple[str, float], dict[st
     return groups
 
 
-def about_choosing(pools: dict[str, Pool]) -> Iterator[str]:
-    """Yield a cause if an arm has several settings at one budget, which the test split must not choose among."""
-    if arms := dict.fromkeys(arm for (arm, _), settings in by_arm_and_budget(pools).items() if len(settings) > 1):
-        yield (
-            f"This is the test split, and several settings of {', '.join(arms)} have one budget. "
-            "The best of many test scores is too good: add --report DIR, which chooses on the validation split."
-        )
-
-
 def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | None) -> dict[str, Any]:
     arm = config.arm
     settings = {
@@ -151,18 +142,13 @@ def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | N
         **arm.model_dump(exclude={"training"}),
         "text": origin.train_hash[:HASH_DIGITS],
         "shares": origin.data.shares and [round(share, 9) for share in origin.data.shares],
-        "precision": _precision(origin),
+        "precision": origin.precision,
     }
     if arm.tokenizer and arm.tokenizer.source:  # The same source can hold another vocabulary later.
         settings["vocabulary"] = json_checksum((folder / TOKENIZER).read_bytes())[:HASH_DIGITS]
     if run:
         settings["training"] = run.training_of(arm).model_dump(exclude=EFFORT)
     return dict(dotted(settings))
-
-
-def _precision(origin: Origin) -> str:
-    """Return "bfloat16" if any of the training ran in it. Each of the setups names its `Setup.precision`."""
-    return "bfloat16" if any("bfloat16" in setup for setup in origin.setups) else "float32"
 
 
 def _run_config(folder: Path, origin: Origin) -> Config | None:

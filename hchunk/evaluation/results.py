@@ -7,10 +7,10 @@ from typing import Any, Self
 from hchunk.support.results import Result, Versioned
 
 # The values of `covers`, which says what sources of variation an interval accounts for.
-SAMPLE = "held-out sample"
-SAMPLE_AND_ALLOWANCE = "held-out sample and an allowance for seeds"
-SAMPLE_AND_SEEDS = "held-out sample and seeds"
-SAMPLE_AND_SCATTER = "held-out sample and scatter about the curves"
+COVERS_SAMPLE = "held-out sample"
+COVERS_ALLOWANCE = "held-out sample and an allowance for seeds"
+COVERS_SEEDS = "held-out sample and seeds"
+COVERS_SCATTER = "held-out sample and scatter about the curves"
 
 
 def beats_uniform(score: float, uniform: float) -> bool:
@@ -102,7 +102,7 @@ class Difference(Result):
         return self.replace(difference=-self.difference, low=low, high=high)
 
 
-class Pair(Result):
+class ArmPair(Result):
     a: str
     b: str
 
@@ -110,7 +110,7 @@ class Pair(Result):
         return self.a if name == self.b else self.b
 
 
-class Comparison(Difference, Pair):
+class Comparison(Difference, ArmPair):
     """The score of `a` minus that of `b`."""
 
     by: dict[str, dict[str, Difference]] | None = None  # for each field of a `Breakdown`, and each of its parts
@@ -271,7 +271,7 @@ class Trend(Result):
     missing: str | None = None  # why these budgets show no trend
 
 
-class CurvePair(Pair):
+class CurvePair(ArmPair):
     against: str  # "flops" or "seconds"
     crossover: Crossover
     catch_up: list[CatchUp]  # for each budget that both arms have
@@ -284,3 +284,7 @@ class Scaling(Result):
     points: dict[str, list[CurvePoint]]  # by arm, in the order of their budgets
     curves: dict[str, dict[str, FittedCurve]]  # by measure of compute, and then by arm
     pairs: list[CurvePair]
+
+    @property
+    def top_budget(self) -> float | None:
+        return top_budget(point.budget for own in self.points.values() for point in own)

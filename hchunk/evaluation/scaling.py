@@ -16,8 +16,8 @@ import scipy  # It imports a submodule at its first use, so only a fit pays for 
 
 from hchunk.evaluation.intervals import Estimates, student_t
 from hchunk.evaluation.results import (
-    SAMPLE_AND_SCATTER,
-    SAMPLE_AND_SEEDS,
+    COVERS_SCATTER,
+    COVERS_SEEDS,
     CatchUp,
     Comparison,
     Crossover,
@@ -296,14 +296,14 @@ def _gap(value: float, fitted: dict[Series, Floats], measured: dict[str, float])
             residuals[budget] += log_weights[number] * series.curve.scatter[number]
     estimates, scatter = next(iter(fitted)).estimates, math.hypot(*residuals.values())
     sample, seeds = estimates.over_sample(weights), estimates.over_seeds(weights)
-    if (covers := estimates.covers(weights)) == SAMPLE_AND_SEEDS:
+    if (covers := estimates.covers(weights)) == COVERS_SEEDS:
         # The interval over seeds has two lower bounds. The scatter is larger if a power law fits the points badly. The
         # unpaired error is larger where a few paired seeds happen to agree, which would shrink the interval to nothing.
         over_runs = max(seeds, 1.96 * scatter, 1.96 * estimates.seed_error(weights))
     else:
         freedom = min(series.curve.freedom for series in fitted)
         over_runs = max(seeds, student_t(0.975, freedom) * scatter if freedom else 0)
-        covers = SAMPLE_AND_SCATTER if freedom else covers
+        covers = COVERS_SCATTER if freedom else covers
     return Gap(value, math.inf if sample is None else math.hypot(sample, over_runs), covers)
 
 

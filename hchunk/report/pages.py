@@ -61,7 +61,7 @@ def report_page(
         about_curves=about_curves(results, ends, curve_bytes, results.split),
         arms=Table.side_by_side(results.arms, ARM_FIELDS)._replace(title="Arms"),
         breakdowns=breakdowns(results),
-        mixture=mixture_table(results.mixture or []),
+        mixture=mixture_table(results.mixture),
         images=plots.training_plots(metrics, results.arms),
         samples={name: split(sample) for name, sample in samples.items()},
     )

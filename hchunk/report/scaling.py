@@ -63,15 +63,9 @@ def fair_pairs(results: Verdict, scaling: Scaling) -> Iterator[FairPair]:
             yield FairPair(budget, comparison.replace(a=a, b=b), {arm: results.arms[names[arm]] for arm in (a, b)})
 
 
-def _top_budget(scaling: Scaling) -> float | None:
-    """Return the largest budget that two arms share."""
-    budgets = [point.budget for own in scaling.points.values() for point in own]
-    return max((budget for budget in budgets if budgets.count(budget) > 1), default=None)
-
-
 def at_top_budget(results: AnyVerdict, scaling: Scaling) -> AnyVerdict:
     """Return the results at the largest budget that two arms share, under the arms' own names."""
-    if (budget := _top_budget(scaling)) is None:
+    if (budget := scaling.top_budget) is None:
         return results
     return renamed(
         results, {point.name: arm for arm, own in scaling.points.items() for point in own if point.budget == budget}
@@ -84,7 +78,7 @@ def answer(results: Verdict, scaling: Scaling) -> list[str]:
     The compute and the trend are those of the best token arm against the best byte-level arm. If all arms are of one
     kind, they are those of the best two.
     """
-    if (budget := _top_budget(scaling)) is None:
+    if (budget := scaling.top_budget) is None:
         return no_verdict(["No two arms share a budget. Give them the same flops."])
     first, *rest = opening(top := at_top_budget(results, scaling))
     if top.withheld:

@@ -3,7 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from hchunk.evaluation.results import SAMPLE, SAMPLE_AND_ALLOWANCE, ArmScore, Comparison, Difference, Verdict, Verdicts
+from hchunk.evaluation.results import (
+    COVERS_ALLOWANCE,
+    COVERS_SAMPLE,
+    ArmScore,
+    Comparison,
+    Difference,
+    Verdict,
+    Verdicts,
+)
 from hchunk.report.table import Column, Table, amount, millions
 from hchunk.support.text import duration, size
 
@@ -174,9 +182,9 @@ def gap_interval(pair: Comparison | None, best: float) -> str | None:
 
 def about_intervals(covered: set[str]) -> str:
     """Say how a table's intervals account for seeds. `covered` has their values of `covers`."""
-    if SAMPLE_AND_ALLOWANCE in covered:
+    if COVERS_ALLOWANCE in covered:
         return "With one seed, an interval has an allowance for how much seeds differ."
-    return "" if covered <= {SAMPLE} else "The intervals cover the seeds and the sample of text."
+    return "" if covered <= {COVERS_SAMPLE} else "The intervals cover the seeds and the sample of text."
 
 
 def pair_sentences(results: Verdict) -> list[str]:
@@ -207,7 +215,7 @@ def interval(difference: Difference) -> str:
 
 def coverage(covers: str) -> str:
     """Word an interval's `covers` for use in a sentence."""
-    return f"the {covers} alone, not seeds" if covers == SAMPLE else f"the {covers}"
+    return f"the {covers} alone, not seeds" if covers == COVERS_SAMPLE else f"the {covers}"
 
 
 def about_curves(results: Verdicts, ends: Mapping[str, float], sample_bytes: int, split: str) -> str:

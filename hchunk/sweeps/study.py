@@ -47,6 +47,7 @@ from hchunk.support.files import (
 from hchunk.support.progress import Advance
 from hchunk.support.results import Result, Versioned
 from hchunk.support.text import duration
+from hchunk.support.warnings import warn
 from hchunk.sweeps.cluster import Cluster
 from hchunk.sweeps.design import AUTO, for_alphabet, open_sizes, search, small_config
 from hchunk.sweeps.dispatch import Launcher
@@ -140,8 +141,7 @@ def study(
     result, byte_values = _lay_out(draft, hours, out, launcher)
     if plan:
         return result
-    for warning in [*no_verdict(result.withheld), *caveats(result)]:
-        log.warning("%s", warning)
+    warn(*[*no_verdict(result.withheld), *caveats(result)])
     budgets = [budget.flops for budget in result.budgets]
     log.info(
         "Budgets: %s. Expect %s.", ", ".join(f"{flops:g}" for flops in budgets), duration(result.seconds_estimated)

@@ -29,6 +29,7 @@ from hchunk.support.arguments import listed, public
 from hchunk.support.files import RESULTS_VERSION, PathLike, check_output_folder, holds_results, is_ours, write_json
 from hchunk.support.local_paths import shareable
 from hchunk.support.results import Result, Versioned
+from hchunk.support.warnings import warn
 from hchunk.sweeps.dispatch import Launcher, run_all
 from hchunk.sweeps.jobs import Schedule
 from hchunk.sweeps.points import Choice, SweepPoint, choices, follow_corpus, naming_choice, plan_points, stored_runs
@@ -98,8 +99,7 @@ def sweep(
         settings = resolve(draft, grid_choices[0].overrides)
     launcher = Launcher.of(settings.device, out, jobs, cluster, listed(submit))
     points, warnings = plan_points(draft, grid_choices, out, here=not cluster)
-    for warning in warnings:
-        log.warning("%s", warning)
+    warn(*warnings)
     with claimed_sweep(out):
         result = _summarise(out, train_points(points, out, launcher), quote=settings.quote)
         if _needs_rival(result, points):
@@ -151,8 +151,7 @@ def claimed_sweep(out: Path) -> Iterator[None]:
         if (out / "report" / "documents.csv").exists() and not is_ours(mark := out / "report" / REPORT_JSON):
             write_json(mark, {}, RESULTS_VERSION)  # Without this mark, the report could not be overwritten.
         require_repairable(*(runs := RunFolder.all_in(out)))
-        for warning in (warning for run in runs for warning in run.about_records()):
-            log.warning("%s", warning)
+        warn(*(warning for run in runs for warning in run.about_records()))
         yield
 
 

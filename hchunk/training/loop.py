@@ -221,7 +221,7 @@ class _Loop:
 
     def _record(self, metrics: MetricsWriter, row: StepRecord, auxiliary: dict[str, float]) -> None:
         metrics.record(row, auxiliary)
-        state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits per byte, {row.bytes_per_unit:.2f} bytes a unit"
+        state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits per byte, {row.bytes_per_unit:.2f} bytes per unit"
         log.info(state, extra={"task": f"training {self.arm.name}", "done": row.flops / self.config.flops})
 
     def _validate(self) -> float:

@@ -91,6 +91,7 @@ class Trainer:
     def description(self) -> str:
         """The hardware and the path, in words. Training times can be compared only where these are the same."""
         hardware = describe(self.world.device)
+        # `Origin.precision` reads the precision back from this text.
         parts = [f"{self.world.size} x {hardware.device}", self.setup.precision]
         parts += [f"{hardware.threads} threads"] if self.world.device.type == "cpu" else []
         parts += ["fsdp"] * self.world.sharded + ["compiled"] * self.setup.compiled

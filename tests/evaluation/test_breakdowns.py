@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 import hchunk
+from hchunk import migrations
 from hchunk.cli import app
 from hchunk.evaluation.results import Verdicts
 from hchunk.report.breakdowns import breakdowns
@@ -71,7 +72,9 @@ def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_th
         return {"arms": arms, "comparisons": [pair], "withheld": [], "warnings": []}
 
     groups = {"one": verdict(x=2, y=3), "two": verdict(x=5, y=4), "three": verdict(x=2.05, y=2)}
-    lines = as_text(results_view(Verdicts.parse(verdict(x=2, y=2.5) | {"groups": groups}))).splitlines()
+    lines = as_text(
+        results_view(Verdicts.parse(migrations.results(verdict(x=2, y=2.5) | {"groups": groups})))
+    ).splitlines()
     assert lines[0] == "Winner: x, with 2.0000 bits per byte. y needs 25.0% more."
     assert {
         "one 9 2.0000 3.0000 x leads 50.0% ± 5.0%",
@@ -117,7 +120,7 @@ def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
 def test_only_the_largest_groups_are_shown(monkeypatch):
     monkeypatch.setattr("hchunk.report.breakdowns.MAX_PARTS", 2)
     parts = {str(n): {"arms": {"a": {"bytes_scored": n, "bits_per_byte": 1}}, "comparisons": []} for n in (7, 5, 9)}
-    (shown,) = breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
+    (shown,) = breakdowns(Verdicts.parse(migrations.results({"arms": {"a": {}}, "comparisons": [], "groups": parts})))
     assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
 
 

@@ -7,8 +7,9 @@ import hchunk
 from hchunk.data.corpus.documents import Document
 from hchunk.evaluation import fairness as copies
 from hchunk.evaluation import intervals
-from hchunk.evaluation.fairness import about_copies, about_repeats, count_copies
-from hchunk.evaluation.intervals import clusters
+from hchunk.evaluation.fairness import repeat_causes
+from hchunk.evaluation.intervals import clusters, count_copies
+from hchunk.evaluation.warnings import about_copies
 from hchunk.report.breakdowns import breakdowns
 from tests.data.helpers import corpus_of, windows_of, write_records
 from tests.evaluation.test_intervals import margin
@@ -112,7 +113,7 @@ def test_repeats_that_are_no_whole_copies_get_a_warning(checked, monkeypatch):
     near = [f"{text}{number}" for number in range(10) for text in texts]
 
     def warned(*arguments):
-        return len(list(about_repeats(windows(*arguments))))
+        return len(list(repeat_causes(windows(*arguments))))
 
     assert (warned(near), warned(["".join(near)])) == (1, 1)
     assert warned(texts) == warned(texts * 10) == warned([text * 10 for text in texts]) == 0

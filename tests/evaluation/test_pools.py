@@ -12,7 +12,7 @@ from hchunk.evaluation.intervals import Estimates
 from hchunk.evaluation.labels import NOISES
 from hchunk.evaluation.pools import Pool, find_pools
 from hchunk.evaluation.result_files import Evaluation
-from hchunk.evaluation.results import SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS
+from hchunk.evaluation.results import COVERS_ALLOWANCE, COVERS_SEEDS
 from hchunk.evaluation.scoring import tally
 from hchunk.model.storage.folder import ModelFolder
 from tests.cli.test_cli import cli
@@ -83,7 +83,7 @@ def test_pools_come_after_the_models_whose_entries_stay(seeds, results):
     models = [f"s{seed}/{arm}" for seed in range(3) for arm in ("bpe", "hnet")]
     assert list(results["arms"]) == [*models, "bpe", "hnet"] == list(results["overlap"])
     assert results["overlap"]["hnet"] == results["overlap"]["s0/hnet"] is not None
-    assert [pair.covers for pair in results.comparisons] == [SAMPLE_AND_ALLOWANCE] * 15 + [SAMPLE_AND_SEEDS]
+    assert [pair.covers for pair in results.comparisons] == [COVERS_ALLOWANCE] * 15 + [COVERS_SEEDS]
     own = [results["arms"][name]["bits_per_byte"] for name in models[1::2]]
     pool = results["arms"]["hnet"]
     assert (pool["seeds"], pool["models"], pool["bytes_scored"]) == ([0, 1, 2], models[1::2], sum(map(len, TEXTS)))

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from hchunk import migrations
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Comparison
 from hchunk.report.breakdowns import breakdowns, mixture_table
@@ -18,8 +19,10 @@ def test_the_results_of_every_stored_format_get_types_and_keep_their_keys(versio
     assert results.arms["hnet"].parameters == stored["arms"]["hnet"]["parameters"]
     assert results.corpus.train.bytes == stored["corpus"]["train"]["bytes"]
     assert pair_sentences(results)[0].startswith("bpe is better than hnet" if version < 8 else "There is no verdict")
-    assert [table.title for table in breakdowns(results)] == ["By group"] * (version > 1)
-    assert len(mixture_table(results.mixture or []).records) == len(stored.get("mixture", []))
+    assert [table.title for table in breakdowns(RunResults.parse(migrations.results(stored)))] == ["By group"] * (
+        version > 1
+    )
+    assert len(mixture_table(results.get("mixture", [])).records) == len(stored.get("mixture", []))
 
 
 def test_a_new_run_has_the_keys_of_a_stored_one_in_their_order(run):

@@ -7,8 +7,9 @@ import torch
 
 import hchunk
 from hchunk import HchunkError, Model
+from hchunk.evaluation.fairness import collapse
 from hchunk.evaluation.scoring import Tally, tally
-from hchunk.evaluation.warnings import about_router, collapse
+from hchunk.evaluation.warnings import about_router
 from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
 
 KINDS = {"tokens": arm_keys("T", 0, tokenizer={}), "bytes": arm_keys("T", 0), "chunks": arm_keys("C", 2)}

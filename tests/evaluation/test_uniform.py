@@ -7,7 +7,7 @@ import torch
 import hchunk
 from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.windows import pieces
-from hchunk.evaluation.judge import byte_guess
+from hchunk.evaluation.fairness import byte_guess
 from hchunk.evaluation.results import RankedSetting
 from hchunk.report.scaling import ranking_table
 from tests.data.helpers import windows_of, write_records

@@ -8,10 +8,11 @@ import pytest
 from typer.testing import CliRunner
 
 import hchunk
+from hchunk import migrations
 from hchunk.cli import app
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Scale, Verdicts
-from hchunk.evaluation.scale import notes
+from hchunk.evaluation.warnings import notes
 from hchunk.report.verdict import about_curves, opening, standings, worse_first
 from tests.helpers import prose
 
@@ -29,7 +30,9 @@ def made(scores, half=0.01, units=None, withheld=()):
         name: {"bits_per_byte": score, "bytes_scored": 5000, "units": (units or {}).get(name)}
         for name, score in scores.items()
     }
-    return Verdicts.parse({"arms": arms, "comparisons": pairs, "warnings": [], "withheld": list(withheld)})
+    return Verdicts.parse(
+        migrations.results({"arms": arms, "comparisons": pairs, "warnings": [], "withheld": list(withheld)})
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -101,7 +104,7 @@ def test_xz_compresses_the_scored_text(run, tmp_path):
     [
         ({}, 1, []),
         ({"parameters": 9_000_000, "embedding_parameters": 0}, 1, ["too small"]),
-        ({"tokens_per_parameter": 2}, 1, ["tokens a parameter (a 2)"]),
+        ({"tokens_per_parameter": 2}, 1, ["tokens per parameter (a 2)"]),
         ({"embedding_parameters": 95_000_000}, 1, ["tables (a 95%)"]),
         ({}, 3, ["That beats a"]),
     ],

@@ -8,8 +8,9 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.resolve import presets, resolve
 from hchunk.config.trees import dump_yaml
+from hchunk.evaluation.warnings import about_unused_keys
 from hchunk.model.language_model import LanguageModel
-from hchunk.runs.planning import about_unused_keys, make_plan
+from hchunk.runs.planning import make_plan
 from tests.config.test_sizes import Vocabulary
 from tests.helpers import LEXICON, prose, write_jsonl
 from tests.model.test_ngrams import key

@@ -142,7 +142,7 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
     search.search(template, [1e12], train)
     assert [point.choice.varied[1] for point in trained] == [
         *("size=-1", "size=+0", "size=+1", "size=+2", "size=+3"),
-        *("units=other", "rates=0.5", "rates=2", "trial=best", "trial=best"),
+        *("trial=other-units", "rates=0.5", "rates=2", "trial=best", "trial=best"),
     ]
     assert [point.config.seed for point in trained] == [0] * 8 + [1, 2]
     assert [score(name, point.config) for point in trained[-2:] for name in ("tokens", "hnet")] == [0] * 4

@@ -60,6 +60,11 @@ class Origin(Section):
     seed: int
     setups: tuple[str, ...] = ()  # the hardware and the precision; more than one if a resumed run changed them
 
+    @property
+    def precision(self) -> str:
+        """The lowest precision of any of the training. Each of the `setups` contains its `Setup.precision`."""
+        return "bfloat16" if any("bfloat16" in setup for setup in self.setups) else "float32"
+
 
 class ModelConfig(Section):
     """What config.json holds."""

@@ -23,6 +23,7 @@ from hchunk.evaluation.scored_models import validation_tally
 from hchunk.evaluation.warnings import about_best_settings
 from hchunk.model.storage.folder import TOKENIZER, ModelFolder
 from hchunk.runs.stored.text import held_out, search_training, text_key
+from hchunk.support.warnings import collecting
 from hchunk.tokenizers import load_tokenizer
 
 # Two models differ in size if their parameters outside embeddings and tables differ by this factor.
@@ -70,7 +71,8 @@ class _Ranker:
         key = text_key(origin), config.context
         if key not in self._windows:
             folder = self.folders[pool.first]
-            whole, _ = held_out({folder: origin}, config.context, "validation", [])
+            with collecting():  # The run has given these warnings already.
+                whole, _ = held_out({folder: origin}, config.context, "validation")
             self._windows[key] = search_training({pool.first: folder}, whole).text.windows
         return self._windows[key]
 
@@ -120,7 +122,7 @@ class _Ranker:
 
 
 @dataclass(frozen=True)
-class Selection:
+class BestSettings:
     """The best setting of each arm at each budget, and what it was chosen from."""
 
     folders: dict[str, Path]  # the models of the best settings
@@ -135,7 +137,7 @@ class Selection:
         return about_best_settings(self.trials, self.ranking)
 
 
-def select_settings(folders: dict[str, Path], device: torch.device) -> Selection:
+def best_settings(folders: dict[str, Path], device: torch.device) -> BestSettings:
     """Pick the best settings on the validation split. Raises `HchunkError` if an arm's cannot be ranked."""
     contests = {key: list(own.values()) for key, own in by_arm_and_budget(find_pools(folders)).items()}
     pools = [pool for own in contests.values() for pool in own]
@@ -157,7 +159,7 @@ def select_settings(folders: dict[str, Path], device: torch.device) -> Selection
     chosen = {name: folder for name, folder in folders.items() if name in best}
     best_sizes = set(_best_sizes(ranking, folders))
     trials = {key: _settings_tried(own, folders, is_best_size=key in best_sizes) for key, own in contests.items()}
-    return Selection(chosen, settings, trials, ranking)
+    return BestSettings(chosen, settings, trials, ranking)
 
 
 def _settings_tried(pools: list[Pool], folders: dict[str, Path], *, is_best_size: bool) -> SettingsTried:

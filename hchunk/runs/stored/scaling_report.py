@@ -10,13 +10,13 @@ from hchunk.data.corpus.store import find_ids
 from hchunk.errors import HchunkError
 from hchunk.evaluation.intervals import Estimates
 from hchunk.evaluation.result_files import Evaluation
-from hchunk.evaluation.results import CurvePair, CurvePoint, Pair, Scaling
+from hchunk.evaluation.results import ArmPair, CurvePair, CurvePoint, Scaling
 from hchunk.evaluation.scaling import Series, catch_up, crossover, lead_changes, shared_budgets, to_match, trend
 from hchunk.evaluation.scored_models import ScoredModels
 from hchunk.report.pages import ReportFolder, write_report
 from hchunk.report.scaling import answer
 from hchunk.report.table import amount
-from hchunk.runs.stored.ranking import Selection
+from hchunk.runs.stored.ranking import BestSettings
 from hchunk.runs.stored.scored_text import ScoredText
 from hchunk.support.local_paths import shareable
 
@@ -28,12 +28,12 @@ BUDGETS_FOR_A_CROSSOVER = 3
 
 
 def scaling_report(
-    out: ReportFolder | None, results: Evaluation, scored: ScoredModels, selection: Selection, text: ScoredText
+    out: ReportFolder | None, results: Evaluation, scored: ScoredModels, best: BestSettings, text: ScoredText
 ) -> Evaluation:
     """Return `results` with `scaling` and its warnings, and write the report if there is a folder `out` for it."""
     estimates = scored.estimates(np.arange(len(text.windows)))
-    points = _points(scored, selection, estimates)
-    warnings = [*results.warnings, *selection.warnings()]
+    points = _points(scored, best, estimates)
+    warnings = [*results.warnings, *best.warnings()]
     series = {measure: _series(points, measure, estimates) for measure in MEASURES}
     if series["seconds"] and not _are_timed_alike(points, scored):
         series["seconds"] = []
@@ -61,7 +61,7 @@ def _are_timed_alike(points: dict[str, list[CurvePoint]], scored: ScoredModels) 
     return rises and len({setup for origin in scored.origins.values() for setup in origin.setups}) < 2
 
 
-def _points(scored: ScoredModels, selection: Selection, estimates: Estimates) -> dict[str, list[CurvePoint]]:
+def _points(scored: ScoredModels, best: BestSettings, estimates: Estimates) -> dict[str, list[CurvePoint]]:
     points: dict[str, list[CurvePoint]] = {pool.arm: [] for pool in scored.pools.values()}
     for name, pool in sorted(scored.pools.items(), key=lambda item: item[1].budget):
         origins = [scored.origins[model] for model in pool.members]
@@ -72,11 +72,11 @@ def _points(scored: ScoredModels, selection: Selection, estimates: Estimates) ->
             seconds=float(np.mean([origin.seconds for origin in origins])),
             bits_per_byte=estimates.value(name),
             seeds=pool.seeds,
-            trials=selection.trials[pool.arm, pool.budget].settings,
+            trials=best.trials[pool.arm, pool.budget].settings,
             parameters=scored.sizes[pool.first].parameters,
             tokenizer=scored.token_models.get(pool.first),
-            best_size=selection.trials[pool.arm, pool.budget].most_parameters == math.inf,
-            setting=selection.settings[pool.first],
+            best_size=best.trials[pool.arm, pool.budget].most_parameters == math.inf,
+            setting=best.settings[pool.first],
         )
         points[pool.arm].append(point)
     return points
@@ -103,7 +103,7 @@ def _pair(a: Series, b: Series, measure: str, points: dict[str, list[CurvePoint]
     if not missing and crossing.at and not crossing.extrapolated and not lead_changes(a, b):
         missing = "the fitted curves cross, but the measured lead does not clearly change sides"
     if missing:
-        ahead = Pair(a=a.arm, b=b.arm).other(catching_up[-1].behind) if catching_up else crossing.ahead
+        ahead = ArmPair(a=a.arm, b=b.arm).other(catching_up[-1].behind) if catching_up else crossing.ahead
         crossing = crossing.replace(at=None, low=None, high=None, extrapolated=None, ahead=ahead, missing=missing)
     return CurvePair(
         a=a.arm,

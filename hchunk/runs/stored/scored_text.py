@@ -20,9 +20,10 @@ from hchunk.data.corpus.windows import SAMPLE_BYTES, Windows, stored_windows
 from hchunk.data.formats import suffix_format
 from hchunk.data.sources.find import absolute, list_sources
 from hchunk.errors import HchunkError
+from hchunk.evaluation.fairness import choice_causes
 from hchunk.evaluation.judge import Conditions
 from hchunk.evaluation.labels import FREQUENT_WORDS, frequent_words
-from hchunk.evaluation.pools import about_choosing, find_pools, written
+from hchunk.evaluation.pools import find_pools, written
 from hchunk.model.storage.folder import Origin
 from hchunk.runs.folder import RunFolder, run_of
 from hchunk.runs.planning import about_starts
@@ -183,14 +184,14 @@ def _less_training(
             f"{unsure[0]}'s data.train cannot be read again, so the {split} text may have been trained on. "
             + lost[unsure[0]]
         )
-    causes += about_choosing(find_pools(models.folders)) if split == "test" else ()
+    causes += choice_causes(find_pools(models.folders)) if split == "test" else ()
     return found.windows, overlaps, Conditions(split, causes, training)
 
 
 def _was_clean(model: Path, split: str) -> bool:
     """Whether the results of the model's run show that next to none of a held-out split was trained on."""
     results = RunFolder(model.parent).results()
-    found = results and (results.overlap or {}).get(split)
+    found = results and results.overlap.get(split)
     return bool(found and found.bytes < TELLING_SHARE * found.bytes_checked)
 
 

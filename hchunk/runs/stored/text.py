@@ -72,7 +72,7 @@ def text_key(origin: Origin) -> tuple[str, str, str]:
     return repr(origin.data), origin.train_hash, origin.held_out_hash
 
 
-def held_out(origins: dict[Path, Origin], context: int, split: str | None, *_: object) -> tuple[Windows, str]:
+def held_out(origins: dict[Path, Origin], context: int, split: str | None) -> tuple[Windows, str]:
     """Read the text that all the models held out. Returns it whole, with the name of its split.
 
     With no `split`, it is the test split if there is one. Raises `HchunkError` if the models held out different text,
