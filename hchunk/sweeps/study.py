@@ -141,7 +141,7 @@ def study(
     result, byte_values = _lay_out(draft, hours, out, launcher)
     if plan:
         return result
-    warn(*[*no_verdict(result.withheld), *caveats(result)])
+    warn(*no_verdict(result.withheld), *caveats(result))
     budgets = [budget.flops for budget in result.budgets]
     log.info(
         "Budgets: %s. Expect %s.", ", ".join(f"{flops:g}" for flops in budgets), duration(result.seconds_estimated)
