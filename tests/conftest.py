@@ -1,3 +1,4 @@
+import errno
 import gc
 import logging
 import os
@@ -6,6 +7,7 @@ import runpy
 import shutil
 import signal
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 # No test sees the user's settings. HCHUNK_CACHE is replaced below, and pytest-xdist's workers must inherit that.
@@ -25,18 +27,26 @@ STARTUP = Path(__file__).with_name("startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 
+import huggingface_hub
 import pytest
 import torch
 from filelock import FileLock
+from huggingface_hub.utils import _http
 from hypothesis import settings
+from typer.testing import CliRunner
+
+pytest.register_assert_rewrite("tests.helpers")
 
 # Triton reads this when it is imported, so one process has either the interpreter or the compiler.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import hchunk
+from hchunk.cli import app
 from hchunk.report.pages import report_page
-from tests.helpers import write_config
+from hchunk.training.trainer import Trainer
+from tests.helpers import Inline, write_config
+from tests.hub import Hub, httpx
 
 # A shell's background job ignores Ctrl-C, and a test that sends one would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -89,9 +99,10 @@ def warnings_only():
     logging.getLogger("hchunk").setLevel(logging.NOTSET)
 
 
-@pytest.fixture
-def config(tmp_path):
-    return write_config(tmp_path)
+@pytest.fixture(scope="session")
+def config(tmp_path_factory):
+    """The path of a tiny config, with its corpus.jsonl beside it. A test that changes either calls `write_config`."""
+    return write_config(tmp_path_factory.mktemp("config"))
 
 
 @pytest.fixture(scope="session")
@@ -114,6 +125,14 @@ def no_plots():
         yield
 
 
+@pytest.fixture(scope="module")
+def no_figures(no_plots):
+    """As `no_plots`, and a sweep's or a study's report has no figures either."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def brief_timings():
     """A plan times the fewest steps that it can."""
@@ -128,3 +147,84 @@ def no_fsync():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
         yield
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """`cli(*arguments, input=None)` runs a command of hchunk in this process, and returns typer's result."""
+    return lambda *arguments, **keys: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **keys)
+
+
+def watch_steps(patch, number=None, action=None):
+    """Call `action` before the training step with this `number`. Return a list that gains the number of each step."""
+    taken, step = [], Trainer.step
+
+    def watched(*arguments):
+        taken.append(len(taken) + 1)
+        if len(taken) == number:
+            action()
+        return step(*arguments)
+
+    patch.setattr(Trainer, "step", watched)
+    return taken
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """`before_step(number, action)` calls `action` before that training step. Steps count from 1, across arms."""
+    return lambda number, action: watch_steps(monkeypatch, number, action)
+
+
+@pytest.fixture
+def count_steps(monkeypatch):
+    """`count_steps()` returns a list that gains an item for each training step from then on."""
+    return lambda: watch_steps(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def crash_at():
+    """Inside `with crash_at(number)`, training must reach that step, and crashes before taking it."""
+
+    def crash():
+        raise SystemError
+
+    @contextmanager
+    def crashing(number):
+        with pytest.MonkeyPatch.context() as patch:
+            watch_steps(patch, number, crash)
+            with pytest.raises(SystemError):
+                yield
+
+    return crashing
+
+
+@pytest.fixture
+def inline_workers(monkeypatch):
+    """A sweep trains in this process, which spares starting a worker and lets patches reach the training."""
+    monkeypatch.setattr("hchunk.sweeps.dispatch.Worker", Inline)
+
+
+@pytest.fixture
+def without_locks(monkeypatch):
+    """After `without_locks(code)`, `flock` fails with that error, as on a file system that has no locks."""
+
+    def disable(code=errno.ENOLCK):
+        def flock(descriptor, operation):
+            raise OSError(code, os.strerror(code))
+
+        monkeypatch.setattr("fcntl.flock", flock)
+
+    return disable
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty stand-in for the Hub, which the real client then talks to. The working directory is `tmp_path`."""
+    hub = Hub()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HCHUNK_WORKERS", "1")  # Another process would ask the real Hub.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub.answer)))
+    yield hub
+    huggingface_hub.set_client_factory(_http.default_client_factory)

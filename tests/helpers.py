@@ -1,8 +1,13 @@
+"""Data and plain functions that several folders of tests share. What needs set-up is a fixture in conftest.py."""
+
 import json
 import random
+import threading
 from itertools import pairwise
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -11,7 +16,12 @@ from hchunk.data.corpus.windows import cut
 from hchunk.model.embedding import most_informative
 from hchunk.model.language_model import LanguageModel
 from hchunk.tokenizers import make_tokenizer
+from hchunk.training.metrics import read_metrics
 from hchunk.training.paths.setup import Setup
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/stored"
+STORED_RUN = STORED / "format-2"  # A finished run of the arms bpe and hnet, for tests that need no fresh one.
 
 REFERENCE = Setup(device_type="cpu", path="reference", precision="float32")
 
@@ -48,7 +58,6 @@ data: {{train: {folder / "corpus.jsonl"}}}
 flops: 2e9
 context: 64
 device: cpu
-recipe: hashed
 curve: {{points: 3, max_bytes: 2000}}
 training: {{batch_size: 8}}
 arms:
@@ -56,11 +65,9 @@ arms:
     tokenizer: {{kind: bpe, vocab_size: 320}}
     layout: [T3]
     width: [32]
-    ngram_rows: 1024
   hnet:
     layout: [C1, [T*], W1]
     width: [16, 32]
-    ngram_rows: 2048
     attention_window: 8
 """)
     return folder / "tiny.yaml"
@@ -126,3 +133,39 @@ def router_starts(model, text):
     edges = cut(text := text.encode(), model.module.context)
     found = [(at, model.boundaries(text[at:end], shift=0)) for at, end in pairwise(edges)]
     return [[at + start for at, own in found for start in own[stage]] for stage in range(len(found[0][1]))]
+
+
+def snapshot(folder):
+    """Return the content of each file under the folder, by its relative path."""
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def assert_same_run(run, whole):
+    """Assert that two runs have the same files, and the same weights and metrics but for the seconds."""
+    ours, theirs = snapshot(run), snapshot(whole)
+    assert set(ours) == set(theirs)
+    for arm in ("bpe", "hnet"):
+        assert ours[f"{arm}/model.safetensors"] == theirs[f"{arm}/model.safetensors"]
+        a, b = ([row | {"seconds": 0} for row in read_metrics(folder / arm)] for folder in (run, whole))
+        assert a == b
+
+
+def shake(folder):
+    """Edit the weights of a model's folder, and leave its checksums as they were."""
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: (1.5 * weight).to(weight.dtype) for name, weight in weights.items()}, folder / "model.safetensors")
+
+
+class Inline:
+    """A stand-in for a sweep's worker, which does its jobs in this process. Such workers take turns."""
+
+    turn = threading.Lock()
+
+    def __init__(self, one_thread, graceful):
+        self.process = self
+
+    def run(self, job, advance, relay):
+        with self.turn:
+            return job(advance)
+
+    stop = close = wait = poll = lambda self: None

@@ -11,15 +11,13 @@ import pyarrow.parquet
 import pytest
 import typer
 from typer.main import get_command
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk.cli import app
 from hchunk.config.resolve import resolve
 from hchunk.sweeps.points import choices as sweep_points
-from tests.helpers import prose
+from tests.helpers import ROOT, prose
 
-ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "kernels/README.md", *sorted(DOCS.glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -189,10 +187,16 @@ def test_a_wrong_command_or_config_is_found(tmp_path, monkeypatch, text, message
         test_commands_parse_and_their_configs_resolve(page)
 
 
-def run_hchunk(arguments):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+@pytest.fixture
+def run_hchunk(cli):
+    """Runs a command that must succeed, and returns what it printed."""
+
+    def run(arguments):
+        result = cli(*arguments)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run
 
 
 def with_tiny_budget(code):
@@ -206,7 +210,7 @@ def run_snippets(page, **names):
 
 
 @pytest.mark.usefixtures("no_plots")
-def test_the_tutorial_runs(tmp_path, monkeypatch):
+def test_the_tutorial_runs(tmp_path, monkeypatch, run_hchunk):
     """The study only makes its plan, since its smallest ladder has dozens of runs."""
     monkeypatch.chdir(tmp_path)
     for folder, seeds in {"books": range(40), "test": range(40, 52)}.items():
@@ -248,7 +252,7 @@ def test_the_python_page_runs(tmp_path, monkeypatch):
     assert {point["error"] for point in json.loads(Path("runs/grid/sweep.json").read_text())["points"]} == {None}
 
 
-def test_the_transformers_example_runs(tmp_path, monkeypatch, capsys, run):
+def test_the_transformers_example_runs(tmp_path, monkeypatch, capsys, run, run_hchunk):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(run, "runs/mine")
     page = DOCS / "ecosystem.md"

@@ -5,17 +5,16 @@ import json
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
 import hchunk
 from hchunk.model.plugins import registry
-from tests.helpers import prose, write_jsonl
+from tests.helpers import ROOT, prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture

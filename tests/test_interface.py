@@ -28,7 +28,6 @@ from hchunk.data.sources.in_memory import as_sources
 from hchunk.runs.arguments import run_arguments
 from hchunk.sweeps.points import choices
 from tests.helpers import AWKWARD, prose, write_jsonl
-from tests.integrations.conftest import hub  # noqa: F401
 
 TEXTS = [prose(seed, 120) for seed in range(240)]  # those of the tests' config
 SMALL = ["flops=1e8", "curve.points=1", "data.max_bytes=10000", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1,[T1],C1]"]
@@ -118,7 +117,7 @@ def test_a_sweep_takes_dicts_and_texts(config, tmp_path):
     assert f"{result.ranking[0].bits_per_byte:.4f}" in repr(result)
 
 
-def test_a_list_is_read_in_batches_and_gives_what_each_text_gives(model, monkeypatch):
+def test_a_list_is_read_in_batches_and_gives_what_each_text_gives(model):
     texts = [prose(1, 40), "", *AWKWARD.values(), bytearray(b"ab")]
     alone = [(model.score(text), model.boundaries(text), model.embed(text)) for text in texts]
     passes = []
@@ -154,7 +153,7 @@ def test_evaluate_scores_a_loaded_model_as_it_is_now(run, tmp_path):
     assert hchunk.evaluate(changed, split="validation").arms["hnet"].bits_per_byte == pytest.approx(8)
 
 
-def test_a_model_loaded_from_the_hub_has_no_text_of_its_own(hub, run):  # noqa: F811
+def test_a_model_loaded_from_the_hub_has_no_text_of_its_own(hub, run):
     hub.add("owner/name", run / "hnet")
     with pytest.raises(HchunkError, match="owner/name: has no held-out text on this machine"):
         hchunk.evaluate(hchunk.load("owner/name"))

@@ -1,6 +1,5 @@
 import re
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from hchunk import HchunkError
 from hchunk.nn import Chunker, Chunks, entropy_rise
+from tests.helpers import ROOT
 
-PAGE = Path(__file__).parents[1] / "docs/layers.md"
+PAGE = ROOT / "docs/layers.md"
 # Full, padded on the right, empty, padded on the left, and one position.
 MASK = torch.tensor([[1] * 9, [1] * 5 + [0] * 4, [0] * 9, [0] * 2 + [1] * 7, [1] + [0] * 8])
 REAL = MASK.bool()

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
@@ -16,11 +15,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.cli import app
 from hchunk.config import ArmConfig, ChunkerConfig
 from hchunk.config.resolve import resolve
 from hchunk.model.chunkers.base import ChunkerSpec
@@ -31,14 +28,19 @@ from hchunk.model.sequences import pack
 from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
 from hchunk.runs.planning import make_plan
 from tests.generation.cases import both_ways
-from tests.helpers import TINY_BPE, arm_keys, prose, random_model, router_starts, write_config
-from tests.runs.test_resume import before_step, crash
+from tests.helpers import (
+    ROOT,
+    STORED,
+    TINY_BPE,
+    arm_keys,
+    prose,
+    random_model,
+    router_starts,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
-GUIDE = "\n".join(
-    re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/extending.md").read_text(), re.S)
-)
+GUIDE = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S))
 ONE_ARM = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "flops=3e8", "curve.points=1"]
 ONE_ARM += ["arms.hnet.chunker.bytes_per_chunk=4"]
 ALL_THREE = ["arms.hnet.layout=[S1, [T1], C1]", "arms.hnet.chunker.kind=gate", "arms.hnet.losses.logit=0.01"]
@@ -54,19 +56,10 @@ def own_registry(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("plugins"))
-
-
-@pytest.fixture(scope="module")
 def guide(config):
     """The code of the guide, as a plug-in file."""
     (file := config.with_name("guide.py")).write_text(GUIDE)
     return file
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def training_rows(model):
@@ -84,10 +77,10 @@ def checked(part, **keys):
     return check_plugins(LanguageModel.build(ArmConfig.model_validate(keys), TINY_BPE, 96, "meta").network, SAMPLE)
 
 
-def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guide, tmp_path):
+def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guide, tmp_path, cli):
     builtin, run = dict(registry._classes), tmp_path / "run"
     keys = [*ONE_ARM, *ALL_THREE, "arms.hnet.options.gate.temperature=0.5"]
-    assert command("train", config, *keys, "--plugin", guide, "--out", run).exit_code == 0
+    assert cli("train", config, *keys, "--plugin", guide, "--out", run).exit_code == 0
     rows = training_rows(run / "hnet")
     assert rows[-1]["train_bits_per_byte"] < 0.95 * rows[0]["train_bits_per_byte"]
     # The head starts at zero, so every logit does.
@@ -100,15 +93,15 @@ def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guid
     shutil.copy(guide, run / "hnet/gate.py")
     for arguments in ("boundaries", run / "hnet", text), ("eval", run), ("generate", run / "hnet", "a"):
         registry._classes, registry._files = dict(builtin), []
-        missing = command(*arguments)
+        missing = cli(*arguments)
         assert missing.exit_code == 2
         assert re.search(r'config\.json: chunker\.kind: there is no chunker "gate" .* --plugin FILE', missing.stderr)
-        assert command(*arguments, "--plugin", guide).exit_code == 0
-    assert json.loads(command("boundaries", run / "hnet", text).stdout)["starts"] == starts
+        assert cli(*arguments, "--plugin", guide).exit_code == 0
+    assert json.loads(cli("boundaries", run / "hnet", text).stdout)["starts"] == starts
 
 
 def test_a_stored_model_with_plugins_gives_the_same_numbers(guide):
-    folder = Path(__file__).parent / "stored/format-4-plugins"
+    folder = STORED / "format-4-plugins"
     expected = json.loads((folder / "expected.json").read_text())
     registry.load_file(guide)
     model = hchunk.load(folder, device="cpu")
@@ -153,17 +146,15 @@ class NextButOne(AuxiliaryLoss):
         return self.head.flops(lengths)
 
 
-def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(config, tmp_path, monkeypatch):
+def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(config, tmp_path, crash_at):
     hchunk.register("noisy")(Noisy)
     hchunk.register("later")(NextButOne)
     keys = [*ONE_ARM, "arms.hnet.chunker.kind=noisy", "arms.hnet.losses.later=0.3", "checkpoint_every=2"]
     state = torch.get_rng_state()
     results = hchunk.train(config, keys, out=tmp_path / "whole")
     assert torch.equal(state, torch.get_rng_state())
-    with monkeypatch.context() as patch:
-        before_step(4, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, keys, out=tmp_path / "resumed")
+    with crash_at(4):
+        hchunk.train(config, keys, out=tmp_path / "resumed")
     torch.manual_seed(1)
     hchunk.train(config, keys, out=tmp_path / "resumed")
     assert len({(tmp_path / run / "hnet/model.safetensors").read_bytes() for run in ("whole", "resumed")}) == 1
@@ -332,7 +323,7 @@ def test_what_only_training_brings_out_is_refused_afterwards_and_when_resumed(co
         assert {file.name[:7] for file in (tmp_path / "hnet").iterdir()} == {"checkpo", "metrics"}
 
 
-def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, monkeypatch):
+def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, count_steps, crash_at):
     part = block(
         lambda self, x, _: x * (self.weight.sum(0) + self.unsaved.imag + self.mask.exp() + self.fine.float()),
         weight=lambda _: torch.nn.Parameter(torch.randn(16, 3).T),
@@ -341,11 +332,9 @@ def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, 
         fine=lambda _: torch.tensor(0.1, dtype=torch.float64),
     )
     hchunk.register("X")(part)
-    with monkeypatch.context() as patch:
-        before_step(4, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, ONE_BLOCK, out=tmp_path)
-    taken = before_step(0, None, monkeypatch)
+    with crash_at(4):
+        hchunk.train(config, ONE_BLOCK, out=tmp_path)
+    taken = count_steps()
     arm = hchunk.train(config, ONE_BLOCK, out=tmp_path).arms["hnet"]
     assert len(taken) == arm.steps - 2
     (loaded,) = (
@@ -354,7 +343,7 @@ def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, 
     assert (loaded.unsaved.item(), loaded.fine.item()) == (1j, 0.1)
 
 
-def test_options_get_their_types_and_a_finished_run_with_them_opens_again(config, tmp_path, monkeypatch):
+def test_options_get_their_types_and_a_finished_run_with_them_opens_again(config, tmp_path):
     @hchunk.register("marks")
     class Marks(Rule):
         def __init__(self, spec, *, on=None, ids=(9,), size: Literal[1, 2] = 1, name="a", share=1e-5, act=F.gelu):
@@ -465,11 +454,11 @@ def test_an_exception_in_a_plugin_keeps_its_traceback_even_under_the_compiler(co
     assert raised.traceback[-1].name == "starts"
 
 
-def test_a_plugin_file_that_cannot_be_loaded_says_why(config, tmp_path):
-    assert "nowhere.py: no such file" in command("plan", config, "--plugin", "nowhere.py").stderr
-    assert "is not a .py file" in command("plan", config, "--plugin", config).stderr
+def test_a_plugin_file_that_cannot_be_loaded_says_why(config, tmp_path, cli):
+    assert "nowhere.py: no such file" in cli("plan", config, "--plugin", "nowhere.py").stderr
+    assert "is not a .py file" in cli("plan", config, "--plugin", config).stderr
     (tmp_path / "bad.py").write_text("\nopen('no such table')\n")
-    assert 'bad.py", line 2' in command("plan", config, "--plugin", tmp_path / "bad.py").stderr
+    assert 'bad.py", line 2' in cli("plan", config, "--plugin", tmp_path / "bad.py").stderr
 
 
 SCRIPT = """

@@ -2,19 +2,18 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 import hchunk
 from hchunk.config.resolve import resolve
 from hchunk.support.files import FORMAT_VERSION
-from tests.helpers import router_starts
+from tests.helpers import STORED, router_starts
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_path):
-    run = Path(__file__).parent / f"stored/format-{version}"
+    run = STORED / f"format-{version}"
     expected = json.loads((run / "expected.json").read_text())
     (tmp_path / "text").write_bytes(expected["text"].encode())
     scored = hchunk.evaluate(run, tmp_path / "text", device="cpu")["arms"]
@@ -25,7 +24,7 @@ def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_
 
 
 def test_a_converted_model_of_format_6_gives_the_same_numbers():
-    folder = Path(__file__).parent / "stored/format-6-converted"
+    folder = STORED / "format-6-converted"
     expected = json.loads((folder / "expected.json").read_text())
     model, arm = hchunk.load(folder / "official", device="cpu"), expected["arms"]["official"]
     assert model.score(expected["text"]).bits.sum() == pytest.approx(arm["bits"], rel=1e-5)
@@ -34,7 +33,7 @@ def test_a_converted_model_of_format_6_gives_the_same_numbers():
 
 @pytest.mark.parametrize("name", ["ours", "for-transformers"])
 def test_a_model_of_format_7_keeps_its_checksums_and_its_accepted_edit(name, tmp_path):
-    stored = Path(__file__).parent / "stored/format-7-edited"
+    stored = STORED / "format-7-edited"
     expected, folder = (
         json.loads((stored / "expected.json").read_text()),
         shutil.copytree(stored / name, tmp_path / name),
@@ -47,7 +46,7 @@ def test_a_model_of_format_7_keeps_its_checksums_and_its_accepted_edit(name, tmp
 
 
 def test_a_plug_in_whose_letter_is_now_a_built_in_block_is_never_scored_as_that_block(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "stored/format-5/bpe", tmp_path / "bpe")
+    folder = shutil.copytree(STORED / "format-5/bpe", tmp_path / "bpe")
     config = json.loads((folder / "config.json").read_text())
     config["arm"]["layout"] = ["C1t1"]
     (folder / "config.json").write_text(json.dumps(config))

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk import HchunkError
@@ -13,7 +12,6 @@ from hchunk.bench import generation, operations, steps
 from hchunk.bench.benchmark import Benchmark
 from hchunk.bench.operations import CASES, Case, CaseShape
 from hchunk.bench.steps import Dense
-from hchunk.cli import app
 from hchunk.config.resolve import resolve
 from hchunk.evaluation.scoring import tally
 from hchunk.model.blocks.base import Shape
@@ -44,8 +42,8 @@ def brief(monkeypatch):
 
 
 @pytest.mark.parametrize("keys", [["compile=false"], pytest.param(["device=cuda"], marks=pytest.mark.gpu)], ids=str)
-def test_bench_reports_every_arm_and_kernel(config, keys):
-    done = CliRunner().invoke(app, ["bench", str(config), *keys, *SMALL, "--json"])
+def test_bench_reports_every_arm_and_kernel(config, keys, cli):
+    done = cli("bench", str(config), *keys, *SMALL, "--json")
     assert done.exit_code == 0, done.output
     figures = json.loads(done.stdout)
     bpe, hnet = figures["arms"].values()

@@ -20,7 +20,6 @@ from hchunk.boundaries.agreement import agreement
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.data.corpus.documents import Document
 from hchunk.model.storage.folder import ModelFolder
-from tests.cli.test_cli import cli
 from tests.helpers import arm_keys, prose, random_model, write_jsonl
 
 TEXTS = [prose(5, 60), "學而 時習之\u3000不亦 <b> é\n" * 9]
@@ -83,7 +82,7 @@ def test_a_start_at_each_space_is_a_byte_before_each_word(spaces, tmp_path):
     assert (shifted["exact"]["f1"], shifted["best_shift"]["shift"]) == (1, 0)
 
 
-def test_the_command_shifts_the_export_and_the_comparison(run, spaces, tmp_path):
+def test_the_command_shifts_the_export_and_the_comparison(run, spaces, tmp_path, cli):
     ModelFolder(tmp_path).save(spaces._inner, ModelFolder(run / "hnet").config().origin)
     command = "boundaries", tmp_path, write_jsonl(tmp_path / "a.jsonl", ["one two three "]), "--shift", "1"
     assert json.loads(cli(*command, "--chunks").stdout)["chunks"] == [["one ", "two ", "three "]]
@@ -181,7 +180,7 @@ def test_gold_that_does_not_fit_its_text_is_refused(spaces, tmp_path, record, me
         hchunk.compare_boundaries(spaces, write_jsonl(tmp_path / "a.jsonl", ["x"]), against=tmp_path / "gold.jsonl")
 
 
-def test_the_command_prints_tables_or_what_the_call_gives(run, tmp_path):
+def test_the_command_prints_tables_or_what_the_call_gives(run, tmp_path, cli):
     data = write_jsonl(tmp_path / "a.jsonl", [*TEXTS, "\x1b[2J" * 50])
     command = "boundaries", run / "hnet", data, "--against", "words", "--against", "bpe", "--against", run / "bpe"
     result = json.loads(cli(*command, "--json").stdout)
@@ -208,7 +207,7 @@ def test_the_command_prints_tables_or_what_the_call_gives(run, tmp_path):
         ("a.txt --chunks --format text", "need the format jsonl or parquet"),
     ],
 )
-def test_a_mistake_gets_one_message(run, tmp_path, monkeypatch, arguments, message):
+def test_a_mistake_gets_one_message(run, tmp_path, monkeypatch, arguments, message, cli):
     monkeypatch.chdir(tmp_path)
     shutil.copy(run / "config.yaml", "a.txt")
     tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?")).save("lossy.json")

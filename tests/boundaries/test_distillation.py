@@ -11,7 +11,6 @@ from hchunk import HchunkError
 from hchunk.config import TokenizerConfig
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.tokenizers.unigram import from_chunks
-from tests.cli.test_cli import cli
 from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
 
 
@@ -69,7 +68,7 @@ def test_neither_tokenizer_sees_the_text_of_the_report(spaces, tmp_path):
 
 
 @pytest.mark.usefixtures("no_plots")
-def test_the_command_reads_the_models_own_text_and_its_file_can_be_an_arm(run, config, tmp_path):
+def test_the_command_reads_the_models_own_text_and_its_file_can_be_an_arm(run, config, tmp_path, cli):
     out = tmp_path / "distilled.json"
     done = cli("tokenizer", "train", "--from-model", run / "hnet", "vocab_size=320", "max_bytes=2e4", "--out", out)
     assert all(words in done.stdout for words in ("distilled ", "BPE", "bytes per token", "320 tokens."))

@@ -7,8 +7,6 @@ import pytest
 
 import hchunk
 from hchunk.boundaries.history import HistoryRecorder, read_history
-from tests.helpers import write_config
-from tests.runs.test_resume import before_step, crash
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -22,11 +20,6 @@ KEYS = [
     "curve={points: 6, max_bytes: 200}",
     "checkpoint_every=4",
 ]
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("history"))
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +50,9 @@ def test_recording_changes_no_weight_and_costs_no_seconds(config, whole, tmp_pat
     assert (tmp_path / "hnet/model.safetensors").read_bytes() == (whole / "hnet/model.safetensors").read_bytes()
 
 
-def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        before_step(8, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, KEYS, out=tmp_path)
+def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, crash_at):
+    with crash_at(8):
+        hchunk.train(config, KEYS, out=tmp_path)
     steps = [json.loads(line)["step"] for line in (tmp_path / FILE).read_text().splitlines()[1:]]
     assert steps[0] <= 4 < steps[-1]
     with (tmp_path / FILE).open("a") as file:

@@ -5,20 +5,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 from typer.main import get_command
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk.cli import app
-
-ROOT = Path(__file__).parents[2]
-
-
-def cli(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from tests.helpers import ROOT
 
 
 def python(*arguments, cwd=ROOT):
@@ -33,7 +26,7 @@ def test_help_imports_neither_torch_nor_pydantic():
     assert not re.search("torch|pydantic", done.stderr)
 
 
-def test_help_shows_no_python_types():
+def test_help_shows_no_python_types(cli):
     group = get_command(app)
     names = [
         *([name] for name in group.commands),
@@ -48,7 +41,7 @@ def test_dir_lists_the_public_names():
     assert all(getattr(hchunk, name) for name in hchunk.__all__)
 
 
-def test_debugging_shows_our_traceback_before_the_message(monkeypatch):
+def test_debugging_shows_our_traceback_before_the_message(monkeypatch, cli):
     monkeypatch.setenv("HCHUNK_DEBUG", "1")
     done = cli("plan", "quikstart")
     assert (done.exit_code, done.stderr.splitlines()[0]) == (2, "Traceback (most recent call last):")
@@ -68,13 +61,13 @@ def test_the_scripts_print_results_to_stdout_and_progress_to_stderr(config, tmp_
     assert scored["comparisons"] == json.loads((tmp_path / "run/results.json").read_text())["comparisons"]
 
 
-def test_plan_prints_a_table_or_json(config):
+def test_plan_prints_a_table_or_json(config, cli):
     planned = json.loads(cli("plan", config, "seed=1", "--json").stdout)
     assert planned == hchunk.plan(config)
     assert planned["arms"]["hnet"]["layout"] in cli("plan", config).stdout
 
 
-def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
+def test_eval_and_boundaries_take_several_inputs(run, tmp_path, cli):
     a, b = tmp_path / "a.txt", tmp_path / "b.jsonl"
     a.write_text("first text")
     b.write_text('{"body": "second"}')
@@ -105,7 +98,7 @@ def test_eval_and_boundaries_take_several_inputs(run, tmp_path):
         ("boundaries {run}/bpe {run}/config.yaml --probabilities", "needs a model with a chunker"),
     ],
 )
-def test_a_mistake_gets_one_message_and_exit_status_2(run, arguments, message):
+def test_a_mistake_gets_one_message_and_exit_status_2(run, arguments, message, cli):
     done = cli(*(word.format(run=run) for word in arguments.split()))
     assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr

@@ -1,5 +1,4 @@
 import runpy
-from pathlib import Path
 
 import pytest
 
@@ -7,6 +6,7 @@ from hchunk import HchunkError
 from hchunk.config.resolve import presets, resolve
 from hchunk.config.trees import dump_yaml
 from hchunk.model.blocks.base import Shape
+from tests.helpers import ROOT, STORED
 
 
 def test_values_are_read_by_their_keys_type(config):
@@ -160,7 +160,7 @@ def test_the_mlp_ratio_follows_each_levels_width_unless_a_width_is_given():
 
 
 def test_the_configs_page_is_that_of_its_types():
-    script = runpy.run_path(str(Path(__file__).parents[2] / "docs/make_config.py"))
+    script = runpy.run_path(str(ROOT / "docs/make_config.py"))
     assert script["PAGE"].read_text() == script["page"](), "Run: python docs/make_config.py"
 
 
@@ -172,7 +172,7 @@ def test_a_key_by_level_takes_one_value_or_one_for_each(config):
 
 
 def test_an_arm_with_no_layout_is_the_model_that_it_starts_from(config):
-    stored = Path(__file__).parents[1] / "stored/format-5"
+    stored = STORED / "format-5"
     keys = ["data.train=new", f"start_from={stored / 'hnet'}", "arms.tuned.chunker.guidance=0"]
     tuning, earlier = resolve("finetune", keys), resolve(stored / "config.yaml").arms["hnet"].model_dump()
     earlier["chunker"]["guidance"] = 0
@@ -204,7 +204,7 @@ def test_a_config_written_by_hand_gets_the_recipe_of_auto():
 
 
 def test_an_arm_with_a_layout_keeps_the_table_of_the_model_that_it_starts_from():
-    stored = Path(__file__).parents[1] / "stored/format-4"
+    stored = STORED / "format-4"
     earlier = resolve(stored / "config.yaml").arms["hnet"]
     arm = {"layout": earlier.layout.nested(), "width": earlier.width, "start_from": stored / "hnet"}
     tuned = resolve({"data": {"train": "x"}, "flops": 1, "arms": {"tuned": arm}}).arms["tuned"]

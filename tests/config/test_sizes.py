@@ -137,3 +137,13 @@ def test_an_arm_that_is_added_to_a_preset_gets_the_same_aids_unless_it_names_a_r
 )
 def test_a_runs_recipe_gives_each_arm_the_orders_that_suit_its_table(recipe, orders):
     assert [arm.ngrams for arm in resolve("auto", [f"recipe={recipe}"]).arms.values()] == orders
+
+
+@pytest.mark.parametrize("preset", ["quickstart", "small", "small-2stage", "vocabulary"])
+def test_a_presets_arms_have_the_same_parameters(preset):
+    config = resolve(preset, ["arms.hnet.chunker.bytes_per_chunk=5"] * (preset != "vocabulary"))
+    first, *others = (
+        LanguageModel.build(arm, Vocabulary(arm.tokenizer and arm.tokenizer.vocab_size), 64, "meta").sizes()
+        for arm in config.arms.values()
+    )
+    assert [sizes.parameters for sizes in others] == pytest.approx([first.parameters] * len(others), rel=0.01)

@@ -2,10 +2,8 @@ import json
 
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 import hchunk
-from hchunk.cli import app
 from hchunk.evaluation.results import Verdicts
 from hchunk.report.breakdowns import breakdowns
 from hchunk.report.display import as_text
@@ -27,13 +25,9 @@ SMALL = [
 
 
 @pytest.fixture(autouse=True)
-def no_figures(monkeypatch):
+def no_training_plots(monkeypatch):
     """A run's report is written without its plots."""
     monkeypatch.setattr("hchunk.report.plots.training_plots", lambda *_: {})
-
-
-def cli(*arguments, **keys):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **keys)
 
 
 def figures(verdict):
@@ -44,7 +38,7 @@ def figures(verdict):
     ]
 
 
-def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_path):
+def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_path, cli):
     names = ["<b>\x1b", "en"]
     files = [write_records(tmp_path / f"{n}.jsonl", [r for r in RECORDS if r["lang"] == names[n]]) for n in range(2)]
     groups = hchunk.evaluate(run, write_records(tmp_path / "all.jsonl", RECORDS), group="lang")["groups"]
@@ -80,7 +74,7 @@ def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_th
     } <= {" ".join(line.split()) for line in lines}
 
 
-def test_every_format_and_standard_input_give_the_same_score(run, tmp_path):
+def test_every_format_and_standard_input_give_the_same_score(run, tmp_path, cli):
     files, frame = {name: tmp_path / name for name in ("a.jsonl", "excel.csv", "a.parquet")}, pd.DataFrame(RECORDS[:4])
     frame.to_json(files["a.jsonl"], orient="records", lines=True)
     frame.to_csv(files["excel.csv"], index=False, encoding="utf-8-sig", lineterminator="\r\n")
@@ -103,7 +97,7 @@ def test_eval_flags_passages_of_the_training_text(run, tmp_path):
 def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
     held, extra = write_records(tmp_path / "held.jsonl", RECORDS), write_jsonl(tmp_path / "x.jsonl", [prose(300, 300)])
     plain = write(tmp_path / "plain.txt", prose(999, 20).encode())
-    train = f"data.train=[{tmp_path / 'corpus.jsonl'}, {{path: {extra}, weight: 1}}]"
+    train = f"data.train=[{config.with_name('corpus.jsonl')}, {{path: {extra}, weight: 1}}]"
     overrides = [train, f"data.validation=[{{path: {held}, group: lang}}, {plain}]", "quote=true", *SMALL]
     results = hchunk.train(config, overrides, out=tmp_path / "run")
     arm, (_, small) = results["arms"]["bpe"], results["mixture"]
@@ -124,7 +118,7 @@ def test_only_the_largest_groups_are_shown(monkeypatch):
 EARLIER = ["data.holdout_groups=true", "data.fasta.upper=false"]
 
 
-def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monkeypatch):
+def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monkeypatch, cli):
     monkeypatch.setenv("HCHUNK_CACHE", str(cache := tmp_path / "cache"))
     assert f"is ready in {cache}" in cli("prepare", config, *SMALL).stdout
     prepared, before = json.loads(cli("prepare", config, *SMALL, "--json").stdout), sorted(cache.rglob("*"))

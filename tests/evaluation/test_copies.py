@@ -11,7 +11,7 @@ from hchunk.evaluation.fairness import about_copies, about_repeats, count_copies
 from hchunk.evaluation.intervals import clusters
 from hchunk.report.breakdowns import breakdowns
 from tests.data.helpers import corpus_of, windows_of, write_records
-from tests.evaluation.test_intervals import margin
+from tests.evaluation.helpers import margin
 from tests.helpers import prose, write_jsonl
 
 

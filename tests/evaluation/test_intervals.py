@@ -6,12 +6,7 @@ from hchunk.evaluation import intervals
 from hchunk.evaluation.intervals import Estimates, clusters, student_t
 from hchunk.evaluation.pools import Pool
 from tests.data.helpers import windows_of
-
-
-def margin(bits, sizes, cluster):
-    """Half the interval of a verdict in which the windows differ by `bits`."""
-    found = Estimates({"a": bits + sizes, "b": sizes}, sizes, cluster, {}).difference("a", "b")
-    return found["high"] and found["high"] - found["difference"]
+from tests.evaluation.helpers import margin
 
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (9, 2.262), (19, 2.093), (10_000, 1.960)])

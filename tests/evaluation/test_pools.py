@@ -8,26 +8,16 @@ import yaml
 
 import hchunk
 from hchunk.evaluation import intervals
-from hchunk.evaluation.intervals import Estimates
 from hchunk.evaluation.labels import NOISES
-from hchunk.evaluation.pools import Pool, find_pools
+from hchunk.evaluation.pools import find_pools
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.results import SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS
 from hchunk.evaluation.scoring import tally
 from hchunk.model.storage.folder import ModelFolder
-from tests.cli.test_cli import cli
-from tests.evaluation.forged import forged
+from tests.evaluation.helpers import estimates, forged
 from tests.helpers import prose, write_jsonl
 
 TEXTS = [prose(seed, 9)[:45] for seed in range(700, 740)]
-
-
-def estimates(figures, size=100):
-    """`figures` has, for each arm and seed, the bits per byte of each document."""
-    pools = {arm: Pool(arm, {}, {seed: f"{seed}/{arm}" for seed in by_seed}) for arm, by_seed in figures.items()}
-    bits = {f"{seed}/{arm}": size * scores for arm in figures for seed, scores in figures[arm].items()}
-    count = len(next(iter(bits.values())))
-    return Estimates(bits, np.full(count, size), np.arange(count), pools)
 
 
 def test_with_like_documents_it_is_the_textbook_paired_interval_over_seeds():
@@ -116,7 +106,7 @@ def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, result
     assert rises[0] - rises[1] == pytest.approx(verdict["by"]["noise"]["typos"]["difference"])
 
 
-def test_the_terminal_leads_with_the_pooled_verdict(seeds):
+def test_the_terminal_leads_with_the_pooled_verdict(seeds, cli):
     shown = cli("eval", seeds / "s0", seeds / "s2", "--data", seeds.parent / "text.jsonl").stdout
     pools = hchunk.evaluate([seeds / "s0", seeds / "s2"], seeds.parent / "text.jsonl").pools
     rows = [line.split() for line in shown.splitlines() if " tokens " in line or " chunks " in line]

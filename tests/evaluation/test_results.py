@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -8,11 +7,12 @@ from hchunk.evaluation.results import Comparison
 from hchunk.report.breakdowns import breakdowns, mixture_table
 from hchunk.report.verdict import pair_sentences
 from hchunk.support.files import FORMAT_VERSION
+from tests.helpers import STORED
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_the_results_of_every_stored_format_get_types_and_keep_their_keys(version):
-    stored = json.loads((Path(__file__).parents[1] / f"stored/format-{version}/results.json").read_text())
+    stored = json.loads((STORED / f"format-{version}/results.json").read_text())
     results = RunResults.parse(stored)
     assert json.dumps(results) == json.dumps(stored)
     assert results.arms["hnet"].parameters == stored["arms"]["hnet"]["parameters"]
@@ -23,7 +23,7 @@ def test_the_results_of_every_stored_format_get_types_and_keep_their_keys(versio
 
 
 def test_a_new_run_has_the_keys_of_a_stored_one_in_their_order(run):
-    stored = Path(__file__).parents[1] / "stored/format-4"
+    stored = STORED / "format-4"
     old, new = (json.loads((folder / "results.json").read_text()) for folder in (stored, run))
     for part in (
         lambda results: results,

@@ -3,7 +3,7 @@ import pytest
 
 from hchunk.evaluation import intervals
 from hchunk.evaluation.scaling import Curve, Series, catch_up, crossover, gap
-from tests.evaluation.test_pools import estimates
+from tests.evaluation.helpers import estimates
 
 BUDGETS = [1e12, 4e12, 1.6e13, 6.4e13, 2.56e14]
 

@@ -6,14 +6,15 @@ import threading
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 import hchunk
-from hchunk.cli import app
 from hchunk.model.storage.folder import ModelFolder
+from hchunk.report.plots import scaling_plots
 from hchunk.support.files import write_json
-from tests.evaluation.forged import forged
+from tests.evaluation.helpers import forged
 from tests.helpers import prose
+
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 IDS = ['=HYPERLINK("x")', "<script>é, \x1b", *(f"d{number}" for number in range(10))]
 TEXTS = [prose(seed, 20) for seed in range(900, 912)]
@@ -26,7 +27,7 @@ def rows(path):
 
 
 @pytest.fixture(scope="module")
-def study(run, tmp_path_factory):
+def study(run, tmp_path_factory, no_figures, cli):
     """Two budgets and two seeds, in which the H-Net overtakes; and a worse setting of the H-Net at the larger."""
     folder = tmp_path_factory.mktemp("study")
     lines = (json.dumps({"id": name, "text": text}) + "\n" for name, text in zip(IDS, TEXTS, strict=True))
@@ -36,7 +37,9 @@ def study(run, tmp_path_factory):
             forged(run, folder / f"runs/{flops:.0e}-{seed}", seed, flops=flops, shake=shake)
     worse = forged(run, folder / "worse", 0, flops=1e11, shake=0.2, training={"batch_size": 4}) / "hnet"
     command = ["eval", worse, folder / "runs", "--data", folder / "text.jsonl", "--report", folder / "<b>"]
-    done = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hchunk.report.plots.scaling_plots", scaling_plots)  # This one report has its figures.
+        done = cli(*command)
     return folder, done.stdout, json.loads((folder / "<b>/report.json").read_text())
 
 
@@ -51,7 +54,7 @@ def test_only_the_best_setting_on_validation_is_scored(study):
     assert not any("equal FLOPs" in warning for warning in results["warnings"])
 
 
-def test_arms_with_no_budget_in_common_keep_the_warning_of_unequal_flops(study, tmp_path, no_figures):
+def test_arms_with_no_budget_in_common_keep_the_warning_of_unequal_flops(study, tmp_path):
     folder = study[0]
     arms = [folder / "runs/1e+10-0/bpe", folder / "runs/1e+11-0/hnet"]
     results = hchunk.evaluate(arms, folder / "text.jsonl", report=tmp_path)
@@ -94,12 +97,7 @@ def test_the_folder_has_every_format_and_a_page_that_runs_nothing(study):
     assert (page.count("<img"), "<b>" in page, "<script" in page) == (4, False, False)
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
-
-
-def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp_path, no_figures):
+def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp_path):
     write_json(tmp_path / "report.json", {}, 1)
     (tmp_path / "crossovers.csv").write_text("of an earlier report")
     results = hchunk.evaluate(run, report=tmp_path, overwrite=True)
@@ -113,7 +111,7 @@ def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp
     assert bits / results["arms"]["bpe"]["bytes_scored"] == pytest.approx(results["arms"]["bpe"]["bits_per_byte"])
 
 
-def test_a_setting_that_wins_on_fewer_seeds_gets_a_warning(run, tmp_path, no_figures):
+def test_a_setting_that_wins_on_fewer_seeds_gets_a_warning(run, tmp_path):
     shaken = [
         forged(run, tmp_path / f"s{seed}", seed, shake=0.3, training={"batch_size": 4}) / "bpe" for seed in (0, 1)
     ]
@@ -122,7 +120,7 @@ def test_a_setting_that_wins_on_fewer_seeds_gets_a_warning(run, tmp_path, no_fig
     assert any("chosen on the text that is scored here" in warning for warning in warnings)
 
 
-def test_a_winner_that_got_more_seeds_stays_the_winner_whatever_they_score(run, tmp_path, no_figures):
+def test_a_winner_that_got_more_seeds_stays_the_winner_whatever_they_score(run, tmp_path):
     rival = forged(run, tmp_path / "rival", 0, shake=0.05, training={"batch_size": 4}) / "bpe"
     unlucky = forged(run, tmp_path / "unlucky", 1, shake=0.5) / "bpe"
     (point,) = hchunk.evaluate([rival, run / "bpe", unlucky], report=tmp_path / "out").scaling.points["bpe"]
@@ -130,7 +128,7 @@ def test_a_winner_that_got_more_seeds_stays_the_winner_whatever_they_score(run, 
     assert point.bits_per_byte > hchunk.evaluate(rival).arms["bpe"].bits_per_byte
 
 
-def test_text_from_a_pipe_has_its_documents_numbered(run, tmp_path, no_figures):
+def test_text_from_a_pipe_has_its_documents_numbered(run, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=["some text"], daemon=True).start()
     results = hchunk.evaluate(run / "bpe", pipe, report=tmp_path / "out")
@@ -152,7 +150,7 @@ def test_seeds_that_cannot_be_pooled_are_not_taken_for_settings(run, tmp_path):
         hchunk.evaluate([other, loose], report=tmp_path / "out")
 
 
-def test_budgets_that_took_the_same_seconds_get_no_curve_in_seconds(run, tmp_path, no_figures):
+def test_budgets_that_took_the_same_seconds_get_no_curve_in_seconds(run, tmp_path):
     larger = forged(run, tmp_path / "larger", 0, flops=1e11, shake=0.3) / "bpe"
     config = json.loads((larger / "config.json").read_text())
     config["origin"]["seconds"] *= 1.00001 / 4

@@ -9,7 +9,7 @@ import hchunk
 from hchunk import HchunkError, Model
 from hchunk.evaluation.scoring import Tally, tally
 from hchunk.evaluation.warnings import about_router, collapse
-from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
+from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_config, write_jsonl
 
 KINDS = {"tokens": arm_keys("T", 0, tokenizer={}), "bytes": arm_keys("T", 0), "chunks": arm_keys("C", 2)}
 
@@ -74,9 +74,9 @@ def test_a_name_that_two_runs_share_gets_its_runs_in_front(run, tmp_path):
     assert (pair.a, pair.b, pair.difference, pair.low) == ("other/hnet", "run/hnet", 0, -pair.high)
 
 
-def test_unlike_models_are_scored_on_the_same_windows_and_flagged(run, config, tmp_path, no_plots):
+def test_unlike_models_are_scored_on_the_same_windows_and_flagged(run, tmp_path, no_plots):
     keys = ["context=32", "arms.hnet=null", "flops=1e8", "data.max_bytes=10000", "data.holdout_bytes=500"]
-    hchunk.train(config, keys, out=tmp_path / "other")
+    hchunk.train(write_config(tmp_path), keys, out=tmp_path / "other")
     with pytest.raises(HchunkError, match="held out different text"):
         hchunk.evaluate([run, tmp_path / "other"])
     results = hchunk.evaluate([run, tmp_path / "other"], write_jsonl(tmp_path / "new.jsonl", [prose(999)]))

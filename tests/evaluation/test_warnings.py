@@ -1,13 +1,9 @@
-from pathlib import Path
-
 import pytest
 
 import hchunk
 from hchunk.evaluation.warnings import about_model
 from hchunk.model.embedding import MODULUS
-from tests.helpers import arm_keys, prose, random_model
-
-STORED = Path(__file__).parents[1] / "stored"
+from tests.helpers import STORED, arm_keys, prose, random_model
 
 
 def test_eval_warns_of_models_that_differ_in_their_aids(tmp_path):

@@ -3,25 +3,21 @@
 import os
 import re
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk import HchunkError, Model
-from hchunk.cli import app
 from hchunk.generation import batch, prediction
 from hchunk.generation.sampling import Settings
 from hchunk.model.sequences import pack
 from hchunk.support.text import printable
-from tests.helpers import AWKWARD, arm_keys, prose, random_model
+from tests.helpers import AWKWARD, STORED, arm_keys, prose, random_model
 
-STORED = Path(__file__).parents[1] / "stored"
 ARMS = {"bytes": arm_keys("T", 0), "hnet": arm_keys("W", 2), "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2])}
 PROMPTS = [b"", b"a", prose(2).encode()[:27], AWKWARD["chinese"][:100], AWKWARD["invalid"]]
 
@@ -136,35 +132,31 @@ def test_damaged_weights_give_an_error_and_no_text(arm):
             call("a")
 
 
-def command(*arguments, **keys):
-    return CliRunner().invoke(app, ["generate", *map(str, arguments)], **keys)
-
-
 @pytest.mark.parametrize("arm", ["bpe", "hnet"])
-def test_the_command_prints_what_python_gives(run, arm):
+def test_the_command_prints_what_python_gives(run, arm, cli):
     model, flags = hchunk.load(run / arm), ["--max-bytes", 40, "--seed", 3, "--top-k", 3, "--top-p", 0.9]
     new = model.generate("an e", 40, seed=3, top_k=3, top_p=0.9).decode()
-    assert command(run / arm, "an e", *flags).stdout == new + "\n"
-    marked = command(run / arm, "-", *flags, "--marks", input="an e").stdout
+    assert cli("generate", run / arm, "an e", *flags).stdout == new + "\n"
+    marked = cli("generate", run / arm, "-", *flags, "--marks", input="an e").stdout
     assert marked.replace("¦", "") == new + "\n"
     assert marked.count("¦") > 3
-    stopped = command(run / arm, "an e", *flags, "--stop", "#", "--stop", new[20:25]).stdout
+    stopped = cli("generate", run / arm, "an e", *flags, "--stop", "#", "--stop", new[20:25]).stdout
     assert stopped == new.partition(new[20:25])[0] + "\n"
 
 
 @pytest.mark.parametrize("folder", ["format-1/bpe", "format-2/hnet"])
-def test_a_stored_models_noise_is_escaped_unless_it_is_asked_for_raw(folder):
+def test_a_stored_models_noise_is_escaped_unless_it_is_asked_for_raw(folder, cli):
     arguments = STORED / folder, os.fsdecode(b"caf\xe9"), "--temperature", 99, "--seed", 0, "--max-bytes", 40
-    raw = command(*arguments, "--raw").stdout_bytes
+    raw = cli("generate", *arguments, "--raw").stdout_bytes
     assert raw == hchunk.load(STORED / folder).generate(b"caf\xe9", 40, temperature=99, seed=0)
     control = "[\x00-\x08\x0b-\x1f\x7f]"
     assert re.search(control.encode(), raw)
-    assert not re.search(control, command(*arguments).stdout_bytes.decode())
+    assert not re.search(control, cli("generate", *arguments).stdout_bytes.decode())
 
 
 @pytest.mark.parametrize(("flags", "message"), [(["--top-p", 2], "top_p"), (["--raw", "--marks"], "--raw")])
-def test_a_mistake_gets_one_message_and_no_text(flags, message):
-    done = command(STORED / "format-2/hnet", "a", *flags)
+def test_a_mistake_gets_one_message_and_no_text(flags, message, cli):
+    done = cli("generate", STORED / "format-2/hnet", "a", *flags)
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr
 

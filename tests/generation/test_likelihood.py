@@ -12,14 +12,13 @@ from hchunk.data.corpus.windows import pieces
 from hchunk.evaluation.scoring import tally
 from hchunk.generation.likelihood import likelihoods, totals
 from hchunk.model.sequences import START
-from tests.helpers import AWKWARD, arm_keys, prose, random_model
-from tests.integrations.conftest import STORED
+from tests.helpers import AWKWARD, STORED_RUN, arm_keys, prose, random_model
 
 TEXT = prose(3, 60).encode()
 BYTES = random_model(48, **arm_keys("C", 1))
 TOKENS = random_model(48, **arm_keys("T", 0, tokenizer={"vocab_size": 320}))
 # This one's tokens cross spaces, and it adds a space to each line.
-SUPERBPE = hchunk.load(STORED / "bpe", device="cpu")._inner
+SUPERBPE = hchunk.load(STORED_RUN / "bpe", device="cpu")._inner
 
 
 def ask(model, context, continuation):

@@ -11,9 +11,7 @@ import yaml
 
 import hchunk
 from hchunk.model.sequences import pack
-from tests.cli.test_cli import cli
-from tests.helpers import prose, write_jsonl
-from tests.integrations.conftest import STORED
+from tests.helpers import STORED_RUN, prose, write_jsonl
 
 QUESTIONS = [{"text": prose(seed, 4)[:-2], "choices": ["no", "the end", "学"], "gold": seed % 3} for seed in range(6)]
 DOCUMENTS = [prose(seed, 40) for seed in range(3)]
@@ -46,14 +44,14 @@ def tasks(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("arm", ["hnet", "bpe"])
-def test_the_harness_runs_all_three_types_of_request(tasks, arm):
+def test_the_harness_runs_all_three_types_of_request(tasks, arm, cli):
     options = ["--include_path", tasks, "--tasks", "choose,read,write", "-o", tasks / "out", "--log_samples"]
-    done = cli("harness", STORED / arm, "--device", "cpu", *options)
+    done = cli("harness", STORED_RUN / arm, "--device", "cpu", *options)
     assert done.exit_code == 0, done.stderr
     results = json.loads(next(tasks.glob("out/*/results_*.json")).read_text())["results"]
-    model = hchunk.load(STORED / arm)
+    model = hchunk.load(STORED_RUN / arm)
 
-    scored = hchunk.evaluate(STORED / arm, tasks / "documents.jsonl")["arms"][arm]["bits_per_byte"]
+    scored = hchunk.evaluate(STORED_RUN / arm, tasks / "documents.jsonl")["arms"][arm]["bits_per_byte"]
     assert results["read"]["bits_per_byte,none"] == pytest.approx(scored)
     assert f"{scored:.4f}" in done.stdout
 
@@ -84,7 +82,7 @@ def test_each_request_generates_by_its_own_settings(caplog):
 
     assert get_model("hchunk") is HchunkLM
     assert get_model("dummy")
-    lm, model = HchunkLM(STORED / "hnet", batch_size="2"), hchunk.load(STORED / "hnet")
+    lm, model = HchunkLM(STORED_RUN / "hnet", batch_size="2"), hchunk.load(STORED_RUN / "hnet")
     long = prose(1, 50)
     short, full = (model.generate(prompt, 20, temperature=0).decode() for prompt in ("a", long))
     requests = [
@@ -105,25 +103,25 @@ def test_each_request_generates_by_its_own_settings(caplog):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([STORED / "hnet", "--tasks", "nonesuch"], "Tasks not found: nonesuch"),
-        ([STORED / "hnet", "--tasks", "read", "--model=hf"], "hchunk sets that itself"),
-        ([STORED / "gone", "--tasks", "read"], "no such folder"),
+        ([STORED_RUN / "hnet", "--tasks", "nonesuch"], "Tasks not found: nonesuch"),
+        ([STORED_RUN / "hnet", "--tasks", "read", "--model=hf"], "hchunk sets that itself"),
+        ([STORED_RUN / "gone", "--tasks", "read"], "no such folder"),
     ],
 )
-def test_a_mistake_gets_one_message(tasks, arguments, message):
+def test_a_mistake_gets_one_message(tasks, arguments, message, cli):
     done = cli("harness", *arguments)
     assert done.exit_code == 2
     assert message in done.stderr
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+def test_a_missing_extra_is_named(monkeypatch, cli):
     monkeypatch.delitem(sys.modules, "hchunk.harness", raising=False)
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)
-    assert "pip install 'hchunk[harness]'" in cli("harness", STORED / "hnet", "--tasks", "read").stderr
+    assert "pip install 'hchunk[harness]'" in cli("harness", STORED_RUN / "hnet", "--tasks", "read").stderr
 
 
-def test_the_harness_takes_a_converted_official_model(tasks):
-    model = STORED.with_name("format-6-converted") / "official"
+def test_the_harness_takes_a_converted_official_model(tasks, cli):
+    model = STORED_RUN.with_name("format-6-converted") / "official"
     done = cli("harness", model, "--device", "cpu", "--include_path", tasks, "--tasks", "choose,read,write")
     scored = hchunk.evaluate(model, tasks / "documents.jsonl").arms["official"].bits_per_byte
     assert (done.exit_code, f"{scored:.4f}" in done.stdout) == (0, True), done.stderr
@@ -136,8 +134,8 @@ def test_the_harnesss_own_model_type_gives_our_numbers(arm, keys, tmp_path):
 
     import hchunk.hf
 
-    ours = hchunk.load(STORED / arm, device="cpu")
-    theirs = HFLM(str(hchunk.convert(STORED / arm, to="transformers", out=tmp_path)), device="cpu", **keys)
+    ours = hchunk.load(STORED_RUN / arm, device="cpu")
+    theirs = HFLM(str(hchunk.convert(STORED_RUN / arm, to="transformers", out=tmp_path)), device="cpu", **keys)
     context = ours.module.context
 
     def ask(method, *requests):

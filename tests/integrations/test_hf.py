@@ -20,12 +20,9 @@ from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.tokenizers import load_tokenizer
 from hchunk.tokenizers.edits import transformers_settings, with_start_token, without_start_token
-from tests.cli.test_cli import cli
-from tests.helpers import arm_keys, prose, random_model
-from tests.model.test_checksums import shake
+from tests.helpers import STORED, arm_keys, prose, random_model, shake
 from tests.tokenizers.cases import LOSSLESS, saved, sentencepiece, stock_bpe, trained
 
-STORED = Path(__file__).parents[1] / "stored"
 ARMS = {
     "hnet": arm_keys("m", 2, recipe="lean-lookup") | {"chunker": {"bytes_per_chunk": 4}},
     "tokens": arm_keys("T", 0, tokenizer={}, recipe="lookup"),
@@ -43,7 +40,7 @@ def transformers():
 
 
 @pytest.fixture(scope="module", params=ARMS)
-def folder(request, tmp_path_factory):
+def folder(request, tmp_path_factory, cli):
     """It holds `ours` and `theirs`."""
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "ours").mkdir()

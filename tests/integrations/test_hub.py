@@ -7,8 +7,7 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.support.hub import Repository
-from tests.cli.test_cli import cli
-from tests.integrations.conftest import STORED
+from tests.helpers import STORED_RUN
 
 TEXT = "some text to score"
 
@@ -17,12 +16,12 @@ def bits(source):
     return hchunk.load(source).score(TEXT).bits.tolist()
 
 
-def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path):
-    folder = shutil.copytree(STORED / "hnet", tmp_path / "upload")
+def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path, cli):
+    folder = shutil.copytree(STORED_RUN / "hnet", tmp_path / "upload")
     (folder / "modeling.py").write_text("raise SystemExit")
     (folder / "pytorch_model.bin").write_text("a pickle")
     hub.add("ann/model", folder)
-    assert bits("ann/model") == bits(STORED / "hnet")
+    assert bits("ann/model") == bits(STORED_RUN / "hnet")
     assert sorted(hub.fetched) == ["config.json", "model.safetensors", "tokenizer.json"]
 
     (tmp_path / "a.txt").write_text(TEXT)
@@ -30,18 +29,18 @@ def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path):
     assert exported.replace('"ann/model"', '"upload"') == cli("boundaries", folder, "a.txt").stdout != exported
 
     hub.down = True
-    assert bits("ann/model") == bits(STORED / "hnet")
+    assert bits("ann/model") == bits(STORED_RUN / "hnet")
 
 
 def test_a_revision_and_an_arm_can_be_named(hub):
-    commit = hub.add("ann/model", STORED / "bpe", "v1")
-    hub.add("ann/model", STORED / "hnet")
-    hub.add("ann/run", STORED)
-    assert bits("ann/model@v1") == bits(f"ann/model@{commit}") == bits(STORED / "bpe") != bits("ann/model")
+    commit = hub.add("ann/model", STORED_RUN / "bpe", "v1")
+    hub.add("ann/model", STORED_RUN / "hnet")
+    hub.add("ann/run", STORED_RUN)
+    assert bits("ann/model@v1") == bits(f"ann/model@{commit}") == bits(STORED_RUN / "bpe") != bits("ann/model")
     hub.fetched.clear()
     with pytest.raises(HchunkError, match=r"Name one of its models: ann/run:bpe, ann/run:hnet\."):
         hchunk.load("ann/run")
-    assert bits("ann/run:hnet") == bits(STORED / "hnet")
+    assert bits("ann/run:hnet") == bits(STORED_RUN / "hnet")
     assert [file for file in hub.fetched if "safetensors" in file] == ["hnet/model.safetensors"]
 
 
@@ -70,9 +69,9 @@ def test_the_hubs_usual_names_do_not_look_like_paths(hub, tmp_path, name):
 
 
 def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
-    commit = hub.add("runs/mine.v2", STORED / "hnet")
+    commit = hub.add("runs/mine.v2", STORED_RUN / "hnet")
     (tmp_path / "runs").mkdir()
-    assert bits("runs/mine.v2@main") == bits(f"runs/mine.v2@{commit}") == bits(STORED / "hnet")
+    assert bits("runs/mine.v2@main") == bits(f"runs/mine.v2@{commit}") == bits(STORED_RUN / "hnet")
     assert not caplog.messages
 
 
@@ -83,11 +82,11 @@ def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
     ids=["model", "tokenizer"],
 )
 def test_a_short_refusal_is_waited_for_and_a_long_one_needs_the_cache(hub, clock, status, load, use):
-    hub.add("ann/model", STORED / "bpe")
+    hub.add("ann/model", STORED_RUN / "bpe")
     hub.refuse = lambda request: status if clock[0] < 10 else None
-    assert use(load("ann/model")) == use(load(STORED / "bpe"))
+    assert use(load("ann/model")) == use(load(STORED_RUN / "bpe"))
     hub.refuse = lambda request: status
-    assert use(load("ann/model")) == use(load(STORED / "bpe"))
+    assert use(load("ann/model")) == use(load(STORED_RUN / "bpe"))
     with pytest.raises(HchunkError, match=f"^ann/other: .*{status}"):
         load("ann/other")
 
@@ -96,7 +95,7 @@ def test_a_cache_that_cannot_be_locked_is_named(hub, monkeypatch):
     def lock(*arguments, **keys):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    hub.add("ann/model", STORED / "hnet")
+    hub.add("ann/model", STORED_RUN / "hnet")
     monkeypatch.setattr("huggingface_hub.file_download.WeakFileLock", lock)
     with pytest.raises(HchunkError, match=r"^ann/model: .*Set HF_HOME to a folder on a local disk"):
         hchunk.load("ann/model")
@@ -106,16 +105,16 @@ def test_a_cache_that_cannot_be_locked_is_named(hub, monkeypatch):
 @pytest.mark.parametrize("status", [401, 403])
 @pytest.mark.parametrize("load", [hchunk.load, hchunk.load_tokenizer])
 def test_the_error_for_a_closed_repository_says_to_log_in(hub, refused, status, load):
-    hub.add(name := f"ann/{'long-' * 15}name", STORED / "hnet")
+    hub.add(name := f"ann/{'long-' * 15}name", STORED_RUN / "hnet")
     hub.refuse = lambda request: status if refused in request.url.path else None
     with pytest.raises(HchunkError, match=f"{status}.*log in: hf auth login"):
         load(name)
 
 
 def test_a_folder_wins_over_the_hub(hub, tmp_path):
-    hub.add("ann/model", STORED / "bpe")
-    shutil.copytree(STORED / "hnet", tmp_path / "ann/model")
-    assert bits("ann/model") == bits(STORED / "hnet")
+    hub.add("ann/model", STORED_RUN / "bpe")
+    shutil.copytree(STORED_RUN / "hnet", tmp_path / "ann/model")
+    assert bits("ann/model") == bits(STORED_RUN / "hnet")
     assert not hub.requests
 
 
@@ -151,11 +150,11 @@ def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub, tm
         hchunk.load("hf:ann/other")
 
 
-def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, monkeypatch):
-    hub.add("ann/run", STORED)
-    hub.add("ann/model", STORED / "hnet")
+def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, monkeypatch, cli):
+    hub.add("ann/run", STORED_RUN)
+    hub.add("ann/model", STORED_RUN / "hnet")
     (tmp_path / "a.txt").write_text(TEXT)
-    expected = hchunk.evaluate(STORED, "a.txt")["arms"]
+    expected = hchunk.evaluate(STORED_RUN, "a.txt")["arms"]
     monkeypatch.setattr("hchunk.runs.stored.text.read_split", lambda *_: pytest.fail("Its paths were read."))
     found = json.loads(cli("eval", "ann/run", "ann/model", "--data", "a.txt", "--json").stdout)["arms"]
     assert found == {"ann/run:bpe": expected["bpe"], "ann/run:hnet": expected["hnet"], "ann/model": expected["hnet"]}

@@ -13,10 +13,8 @@ from huggingface_hub.hf_file_system import HfFileSystemFile
 
 import hchunk
 from hchunk import HchunkError
-from tests.cli.test_cli import cli
 from tests.data.helpers import corpus_of, read, read_with_warning, write, write_records
-from tests.helpers import TINY_BPE, prose
-from tests.integrations.conftest import STORED
+from tests.helpers import STORED_RUN, TINY_BPE, prose
 
 TEXTS = [prose(seed, 5000) for seed in range(12)]
 GERMAN = [text.encode() for text in TEXTS[2:4]]
@@ -172,7 +170,7 @@ def test_a_config_lists_only_its_own_files_and_only_once(hub, carded):
 
 
 def test_every_request_has_a_time_limit(hub, carded):
-    hub.add("owner/model", STORED / "hnet")
+    hub.add("owner/model", STORED_RUN / "hnet")
     hchunk.load("owner/model")
     read("hub:owner/carded")
     assert sum("/tree/" in request.url.path for request in hub.requests) >= 2
@@ -190,9 +188,9 @@ def test_every_request_has_a_time_limit(hub, carded):
         "tokenizer inspect {}",
     ],
 )
-def test_every_command_announces_a_name_from_the_hub_and_sends_no_path(hub, data_set, tmp_path, caplog, command):
+def test_every_command_announces_a_name_from_the_hub_and_sends_no_path(hub, data_set, tmp_path, caplog, command, cli):
     def run(name):
-        words = (STORED / "hnet" if word == "MODEL" else word.format(name) for word in command.split())
+        words = (STORED_RUN / "hnet" if word == "MODEL" else word.format(name) for word in command.split())
         assert cli(*words).exit_code == 2
 
     write(tmp_path / "a.txt", b"some text")
@@ -225,7 +223,7 @@ def test_a_tokenizer_may_have_a_revision_and_a_folder(hub, tmp_path):
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "60"}, {"RateLimit": '"api";r=0;t=60'}])
 def test_the_wait_that_the_hub_asks_for_is_kept(hub, clock, headers):
-    hub.add("owner/model", STORED / "hnet")
+    hub.add("owner/model", STORED_RUN / "hnet")
     asked_at = []
     hub.refuse = lambda request: asked_at.append(clock[0]) or (headers if clock[0] < 240 else None)
     assert list(hchunk.load("owner/model").score("a").ends) == [1]

@@ -25,7 +25,6 @@ from hchunk.integrations.official_config import PUBLISHED
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.model.storage.transfer import resolve_start
-from tests.cli.test_cli import cli
 from tests.helpers import prose, write_jsonl
 from tests.integrations.official import Loop, config_of, shapes, write_checkpoint
 
@@ -94,7 +93,7 @@ def test_the_large_presets_have_the_published_tensors(name, preset):
     assert published == ours
 
 
-def test_the_commands_take_a_converted_model(converted, run, tmp_path):
+def test_the_commands_take_a_converted_model(converted, run, tmp_path, cli):
     text = write_jsonl(tmp_path / "text.jsonl", [prose(901, 30)])
     alone = json.loads(cli("eval", converted, "--data", text, "--json", "--by", "frequency").stdout)
     bits = hchunk.load(converted).score(prose(901, 30)).bits_per_byte
@@ -129,7 +128,7 @@ def test_a_converted_model_is_fine_tuned_and_its_cost_is_not_made_up(converted, 
     assert any("which took an unknown number of FLOPs" in warning for warning in results.warnings)
 
 
-def test_a_file_a_config_and_a_name_on_the_hub_give_the_same_model(converted, hub, tmp_path, monkeypatch):
+def test_a_file_a_config_and_a_name_on_the_hub_give_the_same_model(converted, hub, tmp_path, cli):
     write_checkpoint(tmp_path / "files", TWO_STAGES, name="hnet_2stage_L")
     config = (tmp_path / "files/config.json").rename(tmp_path / "my.json")
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes())

@@ -14,9 +14,7 @@ from hchunk import HchunkError
 from hchunk.data.corpus.windows import pieces
 from hchunk.errors import require
 from hchunk.integrations.pretrained import Pretrained
-from tests.cli.test_cli import cli
-from tests.helpers import AWKWARD, prose, write_jsonl
-from tests.integrations.conftest import STORED
+from tests.helpers import AWKWARD, STORED_RUN, prose, write_jsonl
 from tests.tokenizers.cases import (
     VERBATIM,
     alphabet,
@@ -79,10 +77,10 @@ def edit(path, **keys):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
 
 
-def test_it_is_scored_beside_ours_on_their_windows(tiny, tmp_path):
+def test_it_is_scored_beside_ours_on_their_windows(tiny, tmp_path, cli):
     (_, network, tokenizer), texts = tiny, [prose(seed, 18) for seed in range(3)]
     data, name = write_jsonl(tmp_path / "a.jsonl", texts), f"hf:{tiny[0]}"
-    results = json.loads(cli("eval", name, STORED, "--data", data, "--json").stdout)
+    results = json.loads(cli("eval", name, STORED_RUN, "--data", data, "--json").stdout)
     ids = [tokenizer.encode(window.decode()).ids for text in texts for window in pieces(text.encode(), 64)]
     size = sum(map(len, texts))
     assert results["arms"].pop(name) == {
@@ -91,7 +89,7 @@ def test_it_is_scored_beside_ours_on_their_windows(tiny, tmp_path):
         "bytes_per_unit": size / sum(map(len, ids)),
         "units": "its own tokens",
     }
-    assert results["arms"] == hchunk.evaluate(STORED, data)["arms"]
+    assert results["arms"] == hchunk.evaluate(STORED_RUN, data)["arms"]
     assert [pair["b"] for pair in results["comparisons"] if pair["a"] == name and pair["low"]] == ["bpe", "hnet"]
     assert results["overlap"][name] is None
     assert (results["winner"], f"{name} was trained elsewhere" in " ".join(results["withheld"])) == (None, True)
@@ -290,7 +288,7 @@ def test_other_mistakes_are_named(folder, tmp_path, monkeypatch):
     refused(tmp_path / "gone", "no such folder")
     refused("", "no such folder")
     refused(tmp_path, "has no config.json")
-    refused(STORED / "bpe", "hchunk's own")
+    refused(STORED_RUN / "bpe", "hchunk's own")
     refused(folder, "context", context=4)
     refused(folder, "--report needs", report=tmp_path / "report")
     weights = load_file(folder / "model.safetensors")

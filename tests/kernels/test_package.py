@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.nn.attention.varlen  # Before `patch.dict`, which would unload it again.
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.helpers import ROOT
 
 
 def test_a_checkout_does_not_hide_the_kernels_package_that_transformers_imports(tmp_path):

@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 from hchunk.kernels import convolution, cosine, pool, scan, spread
 from hchunk.model.sequences import pack
 from hchunk.training.objective import Objective
-from tests.helpers import arm_keys, prose, random_model
+from tests.helpers import ROOT, arm_keys, prose, random_model
 from tests.kernels.cases import (
     OPERATIONS,
     SHAPES,
@@ -184,7 +183,7 @@ KERNELS = {
 def compiled_for(capability, *flags):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability), *flags]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     assert {report["kernel"] for report in reports} == KERNELS

@@ -7,26 +7,17 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 import hchunk
 from hchunk import HchunkError
-from tests.cli.test_cli import cli
-from tests.helpers import prose
-from tests.integrations.conftest import hub  # noqa: F401
+from tests.helpers import STORED, prose, shake
 
-STORED = Path(__file__).parents[1] / "stored"
 TEXTS = [prose(seed, 20) for seed in range(3)]
 
 
 @pytest.fixture
 def model(tmp_path):
     return shutil.copytree(STORED / "format-7/bpe", tmp_path / "my model")
-
-
-def shake(folder):
-    weights = load_file(folder / "model.safetensors")
-    save_file({name: (1.5 * weight).to(weight.dtype) for name, weight in weights.items()}, folder / "model.safetensors")
 
 
 def edit_json(path, change):
@@ -58,7 +49,7 @@ def test_the_weights_checksum_is_what_sha256sum_prints(run):
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_an_edit_is_refused_until_it_is_accepted_and_is_then_reported_until_it_is_undone(model, name):
+def test_an_edit_is_refused_until_it_is_accepted_and_is_then_reported_until_it_is_undone(model, name, cli):
     (before, _), original = scored(model), (model / name).read_bytes()
     EDITS[name](model)
     with pytest.raises(HchunkError, match=f"^{re.escape(str(model / name))}: .* hchunk accept '{model}'$"):
@@ -89,14 +80,14 @@ def test_accepting_one_edit_accepts_no_later_one(model):
         "train finetune start_from={model} data.train={text} flops=1e8 training.batch_size=1 --out {out}",
     ],
 )
-def test_every_command_that_loads_a_model_checks_it(model, tmp_path, command):
+def test_every_command_that_loads_a_model_checks_it(model, tmp_path, command, cli):
     shake(model)
     paths = {"model": model, "other": STORED / "format-7/hnet", "text": STORED / "format-7-unfinished/corpus.jsonl"}
     done = cli(*(word.format(**paths, out=tmp_path / "out") for word in command.split()))
     assert (done.exit_code, f"{model / 'model.safetensors'}: not what" in done.stderr) == (2, True)
 
 
-def test_a_model_from_the_hub_is_checked_and_accepting_it_spares_the_hubs_shared_files(model, hub):  # noqa: F811
+def test_a_model_from_the_hub_is_checked_and_accepting_it_spares_the_hubs_shared_files(model, hub):
     shake(model)
     hub.add("someone/model", model)
     with pytest.raises(HchunkError, match="hchunk accept") as refused:

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from hchunk.config.resolve import resolve
 from hchunk.model.embedding import MODULUS, PRIOR_COUNT, hashes, most_informative
 from hchunk.model.sequences import START, Sequences, pack
-from tests.helpers import arm_keys, prose, random_model
+from hchunk.runs.planning import make_plan
+from tests.helpers import LEXICON, arm_keys, prose, random_model, write_jsonl
 
 
 def ending(window, at, order):
@@ -79,3 +81,22 @@ def test_the_embedding_and_its_gradient_equal_a_loop(table, orders, slices, rows
     gradients = [torch.autograd.grad(x, embedding.ngrams, direction)[0] for x in both]
     torch.testing.assert_close(*gradients)
     assert gradients[0].any()
+
+
+def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(config, tmp_path):
+    held_out = write_jsonl(tmp_path / "held-out.jsonl", ["QXZ " * 500])
+
+    def keys(*overrides):
+        chosen = resolve(config, ["recipe=lookup", "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides])
+        return set(make_plan(chosen).arms["hnet"].initial_model().network.embedding.keys.tolist())
+
+    found = keys(f"data.validation={held_out}")
+    assert keys(f"data.validation={held_out}", "seed=1") == found
+    assert (key(tuple(LEXICON[0][:2].encode())) in found, key(tuple(b"QX")) in found) == (True, False)
+
+
+@pytest.mark.parametrize("flops", [1e10, 3e14, 1e16])
+def test_tables_of_any_size_are_selected_on_the_same_text(flops):
+    keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=4e5", "arms.unigram=null"]
+    tokens, hnet = make_plan(resolve("quickstart", keys)).arms.values()
+    assert tokens.selection_bytes == hnet.selection_bytes > 0

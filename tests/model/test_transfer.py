@@ -1,7 +1,5 @@
 """`start_from` is refused by the plan, or it works."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -10,13 +8,12 @@ from hchunk.config import ArmConfig
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.model.storage.transfer import resolve_start, start_from
-
-STORED = Path(__file__).parents[1] / "stored/format-3"
+from tests.helpers import STORED
 
 
 def started(name, chunker, **keys):
-    old = ModelFolder(STORED / name).load(torch.device("cpu"))
-    arm = old.arm.model_dump() | keys | {"start_from": {"model": str(STORED / name)}}
+    old = ModelFolder(STORED / "format-3" / name).load(torch.device("cpu"))
+    arm = old.arm.model_dump() | keys | {"start_from": {"model": str(STORED / "format-3" / name)}}
     arm = resolve_start(ArmConfig.model_validate(arm | {"chunker": arm["chunker"] | chunker}))
     start_from(new := LanguageModel.build(arm, old.bpe, old.network.context, "cpu"))
     return old.network.state_dict(), new.network.state_dict()

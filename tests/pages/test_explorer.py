@@ -3,7 +3,6 @@
 import json
 import math
 from itertools import pairwise
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -12,7 +11,7 @@ import torch
 
 import hchunk
 from hchunk import Model
-from tests.helpers import arm_keys, prose, random_model
+from tests.helpers import STORED, arm_keys, prose, random_model
 from tests.pages.browser import DESKTOP, OWN_TEXT, PHONE, boxes, choose, middle, place_of, starts
 
 MARKUP = '</script><script>document.title = "ran"</script><img src="x"><!-- &amp; {{ 7 * 7 }}'
@@ -134,7 +133,7 @@ def test_the_pages_of_a_token_model_hold_the_whole_text(browser, run, tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_folder_of_an_earlier_release_opens_without_the_course_of_training(browser, tmp_path, version):
-    model = hchunk.load(Path(__file__).parents[1] / f"stored/format-{version}/hnet")
+    model = hchunk.load(STORED / f"format-{version}/hnet")
     browser.open(page_of(model, tmp_path, TEXT))
     assert starts(browser, ".stage-1") == model.boundaries(TEXT)[0]
     assert browser.query("#training", "1") == []

@@ -1,7 +1,6 @@
 import json
 import shutil
 from html import unescape
-from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -9,13 +8,14 @@ from markdown_it import MarkdownIt
 
 from hchunk.evaluation.result_files import RunResults
 from hchunk.report.card import write_cards
+from tests.helpers import STORED
 
 HOSTILE = "<img src=x onerror=a()> [a](b) *c* `d` a|b www.e.org &amp;\n---\n# f\x1b: {g"
 
 
 @pytest.fixture
 def stored(tmp_path):
-    run = shutil.copytree(Path(__file__).parents[1] / "stored/format-2", tmp_path / "run")
+    run = shutil.copytree(STORED / "format-2", tmp_path / "run")
     return run, RunResults.parse(json.loads((run / "results.json").read_text()))
 
 

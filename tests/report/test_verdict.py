@@ -5,10 +5,8 @@ import lzma
 import random
 
 import pytest
-from typer.testing import CliRunner
 
 import hchunk
-from hchunk.cli import app
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Scale, Verdicts
 from hchunk.evaluation.scale import notes
@@ -79,9 +77,9 @@ def test_curves_that_end_in_another_order_are_explained():
     )
 
 
-def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run, parsed):
+def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run, parsed, cli):
     results = RunResults.parse(json.loads((run / "results.json").read_text()))
-    first, *rest = CliRunner().invoke(app, ["eval", str(run)], catch_exceptions=False).stdout.splitlines()
+    first, *rest = cli("eval", str(run)).stdout.splitlines()
     assert (first, len(rest) < 24, max(map(len, rest)) <= 100) == (opening(results)[0], True, True)
     text = parsed((run / "report.html").read_text(encoding="utf-8")).text
     assert text.index(first) < text.index("Fewer bits") < text.index(results.notes[-1])

@@ -1,15 +1,12 @@
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 import hchunk
-from tests.helpers import prose, write_jsonl
+from tests.helpers import STORED, prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")
-
-STORED = Path(__file__).parents[1] / "stored"
 
 
 def test_a_run_on_a_folder_whose_name_is_not_utf8_is_scored_on_its_test_split(config, tmp_path):

@@ -12,16 +12,12 @@ from hchunk.config.resolve import resolve
 from hchunk.model.storage.transfer import resolve_start
 from hchunk.report.scaling import ranking_table
 from hchunk.runs.stored.ranking import rank
-from hchunk.sweeps import dispatch
 from hchunk.sweeps import jobs as job
-from tests.helpers import prose, write_jsonl
-from tests.integrations.conftest import hub  # noqa: F401
-from tests.model.test_checksums import STORED, TEXTS, shake
-from tests.runs.test_resume import snapshot
-from tests.sweeps.test_sweep import Inline, no_figures  # noqa: F401
+from tests.helpers import STORED, prose, shake, snapshot, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
+TEXTS = [prose(seed, 20) for seed in range(3)]
 CONFIG = {
     "flops": 8e6,
     "context": 64,
@@ -52,7 +48,7 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def whole(corpus, no_figures):  # noqa: F811
+def whole(corpus, no_figures):
     hchunk.train(CONFIG, keys(corpus), out=corpus.parent / "whole")
     return corpus.parent / "whole"
 
@@ -146,7 +142,7 @@ def test_no_run_is_compared_without_an_arm_in_silence(out, also):
     assert not any("missing" in warning for warning in hchunk.evaluate(out / "bpe", TEXTS).warnings)
 
 
-def test_an_arm_that_was_not_uploaded_is_missed(out, hub):  # noqa: F811
+def test_an_arm_that_was_not_uploaded_is_missed(out, hub):
     remove(out / "hnet/config.json")
     hub.add("someone/run", out)
     assert hchunk.evaluate("someone/run", TEXTS).warnings[0].endswith("whose models are missing: hnet.")
@@ -165,8 +161,7 @@ def test_a_run_follows_its_corpus_when_it_gains_an_arm_and_when_it_is_finished(t
     assert hchunk.train(out / "config.yaml", out=out).comparisons == expected
 
 
-def test_a_sweep_follows_its_corpus_rebuilds_its_runs_and_misses_a_lost_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "Worker", Inline)
+def test_a_sweep_follows_its_corpus_rebuilds_its_runs_and_misses_a_lost_one(tmp_path, monkeypatch, inline_workers):
     first, out, alone = write_corpus(tmp_path / "first"), tmp_path / "out", "arms.hnet=null"
     ranking = hchunk.sweep(CONFIG, [*keys(first), alone, "seed=0,1,2"], out=out).ranking
     runs = sorted(out.glob("flops=*"))

@@ -8,11 +8,8 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.resolve import presets, resolve
 from hchunk.config.trees import dump_yaml
-from hchunk.model.language_model import LanguageModel
-from hchunk.runs.planning import about_unused_keys, make_plan
-from tests.config.test_sizes import Vocabulary
-from tests.helpers import LEXICON, prose, write_jsonl
-from tests.model.test_ngrams import key
+from hchunk.runs.planning import about_unused_keys
+from tests.helpers import prose
 
 plan = partial(hchunk.plan, timed=False)
 
@@ -44,16 +41,6 @@ def test_every_preset_can_be_planned_and_its_arms_match(preset, config):
     assert all(arm["steps"] > 100 for arm in arms.values())
 
 
-@pytest.mark.parametrize("preset", ["quickstart", "small", "small-2stage", "vocabulary"])
-def test_a_presets_arms_have_the_same_parameters(preset):
-    config = resolve(preset, ["arms.hnet.chunker.bytes_per_chunk=5"] * (preset != "vocabulary"))
-    first, *others = (
-        LanguageModel.build(arm, Vocabulary(arm.tokenizer and arm.tokenizer.vocab_size), 64, "meta").sizes()
-        for arm in config.arms.values()
-    )
-    assert [sizes.parameters for sizes in others] == pytest.approx([first.parameters] * len(others), rel=0.01)
-
-
 def test_the_quickstart_warns_only_of_the_passages_that_its_own_corpus_repeats():
     planned = plan("quickstart", [f"arms.{name}.tokenizer.max_bytes=4e5" for name in ("bpe", "unigram")])
     assert [warning for warning in planned.warnings if "left out of the scores" not in warning] == []
@@ -68,25 +55,6 @@ def test_an_aid_that_only_some_arms_have_withholds_the_verdict(config, setting, 
         return [cause.split()[1] for cause in causes if f" has {aid}" in cause]
 
     assert [warned(), warned("hnet"), warned("bpe"), warned("bpe", "hnet")] == [[], ["hnet"], ["bpe"], []]
-
-
-def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(config, tmp_path):
-    held_out = write_jsonl(tmp_path / "held-out.jsonl", ["QXZ " * 500])
-
-    def keys(*overrides):
-        chosen = resolve(config, ["recipe=lookup", "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides])
-        return set(make_plan(chosen).arms["hnet"].initial_model().network.embedding.keys.tolist())
-
-    found = keys(f"data.validation={held_out}")
-    assert keys(f"data.validation={held_out}", "seed=1") == found
-    assert (key(tuple(LEXICON[0][:2].encode())) in found, key(tuple(b"QX")) in found) == (True, False)
-
-
-@pytest.mark.parametrize("flops", [1e10, 3e14, 1e16])
-def test_tables_of_any_size_are_selected_on_the_same_text(flops):
-    keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=4e5", "arms.unigram=null"]
-    tokens, hnet = make_plan(resolve("quickstart", keys)).arms.values()
-    assert tokens.selection_bytes == hnet.selection_bytes > 0
 
 
 @pytest.mark.parametrize("chunker", ["learned", "entropy"])

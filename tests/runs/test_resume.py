@@ -9,7 +9,6 @@ import subprocess
 import sys
 import weakref
 from contextlib import redirect_stderr
-from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
@@ -24,16 +23,11 @@ from hchunk.support.files import FORMAT_VERSION
 from hchunk.training import checkpoint
 from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
-from tests.helpers import TINY_BPE, write_config
+from tests.helpers import ROOT, STORED, TINY_BPE, assert_same_run, snapshot, write_config
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 SHORT = ["flops=8e8", "curve.points=1"]
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("resume"))
 
 
 @pytest.fixture(scope="module")
@@ -46,44 +40,11 @@ def steps(run, arm):
     return len(read_metrics(run / arm))
 
 
-def snapshot(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-
-
-def assert_same_run(run, whole):
-    ours, theirs = snapshot(run), snapshot(whole)
-    assert set(ours) == set(theirs)
-    for arm in ("bpe", "hnet"):
-        assert ours[f"{arm}/model.safetensors"] == theirs[f"{arm}/model.safetensors"]
-        a, b = ([row | {"seconds": 0} for row in read_metrics(folder / arm)] for folder in (run, whole))
-        assert a == b
-
-
-def before_step(count, action, monkeypatch):
-    """Gives a list that grows by one with each step."""
-    taken, step = [], Trainer.step
-
-    def spy(*arguments):
-        taken.append(None)
-        if len(taken) == count:
-            action()
-        return step(*arguments)
-
-    monkeypatch.setattr(Trainer, "step", spy)
-    return taken
-
-
-def crash():
-    raise SystemError
-
-
 @pytest.fixture(scope="module")
-def stopped(config, whole):
+def stopped(config, whole, crash_at):
     """Stopped in the second arm, whose last checkpoints are after steps 4 and 6."""
-    with pytest.MonkeyPatch.context() as patch:
-        before_step(steps(whole, "bpe") + 8, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, [*SHORT, "checkpoint_every=2"], out=config.parent / "stopped")
+    with crash_at(steps(whole, "bpe") + 8):
+        hchunk.train(config, [*SHORT, "checkpoint_every=2"], out=config.parent / "stopped")
     return config.parent / "stopped"
 
 
@@ -92,10 +53,10 @@ def broken(stopped, tmp_path):
     return shutil.copytree(stopped, tmp_path / "run")
 
 
-def test_a_resumed_run_repeats_only_the_steps_since_its_checkpoint(config, whole, broken, monkeypatch):
+def test_a_resumed_run_repeats_only_the_steps_since_its_checkpoint(config, whole, broken, count_steps):
     assert [path.name[-14:] for path in checkpoint.checkpoints(broken / "hnet")] == ["06.safetensors", "04.safetensors"]
     assert "the run is unfinished" in hchunk.evaluate(broken)["warnings"][0]
-    taken = before_step(0, None, monkeypatch)
+    taken = count_steps()
     hchunk.train(config, SHORT, out=broken)
     assert len(taken) == steps(whole, "hnet") - 6
     assert_same_run(broken, whole)
@@ -140,17 +101,17 @@ for change, name in [
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_sigkill_in_the_middle_of_writing_loses_nothing(config, whole, tmp_path):
     arguments = [sys.executable, "-c", KILLER, config, tmp_path / "run", *SHORT, "checkpoint_every=3"]
-    done = subprocess.run(arguments, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=600)
+    done = subprocess.run(arguments, capture_output=True, text=True, cwd=ROOT, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
     hchunk.train(config, SHORT, out=tmp_path / "run")
     assert_same_run(tmp_path / "run", whole)
 
 
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
-def test_a_signal_saves_first_and_then_ends_the_run(config, whole, broken, monkeypatch, number, ending):
+def test_a_signal_saves_first_and_then_ends_the_run(config, whole, broken, number, ending, before_step):
     # A shell starts a background job with Ctrl-C ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    handler, taken = signal.getsignal(number), before_step(2, lambda: signal.raise_signal(number), monkeypatch)
+    handler, taken = signal.getsignal(number), before_step(2, lambda: signal.raise_signal(number))
     with pytest.raises(ending) as ended:
         hchunk.train(config, SHORT, out=broken)
     assert (getattr(ended.value, "code", 143), signal.getsignal(number)) == (143, handler)
@@ -162,9 +123,9 @@ def test_a_signal_saves_first_and_then_ends_the_run(config, whole, broken, monke
 
 
 @pytest.mark.parametrize("nohup", [False, True])
-def test_a_run_whose_terminal_closes_saves_its_step_or_under_nohup_goes_on(config, whole, broken, monkeypatch, nohup):
+def test_a_run_whose_terminal_closes_saves_its_step_or_under_nohup_goes_on(config, whole, broken, nohup, before_step):
     remote, terminal = os.openpty()
-    before_step(2, lambda: (os.close(remote), signal.raise_signal(signal.SIGHUP)), monkeypatch)
+    before_step(2, lambda: (os.close(remote), signal.raise_signal(signal.SIGHUP)))
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
     with open(terminal, "w") as stream, redirect_stderr(stream), pytest.raises(SystemExit) as ended:
         main(["train", str(config), *SHORT, "--out", str(broken)])
@@ -246,10 +207,10 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(config, whole, broken, monke
     assert_same_run(broken, whole)
 
 
-def test_a_loss_that_is_not_finite_is_not_learned_from(config, whole, broken, monkeypatch):
+def test_a_loss_that_is_not_finite_is_not_learned_from(config, whole, broken, monkeypatch, before_step):
     with monkeypatch.context() as patch:
         poison = lambda: patch.setattr(torch.Tensor, "log_softmax", lambda x, axis: x * torch.nan)  # noqa: E731
-        before_step(2, poison, patch)
+        before_step(2, poison)
         with pytest.raises(HchunkError, match=r"hnet: the loss is not finite at step 8.*0007-diverged.*muon_lr"):
             hchunk.train(config, SHORT, out=broken)
     assert all(tensor.isfinite().all() for tensor in load_file(checkpoint.checkpoints(broken / "hnet")[0]).values())
@@ -320,12 +281,11 @@ def test_a_changed_corpus_is_refused(tmp_path):
         hchunk.train(config, [*SHORT, "arms.hnet=null"], out=tmp_path / "run")
 
 
-def test_a_checkpoint_is_not_resumed_with_other_tokens(config, tmp_path, monkeypatch):
+def test_a_checkpoint_is_not_resumed_with_other_tokens(config, tmp_path, crash_at):
     source, keys = tmp_path / "tokenizer.json", [*SHORT, "arms.hnet=null", "checkpoint_every=1"]
     source.write_text(TINY_BPE.to_json())
     keys.append(f"arms.bpe.tokenizer={{source: {source}}}")
-    before_step(2, crash, monkeypatch)
-    with pytest.raises(SystemError):
+    with crash_at(2):
         hchunk.train(config, keys, out=tmp_path / "run")
     changed = TINY_BPE.spec
     vocabulary = changed["model"]["vocab"]
@@ -335,9 +295,9 @@ def test_a_checkpoint_is_not_resumed_with_other_tokens(config, tmp_path, monkeyp
         hchunk.train(config, keys, out=tmp_path / "run")
 
 
-def test_an_arm_can_be_added_and_a_finished_one_is_not_trained_again(config, whole, tmp_path, monkeypatch):
+def test_an_arm_can_be_added_and_a_finished_one_is_not_trained_again(config, whole, tmp_path, count_steps):
     hchunk.train(config, [*SHORT, "arms.hnet=null"], out=tmp_path / "run")
-    taken = before_step(0, None, monkeypatch)
+    taken = count_steps()
     results = hchunk.train(config, SHORT, out=tmp_path / "run")
     assert (len(taken), len(results["comparisons"])) == (steps(whole, "hnet"), 1)
     assert_same_run(tmp_path / "run", whole)
@@ -360,7 +320,7 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
 def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path, monkeypatch):
     if version < 8:  # Its figures are those of each window's own tokens.
         monkeypatch.setattr("hchunk.evaluation.scoring.as_arm", lambda model: model)
-    run = shutil.copytree(Path(__file__).parents[1] / f"stored/format-{version}-unfinished", tmp_path / "run")
+    run = shutil.copytree(STORED / f"format-{version}-unfinished", tmp_path / "run")
     corpus = shutil.move(run / "corpus.jsonl", tmp_path)  # The run last saw it in /data.
     first_rows = read_metrics(run / "hnet")[:10]
     arms = hchunk.train(run / "config.yaml", [f"data.train={corpus}"], out=run)["arms"]

@@ -6,10 +6,8 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from typer.testing import CliRunner
 
 import hchunk
-from hchunk.cli import app
 from hchunk.runs import speed
 from hchunk.training import timing
 from hchunk.training.timing import StepTimer
@@ -33,13 +31,13 @@ def timings(monkeypatch, tmp_path):
     return layouts
 
 
-def test_the_time_is_the_budget_over_the_speed_and_a_timing_is_reused_for_an_hour(config, timings, monkeypatch):
+def test_the_time_is_the_budget_over_the_speed_and_a_timing_is_reused_for_an_hour(config, timings, monkeypatch, cli):
     plan = hchunk.plan(config, ["flops=5e10"])
     assert [arm.seconds_estimated for arm in plan.arms.values()] == pytest.approx([50, 50])
     assert plan.seconds_estimated == pytest.approx(2 * (7 + 50))
     assert all(12 * arm.parameters < arm.peak_memory <= plan.peak_memory for arm in plan.arms.values())
     steps = len(timings)
-    assert "50.0 seconds" in CliRunner().invoke(app, ["plan", str(config), "flops=5e10"]).stdout
+    assert "50.0 seconds" in cli("plan", str(config), "flops=5e10").stdout
     assert len(timings) == steps
     clock = SimpleNamespace(time=itertools.count(time.time() + 3601).__next__)
     monkeypatch.setattr(speed, "time", clock)
@@ -81,6 +79,6 @@ def test_a_system_with_no_resource_module_still_gets_its_estimates(config, monke
 
 
 @pytest.mark.parametrize("arguments", [["device=cuda:99"], ["--no-timed"]])
-def test_a_plan_for_another_machine_has_no_time(config, timings, arguments):
-    shown = CliRunner().invoke(app, ["plan", str(config), *arguments]).stdout
+def test_a_plan_for_another_machine_has_no_time(config, timings, arguments, cli):
+    shown = cli("plan", str(config), *arguments).stdout
     assert ("parameters" in shown, "expected" in shown, timings) == (True, False, [])

@@ -12,13 +12,10 @@ from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import intervals
 from hchunk.runs import train as running
 from hchunk.runs.planning import make_plan
-from hchunk.sweeps import dispatch
 from hchunk.sweeps.design import TUNING, config_at, for_alphabet, open_sizes
 from hchunk.tokenizers import make_tokenizer
-from tests.cli.test_cli import cli
 from tests.data.helpers import write
 from tests.helpers import prose, write_jsonl
-from tests.sweeps.test_sweep import Inline, no_figures  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -43,7 +40,7 @@ def corpora(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def dna_run(corpora, tmp_path_factory, no_figures):  # noqa: F811
+def dna_run(corpora, tmp_path_factory, no_figures):
     """Its H-Net is taken to be level with its BPE."""
     out = tmp_path_factory.mktemp("dna") / "run"
     with pytest.MonkeyPatch.context() as patch:
@@ -79,7 +76,7 @@ def test_the_rival_suits_the_corpus_and_has_the_baselines_parameters(corpora, tm
         assert (sizes[0].main_parameters, whole.rival) == (sizes[1].main_parameters, {})
 
 
-def test_plan_says_that_the_rival_may_be_trained(corpora):
+def test_plan_says_that_the_rival_may_be_trained(corpora, cli):
     assert "the run also trains kmer" in cli("plan", "auto", *QUICK, corpora["dna"], "--no-timed").stdout
 
 
@@ -118,7 +115,7 @@ def test_a_study_tries_kmers_on_dna_and_unigram_on_prose(corpora):
     assert kinds == ["kmer", "unigram"]
 
 
-def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe(tmp_path):
+def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe():
     template = open_sizes(Draft.read("auto"), [])
     assert for_alphabet(template.tree, b"eta oin") == template.tree
     config = config_at(template._replace(tree=for_alphabet(template.tree, b"ACGT")), 1e9)
@@ -184,7 +181,7 @@ def test_an_outside_tokenizer_is_cut_to_the_budgets_vocabulary_unless_told_other
     ids=["many epochs", "few steps", "not UTF-8"],
 )
 def test_an_unfit_comparison_gets_no_verdict_and_that_is_said_before_the_first_step(
-    text, flops, key, tmp_path, caplog, monkeypatch
+    text, flops, key, tmp_path, caplog, monkeypatch, cli
 ):
     keys = [*QUICK, f"data.train={write(tmp_path / 'a.txt', text)}", f"flops={flops}", "context=16"]
     said, train_arms = [], running.train_arms
@@ -216,8 +213,9 @@ def test_a_run_goes_on_under_other_ways_of_reading_wherever_they_give_the_same_t
         hchunk.train("auto", [*keys, "data.fasta.upper=false"], out=tmp_path)
 
 
-def test_a_sweep_compares_methods_as_arms_tunes_rates_away_and_trains_the_rival(corpora, tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "Worker", Inline)
+def test_a_sweep_compares_methods_as_arms_tunes_rates_away_and_trains_the_rival(
+    corpora, tmp_path, monkeypatch, inline_workers
+):
     monkeypatch.setattr("hchunk.sweeps.sweep.bytes_contend", lambda *_: True)
     grid = [*QUICK, corpora["prose"], "arms.hnet.chunker.kind=stride,space", "arms.bpe.training.muon_lr=0.01,0.02"]
     result = hchunk.sweep("auto", grid, out=tmp_path)

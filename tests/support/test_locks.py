@@ -1,5 +1,4 @@
 import errno
-import os
 import socket
 import subprocess
 import sys
@@ -22,13 +21,6 @@ sys.stdin.read()
 """
 
 
-def without_locks(monkeypatch, code=errno.ENOLCK):
-    def flock(descriptor, operation):
-        raise OSError(code, os.strerror(code))
-
-    monkeypatch.setattr(fcntl, "flock", flock)
-
-
 def holder(path, code):
     command = [sys.executable, "-c", HOLDER, path, str(code)]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -37,9 +29,9 @@ def holder(path, code):
 
 
 @pytest.mark.parametrize("code", [None, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL])
-def test_on_any_file_system_a_lock_has_one_holder_until_it_is_killed_or_releases(tmp_path, monkeypatch, code):
+def test_on_any_file_system_a_lock_has_one_holder_until_it_is_killed_or_releases(tmp_path, code, without_locks):
     if code:
-        without_locks(monkeypatch, code)
+        without_locks(code)
     with holder(tmp_path / "lock", code) as process:
         assert Lock.take(tmp_path / "lock") is None
         process.kill()
@@ -64,12 +56,14 @@ def test_a_lock_has_one_holder_even_if_the_last_one_removes_the_file(tmp_path, m
         assert Lock.take(path) is None
 
 
-def test_without_flock_a_holder_on_another_machine_keeps_the_lock_and_its_file_is_named(tmp_path, monkeypatch, caplog):
+def test_without_flock_a_holder_on_another_machine_keeps_the_lock_and_its_file_is_named(
+    tmp_path, caplog, without_locks
+):
     with holder(tmp_path / "lock", errno.ENOLCK) as process:
         process.kill()
     left = tmp_path / "lock.soft"
     left.write_text(left.read_text().replace(socket.gethostname(), "elsewhere"))
-    without_locks(monkeypatch)
+    without_locks()
     assert [Lock.take(tmp_path / "lock"), Lock.take(tmp_path / "lock", patience=0.1)] == [None, None]
     (message,) = caplog.messages
     assert str(left) in message

@@ -21,11 +21,8 @@ from hchunk.sweeps import jobs as job
 from hchunk.sweeps.design import config_at, open_sizes
 from hchunk.sweeps.ladder import Budget, Ladder, Planner, flops_at, makespan, step_of
 from hchunk.sweeps.study import StudyResult
-from tests.cli.test_cli import cli
-from tests.helpers import prose, write_jsonl
-from tests.sweeps.test_sweep import Inline, no_figures  # noqa: F401
+from tests.helpers import STORED, Inline, prose, write_jsonl
 
-STORED = Path(__file__).parents[1] / "stored/study-1"
 ROWS = [[10.0**power, 1, 8 * power - 40, 1, 8, 300, 64, [2], 64, 4, 0.02, 0.01] for power in range(6, 11)]
 
 
@@ -53,7 +50,7 @@ def test_a_config_gives_up_its_sizes_and_keeps_the_rest(config):
         ("--hours 1 --cluster pbs", "slurm"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_written(tmp_path, arguments, message):
+def test_a_mistake_is_refused_before_anything_is_written(tmp_path, arguments, message, cli):
     done = cli("study", *arguments.split(), "--out", tmp_path / "out")
     assert (done.exit_code, message in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
 
@@ -112,7 +109,7 @@ def test_more_hours_add_only_larger_budgets_and_too_few_add_none(laid_out):
     assert laid_out(0.1, 1, 1e12).budgets == laid_out(12, 1, 1e12, "flops=1e12", "context=512").budgets == []
 
 
-def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
+def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch):
     """Tokens are best two sizes up, with Unigram, at half the rates. The H-Net is best as it starts."""
     template, scores, trained = open_sizes(Draft.read("auto"), []), {}, []
     usual, larger = config_at(template, 1e12), resolve(template, ["flops=1e12", "size=2"])
@@ -148,14 +145,8 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
     assert [score(name, point.config) for point in trained[-2:] for name in ("tokens", "hnet")] == [0] * 4
 
 
-class Returning(Inline):
-    def run(self, job, advance, relay):
-        with self.turn:
-            return job(advance)
-
-
 @pytest.fixture(scope="module")
-def studied(tmp_path_factory, no_figures):  # noqa: F811
+def studied(tmp_path_factory, no_figures, cli):
     """A real study of one tiny budget, repeated once its corpus has moved and a run has lost its results.
 
     Only the ladder is made up.
@@ -177,7 +168,7 @@ def studied(tmp_path_factory, no_figures):  # noqa: F811
         return with_progress(name, windows)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "Worker", Returning)
+        patch.setattr(dispatch, "Worker", Inline)
         patch.setattr(Planner, "__call__", lay_out)
         patch.setattr(search, "MAX_EXTENSIONS", 0)
         patch.setattr(scored_models, "_with_progress", record)
@@ -219,7 +210,7 @@ def test_a_repeated_study_trains_nothing_and_gives_the_same_answer(studied):
     assert studied.again.stdout.splitlines()[0] in (studied.out / "report/index.html").read_text()
 
 
-def test_eval_of_a_study_gives_its_answer_on_one_screen(studied):
+def test_eval_of_a_study_gives_its_answer_on_one_screen(studied, cli):
     shown = cli("eval", studied.out).stdout
     assert " ".join(shown.split()).startswith(studied.first.answer)
     assert len(shown.splitlines()) <= 24
@@ -239,7 +230,7 @@ def test_another_config_or_a_sweeps_folder_is_refused(studied, tmp_path):
 
 
 def test_a_stored_study_opens():
-    stored = StudyResult.parse(migrations.study(json.loads((STORED / "study.json").read_text())))
+    stored = StudyResult.parse(migrations.study(json.loads((STORED / "study-1/study.json").read_text())))
     config = config_at(Draft("stored", stored.config), stored.budgets[0].flops)
     assert [arm.width for arm in config.arms.values()] == [[24], [8, 24]]
     hnet = config.arms["hnet"]

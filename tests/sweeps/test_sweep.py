@@ -31,9 +31,7 @@ from hchunk.sweeps import dispatch
 from hchunk.sweeps import jobs as job
 from hchunk.sweeps.dispatch import Devices
 from hchunk.sweeps.points import choices
-from tests.cli.test_cli import cli
-from tests.helpers import prose, write_config, write_jsonl
-from tests.integrations.conftest import STORED
+from tests.helpers import STORED_RUN, Inline, prose, write_config, write_jsonl
 
 SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
 SMALL = [*SHALLOW, "data.max_bytes=10000"]
@@ -91,35 +89,13 @@ def test_each_trial_meets_the_whole_grid_and_wins_over_a_plain_override(tmp_path
         (" ".join(f"{key}=1,2,3,4,5,6,7,8,9" for key in "abcd"), "6,561 points, over the limit"),
     ],
 )
-def test_a_mistake_in_any_point_is_refused_before_anything_is_written(config, tmp_path, arguments, message):
+def test_a_mistake_in_any_point_is_refused_before_anything_is_written(config, tmp_path, arguments, message, cli):
     done = cli("sweep", config, *SMALL[1:], *arguments.format(config=config).split(), "--out", tmp_path / "out")
     assert (done.exit_code, message in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
 
 
-class Inline:
-    """A worker that does its jobs in this process. Such workers take turns."""
-
-    turn = threading.Lock()
-
-    def __init__(self, one_thread, graceful):
-        self.process = self
-
-    def run(self, job, advance, relay):
-        with self.turn:
-            job(advance)
-
-    stop = close = wait = poll = lambda self: None
-
-
 @pytest.fixture(scope="module")
-def no_figures(no_plots):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
-        yield
-
-
-@pytest.fixture(scope="module")
-def grown(tmp_path_factory, no_figures):
+def grown(tmp_path_factory, no_figures, cli):
     """A sweep inside its own corpus's folder: two rates and one that diverges, and then a second seed of one."""
     folder, trained, train_arms = tmp_path_factory.mktemp("sweep"), [], job.train_arms
     config, out = write_config(folder), folder / "out"
@@ -205,25 +181,25 @@ def test_a_cached_score_serves_only_the_same_weights_and_windows(grown, tmp_path
         score()
 
 
-def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, monkeypatch, no_figures):
+def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, no_figures, inline_workers):
     (trials := tmp_path / "trials.yaml").write_text(
         "- {training.muon_lr: 0.01}\n- {training.muon_lr: 0.04, arms.bpe.training.muon_lr: 0.01}\n"
     )
-    monkeypatch.setattr(dispatch, "Worker", Inline)
     found = hchunk.sweep(config, [*SMALL, "arms.hnet=null"], trials=trials, out=tmp_path / "out")
     assert (len(found["points"]), [row["setting"] for row in found["ranking"]]) == (2, [""])
 
 
 def test_someone_elses_sweep_json_makes_no_sweep(config, tmp_path):
     (theirs := tmp_path / "sweep.json").write_text('{"method": "grid"}')
-    assert run_of(shutil.copytree(STORED, tmp_path / "run") / "bpe") == tmp_path / "run"
+    assert run_of(shutil.copytree(STORED_RUN, tmp_path / "run") / "bpe") == tmp_path / "run"
     with pytest.raises(HchunkError, match="holds no sweep"):
         hchunk.sweep(config, SMALL, out=tmp_path)
     assert theirs.read_text() == '{"method": "grid"}'
 
 
 @pytest.mark.slow
-def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config, tmp_path, no_figures):
+def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(tmp_path, no_figures):
+    config = write_config(tmp_path)
     grid, out = ["flops=3e9", "curve.points=1", "data.max_bytes=10000", "arms.hnet=null"], tmp_path / "out"
     reading, writing = os.pipe()
 
@@ -284,7 +260,7 @@ def test_ctrl_c_stops_every_worker_and_waits_for_it(config, tmp_path, monkeypatc
 
 
 def test_a_crash_or_an_exception_fails_only_its_own_point_and_the_traceback_is_printed(
-    config, tmp_path, monkeypatch, no_figures
+    config, tmp_path, monkeypatch, no_figures, cli
 ):
     (tmp_path / "faulty.py").write_text(
         "import os\n"
@@ -346,8 +322,7 @@ def test_without_nvidia_smi_every_gpu_is_free_up_to_the_jobs(gpus, caplog):
     assert "nvidia-smi gave no answer" in caplog.text
 
 
-def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, monkeypatch, no_figures):
-    monkeypatch.setattr(dispatch, "Worker", Inline)
+def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, no_figures, inline_workers):
     grid = {"flops": 1e8, "curve.points": 1, "arms.hnet": None, "arms.bpe": {"layout": [["T1"]], "width": [[8], [16]]}}
     tree = yaml.safe_load(config.read_text()) | {"data": {}}
     result = hchunk.sweep(tree, grid, data=[prose(seed, 60) for seed in range(40)], out=tmp_path / "out")

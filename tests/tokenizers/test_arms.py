@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,8 +21,7 @@ from hchunk.evaluation.scoring import tally
 from hchunk.model.language_model import LanguageModel
 from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
-from tests.helpers import AWKWARD, prose, write_config, write_jsonl
-from tests.runs.test_resume import before_step, crash
+from tests.helpers import AWKWARD, STORED, prose, write_config, write_jsonl
 from tests.tokenizers.cases import (
     LOSSLESS,
     VERBATIM,
@@ -92,13 +90,11 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_an_arm_of_any_format_resumes_scores_generates_and_converts(name, config, tmp_path):
+def test_an_arm_of_any_format_resumes_scores_generates_and_converts(name, config, tmp_path, crash_at):
     source, out, text = SOURCES[name](tmp_path), tmp_path / "run", prose(3, 9)[:-2]
     overrides = ["arms.hnet=null", f"arms.bpe.tokenizer={{source: '{source}'}}", "flops=2e8"]
-    with pytest.MonkeyPatch.context() as patch:
-        before_step(3, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, [*overrides, "checkpoint_every=1"], out=out)
+    with crash_at(3):
+        hchunk.train(config, [*overrides, "checkpoint_every=1"], out=out)
     results = hchunk.train(config, overrides, out=out)
     assert results["arms"]["bpe"]["bytes_scored"] == results["corpus"]["validation"]["bytes"]
     assert ("bpe: hchunk added a token for each of" in str(results["warnings"])) == (name != "tiktoken")
@@ -116,7 +112,7 @@ def test_an_arm_of_any_format_resumes_scores_generates_and_converts(name, config
 def test_boundaries_are_compared_against_any_format(name, tmp_path):
     source, data = SOURCES[name](tmp_path), write_jsonl(tmp_path / "a.jsonl", [prose(3, 30)[:-2]])
     hchunk.train_tokenizer([], {"source": source}, out=tmp_path / "copy.json")
-    model = hchunk.load(Path(__file__).parents[1] / "stored/format-2/hnet")
+    model = hchunk.load(STORED / "format-2/hnet")
     own, copy = hchunk.compare_boundaries(model, data, against=[source, str(tmp_path / "copy.json")])["agreement"]
     assert own["exact"] == copy["exact"]
     assert own["exact"]["f1"] > 0

@@ -4,27 +4,18 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import load_file
-from typer.testing import CliRunner
 
 import hchunk
-from hchunk.cli import app
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.support.text import token_text
-from tests.helpers import AWKWARD, prose
+from tests.helpers import AWKWARD, STORED, prose
 from tests.tokenizers.cases import HINDI, gpt2, saved, stock_bpe, trained
-
-STORED = Path(__file__).parents[1] / "stored/format-1"
-
-
-def cli(*arguments, given=None):
-    return CliRunner().invoke(app, ["tokenizer", *map(str, arguments)], input=given, catch_exceptions=False)
 
 
 @pytest.fixture
@@ -38,18 +29,27 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_trained_tokenizer_gives_any_bytes_back(folder):
+def test_a_trained_tokenizer_gives_any_bytes_back(folder, cli):
     assert (
         "a.json: 400 tokens"
-        in cli("train", "prose.txt", "kind=superbpe", "vocab_size=400", "prefix_space=lines", "--out", "a.json").stdout
+        in cli(
+            "tokenizer",
+            "train",
+            "prose.txt",
+            "kind=superbpe",
+            "vocab_size=400",
+            "prefix_space=lines",
+            "--out",
+            "a.json",
+        ).stdout
     )
-    assert "300 tokens" in cli("train", "source=a.json", "cut_to=300", "--out", "b.json").stdout
+    assert "300 tokens" in cli("tokenizer", "train", "source=a.json", "cut_to=300", "--out", "b.json").stdout
     text = b"".join(AWKWARD.values()) + prose(1).encode()
     (folder / "text").write_bytes(text)
-    ids = cli("encode", "b.json", "text").stdout
+    ids = cli("tokenizer", "encode", "b.json", "text").stdout
     assert json.loads(ids) == hchunk.load_tokenizer("b.json").encode(text)
-    assert cli("decode", "b.json", given=ids).stdout_bytes == text
-    assert cli("encode", "b.json", given="").stdout == "[]\n"
+    assert cli("tokenizer", "decode", "b.json", input=ids).stdout_bytes == text
+    assert cli("tokenizer", "encode", "b.json", input="").stdout == "[]\n"
 
 
 def test_no_command_waits_for_torch_unless_it_needs_a_model(folder):
@@ -89,17 +89,17 @@ assert "torch" not in sys.modules
         (["compare", "bpe.json", "--size", "100"], "", "bpe.json: this BPE can be cut to between 256"),
     ],
 )
-def test_a_mistake_gets_one_message(folder, arguments, given, message):
-    done = cli(*arguments, given=given)
+def test_a_mistake_gets_one_message(folder, arguments, given, message, cli):
+    done = cli("tokenizer", *arguments, input=given)
     assert (done.exit_code, done.stdout) == (2, "")
     assert message in done.stderr
 
 
-def test_gpt2_has_8536_tokens_that_repeat_another_behind_a_space(monkeypatch):
+def test_gpt2_has_8536_tokens_that_repeat_another_behind_a_space(monkeypatch, cli):
     monkeypatch.setattr(
         "hchunk.tokenizers.inspect_tokenizers.open_tokenizer", {"gpt2.json": gpt2()}.get
     )  # It loads slowly.
-    assert json.loads(cli("inspect", "gpt2.json", "--json").stdout)["space_pairs"] == 8536
+    assert json.loads(cli("tokenizer", "inspect", "gpt2.json", "--json").stdout)["space_pairs"] == 8536
 
 
 def test_inspect_counts_pairs_unused_tokens_and_imbalance(folder):
@@ -127,8 +127,8 @@ def test_tokens_print_as_readable_text():
     assert list(map(token_text, pieces)) == ["学", r"\xe5\xad", r" a\n\x1b", r"\\xe5"]
 
 
-def test_a_model_s_pairs_are_set_against_all_other_pairings(folder):
-    stored = ModelFolder(STORED / "bpe").config()
+def test_a_model_s_pairs_are_set_against_all_other_pairings(folder, cli):
+    stored = ModelFolder(STORED / "format-1/bpe").config()
     ModelFolder(folder).save(LanguageModel.build(stored.arm, trained(), 64, "cpu"), stored.origin)
     (found,) = hchunk.inspect_tokenizers(folder, out="page.html")
     ids = tokenizers.Tokenizer.from_file("tokenizer.json").get_vocab()
@@ -141,7 +141,7 @@ def test_a_model_s_pairs_are_set_against_all_other_pairings(folder):
         [cosines[own].mean(), cosines[~own].mean()], abs=1e-6
     )
     assert (folder / "page.html").read_text().count("<td style") == 2 * 16 * 16
-    assert "reads bytes" in cli("inspect", STORED / "hnet").stderr
+    assert "reads bytes" in cli("tokenizer", "inspect", STORED / "format-1/hnet").stderr
 
 
 def test_compare_agrees_with_counting_by_hand(folder):
@@ -173,8 +173,9 @@ def test_compare_agrees_with_counting_by_hand(folder):
     assert lost["prose.txt"]["unigram_bits_per_byte"] > 0
 
 
-def test_an_hnet_stands_in_with_its_chunks(run, folder):
+def test_an_hnet_stands_in_with_its_chunks(run, folder, cli):
     done = cli(
+        "tokenizer",
         "compare",
         run / "hnet",
         "bpe.json",

@@ -4,7 +4,6 @@ import pickle
 import subprocess
 import sys
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from pydantic import ValidationError
 import hchunk
 from hchunk.config import TokenizerConfig
 from hchunk.tokenizers import load_tokenizer, make_tokenizer
-from tests.helpers import prose
+from tests.helpers import STORED, prose
 from tests.tokenizers.cases import ANY_BYTES, HINDI, LOSSLESS, TEXTS, trained
 
 
@@ -167,7 +166,7 @@ def test_lists_fall_back_to_bytes_or_count_what_they_lose():
 
 
 def test_the_default_bpe_is_saved_as_released():
-    released = json.loads((Path(__file__).parents[1] / "stored/format-1/bpe/tokenizer.json").read_bytes())
+    released = json.loads((STORED / "format-1/bpe/tokenizer.json").read_bytes())
     now = make_tokenizer(TokenizerConfig(vocab_size=280), TEXTS).spec
     for spec in (released, now):
         del spec["model"]["vocab"], spec["model"]["merges"]

@@ -4,16 +4,13 @@ import json
 import os
 import shutil
 import signal
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.cli import app
 from hchunk.config.resolve import Draft, resolve
 from hchunk.kernels import backend
 from hchunk.runs.folder import RunFolder
@@ -28,17 +25,12 @@ from hchunk.training.paths.choice import choose_setup
 from hchunk.training.paths.probe import Finding
 from hchunk.training.paths.setup import RunLength, Setup
 from hchunk.training.world import World
-from tests.helpers import REFERENCE, write_config
+from tests.helpers import REFERENCE, STORED
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 CPU, GPU = World(torch.device("cpu")), World(torch.device("cuda", 0))
 WRONG = Finding("the loss is 9.00% off the reference's", {"loss": 0.09})
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("selection"))
 
 
 @pytest.fixture
@@ -98,7 +90,7 @@ def test_a_gpu_steps_down_until_a_path_passes_and_says_so(failing, path, plan, p
     assert f"Training on A card (cuda) in bfloat16. Path: {path}" in caplog.text
 
 
-def test_what_a_gpu_lacks_is_a_step_down(plan, probes, gpu, monkeypatch, caplog):
+def test_what_a_gpu_lacks_is_a_step_down(plan, probes, gpu, caplog):
     long = plan("flops=2e11")
     assert chosen(plan(), GPU)[0] == "kernels"
     assert chosen(long, World(GPU.device, sharded=True))[0] == "compiled"
@@ -143,9 +135,9 @@ def test_an_answer_is_remembered_for_the_versions_and_the_shapes(plan, probes):
     assert [tries(), tries()] == [1, 1]
 
 
-def test_check_tries_every_path_afresh_and_train_then_follows_it(config, plan, probes):
+def test_check_tries_every_path_afresh_and_train_then_follows_it(config, plan, probes, cli):
     def check(*more):
-        return CliRunner().invoke(app, ["check", str(config), "flops=1e13", *more])
+        return cli("check", str(config), "flops=1e13", *more)
 
     probes.findings = {"compiled": WRONG}
     found = json.loads(check("--json").stdout)
@@ -203,7 +195,7 @@ def test_a_run_keeps_the_setup_that_it_began_with_on_its_kind_of_device(plan, pr
 
 
 def test_a_run_of_an_earlier_release_resumes_and_gains_arms_under_its_own_rules(repaid, probes, tmp_path):
-    run = shutil.copytree(Path(__file__).parents[1] / "stored/format-3-unfinished", tmp_path / "run")
+    run = shutil.copytree(STORED / "format-3-unfinished", tmp_path / "run")
     for name in ("config.yaml", "unfinished.json"):
         (run / name).write_text((run / name).read_text().replace("/data/", f"{tmp_path}/"))
     shutil.move(run / "corpus.jsonl", tmp_path)
@@ -211,7 +203,7 @@ def test_a_run_of_an_earlier_release_resumes_and_gains_arms_under_its_own_rules(
         results = hchunk.train(run / "config.yaml", keys, out=run)
         assert (RunFolder(run).setup(), probes.tried) == (REFERENCE, [])
         assert len({setup.split(", ")[1] for arm in results["arms"].values() for setup in arm["setups"]}) == 1
-    assert RunFolder(Path(__file__).parents[1] / "stored/format-1").setup() == REFERENCE
+    assert RunFolder(STORED / "format-1").setup() == REFERENCE
 
 
 def test_one_resume_on_another_path_leaves_the_first_on_record(run, plan, probes, tmp_path):

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +19,7 @@ from hchunk.model.chunkers import CHUNKERS
 from hchunk.training.metrics import read_metrics
 from hchunk.training.paths.setup import cpp_compiler
 from hchunk.training.trainer import Trainer
-from tests.runs.test_resume import assert_same_run, before_step, crash
+from tests.helpers import ROOT, assert_same_run
 
 # In CI, a missing compiler fails these tests.
 needs_cpp = pytest.mark.skipif(
@@ -63,7 +62,7 @@ def refusing_to_compile(monkeypatch):
 
 
 @pytest.mark.compiler
-def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_path, monkeypatch):
+def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_path, monkeypatch, crash_at):
     keys = [*BOTH_ARMS, "compile=true"]
     hchunk.train(config, BOTH_ARMS, out=tmp_path / "eager")
     counters.clear()
@@ -78,10 +77,8 @@ def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_pat
 
     # A second reset would only load the same code again.
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
-    with monkeypatch.context() as patch:
-        before_step(results["arms"]["bpe"]["steps"] + 4, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
+    with crash_at(results["arms"]["bpe"]["steps"] + 4):
+        hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
     hchunk.train(config, BOTH_ARMS, out=tmp_path / "resumed")
     assert_same_run(tmp_path / "resumed", tmp_path / "run")
 
@@ -119,16 +116,14 @@ def test_every_kind_of_arm_passes_its_check_compiles_once_and_trains_as_on_the_e
 
 
 @pytest.mark.slow
-def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, monkeypatch):
+def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, crash_at):
     keys = [*BOTH_ARMS, "compile=true", "precision=bfloat16", "training.batch_size=64", "flops=4e9"]
     keys.append(hnet("[C1, [T1], C1]", more="recipe: tiny, "))
     torch.set_num_threads(2)
     try:
         steps = hchunk.train(config, keys, out=tmp_path / "run")["arms"]["bpe"]["steps"]
-        with monkeypatch.context() as patch:
-            before_step(steps + 4, crash, patch)
-            with pytest.raises(SystemError):
-                hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
+        with crash_at(steps + 4):
+            hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
         hchunk.train(config, keys, out=tmp_path / "resumed")
     finally:
         torch.set_num_threads(1)
@@ -152,7 +147,7 @@ def test_two_compiled_processes_train_as_one_eager_process_does(strategy, config
         *keys,
     ]
     command += ["compile=true", f"strategy={strategy}", "--out", tmp_path / "run"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1200)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr[-3000:]
     hchunk.train(config, keys, out=tmp_path / "eager")
     assert_same_curves(tmp_path / "run", tmp_path / "eager", 0.003)

@@ -1,5 +1,7 @@
 """A micro-batch halves until it fits, and no arm trains before all are known to."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,17 +13,11 @@ from hchunk.training import memory
 from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
-from tests.helpers import write_config
-from tests.runs.test_resume import assert_same_run, before_step, crash
+from tests.helpers import assert_same_run
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 SHORT = ["flops=4e8", "curve.points=1"]
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("memory"))
 
 
 @pytest.fixture
@@ -38,8 +34,8 @@ def card(monkeypatch):
     return room
 
 
-def test_an_arm_that_cannot_fit_stops_the_run_before_another_trains(config, card, tmp_path, monkeypatch):
-    card["positions"], taken = 10, before_step(0, None, monkeypatch)
+def test_an_arm_that_cannot_fit_stops_the_run_before_another_trains(config, card, tmp_path, count_steps):
+    card["positions"], taken = 10, count_steps()
     with pytest.raises(HchunkError, match=r"hnet: out of memory\. .*activation_checkpointing"):
         hchunk.train(config, SHORT, out=tmp_path / "run")
     assert not taken
@@ -74,15 +70,15 @@ def test_what_a_pass_holds_at_any_size_is_counted_once(monkeypatch):
     assert memory.copies_that_fit(torch.nn.Identity(), World(torch.device("cpu")), run_pass) == 7
 
 
-def test_it_halves_in_mid_run_too_and_a_resumed_run_keeps_to_that(config, card, tmp_path, monkeypatch, caplog):
+def test_it_halves_in_mid_run_too_and_a_resumed_run_keeps_to_that(
+    config, card, tmp_path, caplog, before_step, crash_at
+):
     keys = [*SHORT, "arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "checkpoint_every=1"]
-    for name, last in [("whole", 0), ("resumed", 5)]:
+    for name, ending in [("whole", nullcontext()), ("resumed", crash_at(5))]:
         card["positions"] = 10**9
-        with monkeypatch.context() as patch:
-            before_step(3, lambda: card.update(positions=320), patch)
-            before_step(last, crash, patch)
-            with pytest.raises(SystemError) if last else caplog.at_level("WARNING"):
-                hchunk.train(config, keys, out=tmp_path / name)
+        before_step(3, lambda: card.update(positions=320))
+        with ending:
+            hchunk.train(config, keys, out=tmp_path / name)
     assert "micro_batch is 4, since 8 does" in caplog.text
     card["positions"] = 10**9
     hchunk.train(config, keys, out=tmp_path / "resumed")

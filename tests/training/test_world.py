@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import hchunk
 from hchunk.config.resolve import resolve
 from hchunk.training.metrics import read_metrics
 from hchunk.training.world import World, find_world, joined
-from tests.helpers import write_config
+from tests.helpers import ROOT, write_config
 
 # Three windows a step, so that the processes' shares are uneven and a micro-batch can be empty.
 KEYS = [
@@ -106,7 +105,7 @@ def test_two_processes_give_one_processs_result_through_overflow_signals_and_cha
     try:
         for rank in "01":
             environment = os.environ | slurm(SLURM_PROCID=rank, SLURM_LOCALID=rank, **meeting)
-            command, root = [sys.executable, "-c", WORKER, config, tmp_path, *KEYS], Path(__file__).parents[2]
+            command, root = [sys.executable, "-c", WORKER, config, tmp_path, *KEYS], ROOT
             workers.append(subprocess.Popen(command, env=environment, cwd=root, stdout=subprocess.PIPE))
         hchunk.train(config, KEYS, out=tmp_path / "alone")
         leader, other = (json.loads(worker.communicate(timeout=300)[0]) for worker in workers)
