@@ -43,6 +43,7 @@ if not torch.cuda.is_available():
 
 import hchunk
 from hchunk.cli import app
+from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.pages import report_page
 from hchunk.training.trainer import Trainer
 from tests.helpers import Inline, write_config
@@ -113,8 +114,20 @@ def run(tmp_path_factory):
     with FileLock(folder / "lock"), pytest.MonkeyPatch.context() as patch:
         patch.setattr("hchunk.runs.results.report_page", report_page)  # The test that asks first may have no_plots.
         if not (folder / "run/results.json").exists():
-            hchunk.train(write_config(folder), ["flops=2.5e10"], out=folder / "run")
+            hchunk.train(write_config(folder), ["flops=1e10"], out=folder / "run")
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def save_model(run, tmp_path_factory):
+    """`save_model(model)` returns a new folder that holds the model, as if the shared run had trained it."""
+
+    def save(model):
+        folder = tmp_path_factory.mktemp("model")
+        ModelFolder(folder).save(model, ModelFolder(run / "hnet").config().origin)
+        return folder
+
+    return save
 
 
 @pytest.fixture(scope="module")

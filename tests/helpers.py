@@ -1,5 +1,6 @@
 """Data and plain functions that several folders of tests share. What needs set-up is a fixture in conftest.py."""
 
+import csv
 import json
 import random
 import threading
@@ -12,16 +13,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hchunk.config import ArmConfig, TokenizerConfig
+from hchunk.config.resolve import resolve
 from hchunk.data.corpus.windows import cut
 from hchunk.model.embedding import most_informative
 from hchunk.model.language_model import LanguageModel
+from hchunk.runs.planning import make_plan
+from hchunk.support.files import FORMAT_VERSION
 from hchunk.tokenizers import make_tokenizer
-from hchunk.training.metrics import read_metrics
 from hchunk.training.paths.setup import Setup
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored"
 STORED_RUN = STORED / "format-2"  # A finished run of the arms bpe and hnet, for tests that need no fresh one.
+FORMATS = range(1, FORMAT_VERSION + 1)
 
 REFERENCE = Setup(device_type="cpu", path="reference", precision="float32")
 
@@ -73,11 +77,24 @@ arms:
     return folder / "tiny.yaml"
 
 
+# Overrides that make a run of that config as short as it can usefully be.
+SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
+SMALL = [*SHALLOW, "data.max_bytes=10000"]
+
+
+def plan_of(config, *overrides):
+    """Return the trainer's own plan, for tests that need its models or windows. `hchunk.plan` gives only sizes."""
+    return make_plan(resolve(config, overrides))
+
+
 TINY_BPE = make_tokenizer(TokenizerConfig(vocab_size=320), [prose(0, 2000).encode()])
 
 
 def random_model(context=96, **keys):
-    """Every weight is random: the zeros that training starts from would hide a leak."""
+    """Return a model whose every weight is random, since the zeros that training starts from would hide a leak.
+
+    Its recipe is `hashed` unless `keys` name another: with no controller or copying, a test adds only what it is about.
+    """
     arm = ArmConfig.model_validate(
         {"recipe": "hashed", "ngram_rows": 97, "attention_window": 5, "state_size": 8} | keys
     )
@@ -140,13 +157,19 @@ def snapshot(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def metrics_of(model):
+    """Return the rows of a model's metrics.csv as numbers, without the empty cells."""
+    with (model / "metrics.csv").open(newline="") as file:
+        return [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
 def assert_same_run(run, whole):
     """Assert that two runs have the same files, and the same weights and metrics but for the seconds."""
     ours, theirs = snapshot(run), snapshot(whole)
     assert set(ours) == set(theirs)
     for arm in ("bpe", "hnet"):
         assert ours[f"{arm}/model.safetensors"] == theirs[f"{arm}/model.safetensors"]
-        a, b = ([row | {"seconds": 0} for row in read_metrics(folder / arm)] for folder in (run, whole))
+        a, b = ([row | {"seconds": 0} for row in metrics_of(folder / arm)] for folder in (run, whole))
         assert a == b
 
 
@@ -169,3 +192,10 @@ class Inline:
             return job(advance)
 
     stop = close = wait = poll = lambda self: None
+
+
+def make_uniform(model):
+    """Zero a loaded model's weights, so that it guesses uniformly. With only a zero head, it would still copy."""
+    for weight in model.module.parameters():
+        torch.nn.init.zeros_(weight)
+    return model

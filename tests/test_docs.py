@@ -242,7 +242,7 @@ def test_every_page_s_python_is_run():
     assert with_python == {"python.md", "ecosystem.md", "layers.md", "extending.md"}
 
 
-@pytest.mark.usefixtures("no_plots")
+@pytest.mark.usefixtures("no_figures", "inline_workers")
 def test_the_python_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_snippets(DOCS / "python.md", texts=[prose(seed) for seed in range(40)])

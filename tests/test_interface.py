@@ -15,22 +15,15 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import Reading
-from hchunk.config.resolve import resolve
-from hchunk.config.trees import as_text, overridden, read_yaml
 from hchunk.data.corpus.documents import read_documents
 from hchunk.data.sources.in_memory import as_sources
-from hchunk.runs.arguments import run_arguments
-from hchunk.sweeps.points import choices
-from tests.helpers import AWKWARD, prose, write_jsonl
+from tests.helpers import AWKWARD, SMALL, make_uniform, prose, write_jsonl
 
 TEXTS = [prose(seed, 120) for seed in range(240)]  # those of the tests' config
-SMALL = ["flops=1e8", "curve.points=1", "data.max_bytes=10000", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1,[T1],C1]"]
 SHORT = ["one text", "007", "2020-01-01", "a\r\0", "学"]
 
 
@@ -39,22 +32,16 @@ def model(run, request):
     return hchunk.load(run / request.param, device="cpu")
 
 
-def test_dicts_give_the_config_that_a_file_and_strings_give(config):
-    strings = ["flops=1e9", "training.muon_lr=0.01", "arms.hnet.width=[8,16]", "arms.bpe.ngrams=[]", "compile=false"]
-    keys = {"flops": 1e9, "training": {"muon_lr": np.float64(0.01)}, "arms.hnet": {"width": (8, np.int64(16))}}
+@pytest.mark.usefixtures("no_plots")
+def test_dicts_give_the_config_that_a_file_and_strings_give(config, tmp_path):
+    strings = ["flops=1e8", "training.muon_lr=0.01", "arms.hnet.width=[8,16]", "arms.bpe.ngrams=[]", "compile=false"]
+    keys = {"flops": 1e8, "training": {"muon_lr": np.float64(0.01)}, "arms.hnet": {"width": (8, np.int64(16))}}
     keys |= {"arms": {"bpe": {"ngrams": []}}, "compile": False, "data.train": config.parent / "corpus.jsonl"}
-    tree = read_yaml(config)
-    assert resolve(*run_arguments(tree, keys)) == resolve(config, strings)
-    assert tree == read_yaml(config)
-
-
-@given(
-    st.text(st.characters(categories=["L", "P", "S", "Z", "Cc", "Cs", "Cn"])) | st.sampled_from(["null", "no", "1e3"])
-)
-def test_any_string_in_a_dict_stays_that_string(text):
-    assert overridden({}, [("key", text)]) == overridden({}, [f"key={as_text(text, 'key')}"]) == {"key": text}
-    (choice,) = choices([f"key={as_text([text, text], 'key')}"], None)
-    assert overridden({}, choice.overrides) == {"key": [text, text]}
+    tree = yaml.safe_load(config.read_text())
+    hchunk.train(tree, keys, out=tmp_path / "dicts")
+    hchunk.train(config, strings, out=tmp_path / "strings")
+    assert (tmp_path / "dicts/config.yaml").read_text() == (tmp_path / "strings/config.yaml").read_text()
+    assert tree == yaml.safe_load(config.read_text())
 
 
 @pytest.mark.parametrize(
@@ -99,7 +86,7 @@ def test_strings_that_could_be_paths_are_never_taken_for_texts_where_paths_were_
 @pytest.mark.usefixtures("no_plots")
 def test_a_run_on_texts_is_the_run_on_their_file_and_can_be_repeated_and_scored_again(config, tmp_path):
     on_file = hchunk.train(config, SMALL, out=tmp_path / "file")
-    tree = {key: value for key, value in read_yaml(config).items() if key != "data"}
+    tree = {key: value for key, value in yaml.safe_load(config.read_text()).items() if key != "data"}
     on_texts = hchunk.train(tree, SMALL, data=iter(TEXTS), out=tmp_path / "texts")
     assert (on_texts.corpus.hash, on_texts.comparisons) == (on_file.corpus.hash, on_file.comparisons)
     splits = datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": TEXTS}))
@@ -110,9 +97,11 @@ def test_a_run_on_texts_is_the_run_on_their_file_and_can_be_repeated_and_scored_
     assert plan.corpus.test.bytes == len("".join(SHORT).encode())
 
 
-def test_a_sweep_takes_dicts_and_texts(config, tmp_path):
-    grid = {"flops": 2e8, "curve.points": 1, "arms": {"hnet": None, "bpe.layout": [["C1"]]}, "seed": range(2)}
-    result = hchunk.sweep(read_yaml(config), grid, data=TEXTS, trials=[{"arms.bpe.width": [16]}], out=tmp_path / "out")
+def test_a_sweep_takes_dicts_and_texts(config, tmp_path, no_figures):
+    grid = {"flops": 5e7, "curve.points": 1, "arms": {"hnet": None, "bpe.layout": [["C1"]]}, "seed": range(2)}
+    result = hchunk.sweep(
+        yaml.safe_load(config.read_text()), grid, data=TEXTS, trials=[{"arms.bpe.width": [16]}], out=tmp_path / "out"
+    )
     assert result.to_pandas()[["arm", "seeds"]].values.tolist() == [["bpe", [0, 1]]]
     assert f"{result.ranking[0].bits_per_byte:.4f}" in repr(result)
 
@@ -136,6 +125,7 @@ def test_a_list_is_read_in_batches_and_gives_what_each_text_gives(model):
 
 def test_a_token_models_vectors_are_what_its_head_reads(run):
     model, text = hchunk.load(run / "bpe", device="cpu"), prose(1, 8)
+    model.module.copier.trust.data.zero_()  # Copying adds to what the head gives.
     log_p = model.module.head(torch.from_numpy(model.embed(text).vectors[:-1])).log_softmax(1).detach()
     ids = hchunk.load_tokenizer(run / "bpe").encode(text)[1:]
     np.testing.assert_allclose(-log_p[range(len(ids)), ids] / np.log(2), model.score(text).bits[1:], atol=1e-4)
@@ -143,7 +133,7 @@ def test_a_token_models_vectors_are_what_its_head_reads(run):
 
 def test_evaluate_scores_a_loaded_model_as_it_is_now(run, tmp_path):
     kept, changed = (hchunk.load(run / "hnet", device="cpu") for _ in range(2))
-    torch.nn.init.zeros_(changed.module.head.weight)
+    make_uniform(changed)
     arms = (results := hchunk.evaluate([kept, changed, run / "bpe"], TEXTS[:3])).arms
     assert set(results.scale) == {"hnet", "bpe"}
     assert [text[:8] for text in results.warnings if "weights have changed" in text] == ["hnet (2)"]
@@ -264,4 +254,4 @@ def test_fine_tuning_takes_all_from_the_model_and_improves_on_new_text(run, arm,
     arms = (results := hchunk.evaluate([tmp_path, run / arm], [TEXTS[-1].upper()])).arms
     assert any(cause.startswith("tuned has a head start") for cause in results.withheld)
     assert arms["tuned"].bits_per_byte < arms[arm].bits_per_byte - 1
-    assert resolve(tmp_path / "config.yaml").context == 64
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["context"] == 64

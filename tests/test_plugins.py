@@ -19,20 +19,19 @@ from torch.utils.flop_counter import FlopCounterMode
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import ArmConfig, ChunkerConfig
-from hchunk.config.resolve import resolve
 from hchunk.model.chunkers.base import ChunkerSpec
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.sequences import pack
 from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
-from hchunk.runs.planning import make_plan
 from tests.generation.cases import both_ways
 from tests.helpers import (
     ROOT,
     STORED,
     TINY_BPE,
     arm_keys,
+    plan_of,
     prose,
     random_model,
     router_starts,
@@ -113,7 +112,7 @@ def test_a_rule_is_sized_by_its_own_starts_and_has_no_target(config, guide):
     registry.load_file(guide)
     keys = [*ONE_ARM, "arms.hnet.chunker={kind: lines, max_length: null}"]
     # The only line end is a document's last byte, so each window is one chunk.
-    summary = hchunk.plan(config, keys)
+    summary = hchunk.plan(config, keys, timed=False)
     assert 50 < summary.arms["hnet"].bytes_per_unit <= 64
     assert not [warning for warning in summary.warnings if "does nothing" in warning]
 
@@ -160,7 +159,7 @@ def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(conf
     assert len({(tmp_path / run / "hnet/model.safetensors").read_bytes() for run in ("whole", "resumed")}) == 1
     rows = training_rows(tmp_path / "resumed/hnet")
     assert rows[-1]["later_loss"] < 0.98 * rows[0]["later_loss"]
-    further = make_plan(resolve(config, [*keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet"]))
+    further = plan_of(config, *keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet")
     networks = further.arms["hnet"].initial_model().network, hchunk.load(tmp_path / "whole/hnet", device="cpu").module
     assert torch.equal(*(network.losses[0].head.weight for network in networks))
     assert (
@@ -354,7 +353,7 @@ def test_options_get_their_types_and_a_finished_run_with_them_opens_again(config
             return sequences.ids == 32
 
     seen, options = [], "{on: false, ids: [32, 46], size: 2, name: 7}"
-    keys = [*ONE_ARM, "arms.hnet.chunker={kind: marks}", f"arms.hnet.options.marks={options}"]
+    keys = [*ONE_ARM, "arms.hnet.chunker={kind: marks}", f"arms.hnet.options.marks={options}", "flops=5e7"]
     results = hchunk.train(config, keys, out=tmp_path)
     assert set(seen) == {(False, (32, 46), 2, "7", 1e-5, F.gelu)}
     assert hchunk.train(config, keys, out=tmp_path) == hchunk.train(tmp_path / "config.yaml", out=tmp_path) == results
@@ -435,7 +434,7 @@ def test_an_entry_point_is_loaded_only_when_a_config_names_it(config, tmp_path, 
     source = "import hchunk\nclass Third(hchunk.plugins.Rule):\n    def starts(self, s): return s.position % 3 == 0\n"
     (tmp_path / "their_rule.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    summary = hchunk.plan(config, [*ONE_ARM, "arms.hnet.chunker.kind=every-third"])
+    summary = hchunk.plan(config, [*ONE_ARM, "arms.hnet.chunker.kind=every-third"], timed=False)
     assert summary.arms["hnet"].bytes_per_unit == pytest.approx(3, rel=0.04)
 
 

@@ -7,11 +7,10 @@ import pytest
 
 import hchunk
 from hchunk.config.resolve import resolve
-from hchunk.support.files import FORMAT_VERSION
-from tests.helpers import STORED, router_starts
+from tests.helpers import FORMATS, STORED, metrics_of, router_starts
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", FORMATS)
 def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_path):
     run = STORED / f"format-{version}"
     expected = json.loads((run / "expected.json").read_text())
@@ -21,6 +20,19 @@ def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_
     for name, arm in expected["arms"].items():
         assert scored[name]["bits_per_byte"] * scored[name]["bytes_scored"] == pytest.approx(arm["bits"], rel=1e-5)
         assert router_starts(hchunk.load(run / name, device="cpu"), expected["text"]) == arm["starts"]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_seeded_run_whose_config_names_every_key_gives_the_losses_of_the_previous_release(tmp_path):
+    stored = STORED / "format-9-unfinished"
+    hchunk.train(stored / "config.yaml", {"data.train": stored / "corpus.jsonl"}, out=tmp_path)
+    for arm, steps in {"bpe": 27, "hnet": 12}.items():  # The stored run was stopped in its second arm.
+        before, now = metrics_of(stored / arm), metrics_of(tmp_path / arm)[:steps]
+        assert len(before) == steps
+        for old, new in zip(before, now, strict=True):
+            assert (new["flops"], new["bytes_trained"]) == (old["flops"], old["bytes_trained"])
+            # Another CPU rounds differently.
+            assert new | {"seconds": 0} == pytest.approx(old | {"seconds": 0}, rel=1e-4)
 
 
 def test_a_converted_model_of_format_6_gives_the_same_numbers():

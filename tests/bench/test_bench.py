@@ -12,16 +12,14 @@ from hchunk.bench import generation, operations, steps
 from hchunk.bench.benchmark import Benchmark
 from hchunk.bench.operations import CASES, Case, CaseShape
 from hchunk.bench.steps import Dense
-from hchunk.config.resolve import resolve
 from hchunk.evaluation.scoring import tally
 from hchunk.model.blocks.base import Shape
 from hchunk.model.sequences import pack
 from hchunk.report.views import bench_sections
-from hchunk.runs.planning import make_plan
 from hchunk.training import timing
 from hchunk.training.timing import model_at_target_rate
 from hchunk.training.trainer import Trainer
-from tests.helpers import TINY_BPE, arm_keys, random_model
+from tests.helpers import TINY_BPE, arm_keys, plan_of, random_model
 
 SMALL = [
     "data.max_bytes=20000",
@@ -85,7 +83,7 @@ def test_an_arm_that_is_three_times_slower_for_a_flop_is_reported_so(config, mon
 
 @pytest.mark.parametrize("key", ["controller=true", "kind=entropy"])
 def test_an_untrained_arm_is_held_to_its_rate(config, key):
-    plan = make_plan(resolve(config, [*SMALL, f"arms.hnet.chunker.{key}"]))
+    plan = plan_of(config, *SMALL, f"arms.hnet.chunker.{key}")
     found = tally(model_at_target_rate(plan.arms["hnet"]), plan.corpus.train.sample(8000, seed=1))
     assert found.bytes_per_unit == pytest.approx(4, rel=0.1)
 

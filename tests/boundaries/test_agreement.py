@@ -19,7 +19,6 @@ from hchunk import HchunkError, Model
 from hchunk.boundaries.agreement import agreement
 from hchunk.boundaries.segmentation import Segmented
 from hchunk.data.corpus.documents import Document
-from hchunk.model.storage.folder import ModelFolder
 from tests.helpers import arm_keys, prose, random_model, write_jsonl
 
 TEXTS = [prose(5, 60), "學而 時習之\u3000不亦 <b> é\n" * 9]
@@ -82,9 +81,14 @@ def test_a_start_at_each_space_is_a_byte_before_each_word(spaces, tmp_path):
     assert (shifted["exact"]["f1"], shifted["best_shift"]["shift"]) == (1, 0)
 
 
-def test_the_command_shifts_the_export_and_the_comparison(run, spaces, tmp_path, cli):
-    ModelFolder(tmp_path).save(spaces._inner, ModelFolder(run / "hnet").config().origin)
-    command = "boundaries", tmp_path, write_jsonl(tmp_path / "a.jsonl", ["one two three "]), "--shift", "1"
+def test_the_command_shifts_the_export_and_the_comparison(spaces, tmp_path, cli, save_model):
+    command = (
+        "boundaries",
+        save_model(spaces._inner),
+        write_jsonl(tmp_path / "a.jsonl", ["one two three "]),
+        "--shift",
+        "1",
+    )
     assert json.loads(cli(*command, "--chunks").stdout)["chunks"] == [["one ", "two ", "three "]]
     assert "after --shift 1" in " ".join(cli(*command, "--against", "words").stdout.split())
 
@@ -127,9 +131,9 @@ def test_every_kind_of_reference_gives_the_scores_of_its_own_starts(run, tmp_pat
         assert [chunk["count"] for chunk in figures["commonest"]] == sorted(Counter(chunks).values())[::-1][:100]
 
 
-def test_a_model_agrees_with_itself_stage_by_stage(run, tmp_path):
-    ModelFolder(tmp_path).save(random_model(**arm_keys("C", 2)), ModelFolder(run / "hnet").config().origin)
-    rows = hchunk.compare_boundaries(hchunk.load(tmp_path), run / "config.yaml", against=tmp_path)["agreement"]
+def test_a_model_agrees_with_itself_stage_by_stage(run, save_model):
+    folder = save_model(random_model(**arm_keys("C", 2)))
+    rows = hchunk.compare_boundaries(hchunk.load(folder), run / "config.yaml", against=folder)["agreement"]
     assert {(found.stage, found.against_stage) for found in rows if found.exact.f1 == 1} == {(1, 1), (2, 2)}
 
 

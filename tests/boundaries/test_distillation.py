@@ -9,17 +9,14 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import TokenizerConfig
-from hchunk.model.storage.folder import ModelFolder
 from hchunk.tokenizers.unigram import from_chunks
 from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_jsonl
 
 
 @pytest.fixture(scope="module")
-def spaces(run, tmp_path_factory):
+def spaces(save_model):
     """A model whose chunks are known: each word, behind its space."""
-    folder = tmp_path_factory.mktemp("spaces")
-    ModelFolder(folder).save(random_model(**arm_keys("C", 1, "space")), ModelFolder(run / "hnet").config().origin)
-    return folder
+    return save_model(random_model(**arm_keys("C", 1, "space")))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import hchunk
 from hchunk import HchunkError, Model
-from hchunk.boundaries import export_boundaries as export
+from hchunk.boundaries import export_boundaries
 from hchunk.data.corpus.windows import character_starts
 from tests.helpers import AWKWARD, arm_keys, prose, random_model
 
@@ -29,7 +29,7 @@ def owners(text):
 
 
 def with_sections_of(size, monkeypatch):
-    monkeypatch.setattr(export, "SECTION_BYTES", size)
+    monkeypatch.setattr(export_boundaries, "SECTION_BYTES", size)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_sections_change_nothing_that_is_written(model, data, tmp_path, monkeypa
 
 
 def test_parquet_opens_in_datasets_and_pandas_with_the_exact_text(model, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "ROW_GROUP_BYTES", 500)
+    monkeypatch.setattr(export_boundaries, "ROW_GROUP_BYTES", 500)
     for name in ("out.parquet", "out.jsonl"):
         hchunk.export_boundaries(model, data, out=tmp_path / name, **EVERYTHING)
     assert pyarrow.parquet.ParquetFile(tmp_path / "out.parquet").num_row_groups > 2
@@ -135,7 +135,7 @@ def test_parquet_opens_in_datasets_and_pandas_with_the_exact_text(model, data, t
 
 
 def test_a_document_too_long_for_parquet_is_refused(model, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(export_boundaries, "MAX_ROW_BYTES", 1000)
     with pytest.raises(HchunkError, match="8: this document is too long for a row of Parquet"):
         hchunk.export_boundaries(model, data, out=tmp_path / "out.parquet")
     assert not (tmp_path / "out.parquet").exists()
@@ -143,7 +143,7 @@ def test_a_document_too_long_for_parquet_is_refused(model, data, tmp_path, monke
 
 def test_a_longer_document_takes_no_more_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("hchunk.data.formats.text.BLOCK", 2**12)
-    monkeypatch.setattr(export, "SPOOL_BYTES", 2**10)
+    monkeypatch.setattr(export_boundaries, "SPOOL_BYTES", 2**10)
     with_sections_of(2**11, monkeypatch)
     model, peaks = Model(random_model(1024, **arm_keys("C", 1, "space")), "float32"), []
     for words in (100, 8_000, 32_000):

@@ -23,9 +23,9 @@ KEYS = [
 
 
 @pytest.fixture(scope="module")
-def whole(config):
-    hchunk.train(config, KEYS, out=config.parent / "whole")
-    return config.parent / "whole"
+def whole(config, tmp_path_factory, no_plots):
+    hchunk.train(config, KEYS, out=(out := tmp_path_factory.mktemp("whole")))
+    return out
 
 
 def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run):
@@ -34,7 +34,8 @@ def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run
     assert [(point.step, point.flops) for point, _ in points] == [(row["step"], row["flops"]) for row in curve]
     last = points[-1][1]
     (final,) = hchunk.load(run / "hnet").boundaries(last.document.text)
-    assert points[0][1].starts != last.starts == [final]
+    assert last.starts == [final]
+    assert list(points[0][1].probabilities[0]) != list(last.probabilities[0])
     sample = json.loads((run / "results.json").read_text())["arms"]["hnet"]["sample"]
     assert sample.replace("¦", "").encode() == last.document.text
     assert not (run / "bpe.history.jsonl").exists()

@@ -44,7 +44,8 @@ def test_the_paper_recipe_switches_the_additions_off_unless_they_are_given(confi
         arm = resolve(config, overrides).arms["hnet"]
         return arm.chunker.guidance, arm.chunker.ratio_weight, arm.ngrams, arm.projections, arm.identity_skip
 
-    assert additions() == (0.3, 1, [2, 3, 4, 6, 8], True, True)
+    assert additions() == (0.03, 0, [2, 3, 4, 5, 6, 7], True, True)
+    assert additions("arms.hnet.recipe=hashed") == (0.3, 1, [2, 3, 4, 6, 8], True, True)
     assert additions("arms.hnet.recipe=paper") == (0, 0.03, [], False, False)
     assert additions("arms.hnet.recipe=paper", "arms.hnet.ngrams=[2]") == (0, 0.03, [2], False, False)
 

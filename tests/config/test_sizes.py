@@ -147,3 +147,15 @@ def test_a_presets_arms_have_the_same_parameters(preset):
         for arm in config.arms.values()
     )
     assert [sizes.parameters for sizes in others] == pytest.approx([first.parameters] * len(others), rel=0.01)
+
+
+def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
+    added = ["arms.mine.chunker.kind=stride", "arms.other.tokenizer.kind=unigram"]
+    for preset in "auto", "quickstart", "small":
+        arms = {name: arm.model_dump() for name, arm in resolve(preset, added).arms.items()}
+        assert arms["mine"] == arms["hnet"] | {"chunker": arms["hnet"]["chunker"] | {"kind": "stride"}}
+        own = {"tokenizer": arms["bpe"]["tokenizer"] | {"kind": "unigram"}, "ngram_rows": arms["other"]["ngram_rows"]}
+        assert arms["other"] == arms["bpe"] | own
+    replaced = resolve("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
+    assert [arm.mlp_ratio for arm in replaced.values()] == [2, 2, 2]
+    assert resolve("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None

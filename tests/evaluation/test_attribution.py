@@ -8,8 +8,6 @@ from hypothesis import given
 import hchunk
 from hchunk import HchunkError
 from hchunk.evaluation import labels
-from hchunk.evaluation.labels import NOISES
-from hchunk.report.breakdowns import loss_tables
 from tests.helpers import prose, write_jsonl
 from tests.tokenizers.cases import ANY_BYTES
 
@@ -82,14 +80,19 @@ def test_noise_is_the_same_for_each_arm_and_other_tokenizations_cost_more(result
     assert costs == sorted(set(costs))
     assert bpe["by"]["tokenization"]["single bytes"]["bytes_per_unit"] == 1
     assert "tokenization" not in hnet["by"]
-    cells = {cell for table in loss_tables(results) for row in table.rows for cell in row}
-    assert {"other words", "hnet - bpe", "letter 1", "typos", "single bytes", f"{bpe['bits_per_byte']:.4f}"} <= cells
+
+
+def test_each_breakdown_is_shown(results):
+    cells = set(re.findall(r"<t[dh][^>]*>([^<]*)<", results._repr_html_()))
+    cost = f"{results.arms['bpe'].by.tokenization['single bytes'].bits_per_byte:.4f}"
+    assert {"other words", "letter 1", "typos", "single bytes", cost} <= cells
+    assert cells & {"hnet - bpe", "bpe - hnet"}
 
 
 @pytest.mark.parametrize("noise", ["typos", "case"])
 def test_about_one_word_in_twenty_gets_a_typo(noise):
     text = prose(0, 4000)
-    noisy, typos = NOISES[noise](text, Random(0))
+    noisy, typos = labels.NOISES[noise](text, Random(0))
     assert typos == sum(
         a != b for a, b in zip(*(re.findall(r"\w+", version) for version in (text, noisy)), strict=True)
     )

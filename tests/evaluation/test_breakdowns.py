@@ -1,26 +1,16 @@
 import json
+from html import unescape
 
 import pandas as pd
 import pytest
 
 import hchunk
-from hchunk.evaluation.results import Verdicts
-from hchunk.report.breakdowns import breakdowns
-from hchunk.report.display import as_text
-from hchunk.report.views import results_view
 from tests.data.helpers import write, write_records
-from tests.helpers import prose, write_jsonl
+from tests.helpers import SMALL, prose, write_jsonl
 
 RECORDS = [
     {"text": prose(900 + n, 30).upper() if n % 3 else prose(900 + n, 30), "lang": "<b>\x1b" if n % 3 else "en"}
     for n in range(36)
-]
-SMALL = [
-    "flops=1e8",
-    "curve.points=1",
-    "data.max_bytes=10000",
-    "arms.bpe.layout=[T1]",
-    "arms.hnet.layout=[C1, [T1], C1]",
 ]
 
 
@@ -57,23 +47,6 @@ def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_pa
     assert "<b>\\x1b" in shown
 
 
-@pytest.mark.parametrize(("a", "b"), [("x", "y"), ("y", "x")])
-def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_the_pair_is_stored(a, b):
-    def verdict(**scores):
-        gap, arms = scores[a] - scores[b], {name: {"bits_per_byte": n, "bytes_scored": 9} for name, n in scores.items()}
-        pair = {"a": a, "b": b, "difference": gap, "low": gap - 0.1, "high": gap + 0.1, "covers": "held-out sample"}
-        return {"arms": arms, "comparisons": [pair], "withheld": [], "warnings": []}
-
-    groups = {"one": verdict(x=2, y=3), "two": verdict(x=5, y=4), "three": verdict(x=2.05, y=2)}
-    lines = as_text(results_view(Verdicts.parse(verdict(x=2, y=2.5) | {"groups": groups}))).splitlines()
-    assert lines[0] == "Winner: x, with 2.0000 bits per byte. y needs 25.0% more."
-    assert {
-        "one 9 2.0000 3.0000 x leads 50.0% ± 5.0%",
-        "two 9 5.0000 4.0000 y leads 25.0% ± 2.5%",
-        "three 9 2.0500 2.0000 level 2.5% ± 5.0%",
-    } <= {" ".join(line.split()) for line in lines}
-
-
 def test_every_format_and_standard_input_give_the_same_score(run, tmp_path, cli):
     files, frame = {name: tmp_path / name for name in ("a.jsonl", "excel.csv", "a.parquet")}, pd.DataFrame(RECORDS[:4])
     frame.to_json(files["a.jsonl"], orient="records", lines=True)
@@ -106,21 +79,4 @@ def test_a_run_reports_its_groups_and_its_mixture(config, tmp_path):
     assert list(results["groups"]) == ["(none)", "<b>\x1b", "en"]
     page = (tmp_path / "run/report.html").read_text()
     assert all(text in page for text in ("By group", "&lt;b&gt;\\x1b", "epochs of hnet", "50.0%"))
-
-
-def test_only_the_largest_groups_are_shown(monkeypatch):
-    monkeypatch.setattr("hchunk.report.breakdowns.MAX_PARTS", 2)
-    parts = {str(n): {"arms": {"a": {"bytes_scored": n, "bits_per_byte": 1}}, "comparisons": []} for n in (7, 5, 9)}
-    (shown,) = breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
-    assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
-
-
-EARLIER = ["data.holdout_groups=true", "data.fasta.upper=false"]
-
-
-def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monkeypatch, cli):
-    monkeypatch.setenv("HCHUNK_CACHE", str(cache := tmp_path / "cache"))
-    assert f"is ready in {cache}" in cli("prepare", config, *SMALL).stdout
-    prepared, before = json.loads(cli("prepare", config, *SMALL, "--json").stdout), sorted(cache.rglob("*"))
-    assert hchunk.train(config, SMALL, out=tmp_path / "run")["corpus"]["hash"] == prepared["hash"]
-    assert sorted(cache.rglob("*")) == before
+    assert f"No verdict: {results.withheld[0]}" in unescape(page)

@@ -10,7 +10,7 @@ import torch
 
 import hchunk
 from hchunk.config import ArmConfig, TokenizerConfig
-from hchunk.evaluation.scoring import score_texts, tally
+from hchunk.evaluation.scoring import tally
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.tokenizers import make_tokenizer
@@ -77,7 +77,7 @@ def test_no_token_costs_under_nothing_and_no_window_costs_more_than_its_own_toke
     texts = [text[:90] for text in [*AWKWARD.values(), *(prose(seed).encode() for seed in range(9))]]
     bits = tally(model, texts, watch=scores.append).bits
     assert all((score.bits >= 0).all() for score in scores)
-    own = np.array([score_texts(model, [text])[0].bits.sum() for text in texts])
+    own = np.array([score.bits.sum() for score in hchunk.Model(model, "float32").score(texts)])
     assert (bits <= own + 1e-4).all()
     assert (bits < own - 0.1).any()
 

@@ -6,7 +6,7 @@ from hchunk.evaluation import intervals
 from hchunk.evaluation.intervals import Estimates, clusters, student_t
 from hchunk.evaluation.pools import Pool
 from tests.data.helpers import windows_of
-from tests.evaluation.helpers import margin
+from tests.evaluation.helpers import estimates, margin
 
 
 @pytest.mark.parametrize(("freedom", "tabled"), [(1, 12.706), (2, 4.303), (9, 2.262), (19, 2.093), (10_000, 1.960)])
@@ -65,3 +65,38 @@ def test_with_one_seed_the_interval_allows_for_the_spread_of_seeds(steps, settin
     assert estimates.difference("a", "b").high == pytest.approx(0.5 + 1.96 * spread * 2.5)
     assert estimates.difference("a", "c").high == pytest.approx(1 + 1.96 * spread * 2)
     assert estimates.difference("a", "b").covers == "held-out sample and an allowance for seeds"
+
+
+def test_with_like_documents_it_is_the_textbook_paired_interval_over_seeds():
+    a, b = [1.52, 1.61, 1.58], [1.50, 1.56, 1.57]
+    found = estimates({name: {s: np.full(10, scores[s]) for s in (2, 0, 1)} for name, scores in (("a", a), ("b", b))})
+    half = 4.303 * np.std([0.02, 0.05, 0.01], ddof=1) / 3**0.5
+    assert found.difference("a", "b") == pytest.approx(
+        {
+            "difference": 0.08 / 3,
+            "low": 0.08 / 3 - half,
+            "high": 0.08 / 3 + half,
+            "covers": "held-out sample and seeds",
+        },
+        abs=1e-4,
+    )
+    assert found.difference("a", "0/b")["covers"] == "held-out sample and an allowance for seeds"
+
+
+@pytest.mark.parametrize("of_seeds", [0.002, 0.01, 0.05])
+@pytest.mark.parametrize(("ours", "theirs"), [((0, 1), (0, 1)), ((0, 1, 2), (0, 1, 2)), ((0, 1), (1, 2, 3, 4))])
+def test_the_interval_covers_the_truth_95_times_in_100_or_more(ours, theirs, of_seeds, monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 100)
+    random, covered, by_sample_alone = np.random.default_rng(0), 0, 0
+    for _ in range(300):
+        text, order = random.normal(0, 0.2, 20), random.normal(0, of_seeds / 2, 5)
+        figures = {}
+        for arm, mean, seeds in (("a", 1.6, ours), ("b", 1.5, theirs)):
+            own = mean + text + random.normal(0, 0.03, 20)
+            figures[arm] = {s: own + order[s] + random.normal(0, of_seeds) + random.normal(0, 0.01, 20) for s in seeds}
+        found = estimates(figures)
+        verdict = found.difference("a", "b")
+        covered += verdict["low"] <= 0.1 <= verdict["high"]
+        by_sample_alone += abs(verdict["difference"] - 0.1) <= found.over_sample({"a": 1, "b": -1})
+    assert covered / 300 >= 0.93
+    assert of_seeds < 0.05 or by_sample_alone / 300 < 0.6

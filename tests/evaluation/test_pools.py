@@ -7,52 +7,13 @@ import pytest
 import yaml
 
 import hchunk
-from hchunk.evaluation import intervals
 from hchunk.evaluation.labels import NOISES
-from hchunk.evaluation.pools import find_pools
-from hchunk.evaluation.result_files import Evaluation
-from hchunk.evaluation.results import SAMPLE_AND_ALLOWANCE, SAMPLE_AND_SEEDS
 from hchunk.evaluation.scoring import tally
 from hchunk.model.storage.folder import ModelFolder
-from tests.evaluation.helpers import estimates, forged
+from tests.evaluation.helpers import forged
 from tests.helpers import prose, write_jsonl
 
 TEXTS = [prose(seed, 9)[:45] for seed in range(700, 740)]
-
-
-def test_with_like_documents_it_is_the_textbook_paired_interval_over_seeds():
-    a, b = [1.52, 1.61, 1.58], [1.50, 1.56, 1.57]
-    found = estimates({name: {s: np.full(10, scores[s]) for s in (2, 0, 1)} for name, scores in (("a", a), ("b", b))})
-    half = 4.303 * np.std([0.02, 0.05, 0.01], ddof=1) / 3**0.5
-    assert found.difference("a", "b") == pytest.approx(
-        {
-            "difference": 0.08 / 3,
-            "low": 0.08 / 3 - half,
-            "high": 0.08 / 3 + half,
-            "covers": "held-out sample and seeds",
-        },
-        abs=1e-4,
-    )
-    assert found.difference("a", "0/b")["covers"] == "held-out sample and an allowance for seeds"
-
-
-@pytest.mark.parametrize("of_seeds", [0.002, 0.01, 0.05])
-@pytest.mark.parametrize(("ours", "theirs"), [((0, 1), (0, 1)), ((0, 1, 2), (0, 1, 2)), ((0, 1), (1, 2, 3, 4))])
-def test_the_interval_covers_the_truth_95_times_in_100_or_more(ours, theirs, of_seeds, monkeypatch):
-    monkeypatch.setattr(intervals, "RESAMPLES", 100)
-    random, covered, by_sample_alone = np.random.default_rng(0), 0, 0
-    for _ in range(300):
-        text, order = random.normal(0, 0.2, 20), random.normal(0, of_seeds / 2, 5)
-        figures = {}
-        for arm, mean, seeds in (("a", 1.6, ours), ("b", 1.5, theirs)):
-            own = mean + text + random.normal(0, 0.03, 20)
-            figures[arm] = {s: own + order[s] + random.normal(0, of_seeds) + random.normal(0, 0.01, 20) for s in seeds}
-        found = estimates(figures)
-        verdict = found.difference("a", "b")
-        covered += verdict["low"] <= 0.1 <= verdict["high"]
-        by_sample_alone += abs(verdict["difference"] - 0.1) <= found.over_sample({"a": 1, "b": -1})
-    assert covered / 300 >= 0.93
-    assert of_seeds < 0.05 or by_sample_alone / 300 < 0.6
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +34,8 @@ def test_pools_come_after_the_models_whose_entries_stay(seeds, results):
     models = [f"s{seed}/{arm}" for seed in range(3) for arm in ("bpe", "hnet")]
     assert list(results["arms"]) == [*models, "bpe", "hnet"] == list(results["overlap"])
     assert results["overlap"]["hnet"] == results["overlap"]["s0/hnet"] is not None
-    assert [pair.covers for pair in results.comparisons] == [SAMPLE_AND_ALLOWANCE] * 15 + [SAMPLE_AND_SEEDS]
+    covers = [pair.covers.removeprefix("held-out sample and ") for pair in results.comparisons]
+    assert covers == ["an allowance for seeds"] * 15 + ["seeds"]
     own = [results["arms"][name]["bits_per_byte"] for name in models[1::2]]
     pool = results["arms"]["hnet"]
     assert (pool["seeds"], pool["models"], pool["bytes_scored"]) == ([0, 1, 2], models[1::2], sum(map(len, TEXTS)))
@@ -83,7 +45,7 @@ def test_pools_come_after_the_models_whose_entries_stay(seeds, results):
 
 
 def test_a_pool_is_known_again_in_json(results):
-    again = Evaluation.parse(json.loads(json.dumps(results)))
+    again = type(results).parse(json.loads(json.dumps(results)))
     assert list(again.pools) == list(results.pools) == ["bpe", "hnet"]
     assert again.pools["hnet"].by.noise["typos"].rise == results["arms"]["hnet"]["by"]["noise"]["typos"]["rise"]
 
@@ -157,11 +119,11 @@ def test_a_setting_that_only_the_runs_config_holds_keeps_runs_apart(run, seeds, 
 
 
 def test_a_config_that_has_changed_is_read_again(seeds, tmp_path):
-    folders = {"a": seeds / "s0/bpe", "b": shutil.copytree(seeds / "s1", tmp_path / "s1") / "bpe"}
-    assert list(find_pools(folders)) == ["bpe"]
+    models = [seeds / "s0/bpe", shutil.copytree(seeds / "s1", tmp_path / "s1") / "bpe"]
+    assert list(hchunk.evaluate(models, TEXTS).pools) == ["bpe"]
     path = tmp_path / "s1/config.yaml"
     path.write_text(path.read_text().replace("batch_size: 8", "batch_size: 4"))
-    assert list(find_pools(folders)) == ["a", "b"]
+    assert not hchunk.evaluate(models, TEXTS).pools
 
 
 def test_a_model_without_its_run_is_not_pooled(seeds, tmp_path):

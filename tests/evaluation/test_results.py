@@ -6,11 +6,10 @@ from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Comparison
 from hchunk.report.breakdowns import breakdowns, mixture_table
 from hchunk.report.verdict import pair_sentences
-from hchunk.support.files import FORMAT_VERSION
-from tests.helpers import STORED
+from tests.helpers import FORMATS, STORED
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", FORMATS)
 def test_the_results_of_every_stored_format_get_types_and_keep_their_keys(version):
     stored = json.loads((STORED / f"format-{version}/results.json").read_text())
     results = RunResults.parse(stored)

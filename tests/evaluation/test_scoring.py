@@ -7,9 +7,8 @@ import torch
 
 import hchunk
 from hchunk import HchunkError, Model
-from hchunk.evaluation.scoring import Tally, tally
-from hchunk.evaluation.warnings import about_router, collapse
-from tests.helpers import AWKWARD, arm_keys, prose, random_model, write_config, write_jsonl
+from hchunk.data.corpus.windows import pieces
+from tests.helpers import AWKWARD, STORED_RUN, arm_keys, prose, random_model, write_config, write_jsonl
 
 KINDS = {"tokens": arm_keys("T", 0, tokenizer={}), "bytes": arm_keys("T", 0), "chunks": arm_keys("C", 2)}
 
@@ -27,8 +26,7 @@ def test_a_zeroed_head_costs_log2_of_the_vocabulary_a_unit(kind, vocabulary):
 
 @pytest.mark.parametrize("kind", ["bytes", "chunks"])
 def test_the_probabilities_of_all_next_bytes_sum_to_one(kind):
-    scores = []
-    tally(random_model(**KINDS[kind]), [b"ab c" + bytes([byte]) for byte in range(256)], watch=scores.append)
+    scores = Model(random_model(**KINDS[kind]), "float32").score([b"ab c" + bytes([byte]) for byte in range(256)])
     assert sum(2 ** -score.bits[-1] for score in scores) == pytest.approx(1, abs=1e-4)
 
 
@@ -90,16 +88,11 @@ def test_unlike_models_are_scored_on_the_same_windows_and_flagged(run, tmp_path,
         hchunk.evaluate(tmp_path / "other")
 
 
-@pytest.mark.parametrize(
-    ("positions", "expected"),
-    [
-        ([1000, 500, 255], None),
-        ([1000, 500, 220], "off its target of 4.00"),
-        ([1000, 990, 250], "collapsed: stage 1"),
-        ([1000, 500, 10], "collapsed: stage 2"),
-    ],
-)
-def test_a_router_that_collapsed_or_missed_is_flagged(positions, expected):
-    arm, scored = random_model(**KINDS["chunks"]).arm, Tally(np.zeros(1), 1000, positions, np.array(positions[-1:]))
-    found = [*about_router(arm, scored), *filter(None, [collapse(arm, scored)])]
-    assert [expected in warning for warning in found] == ([True] if expected else [])
+def test_a_smaller_context_scores_smaller_windows_and_a_larger_one_is_refused(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(text := prose(0, 30).encode())
+    model = hchunk.load(STORED_RUN / "hnet")
+    expected = sum(model.score(window).bits.sum() for window in pieces(text, 16)) / len(text)
+    assert hchunk.evaluate(STORED_RUN, path, context=16)["arms"]["hnet"]["bits_per_byte"] == pytest.approx(expected)
+    assert model.score(text).bits_per_byte != pytest.approx(expected)
+    with pytest.raises(hchunk.HchunkError, match="65 is more than the 64 bytes"):
+        hchunk.evaluate(STORED_RUN, path, context=65)

@@ -26,6 +26,7 @@ ARMS = {
     "paper": arm_keys("m", 2, recipe="paper"),
     "sizes by level, and no MLP": arm_keys("w", 1, attention_window=[3, 9], rotary_share=[0, 0.5]),
     "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2], heads=[2]),
+    "default": arm_keys("C", 1, recipe="lean-lookup"),
     "lookup": arm_keys("C", 1, recipe="lookup"),
     "lookup, with an entropy model": arm_keys("C", 1, "entropy", recipe="lookup"),
     "lookup, with tokens": arm_keys("T", 0, tokenizer={}, recipe="lookup"),

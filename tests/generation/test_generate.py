@@ -18,7 +18,11 @@ from hchunk.model.sequences import pack
 from hchunk.support.text import printable
 from tests.helpers import AWKWARD, STORED, arm_keys, prose, random_model
 
-ARMS = {"bytes": arm_keys("T", 0), "hnet": arm_keys("W", 2), "tokens": arm_keys("T", 0, tokenizer={}, ngrams=[2])}
+ARMS = {
+    "bytes": arm_keys("T", 0),
+    "hnet": arm_keys("W", 2, recipe="lean-lookup"),
+    "tokens": arm_keys("T", 0, tokenizer={}, recipe="lean-lookup"),
+}
 PROMPTS = [b"", b"a", prose(2).encode()[:27], AWKWARD["chinese"][:100], AWKWARD["invalid"]]
 
 
@@ -29,7 +33,7 @@ def model_of(arm, context=32):
 def first_choices(model, rows):
     """The likeliest unit after each row of ids, from a full pass."""
     with torch.no_grad():
-        whole = model._inner.network(pack([np.array(list(ids), dtype=np.int64) for ids in rows], read_last=True))
+        whole = model.module(pack([np.array(list(ids), dtype=np.int64) for ids in rows], read_last=True))
     return whole.logits[whole.sequences.offsets[1:] - 1].argmax(1).tolist()
 
 
@@ -126,7 +130,7 @@ def test_a_bad_setting_is_named(keys):
 @pytest.mark.parametrize("arm", ["hnet", "tokens"])
 def test_damaged_weights_give_an_error_and_no_text(arm):
     model = model_of(arm)
-    model._inner.network.head.weight.data[:] = torch.nan
+    model.module.head.weight.data[:] = torch.nan
     for call in (model.generate, model.next_byte_probabilities):
         with pytest.raises(HchunkError, match="not finite"):
             call("a")

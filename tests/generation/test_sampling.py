@@ -6,7 +6,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hchunk.boundaries.marks import stream_characters
 from hchunk.generation.batch import Continuation
 from hchunk.generation.sampling import Settings, choose
 from tests.helpers import Dtypes
@@ -63,20 +62,3 @@ def test_the_text_ends_before_the_first_stop_string_to_be_complete_and_nothing_s
     assert new.text == text[:end]
     assert all(map(new.text.startswith, shown))
     assert not new.done or new.settled == len(new.text)
-
-
-@given(st.text(st.characters(categories=["L", "N", "So"]), max_size=8), st.integers(0, 32))
-def test_a_stream_holds_whole_characters_alone(text, limit):
-    data = text.encode()[:limit]
-    assert list(stream_characters(((value, 0) for value in data), marks=False)) == list(data.decode(errors="ignore"))
-
-
-def test_a_stream_cannot_drive_a_terminal():
-    data = b"\x1b[2J\r\x07\xff\xe5\xad!\n\t" + "\x9b\u202e".encode()
-    shown = "".join(stream_characters(((value, 0) for value in data), marks=False))
-    assert shown == "\\x1b[2J\\x0d\\x07\\xff\\xe5\\xad!\n\t\\u009b\\u202e"
-
-
-def test_marks_stand_in_front_of_characters_and_the_texts_own_are_escaped():
-    stages = [1, 2, 0, 0, 1, 0, 1, 0, 1, 0, 0]
-    assert "".join(stream_characters(zip("abc學而¦".encode(), stages, strict=True), marks=True)) == "¦a‖bc¦學¦而\\u00a6"

@@ -24,14 +24,20 @@ def arms():
         for stages, (number, chunker), pooling in itertools.product([1, 2, 3], enumerate(CHUNKERS), POOLING):
             if stages == 1 or chunker != "entropy":
                 quick = pooling == POOLING[(turn + stages + number) % 3]
-                keys, name = arm_keys(block, stages, chunker, pooling), f"{block}-{stages}-{chunker}-{pooling}"
+                table = ["selected", "hashed"][(turn + stages) % 2]
+                keys = arm_keys(block, stages, chunker, pooling, ngram_table=table)
+                name = f"{block}-{stages}-{chunker}-{pooling}-{table}"
                 yield pytest.param(keys, id=name, marks=[] if quick else [pytest.mark.slow])
     yield pytest.param(arm_keys("m", 2, recipe="paper"), id="paper")
     yield pytest.param(CONTROLLED, id="controlled")
-    yield pytest.param(arm_keys("C", 1, recipe="lean-lookup"), id="lookup")
+    yield pytest.param(arm_keys("C", 1, recipe="lean-lookup"), id="default")
+    yield pytest.param(arm_keys("T", 2, recipe="lean-lookup"), id="default in two stages")
 
 
 ARMS = list(arms())
+TOKEN_ARMS = [
+    pytest.param(arm_keys("T", 0, tokenizer={}, recipe=name), id=f"tokens-{name}") for name in ("hashed", "lean-lookup")
+]
 TEXT = prose(1).encode()[:90]
 
 
@@ -59,7 +65,7 @@ def test_a_later_byte_changes_no_earlier_score_or_boundary(arm):
             assert [at for at in ours if at < kept] == [at for at in theirs if at < kept]
 
 
-@pytest.mark.parametrize("arm", [*ARMS, pytest.param(arm_keys("T", 0, tokenizer={}, ngrams=[2]), id="tokens")])
+@pytest.mark.parametrize("arm", ARMS + TOKEN_ARMS)
 def test_a_window_scores_the_same_alone_packed_and_at_any_batch_size(arm):
     model = Model(random_model(**arm), "float32")
     windows = [TEXT[:70], b"a", TEXT[5:8], TEXT[::-1], b" \xff\0 x"]

@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from hchunk.config.resolve import resolve
 from hchunk.model.embedding import MODULUS, PRIOR_COUNT, hashes, most_informative
 from hchunk.model.sequences import START, Sequences, pack
-from hchunk.runs.planning import make_plan
-from tests.helpers import LEXICON, arm_keys, prose, random_model, write_jsonl
+from tests.helpers import LEXICON, arm_keys, plan_of, prose, random_model, write_jsonl
 
 
 def ending(window, at, order):
@@ -87,8 +85,8 @@ def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(confi
     held_out = write_jsonl(tmp_path / "held-out.jsonl", ["QXZ " * 500])
 
     def keys(*overrides):
-        chosen = resolve(config, ["recipe=lookup", "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides])
-        return set(make_plan(chosen).arms["hnet"].initial_model().network.embedding.keys.tolist())
+        chosen = plan_of(config, "arms.hnet.ngram_rows=50000", "arms.hnet.ngrams=2", *overrides)
+        return set(chosen.arms["hnet"].initial_model().network.embedding.keys.tolist())
 
     found = keys(f"data.validation={held_out}")
     assert keys(f"data.validation={held_out}", "seed=1") == found
@@ -98,5 +96,5 @@ def test_ngrams_are_selected_on_the_training_split_alone_whatever_the_seed(confi
 @pytest.mark.parametrize("flops", [1e10, 3e14, 1e16])
 def test_tables_of_any_size_are_selected_on_the_same_text(flops):
     keys = [f"flops={flops}", "arms.hnet.ngram_rows=1e6", "arms.bpe.tokenizer.max_bytes=4e5", "arms.unigram=null"]
-    tokens, hnet = make_plan(resolve("quickstart", keys)).arms.values()
+    tokens, hnet = plan_of("quickstart", *keys).arms.values()
     assert tokens.selection_bytes == hnet.selection_bytes > 0

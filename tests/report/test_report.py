@@ -1,18 +1,13 @@
+"""A run's report, and users' text in the pages and files of an export."""
+
 import base64
 import json
 
 import pyarrow.parquet
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.boundaries.marks import marked, split
-from hchunk.boundaries.segmentation import Segmented
-from hchunk.data.corpus.documents import Document
-from hchunk.evaluation.results import Verdict
-from hchunk.report.verdict import pair_sentences
 from tests.helpers import prose
 
 MARKUP = '<script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} [red]中文 🙂'
@@ -24,42 +19,12 @@ def test_the_report_is_one_file_with_the_verdict_and_the_plots(run, parsed):
         json.loads((run / "results.json").read_text()),
     )
     best, worst = sorted(arm["bits_per_byte"] for arm in results["arms"].values())
-    assert f"No verdict: {results['withheld'][0]}" in page.text  # The shared run's arms differ in size.
+    assert results["withheld"] == []
+    assert f"with {best:.4f} bits per byte" in page.text
     assert [row[2:4] for row in page.rows[1:3]] == [[f"{best:.4f}", ""], [f"{worst:.4f}", f"{worst / best - 1:+.1%}"]]
     plots = [base64.b64decode(link.removeprefix("data:image/svg+xml;base64,"), validate=True) for link in page.links]
     for plot, label in zip(plots, [b"training FLOPs", b"training seconds", b"bytes per chunk"], strict=True):
         assert all(text in plot for text in (label, b"bpe", b"hnet"))
-
-
-@pytest.mark.parametrize(
-    ("difference", "low", "high", "start"),
-    [
-        (0.1, 0.05, 0.15, "y is better than x: x - y = +0.1000 bits per byte (+5.0%), with a 95% interval of +0.0500"),
-        (-0.1, -0.15, -0.05, "x is better than y"),
-        (0.1, -0.01, 0.21, "There is no clear difference"),
-        (0.1, None, None, "There is no clear difference"),
-    ],
-)
-def test_the_verdict_follows_the_interval(difference, low, high, start):
-    comparison = {"a": "x", "b": "y", "difference": difference, "low": low, "high": high, "covers": "held-out sample"}
-    results = Verdict.parse({"arms": {"y": {"bits_per_byte": 2}}, "comparisons": [comparison]})
-    assert pair_sentences(results)[0].startswith(start)
-
-
-def cut(text, *starts):
-    return Segmented(Document("", text), list(starts), [])
-
-
-def test_marks_show_stages_and_starts_inside_characters():
-    assert marked(cut("ab cd 中文".encode(), [0, 2, 5, 7, 9], [0, 5])) == "ab¦ cd‖ ┆中¦文"
-    assert marked(cut("中文".encode(), [0, 1, 2, 3, 5])) == "┆中¦┆文"
-    assert marked(cut(b"\x1b[2J\xff\x80\r\n\xc2\xa6\xe2\x80\xae", [0, 5])) == "\\x1b[2J\\xff¦\\x80\\x0d\n\\u00a6\\u202e"
-
-
-@given(st.text(st.characters(categories=["L", "N", "So"]), min_size=1), st.sets(st.integers(0, 40)))
-def test_pieces_join_back_to_the_text(text, starts):
-    starts = sorted(at for at in starts | {0} if at < len(text.encode()))
-    assert "".join(piece.text for piece in split(cut(text.encode(), starts))) == text
 
 
 @pytest.fixture

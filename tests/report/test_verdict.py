@@ -1,16 +1,18 @@
 """What a run's output opens with, and what it says of its own limits."""
 
-import json
 import lzma
 import random
+import shutil
 
 import pytest
 
 import hchunk
-from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.results import Scale, Verdicts
 from hchunk.evaluation.scale import notes
-from hchunk.report.verdict import about_curves, opening, standings, worse_first
+from hchunk.report.breakdowns import breakdowns
+from hchunk.report.display import as_text
+from hchunk.report.verdict import about_curves, opening, pair_sentences, standings, worse_first
+from hchunk.report.views import results_view
 from tests.helpers import prose
 
 
@@ -77,8 +79,8 @@ def test_curves_that_end_in_another_order_are_explained():
     )
 
 
-def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run, parsed, cli):
-    results = RunResults.parse(json.loads((run / "results.json").read_text()))
+def test_the_terminal_and_the_page_open_alike_and_the_terminal_shows_one_screen(run, tmp_path, parsed, cli):
+    results = hchunk.train(run / "config.yaml", out=shutil.copytree(run, tmp_path / "run"))
     first, *rest = cli("eval", str(run)).stdout.splitlines()
     assert (first, len(rest) < 24, max(map(len, rest)) <= 100) == (opening(results)[0], True, True)
     text = parsed((run / "report.html").read_text(encoding="utf-8")).text
@@ -109,3 +111,42 @@ def test_a_note_says_when_a_model_predicts_little(changes, score, expected):
     said = list(notes({"a": score}, {"a": scale}, 2.5))
     assert len(said) == len(expected)
     assert all(part in note for part, note in zip(expected, said, strict=True))
+
+
+@pytest.mark.parametrize(("a", "b"), [("x", "y"), ("y", "x")])
+def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_the_pair_is_stored(a, b):
+    def verdict(**scores):
+        gap, arms = scores[a] - scores[b], {name: {"bits_per_byte": n, "bytes_scored": 9} for name, n in scores.items()}
+        pair = {"a": a, "b": b, "difference": gap, "low": gap - 0.1, "high": gap + 0.1, "covers": "held-out sample"}
+        return {"arms": arms, "comparisons": [pair], "withheld": [], "warnings": []}
+
+    groups = {"one": verdict(x=2, y=3), "two": verdict(x=5, y=4), "three": verdict(x=2.05, y=2)}
+    lines = as_text(results_view(Verdicts.parse(verdict(x=2, y=2.5) | {"groups": groups}))).splitlines()
+    assert lines[0] == "Winner: x, with 2.0000 bits per byte. y needs 25.0% more."
+    assert {
+        "one 9 2.0000 3.0000 x leads 50.0% ± 5.0%",
+        "two 9 5.0000 4.0000 y leads 25.0% ± 2.5%",
+        "three 9 2.0500 2.0000 level 2.5% ± 5.0%",
+    } <= {" ".join(line.split()) for line in lines}
+
+
+def test_only_the_largest_groups_are_shown(monkeypatch):
+    monkeypatch.setattr("hchunk.report.breakdowns.MAX_PARTS", 2)
+    parts = {str(n): {"arms": {"a": {"bytes_scored": n, "bits_per_byte": 1}}, "comparisons": []} for n in (7, 5, 9)}
+    (shown,) = breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
+    assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
+
+
+@pytest.mark.parametrize(
+    ("difference", "low", "high", "start"),
+    [
+        (0.1, 0.05, 0.15, "y is better than x: x - y = +0.1000 bits per byte (+5.0%), with a 95% interval of +0.0500"),
+        (-0.1, -0.15, -0.05, "x is better than y"),
+        (0.1, -0.01, 0.21, "There is no clear difference"),
+        (0.1, None, None, "There is no clear difference"),
+    ],
+)
+def test_the_verdict_follows_the_interval(difference, low, high, start):
+    comparison = {"a": "x", "b": "y", "difference": difference, "low": low, "high": high, "covers": "held-out sample"}
+    results = Verdicts.parse({"arms": {"y": {"bits_per_byte": 2}}, "comparisons": [comparison]})
+    assert pair_sentences(results)[0].startswith(start)

@@ -4,15 +4,9 @@ import json
 import shutil
 
 import pytest
-import torch
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.config.resolve import resolve
-from hchunk.model.storage.transfer import resolve_start
-from hchunk.report.scaling import ranking_table
-from hchunk.runs.stored.ranking import rank
-from hchunk.sweeps import jobs as job
 from tests.helpers import STORED, prose, shake, snapshot, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -161,18 +155,19 @@ def test_a_run_follows_its_corpus_when_it_gains_an_arm_and_when_it_is_finished(t
     assert hchunk.train(out / "config.yaml", out=out).comparisons == expected
 
 
-def test_a_sweep_follows_its_corpus_rebuilds_its_runs_and_misses_a_lost_one(tmp_path, monkeypatch, inline_workers):
+def test_a_sweep_follows_its_corpus_rebuilds_its_runs_and_misses_a_lost_one(tmp_path, inline_workers, count_steps):
     first, out, alone = write_corpus(tmp_path / "first"), tmp_path / "out", "arms.hnet=null"
     ranking = hchunk.sweep(CONFIG, [*keys(first), alone, "seed=0,1,2"], out=out).ranking
     runs = sorted(out.glob("flops=*"))
     lost = {path: path.read_bytes() for path in (runs[0] / "results.json", runs[1] / "report.html")}
     for path in (*lost, out / "sweep.json", out / "report/report.json"):
         remove(path)
-    monkeypatch.setattr(job, "train_arms", None)
+    taken = count_steps()
     again = [*keys(first.rename(tmp_path / "second")), alone, "seed=0,1"]
     result = hchunk.sweep(CONFIG, again, out=out)
     assert (result.ranking, bool(result.report), sorted(out.glob("flops=*"))) == (ranking, True, runs)
     assert {path: path.read_bytes() for path in lost} == lost
+    assert not taken
 
     remove(runs[2] / "bpe/model.safetensors")
     with pytest.raises(HchunkError, match=r"seed=2/bpe/model\.safetensors: is missing"):
@@ -192,11 +187,20 @@ def test_models_and_results_that_do_not_belong_together_are_noticed(corpus, out)
     assert "not the models that its results.json describes: bpe, hnet" in hchunk.evaluate(out).warnings[0]
 
 
-def test_a_ranking_and_a_fine_tune_know_of_an_accepted_edit(corpus, out):
+def test_a_ranking_knows_of_an_accepted_edit(corpus, tmp_path, inline_workers):
+    grid = [*keys(corpus), "arms.hnet=null", "training.muon_lr=0.01,0.02"]
+    (edited,), (kept,) = (row.models for row in hchunk.sweep(CONFIG, grid, out=tmp_path).ranking)
+    shake(tmp_path / edited)
+    hchunk.accept(tmp_path / edited)
+    result = hchunk.sweep(CONFIG, grid, out=tmp_path)
+    assert {row.models[0]: row.edited for row in result.ranking} == {edited: [edited], kept: None}
+    assert "edited after training" in repr(result).partition("rank")[2]
+
+
+def test_a_fine_tune_of_an_edited_model_claims_no_earlier_flops(corpus, out, tmp_path):
     shake(out / "bpe")
     hchunk.accept(out / "bpe")
-    ranking = rank({"bpe": out / "bpe", "hnet": out / "hnet"}, torch.device("cpu"))
-    assert [row.edited for row in ranking] == [["bpe"], None]
-    assert "edited after training" in ranking_table(ranking).note
-    configs = [resolve("finetune", [f"start_from={out / name}", *keys(corpus)]) for name in CONFIG["arms"]]
-    assert [resolve_start(config.arms["tuned"]).start_from.flops is None for config in configs] == [True, False]
+    for name, known in [("bpe", False), ("hnet", True)]:
+        tuning = [f"start_from={out / name}", *keys(corpus), "flops=8e6", "training.batch_size=4", "curve.points=1"]
+        tuned = hchunk.train("finetune", tuning, out=tmp_path / name).arms["tuned"]
+        assert (tuned.earlier_flops is not None) == known

@@ -7,7 +7,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.kernels.backend import launch
 from hchunk.model import stage
-from hchunk.model.chunkers import router as learned
+from hchunk.model.chunkers import router
 from hchunk.training import metrics
 from hchunk.training.paths import choice
 
@@ -37,10 +37,10 @@ def test_a_compile_that_fails_after_its_check_names_the_reference_path(config, t
 
 def test_a_failed_kernel_names_the_reference_path_and_a_plain_bug_does_not(run, monkeypatch):
     model = hchunk.load(run / "hnet", device="cpu")
-    monkeypatch.setattr(learned, "route", lambda q, *_: launch(None, ((1, 1),), q))
+    monkeypatch.setattr(router, "route", lambda q, *_: launch(None, ((1, 1),), q))
     with pytest.raises(HchunkError, match=r"Scoring: a kernel .* HCHUNK_KERNELS=reference"):
         model.score("text")
-    monkeypatch.setattr(learned, "route", lambda *_: 1 / 0)
+    monkeypatch.setattr(router, "route", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.score("text")
 

@@ -1,3 +1,4 @@
+import json
 import re
 from functools import partial
 from itertools import groupby
@@ -8,15 +9,14 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.resolve import presets, resolve
 from hchunk.config.trees import dump_yaml
-from hchunk.runs.planning import about_unused_keys
-from tests.helpers import prose
+from tests.helpers import SMALL, prose
 
 plan = partial(hchunk.plan, timed=False)
 
 
 def test_a_star_is_the_depth_closest_to_the_first_arm(config):
     def mismatch(count):
-        return plan(config, ["arms.bpe.layout=[T7]", f"arms.hnet.layout=[C1, [T{count}], W1]"])["arms"]["hnet"]
+        return plan(config, ["arms.bpe.layout=[T4]", f"arms.hnet.layout=[C1, [T{count}], W1]"])["arms"]["hnet"]
 
     chosen = mismatch("*")
     best = min((mismatch(depth) for depth in range(3, 10)), key=lambda arm: abs(arm["mismatch"]))
@@ -24,8 +24,9 @@ def test_a_star_is_the_depth_closest_to_the_first_arm(config):
     assert chosen["layout"] not in ("[C1, [T3], W1]", "[C1, [T9], W1]")
 
 
-def test_the_default_target_is_the_bpes_bytes_per_token(run, config):
-    arms = plan(config)["arms"]
+def test_the_target_is_five_bytes_by_default_and_else_the_bpes_bytes_per_token(run, config):
+    assert plan(config).arms["hnet"].bytes_per_unit == pytest.approx(5, rel=0.04)
+    arms = plan(config, ["arms.hnet.recipe=lookup"])["arms"]
     text = prose(500, 3000)
     measured = len(text) / len(hchunk.load(run / "bpe").score(text).bits)
     assert arms["bpe"]["bytes_per_unit"] == pytest.approx(measured, rel=0.03)
@@ -51,7 +52,7 @@ def test_the_quickstart_warns_only_of_the_passages_that_its_own_corpus_repeats()
 )
 def test_an_aid_that_only_some_arms_have_withholds_the_verdict(config, setting, aid):
     def warned(*arms):
-        causes = plan(config, [f"arms.{name}.{setting}" for name in arms]).withheld
+        causes = plan(config, ["recipe=hashed", *(f"arms.{name}.{setting}" for name in arms)]).withheld
         return [cause.split()[1] for cause in causes if f" has {aid}" in cause]
 
     assert [warned(), warned("hnet"), warned("bpe"), warned("bpe", "hnet")] == [[], ["hnet"], ["bpe"], []]
@@ -60,12 +61,13 @@ def test_an_aid_that_only_some_arms_have_withholds_the_verdict(config, setting, 
 @pytest.mark.parametrize("chunker", ["learned", "entropy"])
 def test_match_gives_the_first_arms_parameters_and_a_gap_of_a_tenth_withholds_the_verdict(config, chunker):
     def planned(rows):
-        found = plan(config, [f"arms.hnet.chunker.kind={chunker}", f"arms.hnet.ngram_rows={rows}"])
+        keys = ["arms.bpe.ngram_rows=1024", f"arms.hnet.chunker.kind={chunker}", f"arms.hnet.ngram_rows={rows}"]
+        found = plan(config, keys)
         ratio = found.arms["hnet"].parameters / found.arms["bpe"].parameters
         return ratio, any(f" has {max(ratio, 1 / ratio):.2f} times " in cause for cause in found.withheld)
 
     assert planned("match") == (pytest.approx(1, abs=2e-4), False)
-    found = [planned(rows) for rows in (1, 2000, 3000, 3500, 4000, 6000)]
+    found = [planned(rows) for rows in (1, 1000, 1500, 2000, 2500, 3000, 6000)]
     assert [warned for _, warned in found] == [max(ratio, 1 / ratio) > 1.1 for ratio, _ in found]
     assert [warned for warned, _ in groupby(warned for _, warned in found)] == [True, False, True]
 
@@ -105,25 +107,26 @@ def test_an_impossible_run_is_refused_before_anything_is_written(config, tmp_pat
 @pytest.mark.parametrize(
     ("keys", "ignored"),
     [
-        (["chunker={kind: stride, guidance: 0.5, controller: true}"], ["guidance", "controller"]),
-        (["chunker={kind: space, ratio_weight: 2}", "recipe=lean-lookup"], ["ratio_weight"]),
-        (["chunker={kind: entropy, controller: false}", "recipe=lean-lookup"], ["controller"]),
+        (["chunker={kind: stride, guidance: 0.5, controller: false}"], ["guidance", "controller"]),
+        (["chunker={kind: space, ratio_weight: 2}"], ["ratio_weight"]),
+        (["chunker={kind: entropy, controller: false}"], ["controller"]),
         (["chunker={kind: learned, guidance: 0.5, controller: true}"], []),
-        (["chunker={kind: space, max_length: 9, pooling: max}", "recipe=lean-lookup"], []),
+        (["chunker={kind: space, max_length: 9, pooling: max}"], []),
         (["chunker.kind=stride", "recipe=paper"], []),
     ],
 )
 def test_a_key_that_the_chunker_ignores_gets_a_warning_and_a_saved_recipe_does_not(config, tmp_path, keys, ignored):
-    given = resolve(config, [f"arms.hnet.{key}" for key in keys])
-    assert re.findall(r"chunker\.(\w+) does nothing", " ".join(about_unused_keys("a", given.arms["hnet"]))) == ignored
-    (tmp_path / "saved.yaml").write_text(dump_yaml(given.model_dump()))
+    keys = [f"arms.hnet.{key}" for key in keys]
+    assert re.findall(r"chunker\.(\w+) does nothing", " ".join(plan(config, keys).warnings)) == ignored
+    (tmp_path / "saved.yaml").write_text(dump_yaml(resolve(config, keys).model_dump()))
     warnings = plan(tmp_path / "saved.yaml")["warnings"]
     assert any("does nothing" in warning for warning in warnings) == bool(ignored)
 
 
 def test_an_entropy_models_table_counts_among_the_embeddings(config):
+    table = ["arms.hnet.ngram_rows=2048", "arms.hnet.ngram_slices=1"]
     stride, entropy = (
-        plan(config, [f"arms.hnet.chunker.kind={kind}"])["arms"]["hnet"] for kind in ("stride", "entropy")
+        plan(config, [*table, f"arms.hnet.chunker.kind={kind}"])["arms"]["hnet"] for kind in ("stride", "entropy")
     )
     assert stride["embedding_parameters"] == (257 + 2048) * 16
     assert entropy["embedding_parameters"] == (257 + 2048) * (16 + 8)
@@ -143,3 +146,12 @@ def test_tables_are_sized_to_the_model_by_default(config, arms):
         assert abs(hnet.parameters - tokens.parameters) <= 8
     else:
         assert (hnet.embedding_parameters - 257 * 16) / hnet.parameters == pytest.approx(0.5, abs=0.001)
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monkeypatch, cli):
+    monkeypatch.setenv("HCHUNK_CACHE", str(cache := tmp_path / "cache"))
+    assert f"is ready in {cache}" in cli("prepare", config, *SMALL).stdout
+    prepared, before = json.loads(cli("prepare", config, *SMALL, "--json").stdout), sorted(cache.rglob("*"))
+    assert hchunk.train(config, SMALL, out=tmp_path / "run")["corpus"]["hash"] == prepared["hash"]
+    assert sorted(cache.rglob("*")) == before

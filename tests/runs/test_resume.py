@@ -19,11 +19,18 @@ from safetensors.torch import load_file
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import main
-from hchunk.support.files import FORMAT_VERSION
 from hchunk.training import checkpoint
-from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
-from tests.helpers import ROOT, STORED, TINY_BPE, assert_same_run, snapshot, write_config
+from tests.helpers import (
+    FORMATS,
+    ROOT,
+    STORED,
+    TINY_BPE,
+    assert_same_run,
+    metrics_of,
+    snapshot,
+    write_config,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -31,21 +38,26 @@ SHORT = ["flops=8e8", "curve.points=1"]
 
 
 @pytest.fixture(scope="module")
-def whole(config):
-    hchunk.train(config, SHORT, out=config.parent / "whole")
-    return config.parent / "whole"
+def whole(config, tmp_path_factory, no_plots):
+    hchunk.train(config, SHORT, out=(out := tmp_path_factory.mktemp("whole")))
+    return out
+
+
+def checkpoints(model):
+    """Return the checkpoints in a model's folder, newest first."""
+    return sorted(model.glob("checkpoint-*"), reverse=True)
 
 
 def steps(run, arm):
-    return len(read_metrics(run / arm))
+    return len(metrics_of(run / arm))
 
 
 @pytest.fixture(scope="module")
-def stopped(config, whole, crash_at):
+def stopped(config, whole, tmp_path_factory, crash_at):
     """Stopped in the second arm, whose last checkpoints are after steps 4 and 6."""
     with crash_at(steps(whole, "bpe") + 8):
-        hchunk.train(config, [*SHORT, "checkpoint_every=2"], out=config.parent / "stopped")
-    return config.parent / "stopped"
+        hchunk.train(config, [*SHORT, "checkpoint_every=2"], out=(out := tmp_path_factory.mktemp("stopped")))
+    return out
 
 
 @pytest.fixture
@@ -54,7 +66,7 @@ def broken(stopped, tmp_path):
 
 
 def test_a_resumed_run_repeats_only_the_steps_since_its_checkpoint(config, whole, broken, count_steps):
-    assert [path.name[-14:] for path in checkpoint.checkpoints(broken / "hnet")] == ["06.safetensors", "04.safetensors"]
+    assert [path.name[-14:] for path in checkpoints(broken / "hnet")] == ["06.safetensors", "04.safetensors"]
     assert "the run is unfinished" in hchunk.evaluate(broken)["warnings"][0]
     taken = count_steps()
     hchunk.train(config, SHORT, out=broken)
@@ -130,7 +142,7 @@ def test_a_run_whose_terminal_closes_saves_its_step_or_under_nohup_goes_on(confi
     with open(terminal, "w") as stream, redirect_stderr(stream), pytest.raises(SystemExit) as ended:
         main(["train", str(config), *SHORT, "--out", str(broken)])
     signal.signal(signal.SIGHUP, before)
-    saved = [path.name[-14:] for path in checkpoint.checkpoints(broken / "hnet")]
+    saved = [path.name[-14:] for path in checkpoints(broken / "hnet")]
     if nohup:
         assert_same_run(broken, whole)
     assert (ended.value.code, saved) == ((0, []) if nohup else (129, ["08.safetensors", "06.safetensors"]))
@@ -145,22 +157,26 @@ def test_side_files_that_are_cut_or_gone_cost_only_their_own_rows(config, whole,
     monkeypatch.setattr("hchunk.runs.results.report_page", lambda *given: pages.append(given) or "</html>")
     hchunk.train(config, SHORT, out=broken)
     assert f"{broken / 'hnet/metrics.csv'}: the rows of 4 of 6 steps are lost" in caplog.text
-    assert [row["step"] for row in read_metrics(broken / "hnet")] == [1, 2, *range(7, steps(whole, "hnet") + 1)]
+    assert [row["step"] for row in metrics_of(broken / "hnet")] == [1, 2, *range(7, steps(whole, "hnet") + 1)]
     for name in ("hnet/model.safetensors", "hnet.history.jsonl"):
         assert (broken / name).read_bytes() == (whole / name).read_bytes()
     ((_, shown, metrics, *_),) = pages
     assert [warning.split(":")[0] for warning in shown.warnings[-2:]] == ["bpe/metrics.csv", "hnet/metrics.csv"]
-    ends = [rows[-1]["validation_bits_per_byte"] for rows in (metrics["bpe"], read_metrics(whole / "bpe"))]
+    ends = [rows[-1]["validation_bits_per_byte"] for rows in (metrics["bpe"], metrics_of(whole / "bpe"))]
     assert ends[0] == pytest.approx(ends[1])
 
 
-def flip_a_bit(content):
-    return content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
+DAMAGE = {
+    "a flipped bit": lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
+    "cut short": lambda content: content[:999],
+    "a type in the header": lambda content: content.replace(b'"F32"', b'"I32"', 1),
+    "a key in the header": lambda content: content.replace(b"format_version", b"format_versiom", 1),
+}
 
 
-@pytest.mark.parametrize("damage", [flip_a_bit, lambda content: content[:999]], ids=["a flipped bit", "cut short"])
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, whole, broken, caplog, damage):
-    newest = checkpoint.checkpoints(broken / "hnet")[0]
+    newest = checkpoints(broken / "hnet")[0]
     newest.write_bytes(damage(newest.read_bytes()))
     hchunk.train(config, SHORT, out=broken)
     assert f"{newest}: is damaged" in caplog.text
@@ -168,23 +184,15 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, whole, broken,
     assert_same_run(broken, whole)
 
 
-@pytest.mark.parametrize(("old", "new"), [(b'"F32"', b'"I32"'), (b"format_version", b"format_versiom")])
-def test_damage_to_a_checkpoints_header_is_found(broken, old, new):
-    newest = checkpoint.checkpoints(broken / "hnet")[0]
-    newest.write_bytes(newest.read_bytes().replace(old, new, 1))
-    with pytest.raises((ValueError, KeyError)):  # Those on which the one before is tried.
-        checkpoint._read(newest, "")
-
-
 def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(config, broken):
-    newest = checkpoint.checkpoints(broken / "hnet")[0]
-    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMAT_VERSION, rb"version\": 99"))
+    newest = checkpoints(broken / "hnet")[0]
+    newest.write_bytes(newest.read_bytes().replace(rb"version\": %d" % FORMATS[-1], rb"version\": 99"))
     with pytest.raises(HchunkError, match=r"format_version 99.*Upgrade"):
         hchunk.train(config, SHORT, out=broken)
 
 
 def test_with_no_whole_checkpoint_nothing_is_deleted(config, broken):
-    for path in checkpoint.checkpoints(broken / "hnet"):
+    for path in checkpoints(broken / "hnet"):
         path.write_bytes(b"")
     before = snapshot(broken / "hnet")
     with pytest.raises(HchunkError, match=r"is damaged .* No older one is whole"):
@@ -213,7 +221,7 @@ def test_a_loss_that_is_not_finite_is_not_learned_from(config, whole, broken, mo
         before_step(2, poison)
         with pytest.raises(HchunkError, match=r"hnet: the loss is not finite at step 8.*0007-diverged.*muon_lr"):
             hchunk.train(config, SHORT, out=broken)
-    assert all(tensor.isfinite().all() for tensor in load_file(checkpoint.checkpoints(broken / "hnet")[0]).values())
+    assert all(tensor.isfinite().all() for tensor in load_file(checkpoints(broken / "hnet")[0]).values())
     hchunk.train(config, SHORT, out=broken)
     assert_same_run(broken, whole)
 
@@ -240,7 +248,7 @@ def test_an_arm_that_diverges_early_can_be_changed_without_training_the_others_a
 def test_the_effort_and_the_logging_may_change(config, whole, broken):
     changes = ["arms.hnet.training.micro_batch=3", "training.activation_checkpointing=true", "loggers=tensorboard"]
     hchunk.train(config, [*SHORT, *changes, "strategy=single", "curve.points=4"], out=broken)
-    ours, theirs = (read_metrics(folder / "hnet") for folder in (broken, whole))
+    ours, theirs = (metrics_of(folder / "hnet") for folder in (broken, whole))
     assert ours[-1]["validation_bits_per_byte"] == pytest.approx(theirs[-1]["validation_bits_per_byte"], rel=1e-3)
 
     from tensorboardX.proto.event_pb2 import Event
@@ -316,16 +324,16 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
         hchunk.train(config, out=tmp_path / "run")
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", FORMATS)
 def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path, monkeypatch):
     if version < 8:  # Its figures are those of each window's own tokens.
         monkeypatch.setattr("hchunk.evaluation.scoring.as_arm", lambda model: model)
     run = shutil.copytree(STORED / f"format-{version}-unfinished", tmp_path / "run")
     corpus = shutil.move(run / "corpus.jsonl", tmp_path)  # The run last saw it in /data.
-    first_rows = read_metrics(run / "hnet")[:10]
+    first_rows = metrics_of(run / "hnet")[:10]
     arms = hchunk.train(run / "config.yaml", [f"data.train={corpus}"], out=run)["arms"]
     assert hchunk.evaluate(run / "bpe").arms["bpe"].bits_per_byte == pytest.approx(arms["bpe"].bits_per_byte)
-    assert read_metrics(run / "hnet")[:10] == first_rows
+    assert metrics_of(run / "hnet")[:10] == first_rows
     assert not (run / "hnet/history.jsonl").exists()
     for name, expected in json.loads((run / "expected.json").read_text()).items():
         assert {key: arms[name][key] for key in expected} == pytest.approx(expected, rel=1e-3)
@@ -336,3 +344,17 @@ def test_a_checkpoint_from_the_cpu_resumes_on_a_gpu(config, whole, broken):
     expected = json.loads((whole / "results.json").read_text())["arms"]["hnet"]["bits_per_byte"]
     resumed = hchunk.train(config, [*SHORT, "device=cuda"], out=broken)["arms"]["hnet"]
     assert resumed["bits_per_byte"] == pytest.approx(expected, rel=0.02)
+
+
+def test_an_earlier_releases_run_that_read_every_split_of_a_folder_is_refused_and_loses_nothing(tmp_path):
+    run = shutil.copytree(STORED / "format-6-unfinished", tmp_path / "run")
+    first, *rest = (run / "corpus.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "corpus.jsonl").mkdir()
+    (tmp_path / "corpus.jsonl/test.jsonl").write_bytes(first)
+    (tmp_path / "corpus.jsonl/train.jsonl").write_bytes(b"".join(rest))
+    for name in ("config.yaml", "unfinished.json"):
+        (run / name).write_text((run / name).read_text().replace("/data/", f"{tmp_path}/"))
+    before = snapshot(run)
+    with pytest.raises(hchunk.HchunkError, match="differs in: corpus"):
+        hchunk.train(run / "config.yaml", out=run)
+    assert snapshot(run) == before

@@ -1,15 +1,15 @@
 import json
 import math
+import os
 from collections import Counter, defaultdict
 
 import pytest
+import yaml
 
 import hchunk
-from hchunk.config.resolve import resolve
 from hchunk.model.sequences import pack
-from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
-from tests.helpers import prose, write_jsonl
+from tests.helpers import metrics_of, prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -35,7 +35,7 @@ def test_a_run_holds_what_the_contract_lists(run):
     assert results["hardware"].items() >= {"device_type": "cpu", "path": "reference", "precision": "float32"}.items()
     for arm in results["arms"].values():
         assert {"bytes_per_unit", "bytes_trained", "epochs", "seconds", "parameters", "vocab_size"} < set(arm)
-        assert arm["flops"] == pytest.approx(2.5e10, rel=0.002)
+        assert arm["flops"] == pytest.approx(1e10, rel=0.002)
         assert arm["bytes_scored"] == results["corpus"]["validation"]["bytes"]
     (comparison,) = results["comparisons"]
     a, b = (results["arms"][comparison[side]]["bits_per_byte"] for side in "ab")
@@ -55,6 +55,7 @@ def test_both_arms_learn_and_neither_beats_the_sources_entropy(run):
 def test_a_firm_ratio_loss_holds_the_rate_that_is_asked_for(config, tmp_path, target):
     chunker = f"arms.hnet.chunker={{bytes_per_chunk: {target}, ratio_weight: 4}}"
     overrides = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", chunker, "flops=1.5e10"]
+    overrides += ["recipe=hashed", "arms.hnet.ngram_rows=2048"]  # This recipe has no controller to hold the rate.
     results = hchunk.train(config, overrides, out=tmp_path / "run")
     assert results["arms"]["hnet"]["bytes_per_unit"] == pytest.approx(target, rel=0.05)
     assert results["warnings"] == []
@@ -67,9 +68,11 @@ def test_eval_repeats_the_runs_numbers(run):
 
 
 def test_the_saved_config_is_resolved_and_reads_back(run):
-    arm = resolve(run / "config.yaml").arms["hnet"]
-    assert str(arm.layout) == results_of(run)["arms"]["hnet"]["layout"]
-    assert arm.chunker.bytes_per_chunk == results_of(run)["arms"]["hnet"]["target_bytes_per_unit"]
+    planned, trained = hchunk.plan(run / "config.yaml", timed=False).arms["hnet"], results_of(run)["arms"]["hnet"]
+    saved = yaml.safe_load((run / "config.yaml").read_text())["arms"]["hnet"]
+    assert (planned.layout, planned.parameters) == (trained["layout"], trained["parameters"])
+    assert saved["chunker"]["bytes_per_chunk"] == trained["target_bytes_per_unit"]
+    assert ("*" in str(saved["layout"]), type(saved["ngram_rows"])) == (False, int)
 
 
 def test_arms_read_the_same_windows_and_are_charged_for_the_positions_that_they_had(config, tmp_path, monkeypatch):
@@ -82,21 +85,21 @@ def test_arms_read_the_same_windows_and_are_charged_for_the_positions_that_they_
         return step(trainer, windows, *others)
 
     monkeypatch.setattr(Trainer, "step", spy)
-    arms = hchunk.train(config, ["arms.hnet.training.batch_size=3"], out=tmp_path / "run")["arms"]
+    arms = hchunk.train(config, ["arms.hnet.training.batch_size=3", "flops=1e9"], out=tmp_path / "run")["arms"]
     common = min(map(len, seen.values()))
     assert common > 100
     assert seen["bpe"][:common] == seen["hnet"][:common]
     for name, arm in arms.items():
         assert (arm["flops"], arm["bytes_trained"]) == (charged[name], sum(map(len, seen[name])))
-        rows = read_metrics(tmp_path / "run" / name)
+        rows = metrics_of(tmp_path / "run" / name)
         assert [row["step"] for row in rows] == list(range(1, arm["steps"] + 1))
         assert sum("validation_bits_per_byte" in row for row in rows) == 3
 
 
 def test_the_test_split_gives_the_verdict_and_touches_nothing_else(config, tmp_path):
     test = write_jsonl(tmp_path / "test.jsonl", ["zq " * 3000])
-    results = hchunk.train(config, ["arms.hnet=null", f"data.test={test}"], out=tmp_path / "with")
-    hchunk.train(config, ["arms.hnet=null"], out=tmp_path / "without")
+    results = hchunk.train(config, ["arms.hnet=null", "flops=3e8", f"data.test={test}"], out=tmp_path / "with")
+    hchunk.train(config, ["arms.hnet=null", "flops=3e8"], out=tmp_path / "without")
     assert (results["split"], results["arms"]["bpe"]["bytes_scored"]) == ("test", 9000)
     for name in ("tokenizer.json", "model.safetensors"):
         assert (tmp_path / "with/bpe" / name).read_bytes() == (tmp_path / "without/bpe" / name).read_bytes()
@@ -104,7 +107,7 @@ def test_the_test_split_gives_the_verdict_and_touches_nothing_else(config, tmp_p
 
 def test_the_tokenizer_never_sees_validation_text(config, tmp_path):
     validation = write_jsonl(tmp_path / "validation.jsonl", ["zq " * 9000])
-    hchunk.train(config, ["arms.hnet=null", f"data.validation={validation}"], out=tmp_path / "run")
+    hchunk.train(config, ["arms.hnet=null", "flops=1e8", f"data.validation={validation}"], out=tmp_path / "run")
     assert hchunk.load(tmp_path / "run/bpe").boundaries("zq") == [[0, 1]]
 
 
@@ -128,8 +131,23 @@ def test_every_kind_of_arm_trains_on_a_corpus_of_one_file(config, tmp_path, sett
         f"arms.stride={{layout: [C1, [T1], C1], width: [24, 16], chunker: {{kind: stride, pooling: mean}}, {small}}}",
         f"arms.space={{layout: [C1, [T1], C1], width: [16, 32], chunker: {{kind: space, pooling: max}}, {small}}}",
     ]
-    results = hchunk.train(config, [*overrides, "flops=3e9", *settings], out=tmp_path / "run")
+    results = hchunk.train(config, [*overrides, "flops=2e9", *settings], out=tmp_path / "run")
     assert len(results["comparisons"]) == 15
     assert all(arm["bits_per_byte"] < 5 for arm in results["arms"].values())
     assert results["arms"]["bytes"]["bytes_per_unit"] == 1
     assert results["hardware"]["kernels"] == ("triton" if "device=cuda" in settings else "reference")
+
+
+def test_a_run_on_a_folder_whose_name_is_not_utf8_is_scored_on_its_test_split(config, tmp_path):
+    corpus = tmp_path / os.fsdecode(b"caf\xe9")
+    corpus.mkdir()
+    texts = {"train": [prose(seed, 60) for seed in range(40)], "test": [prose(seed, 30) for seed in range(90, 95)]}
+    for split, own in texts.items():
+        write_jsonl(corpus / os.fsdecode(b"\xff-%s.jsonl" % split.encode()), own)
+    overrides, out = [f"data.train={corpus}", "flops=4e8", "curve.points=1"], tmp_path / os.fsdecode(b"\xfc")
+    results = hchunk.train(config, overrides, out=out)
+    assert (results.split, results.corpus.test.bytes) == ("test", len("".join(texts["test"])))
+    assert results.corpus.train.bytes + results.corpus.validation.bytes == len("".join(texts["train"]))
+    assert hchunk.train(out / "config.yaml", out=out) == hchunk.train(config, overrides, out=out) == results
+    assert not any("left out" in warning for warning in hchunk.evaluate(out, split="validation").warnings)
+    assert hchunk.evaluate(out).arms["hnet"].bits_per_byte == pytest.approx(results.arms["hnet"].bits_per_byte)

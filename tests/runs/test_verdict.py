@@ -5,23 +5,18 @@ import random
 import shutil
 
 import pytest
+import yaml
 
 import hchunk
-from hchunk.config import TokenizerConfig
-from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import intervals
-from hchunk.runs import train as running
-from hchunk.runs.planning import make_plan
-from hchunk.sweeps.design import TUNING, config_at, for_alphabet, open_sizes
-from hchunk.tokenizers import make_tokenizer
 from tests.data.helpers import write
-from tests.helpers import prose, write_jsonl
+from tests.helpers import plan_of, prose, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 # `auto`, at a size that takes a second an arm.
 ROWS = [[1e9, 1, 8, 1, 8, 340, 120, [2], 64, 3, 0.03, 0.02]]
-QUICK = [f"sizes={ROWS}", "flops=3e8", "device=cpu", "curve={points: 1, max_bytes: 64}", "data.holdout_bytes=4000"]
+QUICK = [f"sizes={ROWS}", "flops=2.4e8", "device=cpu", "curve={points: 1, max_bytes: 64}", "data.holdout_bytes=4000"]
 CODONS = ["".join(random.Random(number).choices("ACGT", k=3)) for number in range(14)]
 
 
@@ -48,8 +43,8 @@ def dna_run(corpora, tmp_path_factory, no_figures):
         return out, hchunk.train("auto", [*QUICK, corpora["dna"]], out=out)
 
 
-def planned(*overrides, config="auto"):
-    return make_plan(resolve(config, [*QUICK, *overrides]))
+def planned(*overrides):
+    return plan_of("auto", *QUICK, *overrides)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +77,9 @@ def test_plan_says_that_the_rival_may_be_trained(corpora, cli):
 
 def test_a_run_trains_the_rival_and_its_command_finds_it_again(dna_run, corpora):
     out, results = dna_run
-    assert list(results.arms) == list(resolve(out / "config.yaml").arms) == ["bpe", "hnet", "kmer"]
+    assert (
+        list(results.arms) == list(yaml.safe_load((out / "config.yaml").read_text())["arms"]) == ["bpe", "hnet", "kmer"]
+    )
     assert results.arms["kmer"].units == "3-mer tokens"
     assert hchunk.train("auto", [*QUICK, corpora["dna"]], out=out) == results
     again = hchunk.evaluate(out)
@@ -106,24 +103,6 @@ def test_bpe_alone_is_no_baseline_on_dna(dna_run, monkeypatch):
     out, cause = dna_run[0], "k-mers are the baseline"
     assert any(cause in found for found in hchunk.evaluate([out / "bpe", out / "hnet"]).withheld)
     assert not any(cause in found for found in hchunk.evaluate(out).withheld)
-
-
-def test_a_study_tries_kmers_on_dna_and_unigram_on_prose(corpora):
-    config = planned(corpora["prose"]).config
-    (trial,) = TUNING[0].trials.values()
-    kinds = [trial(config.arms["bpe"], config, letters)["tokenizer"]["kind"] for letters in (b"ACGT", b"eta oin")]
-    assert kinds == ["kmer", "unigram"]
-
-
-def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe():
-    template = open_sizes(Draft.read("auto"), [])
-    assert for_alphabet(template.tree, b"eta oin") == template.tree
-    config = config_at(template._replace(tree=for_alphabet(template.tree, b"ACGT")), 1e9)
-    tokenizer, (trial,) = config.arms["tokens"].tokenizer, TUNING[0].trials.values()
-    assert (tokenizer.kind, tokenizer.k, tokenizer.vocab_size) == ("kmer", 3, 256 + 16 + 64)
-    assert trial(config.arms["tokens"], config, b"ACGT")["tokenizer"]["kind"] == "bpe"
-    smallest = config_at(template, 1e9).arms["tokens"]
-    assert trial(smallest, config, b"ACGT")["tokenizer"]["vocab_size"] == 336 > smallest.tokenizer.vocab_size
 
 
 def test_eval_reads_fasta_as_its_run_did_and_refuses_what_it_cannot_apply(dna_run, tmp_path):
@@ -158,9 +137,10 @@ def test_eval_takes_the_runs_encoding_and_format_where_they_apply(tmp_path):
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "wordpiece"])
 def test_an_outside_tokenizer_is_cut_to_the_budgets_vocabulary_unless_told_otherwise(corpora, tmp_path, kind):
-    large = make_tokenizer(TokenizerConfig(kind=kind, vocab_size=460), [prose(0, 9000).encode()])
+    file = tmp_path / "tokenizer.json"
+    large = hchunk.train_tokenizer([prose(0, 9000).encode()], {"kind": kind, "vocab_size": 460}, out=file)
     assert large.vocab_size > 340
-    source = f"arms.bpe.tokenizer.source={write(tmp_path / 'tokenizer.json', large.to_json().encode())}"
+    source = f"arms.bpe.tokenizer.source={file}"
     whole = [["arms.bpe.tokenizer.cut_to=null"], [f"sizes={ROWS}".replace("340", "999")]]
     for keys, size in [([], 340), *((keys, large.vocab_size) for keys in whole)]:
         summary = hchunk.plan("auto", [*QUICK, corpora["prose"], source, *keys], timed=False)
@@ -168,41 +148,29 @@ def test_an_outside_tokenizer_is_cut_to_the_budgets_vocabulary_unless_told_other
         assert any("is cut to 340 tokens" in warning for warning in summary.warnings) == (size == 340)
     cut, text = planned(corpora["prose"], source).arms["bpe"].model.bpe, prose(7).encode() + bytes(range(256))
     assert cut.decode(*cut.encode([text])) == text
-    assert set(cut.pieces) <= set(large.pieces)
+    assert set(cut.pieces) <= {large.decode([token]) for token in range(large.vocab_size)}
 
 
 @pytest.mark.parametrize(
     ("text", "flops", "key"),
     [
-        (prose(0, 600).encode(), 4e8, "flops"),
+        (prose(0, 370).encode(), 2.5e8, "flops"),
         (prose(0, 20_000).encode(), 3e7, "flops"),
-        (prose(0, 20_000).replace("e", "中").encode("gb18030"), 3e8, "data.encoding"),
+        (prose(0, 20_000).replace("e", "中").encode("gb18030"), 2.4e8, "data.encoding"),
     ],
     ids=["many epochs", "few steps", "not UTF-8"],
 )
 def test_an_unfit_comparison_gets_no_verdict_and_that_is_said_before_the_first_step(
-    text, flops, key, tmp_path, caplog, monkeypatch, cli
+    text, flops, key, tmp_path, caplog, cli, before_step
 ):
     keys = [*QUICK, f"data.train={write(tmp_path / 'a.txt', text)}", f"flops={flops}", "context=16"]
-    said, train_arms = [], running.train_arms
-    monkeypatch.setattr(running, "train_arms", lambda *given: (said.extend(caplog.messages), train_arms(*given)))
+    said = []
+    before_step(1, lambda: said.extend(caplog.messages))
     results = hchunk.train("auto", keys, out=tmp_path / "run")
     shown = [cli("plan", "auto", *keys, "--no-timed").stdout, repr(results), cli("eval", tmp_path / "run").stdout]
     for first in [next(line for line in said if "verdict" in line), *(output.splitlines()[0] for output in shown)]:
         assert (first[:11], key in first) == ("No verdict:", True)
     assert (results.winner, results.comparisons[0].winner, list(results.arms)) == (None, None, ["bpe", "hnet"])
-
-
-def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
-    added = ["arms.mine.chunker.kind=stride", "arms.other.tokenizer.kind=unigram"]
-    for preset in "auto", "quickstart", "small":
-        arms = {name: arm.model_dump() for name, arm in resolve(preset, added).arms.items()}
-        assert arms["mine"] == arms["hnet"] | {"chunker": arms["hnet"]["chunker"] | {"kind": "stride"}}
-        own = {"tokenizer": arms["bpe"]["tokenizer"] | {"kind": "unigram"}, "ngram_rows": arms["other"]["ngram_rows"]}
-        assert arms["other"] == arms["bpe"] | own
-    replaced = resolve("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
-    assert [arm.mlp_ratio for arm in replaced.values()] == [2, 2, 2]
-    assert resolve("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None
 
 
 def test_a_run_goes_on_under_other_ways_of_reading_wherever_they_give_the_same_text(corpora, tmp_path):

@@ -30,7 +30,7 @@ print(json.dumps([scored, model.boundaries("some text"), new, tokenizer.encode("
 TRAINING = """
 for function, keys in [(hchunk.train, {}), (hchunk.sweep, {}), (hchunk.study, {"hours": 1})]:
     try:
-        function("auto", {"data.train": sys.argv[1], "device": "cpu", "flops": 1e9}, out=function.__name__, **keys)
+        function("auto", {"data.train": texts, "device": "cpu", "flops": 1e9}, out=function.__name__, **keys)
     except hchunk.HchunkError as error:
         print(error)
 """
@@ -44,18 +44,15 @@ def on_windows(script, folder, *arguments):
     return done.stdout
 
 
-def test_on_windows_models_and_tokenizers_give_the_same_results(run, tmp_path):
+def test_on_windows_models_and_tokenizers_give_the_same_results_and_training_points_to_wsl(run, tmp_path):
     texts = write_jsonl(tmp_path / "texts.jsonl", [prose(seed, 60) for seed in range(5)])
     model = hchunk.load(run / "hnet", device="cpu")
-    assert json.loads(on_windows(USING, tmp_path, run, texts)) == [
+    used, *errors = on_windows(USING + TRAINING, tmp_path, run, texts).splitlines()
+    assert ["run it in WSL" in error for error in errors] == [True] * 3, errors
+    assert json.loads(used) == [
         hchunk.evaluate(run, texts, device="cpu").arms["bpe"].bits_per_byte,
         model.boundaries("some text"),
         model.generate("a", 5, temperature=0).hex(),
         hchunk.train_tokenizer(texts, ["vocab_size=270"]).encode("some text"),
     ]
     assert len((tmp_path / "starts.jsonl").read_text().splitlines()) == 5
-
-
-def test_on_windows_training_points_to_wsl(config, tmp_path):
-    errors = on_windows(TRAINING, tmp_path, config.parent / "corpus.jsonl").splitlines()
-    assert ["run it in WSL" in error for error in errors] == [True] * 3, errors

@@ -15,8 +15,7 @@ from hchunk.support.workers import JobError
 from hchunk.sweeps import cluster
 from hchunk.sweeps.cluster import Cluster, ClusterWorker
 from hchunk.training.signals import deferring_signals
-
-SMALL = ["flops=1e8", "curve.points=1", "data.max_bytes=10000", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1,[T1],C1]"]
+from tests.helpers import SMALL
 
 
 @pytest.fixture

@@ -15,10 +15,8 @@ from hchunk import HchunkError, migrations
 from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import scored_models
 from hchunk.model.plugins.registry import Bundle
-from hchunk.sweeps import design as search
-from hchunk.sweeps import dispatch, ladder
-from hchunk.sweeps import jobs as job
-from hchunk.sweeps.design import config_at, open_sizes
+from hchunk.sweeps import design, dispatch, jobs, ladder
+from hchunk.sweeps.design import TUNING, config_at, for_alphabet, open_sizes
 from hchunk.sweeps.ladder import Budget, Ladder, Planner, flops_at, makespan, step_of
 from hchunk.sweeps.study import StudyResult
 from tests.helpers import STORED, Inline, prose, write_jsonl
@@ -135,8 +133,8 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch):
         best = {folder.name: name for name, folder in sorted(folders.items(), key=lambda item: -scores[item[1]])}
         return [SimpleNamespace(arm=arm, rank=1, models=[name]) for arm, name in best.items()]
 
-    monkeypatch.setattr(search, "rank", rank)
-    search.search(template, [1e12], train)
+    monkeypatch.setattr(design, "rank", rank)
+    design.search(template, [1e12], train)
     assert [point.choice.varied[1] for point in trained] == [
         *("size=-1", "size=+0", "size=+1", "size=+2", "size=+3"),
         *("units=other", "rates=0.5", "rates=2", "trial=best", "trial=best"),
@@ -156,7 +154,7 @@ def studied(tmp_path_factory, no_figures, cli):
     files = {name: write_jsonl(folder / f"{name}.jsonl", [prose(n, 12) for n in own]) for name, own in splits.items()}
     keys = [f"data.{name}={file}" for name, file in files.items()]
     keys += ["device=cpu", f"sizes={ROWS}", "curve={points: 1, max_bytes: 64}"]
-    train_arms, with_progress = job.train_arms, scored_models._with_progress
+    train_arms, with_progress = jobs.train_arms, scored_models._with_progress
 
     def lay_out(planner, advance):
         arms = dict.fromkeys(["tokens", "hnet"], 1)
@@ -170,9 +168,9 @@ def studied(tmp_path_factory, no_figures, cli):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "Worker", Inline)
         patch.setattr(Planner, "__call__", lay_out)
-        patch.setattr(search, "MAX_EXTENSIONS", 0)
+        patch.setattr(design, "MAX_EXTENSIONS", 0)
         patch.setattr(scored_models, "_with_progress", record)
-        patch.setattr(job, "train_arms", lambda arms, out, *more: (trained.append(out), train_arms(arms, out, *more)))
+        patch.setattr(jobs, "train_arms", lambda arms, out, *more: (trained.append(out), train_arms(arms, out, *more)))
         planned = cli("study", *keys, "--hours", 1, "--out", folder / "out", "--plan")
         untouched = not (trained or (folder / "out").exists())
         first = hchunk.study("auto", keys, hours=1, out=folder / "out")
@@ -248,3 +246,21 @@ def test_a_whole_study_in_real_processes_and_its_extension(tmp_path):
     assert [budget.flops for budget in longer.budgets] == [2.5e9, 1e10, 4e10, 8e10]
     assert (first.report.split, longer.report.scaling.points["hnet"][-1].budget) == ("test", 8e10)
     assert {path: path.stat().st_mtime_ns for path in models} == models
+
+
+def test_a_study_tries_kmers_on_dna_and_unigram_on_prose():
+    config = resolve("auto")
+    (trial,) = TUNING[0].trials.values()
+    kinds = [trial(config.arms["bpe"], config, letters)["tokenizer"]["kind"] for letters in (b"ACGT", b"eta oin")]
+    assert kinds == ["kmer", "unigram"]
+
+
+def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe():
+    template = open_sizes(Draft.read("auto"), [])
+    assert for_alphabet(template.tree, b"eta oin") == template.tree
+    config = config_at(template._replace(tree=for_alphabet(template.tree, b"ACGT")), 1e9)
+    tokenizer, (trial,) = config.arms["tokens"].tokenizer, TUNING[0].trials.values()
+    assert (tokenizer.kind, tokenizer.k, tokenizer.vocab_size) == ("kmer", 3, 256 + 16 + 64)
+    assert trial(config.arms["tokens"], config, b"ACGT")["tokenizer"]["kind"] == "bpe"
+    smallest = config_at(template, 1e9).arms["tokens"]
+    assert trial(smallest, config, b"ACGT")["tokenizer"]["vocab_size"] == 336 > smallest.tokenizer.vocab_size

@@ -20,21 +20,13 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import main
-from hchunk.config.trees import overridden
-from hchunk.evaluation import scored_models
-from hchunk.evaluation.scoring import tally
-from hchunk.model.storage.folder import ModelFolder
+from hchunk.config.trees import as_text, overridden
 from hchunk.runs.folder import run_of
-from hchunk.runs.stored.text import held_out
 from hchunk.support import progress, workers
-from hchunk.sweeps import dispatch
-from hchunk.sweeps import jobs as job
+from hchunk.sweeps import dispatch, jobs
 from hchunk.sweeps.dispatch import Devices
 from hchunk.sweeps.points import choices
-from tests.helpers import STORED_RUN, Inline, prose, write_config, write_jsonl
-
-SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
-SMALL = [*SHALLOW, "data.max_bytes=10000"]
+from tests.helpers import SHALLOW, SMALL, STORED_RUN, Inline, prose, shake, write_config, write_jsonl
 
 
 def test_values_may_hold_commas_and_one_value_is_a_plain_override():
@@ -97,7 +89,7 @@ def test_a_mistake_in_any_point_is_refused_before_anything_is_written(config, tm
 @pytest.fixture(scope="module")
 def grown(tmp_path_factory, no_figures, cli):
     """A sweep inside its own corpus's folder: two rates and one that diverges, and then a second seed of one."""
-    folder, trained, train_arms = tmp_path_factory.mktemp("sweep"), [], job.train_arms
+    folder, trained, train_arms = tmp_path_factory.mktemp("sweep"), [], jobs.train_arms
     config, out = write_config(folder), folder / "out"
     write_jsonl(folder / "corpus.jsonl", [prose(seed, 10) for seed in range(300)])
     test = write_jsonl(tmp_path_factory.mktemp("test") / "test.jsonl", [prose(seed, 30) for seed in range(800, 812)])
@@ -105,7 +97,7 @@ def grown(tmp_path_factory, no_figures, cli):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "Worker", Inline)
         patch.setattr(
-            job, "train_arms", lambda *given: (trained.extend(arm.name for arm in given[0]), train_arms(*given))
+            jobs, "train_arms", lambda *given: (trained.extend(arm.name for arm in given[0]), train_arms(*given))
         )
         first = cli("sweep", config, *fixed, "arms.bpe.training.adamw_lr=1e37,0.006,1e-5", "--out", out, "--jobs", 2)
         second = hchunk.sweep(config, [*fixed, "seed=0,1", "arms.bpe.training.adamw_lr=6e-3"], out=out)
@@ -161,24 +153,25 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
     assert results["arms"]["bpe"]["bytes_scored"] == sum(len(prose(seed, 30)) for seed in range(800, 812))
 
 
-def test_a_cached_score_serves_only_the_same_weights_and_windows(grown, tmp_path, monkeypatch):
-    original = grown.out / "flops=1e8,seed=1/bpe"
-    model, scored = ModelFolder(shutil.copytree(original, tmp_path / "bpe")), []
+def test_a_cached_score_serves_only_the_same_weights_and_windows(grown, tmp_path, caplog):
+    caplog.set_level("INFO", "hchunk")
+    model = grown.out / "flops=1e8,seed=1/bpe"
+    copy = shutil.copytree(model, tmp_path / "copy")
 
-    def score(split="validation", context=64):
-        windows = held_out({original: ModelFolder(original).origin()}, context, split, [])[0]
-        return scored_models.validation_tally(model, windows, torch.device("cpu"))
+    def is_scored(model, **keys):
+        caplog.clear()
+        hchunk.evaluate(model, **keys)
+        return any(getattr(record, "task", "").startswith("scoring") for record in caplog.records)
 
-    monkeypatch.setattr(scored_models, "tally", lambda *arguments: scored.append(1) or tally(*arguments))
-    cached = score()
-    assert not scored
-    assert cached.bits_per_byte == pytest.approx(
-        hchunk.evaluate(original, split="validation").arms["bpe"].bits_per_byte
-    )
-    assert cached.bits_per_byte not in (score("test").bits_per_byte, score(context=32).bits_per_byte)
-    shutil.copy(grown.out / "flops=1e8,bpe.adamw_lr=0.006,seed=0/bpe/model.safetensors", model.path)
+    assert not is_scored(model, split="validation")
+    assert is_scored(model, split="test")
+    assert is_scored(model, split="validation", context=32)
+    assert not is_scored([copy, model], split="validation")
+    shake(copy)
     with pytest.raises(HchunkError, match="not what this model was saved with"):
-        score()
+        is_scored([copy, model], split="validation")
+    hchunk.accept(copy)
+    assert is_scored([copy, model], split="validation")
 
 
 def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, no_figures, inline_workers):
@@ -327,3 +320,12 @@ def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, no_figures,
     tree = yaml.safe_load(config.read_text()) | {"data": {}}
     result = hchunk.sweep(tree, grid, data=[prose(seed, 60) for seed in range(40)], out=tmp_path / "out")
     assert sorted(row.setting for row in result.ranking) == ["width=[16]", "width=[8]"]
+
+
+@given(
+    st.text(st.characters(categories=["L", "P", "S", "Z", "Cc", "Cs", "Cn"])) | st.sampled_from(["null", "no", "1e3"])
+)
+def test_any_string_in_a_dict_stays_that_string(text):
+    assert overridden({}, [("key", text)]) == overridden({}, [f"key={as_text(text, 'key')}"]) == {"key": text}
+    (choice,) = choices([f"key={as_text([text, text], 'key')}"], None)
+    assert overridden({}, choice.overrides) == {"key": [text, text]}

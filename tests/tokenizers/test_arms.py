@@ -17,11 +17,9 @@ from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config.resolve import resolve
 from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.token_ids import tokenizer_sample
-from hchunk.evaluation.scoring import tally
 from hchunk.model.language_model import LanguageModel
-from hchunk.runs.planning import make_plan
 from tests.data.helpers import windows_of
-from tests.helpers import AWKWARD, STORED, prose, write_config, write_jsonl
+from tests.helpers import AWKWARD, STORED, plan_of, prose, write_config, write_jsonl
 from tests.tokenizers.cases import (
     LOSSLESS,
     VERBATIM,
@@ -53,7 +51,7 @@ def small_dropout_jobs(monkeypatch):
 
 
 def planned(config, *overrides):
-    return make_plan(resolve(config, ["arms.hnet=null", *overrides]))
+    return plan_of(config, "arms.hnet=null", *overrides)
 
 
 @pytest.mark.parametrize("name", LOSSLESS)
@@ -63,7 +61,7 @@ def test_every_byte_is_charged_once(name):
     model = LanguageModel.build(arm, tokenizer, 2048, "cpu")  # Its head is zero, so each token costs the same.
     score, (ids,) = Model(model, "float32").score(text), tokenizer.encode([text])
     assert score.bits.sum() == pytest.approx(len(ids) * math.log2(tokenizer.vocab_size))
-    assert score.ends[-1] == tally(model, [text]).bytes == len(text)
+    assert score.ends[-1] == len(text)
     assert (np.diff(score.ends, prepend=0) > 0).all()
 
 

@@ -10,10 +10,9 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.model import stage
 from hchunk.training import memory
-from hchunk.training.metrics import read_metrics
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
-from tests.helpers import assert_same_run
+from tests.helpers import assert_same_run, metrics_of
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -82,7 +81,7 @@ def test_it_halves_in_mid_run_too_and_a_resumed_run_keeps_to_that(
     assert "micro_batch is 4, since 8 does" in caplog.text
     card["positions"] = 10**9
     hchunk.train(config, keys, out=tmp_path / "resumed")
-    assert len(read_metrics(tmp_path / "whole/hnet")) > 6
+    assert len(metrics_of(tmp_path / "whole/hnet")) > 6
     ours, theirs = (load_file(tmp_path / name / "hnet/model.safetensors") for name in ("resumed", "whole"))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

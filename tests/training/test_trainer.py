@@ -1,6 +1,5 @@
 """Every way of taking a step gives the plain way's result."""
 
-import gc
 import itertools
 
 import numpy as np
@@ -8,16 +7,14 @@ import pytest
 import torch
 from torch.backends.cuda import cudnn_sdp_enabled
 
-from hchunk.evaluation.scoring import tally
+from hchunk import Model
 from hchunk.kernels.attention import without_cudnn
 from hchunk.model.blocks import attention
 from hchunk.model.embedding import hashes
 from hchunk.model.sequences import PADDING, Capacity, pack
 from hchunk.training.objective import Objective
 from hchunk.training.paths import regions
-from hchunk.training.paths.graphs import Graphs
 from tests.helpers import CONTROLLED, Dtypes, arm_keys, random_model
-from tests.training.tape import TapeRecorder
 from tests.training.trainers import batches, trainer
 
 ARMS = {
@@ -27,6 +24,7 @@ ARMS = {
     "convolution": arm_keys("C", 2, pooling="mean"),
     "space": arm_keys("W", 1, "space"),
     "controlled": CONTROLLED,
+    "default": arm_keys("C", 1, recipe="lean-lookup"),
     "entropy": arm_keys("C", 1, "entropy"),
 }
 MIXED = {"layout": ["C1", ["m1", ["T1"], "W1"], "C1"], "width": [16, 24, 24], "chunker": {"bytes_per_chunk": 4}}
@@ -109,31 +107,11 @@ def test_replayed_graphs_give_exactly_what_running_them_gives(arm, taped):
     assert [tape.replays for tape in replayed.updates.recorder.tapes] == [9]
 
 
-def test_graphs_are_dropped_before_a_larger_one_is_made():
-    graphs = Graphs(lambda x, sizes: [x * sizes[0]], torch.device("cpu"), TapeRecorder())
-    results = [graphs(torch.tensor(number), (size,))[0] for number, size in enumerate([4, 4, 3, 3, 4, 5, 5, 3])]
-    assert results == [0, 4, 6, 9, 16, 25, 30, 21]
-    assert (set(graphs.captured), graphs.recorder.releases) == ({(5,), (3,)}, 1)
-    graphs(torch.tensor(0), (2,))
-    assert len(graphs.captured) == 2
-    graphs.recorder.full = True
-    graphs(torch.tensor(0), (1,))
-    assert not graphs.captured
-
-
-def test_the_garbage_collector_does_not_run_during_a_capture():
-    running = []
-    graphs = Graphs(lambda x, sizes: running.append(gc.isenabled()) or [], torch.device("cpu"), TapeRecorder())
-    for _ in range(3):
-        graphs(torch.zeros(1))
-    assert (running, gc.isenabled()) == ([True, False], True)
-
-
 def test_training_and_scoring_keep_attention_from_cudnn(monkeypatch):
     subject, allowed, attend = trainer(ARMS["tokens"]), [], attention.attend
     monkeypatch.setattr(attention, "attend", lambda *a: allowed.append(cudnn_sdp_enabled()) or attend(*a))
     subject.step(next(batches(subject.model)), 0)
-    tally(subject.model, [b"text"])
+    Model(subject.model, "float32").score(b"text")
     assert (allowed, cudnn_sdp_enabled()) == ([False, False], True)
 
 
@@ -144,13 +122,6 @@ def test_a_step_makes_no_float64_tensor():
         subject.step(next(batches(subject.model)), 1)
     assert torch.float32 in seen.found
     assert torch.float64 not in seen.found
-
-
-def test_sizes_that_are_each_larger_in_one_way_do_not_keep_dropping_each_other():
-    graphs = Graphs(lambda x, sizes: [x + 1], torch.device("cpu"), TapeRecorder())
-    for sizes in [(4, 2), (3, 3)] * 10:
-        graphs(torch.zeros(1), sizes)
-    assert len(graphs.recorder.tapes) == 3
 
 
 def assert_same_curve(fast, reference, tolerance):

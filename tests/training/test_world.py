@@ -11,14 +11,12 @@ import torch
 
 import hchunk
 from hchunk.config.resolve import resolve
-from hchunk.training.metrics import read_metrics
 from hchunk.training.world import World, find_world, joined
-from tests.helpers import ROOT, write_config
+from tests.helpers import ROOT, metrics_of, write_config
 
 # Three windows a step, so that the processes' shares are uneven and a micro-batch can be empty.
 KEYS = [
     "flops=2.5e8",
-    "arms.bpe.recipe=lookup",  # In the H-Net, its larger rounding errors would flip a start that is nearly tied.
     "curve.points=1",
     "training={batch_size: 3, weight_decay: 0.1}",
     "arms.hnet.layout=[C1, [m1, [T1], C1], W1]",
@@ -88,14 +86,16 @@ def free_port():
 
 def assert_same_within_rounding(run, alone):
     for arm in ("bpe", "hnet"):
-        for ours, theirs in zip(read_metrics(run / arm), read_metrics(alone / arm), strict=True):
+        for ours, theirs in zip(metrics_of(run / arm), metrics_of(alone / arm), strict=True):
             # The guidance's targets go from 0 to 1 within 0.01 nats, which magnifies rounding.
             assert ours.pop("guidance_loss", 0) == pytest.approx(theirs.pop("guidance_loss", 0), rel=2e-3)
             assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-4)
     ours, theirs = (json.loads((folder / "results.json").read_text())["arms"] for folder in (run, alone))
     for arm, expected in theirs.items():
-        for key in ("bits_per_byte", "bytes_scored", "bytes_per_unit", "flops", "bytes_trained", "steps"):
+        for key in ("bits_per_byte", "bytes_scored", "flops", "bytes_trained", "steps"):
             assert ours[arm][key] == pytest.approx(expected[key], rel=1e-4)
+        # Rounding may flip one or two of the held-out text's 2,600 starts, where they are nearly tied.
+        assert ours[arm]["bytes_per_unit"] == pytest.approx(expected["bytes_per_unit"], rel=1e-3)
 
 
 @pytest.mark.usefixtures("no_plots")
@@ -119,7 +119,7 @@ def test_two_processes_give_one_processs_result_through_overflow_signals_and_cha
     flagged = [any("unlike set-ups" in warning for warning in leader[name]["warnings"]) for name in ("ddp", "mixed")]
     assert flagged == [False, True]
     assert leader["ddp"]["arms"]["bpe"]["setups"][0].startswith("2 x ")
-    assert len(read_metrics(tmp_path / "alone/hnet")) > 6
+    assert len(metrics_of(tmp_path / "alone/hnet")) > 6
     for name in ("ddp", "mixed"):
         assert (list(leader[name]["arms"]), other[name]) == (["bpe", "hnet"], {})
         assert_same_within_rounding(tmp_path / name, tmp_path / "alone")

@@ -1,5 +1,7 @@
 """The explorer under a real mouse, finger and keyboard, on a desktop and on a phone."""
 
+import json
+import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -9,7 +11,7 @@ import pytest
 import hchunk
 from hchunk.boundaries.history import read_history
 from tests.helpers import prose, write_jsonl
-from tests.pages.browser import DESKTOP, PHONE, choose, middle, place_of, starts
+from tests.report.pages.browser import DESKTOP, PHONE, choose, middle, place_of, starts
 
 pytestmark = pytest.mark.parametrize("width", [DESKTOP, PHONE])
 
@@ -21,6 +23,11 @@ TEXTS = ["يولد", MIXED, LINES, *(prose(seed, 8) for seed in range(9))]
 @pytest.fixture(scope="module")
 def page(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("controls")
+    # The router may settle before the first point, so each point gets a different number of starts.
+    history = (run := shutil.copytree(run, folder / "run")) / "hnet.history.jsonl"
+    header, *points = map(json.loads, history.read_text().splitlines())
+    points = [point | {"starts": [point["starts"][0][:count]]} for count, point in enumerate(points, 4)]
+    history.write_text("".join(json.dumps(line) + "\n" for line in [header, *points]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hchunk.report.explorer.PAGE_BYTES", 200)  # The first page has three documents.
         texts = write_jsonl(folder / "in.jsonl", TEXTS)
@@ -46,8 +53,8 @@ def is_in_view(browser, box):
     return browser.box("nav")["bottom"] - 1 <= box["top"] < box["bottom"] <= browser.run("innerHeight")
 
 
-def test_the_slider_follows_clicks_drags_touches_and_keys(browser, page, run, width):
-    steps, points = zip(*read_history(hchunk.load(run / "hnet")._inner, None), strict=True)
+def test_the_slider_follows_clicks_drags_touches_and_keys(browser, page, width):
+    steps, points = zip(*read_history(hchunk.load(page.parent / "run/hnet")._inner, None), strict=True)
     assert len({tuple(point.starts[0]) for point in points}) == 3
 
     def shown():

@@ -12,7 +12,7 @@ import torch
 import hchunk
 from hchunk import Model
 from tests.helpers import STORED, arm_keys, prose, random_model
-from tests.pages.browser import DESKTOP, OWN_TEXT, PHONE, boxes, choose, middle, place_of, starts
+from tests.report.pages.browser import DESKTOP, OWN_TEXT, PHONE, boxes, choose, middle, place_of, starts
 
 MARKUP = '</script><script>document.title = "ran"</script><img src="x"><!-- &amp; {{ 7 * 7 }}'
 ARABIC = "يولد جميع الناس"

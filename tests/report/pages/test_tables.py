@@ -7,7 +7,7 @@ import pytest
 import hchunk
 from hchunk.report.templates import templates
 from tests.helpers import prose
-from tests.pages.browser import DESKTOP, PHONE
+from tests.report.pages.browser import DESKTOP, PHONE
 
 # For each cell with text that lies off the screen, or beyond what its table shows, that text.
 CUT_OFF = """[...document.querySelectorAll("td, tbody th")].filter(cell => {

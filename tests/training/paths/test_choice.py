@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,21 +12,19 @@ import torch
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.config.resolve import Draft, resolve
+from hchunk.config.resolve import Draft
 from hchunk.kernels import backend
 from hchunk.runs.folder import RunFolder
-from hchunk.runs.planning import make_plan
 from hchunk.runs.train import settle_setup
 from hchunk.support import workers
 from hchunk.support.files import write_json
 from hchunk.sweeps.points import choices, plan_points
-from hchunk.training.paths import choice
-from hchunk.training.paths import setup as paths
+from hchunk.training.paths import choice, setup
 from hchunk.training.paths.choice import choose_setup
 from hchunk.training.paths.probe import Finding
-from hchunk.training.paths.setup import RunLength, Setup
+from hchunk.training.paths.setup import PATHS, RunLength, Setup
 from hchunk.training.world import World
-from tests.helpers import REFERENCE, STORED
+from tests.helpers import REFERENCE, STORED, plan_of
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -35,7 +34,7 @@ WRONG = Finding("the loss is 9.00% off the reference's", {"loss": 0.09})
 
 @pytest.fixture
 def plan(config):
-    return lambda *keys: make_plan(resolve(config, keys))
+    return partial(plan_of, config)
 
 
 @pytest.fixture
@@ -49,8 +48,8 @@ def probes(monkeypatch, tmp_path):
 
     monkeypatch.setattr(workers.Worker, "run", run)
     monkeypatch.setattr(choice, "first_gpu", lambda: (str(tmp_path), f"{tmp_path} {state.version}"))
-    monkeypatch.setattr(paths, "has_bfloat16", lambda device: True)
-    monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
+    monkeypatch.setattr(setup, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(setup, "cpp_compiler", lambda: "sh")
     return state
 
 
@@ -63,8 +62,8 @@ def gpu(monkeypatch):
 
 
 def chosen(plan, world=CPU, begun=None):
-    setup = choose_setup(list(plan.arms.values()), world, begun)
-    return setup.path, setup.precision
+    found = choose_setup(list(plan.arms.values()), world, begun)
+    return found.path, found.precision
 
 
 def test_a_cpu_compiles_only_for_a_run_that_repays_it_and_the_reference_is_never_checked(plan, probes, monkeypatch):
@@ -72,13 +71,13 @@ def test_a_cpu_compiles_only_for_a_run_that_repays_it_and_the_reference_is_never
     assert chosen(plan("flops=1e13", "compile=false")) == ("reference", "float32")
     assert chosen(plan("flops=1e13")) == chosen(plan("compile=true")) == ("compiled", "bfloat16")
     assert chosen(plan("flops=1e13", "precision=float32")) == ("compiled", "float32")
-    monkeypatch.setattr(paths, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(setup, "has_bfloat16", lambda device: False)
     assert chosen(plan("flops=1e13")) == ("compiled", "float32")
 
 
 @pytest.mark.parametrize(
     ("failing", "path"),
-    [([], "graphs"), (["graphs"], "compiled"), (paths.PATHS[:2], "kernels"), (paths.PATHS[:3], "reference")],
+    [([], "graphs"), (["graphs"], "compiled"), (PATHS[:2], "kernels"), (PATHS[:3], "reference")],
 )
 def test_a_gpu_steps_down_until_a_path_passes_and_says_so(failing, path, plan, probes, gpu, caplog):
     caplog.set_level("INFO", "hchunk")
@@ -104,7 +103,7 @@ def test_what_a_gpu_lacks_is_a_step_down(plan, probes, gpu, caplog):
 
 
 def test_a_path_that_was_asked_for_fails_loudly(plan, probes, gpu, monkeypatch):
-    probes.findings = dict.fromkeys(paths.PATHS, WRONG)
+    probes.findings = dict.fromkeys(PATHS, WRONG)
     with pytest.raises(
         HchunkError, match=r"The compiled path does not work here: with bpe, the loss .* compile is true"
     ):
@@ -155,7 +154,7 @@ def test_check_tries_every_path_afresh_and_train_then_follows_it(config, plan, p
 def test_a_check_that_crashes_takes_only_its_own_process(plan, monkeypatch, tmp_path):
     run = workers.Worker.run
     monkeypatch.setattr(workers.Worker, "run", lambda worker, probe, show: run(worker, Crash(), show))
-    monkeypatch.setattr(paths, "cpp_compiler", lambda: "sh")
+    monkeypatch.setattr(setup, "cpp_compiler", lambda: "sh")
     monkeypatch.setattr(choice, "_source_hash", lambda: str(tmp_path))
     checked = choice.try_path(list(plan().arms.values()), CPU, REFERENCE.model_copy(update={"path": "compiled"}))
     assert (checked.state, checked.reason) == ("failed", f"with bpe, its process ended with status {-signal.SIGSEGV}")
@@ -169,13 +168,13 @@ class Crash:
 @pytest.fixture
 def repaid(monkeypatch):
     """Any run is long enough to compile."""
-    monkeypatch.setattr(paths, "REPAYS_ON_CPU", RunLength(0, 0))
+    monkeypatch.setattr(setup, "REPAYS_ON_CPU", RunLength(0, 0))
 
 
 def test_with_no_cpp_compiler_a_run_steps_down_to_float32_and_records_that(
     config, repaid, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(paths, "cpp_compiler", lambda: "no-such-compiler")
+    monkeypatch.setattr(setup, "cpp_compiler", lambda: "no-such-compiler")
     hardware = hchunk.train(config, ["flops=2e8"], out=tmp_path / "run")["hardware"]
     assert (hardware["path"], hardware["precision"]) == ("reference", "float32")
     assert "there is no C++ compiler (no-such-compiler" in caplog.text
@@ -190,7 +189,7 @@ def test_a_run_keeps_the_setup_that_it_began_with_on_its_kind_of_device(plan, pr
     assert chosen(plan(), CPU, tuned) == ("compiled", "bfloat16")
     assert chosen(plan("compile=false"), CPU, tuned) == ("reference", "bfloat16")
     assert chosen(plan("flops=2e11"), GPU, REFERENCE) == ("graphs", "bfloat16")
-    monkeypatch.setattr(paths, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(setup, "has_bfloat16", lambda device: False)
     assert chosen(plan(), CPU, tuned) == ("compiled", "float32")
 
 
@@ -202,7 +201,7 @@ def test_a_run_of_an_earlier_release_resumes_and_gains_arms_under_its_own_rules(
     for keys in ["arms.entropy=null"], ["arms.more={layout: [C1], width: 8, ngrams: []}"]:
         results = hchunk.train(run / "config.yaml", keys, out=run)
         assert (RunFolder(run).setup(), probes.tried) == (REFERENCE, [])
-        assert len({setup.split(", ")[1] for arm in results["arms"].values() for setup in arm["setups"]}) == 1
+        assert len({used.split(", ")[1] for arm in results["arms"].values() for used in arm["setups"]}) == 1
     assert RunFolder(STORED / "format-1").setup() == REFERENCE
 
 
@@ -215,6 +214,6 @@ def test_one_resume_on_another_path_leaves_the_first_on_record(run, plan, probes
 
 def test_a_sweeps_new_seeds_share_the_setup_of_its_work_at_their_budget(run, tmp_path):
     shutil.copytree(run, tmp_path / "sweep/first")
-    grid = choices(["seed=1", "flops=2.5e10,1e13"], None)
+    grid = choices(["seed=1", "flops=1e10,1e13"], None)
     points, _ = plan_points(Draft.read(run / "config.yaml"), grid, tmp_path / "sweep", here=True)
     assert [point.begun for point in points] == [REFERENCE, None]

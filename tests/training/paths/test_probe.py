@@ -6,27 +6,25 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hchunk.config.resolve import resolve
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.kernels.backend import references_asked
 from hchunk.model import stage
 from hchunk.model.blocks import attention, convolution
-from hchunk.model.chunkers import router as learned
-from hchunk.runs.planning import make_plan
+from hchunk.model.chunkers import router
 from hchunk.training import optimizer
 from hchunk.training.paths import graphs
 from hchunk.training.paths.probe import TOLERANCES, Probe
 from hchunk.training.paths.setup import Setup
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
-from tests.helpers import write_config
+from tests.helpers import plan_of
 from tests.training.tape import Tape
 
 
 @pytest.fixture(scope="module")
-def plan(tmp_path_factory):
+def plan(config):
     keys = ["training.batch_size=4", "arms.hnet.chunker={controller: true, max_length: 6}"]
-    return make_plan(resolve(write_config(tmp_path_factory.mktemp("probe")), keys))
+    return plan_of(config, *keys)
 
 
 def finding(plan, path="kernels", precision="float32"):
@@ -59,7 +57,7 @@ def test_bfloat16_stays_well_inside_its_tolerances_though_it_tips_boundaries(pla
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(
-    ("module", "name"), [(learned, "route"), (stage, "spread"), (attention, "attend"), (convolution, "convolve")]
+    ("module", "name"), [(router, "route"), (stage, "spread"), (attention, "attend"), (convolution, "convolve")]
 )
 def test_a_kernel_with_the_right_result_and_a_wrong_gradient_is_found(module, name, precision, plan, monkeypatch):
     """At the weights that training starts from, no gradient would reach any of these."""
@@ -68,7 +66,7 @@ def test_a_kernel_with_the_right_result_and_a_wrong_gradient_is_found(module, na
 
 
 def test_a_router_with_a_wrong_result_is_found_though_the_reference_follows_it(plan, monkeypatch):
-    spoil(monkeypatch, learned, "route", lambda p: torch.where(p == 1, p, p - 0.02))
+    spoil(monkeypatch, router, "route", lambda p: torch.where(p == 1, p, p - 0.02))
     assert finding(plan).fault.startswith("the chance of a boundary")
 
 
@@ -96,7 +94,7 @@ def test_graphs_pass_unless_a_replay_reads_stale_inputs(plan, monkeypatch):
 
 def test_depth_rates_and_seeds_are_no_part_of_what_is_checked(config):
     def shapes(*keys):
-        other = make_plan(resolve(config, ["arms.hnet.chunker.bytes_per_chunk=3", *keys]))
+        other = plan_of(config, "arms.hnet.ngram_rows=64", *keys)
         return Probe.of(other.arms["hnet"], World(torch.device("cpu")), setup).shapes
 
     setup = Setup(device_type="cpu", path="compiled", precision="float32")

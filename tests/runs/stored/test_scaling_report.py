@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -10,7 +11,7 @@ import yaml
 import hchunk
 from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.plots import scaling_plots
-from hchunk.support.files import write_json
+from hchunk.runs.stored import ranking
 from tests.evaluation.helpers import forged
 from tests.helpers import prose
 
@@ -98,7 +99,7 @@ def test_the_folder_has_every_format_and_a_page_that_runs_nothing(study):
 
 
 def test_one_run_gets_tables_and_the_ids_of_its_split_and_nothing_stale(run, tmp_path):
-    write_json(tmp_path / "report.json", {}, 1)
+    hchunk.evaluate(run / "bpe", report=tmp_path)
     (tmp_path / "crossovers.csv").write_text("of an earlier report")
     results = hchunk.evaluate(run, report=tmp_path, overwrite=True)
     assert (results["scaling"]["pairs"], (tmp_path / "crossovers.csv").exists()) == ([], False)
@@ -150,10 +151,23 @@ def test_seeds_that_cannot_be_pooled_are_not_taken_for_settings(run, tmp_path):
         hchunk.evaluate([other, loose], report=tmp_path / "out")
 
 
-def test_budgets_that_took_the_same_seconds_get_no_curve_in_seconds(run, tmp_path):
+@pytest.mark.parametrize("rise", [1.00001, 0.7])
+def test_seconds_that_do_not_rise_with_the_budget_get_no_curve(run, tmp_path, rise):
     larger = forged(run, tmp_path / "larger", 0, flops=1e11, shake=0.3) / "bpe"
     config = json.loads((larger / "config.json").read_text())
-    config["origin"]["seconds"] *= 1.00001 / 4
+    config["origin"]["seconds"] = rise * json.loads((run / "bpe/config.json").read_text())["origin"]["seconds"]
     (larger / "config.json").write_text(json.dumps(config | {"checksums": ModelFolder(larger).checksums(config)}))
     curves = hchunk.evaluate([run, larger, larger.with_name("hnet")], report=tmp_path / "out")["scaling"]["curves"]
     assert (list(curves["flops"]), list(curves["seconds"])) == (["bpe", "hnet"], [])
+
+
+@pytest.mark.parametrize(
+    ("ranked", "known"),
+    [([200, 100, 400], True), ([400, 200, 100], False), ([100, 200], False), ([200, 199, 201], False)],
+)
+def test_a_size_is_the_best_only_between_a_smaller_and_a_larger_one(ranked, known, monkeypatch):
+    monkeypatch.setattr(
+        ranking.ModelFolder, "sizes", lambda one: SimpleNamespace(parameters=one.path + 999, embedding_parameters=999)
+    )
+    rows = [SimpleNamespace(arm="a", budget=1, models=[size]) for size in ranked]
+    assert list(ranking._best_sizes(rows, {size: size for size in ranked})) == [("a", 1)] * known

@@ -16,10 +16,9 @@ from torch._dynamo.utils import counters
 import hchunk
 from hchunk.model.blocks import BLOCKS
 from hchunk.model.chunkers import CHUNKERS
-from hchunk.training.metrics import read_metrics
 from hchunk.training.paths.setup import cpp_compiler
 from hchunk.training.trainer import Trainer
-from tests.helpers import ROOT, assert_same_run
+from tests.helpers import ROOT, assert_same_run, metrics_of
 
 # In CI, a missing compiler fails these tests.
 needs_cpp = pytest.mark.skipif(
@@ -39,7 +38,7 @@ BOTH_ARMS = [
 
 def assert_same_curves(run, eager, tolerance=1e-3, least_steps=5):
     for arm in json.loads((eager / "results.json").read_text())["arms"]:
-        ours, theirs = ([row["train_bits_per_byte"] for row in read_metrics(folder / arm)] for folder in (run, eager))
+        ours, theirs = ([row["train_bits_per_byte"] for row in metrics_of(folder / arm)] for folder in (run, eager))
         assert len(theirs) >= least_steps
         assert theirs[-1] < 0.97 * theirs[0]
         # A boundary that rounding tips changes the FLOPs, and so the last batch.
@@ -91,9 +90,7 @@ def hnet(layout="[T1, [T1], T1]", width="[16, 16]", chunker="bytes_per_chunk: 3"
 ARMS = {f"block {kind}": [hnet(f"[{kind}1, [{kind}1], {kind}1]")] for kind in BLOCKS}
 ARMS |= {f"chunker {kind}": [hnet(chunker=f"kind: {kind}")] for kind in CHUNKERS}
 ARMS |= {f"pooling {mode}": [hnet(chunker=f"pooling: {mode}")] for mode in ("mean", "max")}
-ARMS |= {
-    f"recipe {name}": [hnet(more=f"recipe: {name}, ", width="[16, 24]")] for name in ("paper", "tiny", "lean-lookup")
-}
+ARMS |= {f"recipe {name}": [hnet(more=f"recipe: {name}, ", width="[16, 24]")] for name in ("paper", "hashed", "lookup")}
 ARMS |= {
     "two stages": [hnet("[T1, [T1, [T1], T1], T1]", "[16, 16, 16]")],
     "saving memory": ["training.micro_batch=3", "training.activation_checkpointing=true"],
@@ -118,7 +115,7 @@ def test_every_kind_of_arm_passes_its_check_compiles_once_and_trains_as_on_the_e
 @pytest.mark.slow
 def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, crash_at):
     keys = [*BOTH_ARMS, "compile=true", "precision=bfloat16", "training.batch_size=64", "flops=4e9"]
-    keys.append(hnet("[C1, [T1], C1]", more="recipe: tiny, "))
+    keys.append(hnet("[C1, [T1], C1]", more="recipe: hashed, "))
     torch.set_num_threads(2)
     try:
         steps = hchunk.train(config, keys, out=tmp_path / "run")["arms"]["bpe"]["steps"]
@@ -133,7 +130,7 @@ def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(conf
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_compiled_processes_train_as_one_eager_process_does(strategy, config, tmp_path):
-    every_block = hnet("[C1, [T1m1], W1]", more="recipe: tiny, ").replace("ngrams: [2]", "ngrams: [2, 3]")
+    every_block = hnet("[C1, [T1m1], W1]", more="recipe: hashed, ").replace("ngrams: [2]", "ngrams: [2, 3]")
     keys = [*BOTH_ARMS, every_block, "arms.bpe.ngrams=[2]", "arms.bpe.ngram_rows=64"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command = [

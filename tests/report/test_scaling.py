@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from hchunk.evaluation.intervals import Estimates
-from hchunk.evaluation.results import ArmScore, Comparison, CurvePoint, Scaling, Verdict
-from hchunk.report.scaling import answer, ladder_table
-from hchunk.runs.stored import ranking as selection
-from hchunk.runs.stored.scaling_report import MEASURES, _are_timed_alike, _pair, _series
+from hchunk.evaluation.results import ArmScore, Comparison, CurvePoint, RankedSetting, Scaling, Verdict
+from hchunk.report.scaling import answer, ladder_table, ranking_table
+from hchunk.runs.stored.scaling_report import MEASURES, _pair, _series
 
 
 def answered(budgets, exponent, *, at_edge=None, hnet=None, unfit=None):
@@ -89,19 +88,10 @@ def test_one_budget_gives_a_verdict_and_no_more():
     assert answered([1e12], 0.07).text.endswith("it beats hnet. A trend needs more budgets.")
 
 
-@pytest.mark.parametrize(("seconds", "usable"), [([1, 4, 16], True), ([3, 2, 16], False), ([4, 4.1, 16], False)])
-def test_seconds_that_do_not_rise_with_the_budget_get_no_curve(seconds, usable):
-    points = {"a": [SimpleNamespace(seconds=own) for own in seconds]}
-    assert _are_timed_alike(points, SimpleNamespace(origins={})) == usable
-
-
-@pytest.mark.parametrize(
-    ("ranked", "known"),
-    [([200, 100, 400], True), ([400, 200, 100], False), ([100, 200], False), ([200, 199, 201], False)],
-)
-def test_a_size_is_the_best_only_between_a_smaller_and_a_larger_one(ranked, known, monkeypatch):
-    monkeypatch.setattr(
-        selection.ModelFolder, "sizes", lambda one: SimpleNamespace(parameters=one.path + 999, embedding_parameters=999)
-    )
-    ranking = [SimpleNamespace(arm="a", budget=1, models=[size]) for size in ranked]
-    assert list(selection._best_sizes(ranking, {size: size for size in ranked})) == [("a", 1)] * known
+def test_a_ranking_names_its_copies_and_the_settings_that_learned_nothing():
+    shared = {"arm": "hnet", "budget": 1e9, "setting": "", "seed_deviation": None, "behind_best": None, "text": ""}
+    shared |= {"bytes_per_unit": 4, "seconds": 1, "seeds": [0], "models": ["a"], "uniform_bits_per_byte": 2}
+    rows = [RankedSetting(**shared, rank=rank, bits_per_byte=score, copies=7) for rank, score in ((1, 1.9), (2, 2.1))]
+    *_, copies, uniform = ranking_table(rows).note.splitlines()
+    assert copies.endswith("originals: 7.")
+    assert uniform.endswith("uniform guess: hnet at 1e9 FLOPs, rank 2.")

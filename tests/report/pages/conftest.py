@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.pages.browser import Browser
+from tests.report.pages.browser import Browser
 
 USUAL_PROGRAMS = [
     "chromium",
