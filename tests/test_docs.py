@@ -15,7 +15,7 @@ from typer.main import get_command
 import hchunk
 from hchunk.cli import app
 from hchunk.config.resolve import resolve
-from hchunk.sweeps.points import choices as sweep_points
+from hchunk.sweeps.points import choices
 from tests.helpers import ROOT, prose
 
 DOCS = ROOT / "docs"
@@ -104,7 +104,7 @@ def check_command(arguments):
 
 
 def check_sweep(config, grid, trials=None):
-    for point in sweep_points(grid, trials):
+    for point in choices(grid, trials):
         resolve(config, point.overrides)
 
 

@@ -84,7 +84,7 @@ def test_noise_is_the_same_for_each_arm_and_other_tokenizations_cost_more(result
 
 def test_each_breakdown_is_shown(results):
     cells = set(re.findall(r"<t[dh][^>]*>([^<]*)<", results._repr_html_()))
-    cost = f"{results.arms['bpe'].by.tokenization['single bytes'].bits_per_byte:.4f}"
+    cost = f"{results.arms['bpe'].by.tokenization['single bytes'].bits_per_byte:.4f} (1.00)"
     assert {"other words", "letter 1", "typos", "single bytes", cost} <= cells
     assert cells & {"hnet - bpe", "bpe - hnet"}
 

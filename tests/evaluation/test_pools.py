@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import hchunk
+from hchunk.evaluation import intervals
 from hchunk.evaluation.labels import NOISES
 from hchunk.evaluation.scoring import tally
 from hchunk.model.storage.folder import ModelFolder
@@ -50,11 +51,13 @@ def test_a_pool_is_known_again_in_json(results):
     assert again.pools["hnet"].by.noise["typos"].rise == results["arms"]["hnet"]["by"]["noise"]["typos"]["rise"]
 
 
-def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, results):
+def test_the_pooled_intervals_are_those_of_a_plain_bootstrap_and_t(seeds, monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 20_000)  # Both bootstraps then have far less noise than the tolerance.
+    results = hchunk.evaluate(seeds, seeds.parent / "text.jsonl", by="noise")
     chance = Random(0)
     texts = {"clean": TEXTS, "noisy": [NOISES["typos"](text, chance)[0] for text in TEXTS]}
     models = [[ModelFolder(seeds / f"s{seed}" / arm).load("cpu") for seed in range(3)] for arm in ("hnet", "bpe")]
-    drawn = np.vstack([np.arange(40), np.random.default_rng(1).integers(40, size=(4000, 40))])
+    drawn = np.vstack([np.arange(40), np.random.default_rng(1).integers(40, size=(20_000, 40))])
     gaps = {}
     for name, documents in texts.items():
         bits = np.array([[tally(model, map(str.encode, documents)).bits for model in arm] for arm in models])

@@ -31,7 +31,7 @@ def test_eval_warns_of_models_that_differ_in_their_aids(tmp_path):
 
 @pytest.mark.parametrize(("free", "warned"), [(10, False), (1000, True)])
 def test_a_table_that_the_text_cannot_fill_gets_a_warning(free, warned, save_model):
-    model = random_model(**arm_keys("C", 0, ngrams=[2, 3, 4, 5], ngram_slices=1, ngram_rows=1200))
+    model = random_model(**arm_keys("C", 0, ngrams=[2, 3, 4, 5], ngram_table="selected", ngram_rows=1200))
     model.network.embedding.keys[-free:] = MODULUS
     warnings = " ".join(hchunk.evaluate(save_model(model), [b"some text"]).warnings)
     assert re.findall(r"([\d,]+) of its parameters are unused", warnings) == [f"{16 * free:,}"] * warned

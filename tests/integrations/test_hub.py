@@ -6,7 +6,6 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.support.hub import Repository
 from tests.helpers import STORED_RUN, prose
 
 TEXT = "some text to score"
@@ -65,7 +64,10 @@ def test_a_mistyped_path_is_never_sent_to_the_hub(hub, tmp_path, path):
 def test_the_hubs_usual_names_do_not_look_like_paths(hub, tmp_path, name):
     for folder in ("models/gpt2", "qwen2"):
         (tmp_path / folder).mkdir(parents=True)
-    assert Repository.named(name).name == name.partition("@")[0]
+    hub.refuse = lambda request: 404
+    with pytest.raises(HchunkError, match="Hub"):
+        hchunk.load_tokenizer(name)
+    assert f"/{name.partition('@')[0]}/" in f"{hub.requests[0].url.path}/"
 
 
 def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):

@@ -154,7 +154,7 @@ def test_an_outside_tokenizer_is_cut_to_the_budgets_vocabulary_unless_told_other
 @pytest.mark.parametrize(
     ("text", "flops", "key"),
     [
-        (prose(0, 370).encode(), 2.5e8, "flops"),
+        (prose(0, 600).encode(), 2.5e8, "flops"),
         (prose(0, 20_000).encode(), 3e7, "flops"),
         (prose(0, 20_000).replace("e", "中").encode("gb18030"), 2.4e8, "data.encoding"),
     ],

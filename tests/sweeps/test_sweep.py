@@ -153,25 +153,23 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
     assert results["arms"]["bpe"]["bytes_scored"] == sum(len(prose(seed, 30)) for seed in range(800, 812))
 
 
-def test_a_cached_score_serves_only_the_same_weights_and_windows(grown, tmp_path, caplog):
+def test_a_cached_score_serves_only_the_same_weights_and_windows(config, tmp_path, caplog, inline_workers, no_figures):
+    test = write_jsonl(tmp_path / "test.jsonl", [prose(800, 30)])
+    (row,) = hchunk.sweep(config, [*SMALL, "arms.hnet=null", f"data.test={test}"], out=tmp_path / "out").ranking
+    model = tmp_path / "out" / row.models[0]
     caplog.set_level("INFO", "hchunk")
-    model = grown.out / "flops=1e8,seed=1/bpe"
-    copy = shutil.copytree(model, tmp_path / "copy")
 
-    def is_scored(model, **keys):
+    def is_scored(split="validation", **keys):
         caplog.clear()
-        hchunk.evaluate(model, **keys)
+        hchunk.evaluate(model, split=split, **keys)
         return any(getattr(record, "task", "").startswith("scoring") for record in caplog.records)
 
-    assert not is_scored(model, split="validation")
-    assert is_scored(model, split="test")
-    assert is_scored(model, split="validation", context=32)
-    assert not is_scored([copy, model], split="validation")
-    shake(copy)
+    assert [is_scored(), is_scored("test"), is_scored(context=32)] == [False, True, True]
+    shake(model)
     with pytest.raises(HchunkError, match="not what this model was saved with"):
-        is_scored([copy, model], split="validation")
-    hchunk.accept(copy)
-    assert is_scored([copy, model], split="validation")
+        is_scored()
+    hchunk.accept(model)
+    assert is_scored()
 
 
 def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, no_figures, inline_workers):

@@ -1,7 +1,5 @@
 """The explorer under a real mouse, finger and keyboard, on a desktop and on a phone."""
 
-import json
-import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -21,13 +19,11 @@ TEXTS = ["يولد", MIXED, LINES, *(prose(seed, 8) for seed in range(9))]
 
 
 @pytest.fixture(scope="module")
-def page(run, tmp_path_factory):
+def page(config, tmp_path_factory, no_plots):
     folder = tmp_path_factory.mktemp("controls")
-    # The router may settle before the first point, so each point gets a different number of starts.
-    history = (run := shutil.copytree(run, folder / "run")) / "hnet.history.jsonl"
-    header, *points = map(json.loads, history.read_text().splitlines())
-    points = [point | {"starts": [point["starts"][0][:count]]} for count, point in enumerate(points, 4)]
-    history.write_text("".join(json.dumps(line) + "\n" for line in [header, *points]))
+    # The run is so short that its router is still moving at each of the three points.
+    keys = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "flops=6e8", "data.max_bytes=10000"]
+    hchunk.train(config, keys, out=(run := folder / "run"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hchunk.report.explorer.PAGE_BYTES", 200)  # The first page has three documents.
         texts = write_jsonl(folder / "in.jsonl", TEXTS)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 
 IDS = ['=HYPERLINK("x")', "<script>é, \x1b", *(f"d{number}" for number in range(10))]
 TEXTS = [prose(seed, 20) for seed in range(900, 912)]
-SHAKES = {1e10: {"bpe": 0.1, "hnet": 0.3}, 1e11: {"bpe": 0.08, "hnet": 0}}
+SHAKES = {1e10: {"bpe": 0.2, "hnet": 0.4}, 1e11: {"bpe": 0.16, "hnet": 0}}
 
 
 def rows(path):
