@@ -203,7 +203,7 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(tmp_pa
     (process := multiprocessing.get_context("fork").Process(target=command, daemon=True)).start()
     os.close(writing)
     with open(reading) as stderr:
-        next(line for line in stderr if "bits a byte" in line)
+        next(line for line in stderr if "bits per byte" in line)
         process.kill()
         assert "Traceback" not in stderr.read()  # It ends only once every process that shares it has.
     process.join()
