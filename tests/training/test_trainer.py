@@ -97,7 +97,9 @@ def curve(subject, steps, **keys):
     return np.array([outcome.bits / outcome.positions[0] for outcome in outcomes])
 
 
-@pytest.mark.parametrize("arm", [ARMS["tokens"], MIXED], ids=["tokens", "two stages"])
+@pytest.mark.parametrize(
+    "arm", [arm | {"recipe": "lean-lookup"} for arm in (ARMS["tokens"], MIXED)], ids=["tokens", "two stages"]
+)
 def test_replayed_graphs_give_exactly_what_running_them_gives(arm, taped):
     training = {"micro_batch": 2, "weight_decay": 0.1}
     replayed, direct = taped(arm, training=training), taped(arm, training=training)
