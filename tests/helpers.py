@@ -1,17 +1,31 @@
+"""Data and plain functions that several folders of tests share. What needs set-up is a fixture in conftest.py."""
+
+import csv
 import json
 import random
+import threading
 from itertools import pairwise
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hchunk.config import ArmConfig, TokenizerConfig
+from hchunk.config.resolve import resolve
 from hchunk.data.corpus.windows import cut
 from hchunk.model.embedding import most_informative
 from hchunk.model.language_model import LanguageModel
+from hchunk.runs.planning import make_plan
+from hchunk.support.files import FORMAT_VERSION
 from hchunk.tokenizers import make_tokenizer
 from hchunk.training.paths.setup import Setup
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/stored"
+STORED_RUN = STORED / "format-2"  # A finished run of the arms bpe and hnet, for tests that need no fresh one.
+FORMATS = range(1, FORMAT_VERSION + 1)
 
 REFERENCE = Setup(device_type="cpu", path="reference", precision="float32")
 
@@ -48,7 +62,6 @@ data: {{train: {folder / "corpus.jsonl"}}}
 flops: 2e9
 context: 64
 device: cpu
-recipe: hashed
 curve: {{points: 3, max_bytes: 2000}}
 training: {{batch_size: 8}}
 arms:
@@ -56,21 +69,32 @@ arms:
     tokenizer: {{kind: bpe, vocab_size: 320}}
     layout: [T3]
     width: [32]
-    ngram_rows: 1024
   hnet:
     layout: [C1, [T*], W1]
     width: [16, 32]
-    ngram_rows: 2048
     attention_window: 8
 """)
     return folder / "tiny.yaml"
+
+
+# Overrides that make a run of that config as short as it can usefully be.
+SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
+SMALL = [*SHALLOW, "data.max_bytes=10000"]
+
+
+def plan_of(config, *overrides):
+    """Return the trainer's own plan, for tests that need its models or windows. `hchunk.plan` gives only sizes."""
+    return make_plan(resolve(config, overrides))
 
 
 TINY_BPE = make_tokenizer(TokenizerConfig(vocab_size=320), [prose(0, 2000).encode()])
 
 
 def random_model(context=96, **keys):
-    """Every weight is random: the zeros that training starts from would hide a leak."""
+    """Return a model whose every weight is random, since the zeros that training starts from would hide a leak.
+
+    Its recipe is `hashed` unless `keys` name another: with no controller or copying, a test adds only what it is about.
+    """
     arm = ArmConfig.model_validate(
         {"recipe": "hashed", "ngram_rows": 97, "attention_window": 5, "state_size": 8} | keys
     )
@@ -126,3 +150,52 @@ def router_starts(model, text):
     edges = cut(text := text.encode(), model.module.context)
     found = [(at, model.boundaries(text[at:end], shift=0)) for at, end in pairwise(edges)]
     return [[at + start for at, own in found for start in own[stage]] for stage in range(len(found[0][1]))]
+
+
+def snapshot(folder):
+    """Return the content of each file under the folder, by its relative path."""
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def metrics_of(model):
+    """Return the rows of a model's metrics.csv as numbers, without the empty cells."""
+    with (model / "metrics.csv").open(newline="") as file:
+        return [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
+def assert_same_run(run, whole):
+    """Assert that two runs have the same files, and the same weights and metrics but for the seconds."""
+    ours, theirs = snapshot(run), snapshot(whole)
+    assert set(ours) == set(theirs)
+    for arm in ("bpe", "hnet"):
+        assert ours[f"{arm}/model.safetensors"] == theirs[f"{arm}/model.safetensors"]
+        a, b = ([row | {"seconds": 0} for row in metrics_of(folder / arm)] for folder in (run, whole))
+        assert a == b
+
+
+def shake(folder):
+    """Edit the weights of a model's folder, and leave its checksums as they were."""
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: (1.5 * weight).to(weight.dtype) for name, weight in weights.items()}, folder / "model.safetensors")
+
+
+class Inline:
+    """A stand-in for a sweep's worker, which does its jobs in this process. Such workers take turns."""
+
+    turn = threading.Lock()
+
+    def __init__(self, one_thread, graceful):
+        self.process = self
+
+    def run(self, job, advance, relay):
+        with self.turn:
+            return job(advance)
+
+    stop = close = wait = poll = lambda self: None
+
+
+def make_uniform(model):
+    """Zero a loaded model's weights, so that it guesses uniformly. With only a zero head, it would still copy."""
+    for weight in model.module.parameters():
+        torch.nn.init.zeros_(weight)
+    return model

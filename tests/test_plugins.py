@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
@@ -16,29 +15,31 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
-from typer.testing import CliRunner
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.cli import app
 from hchunk.config import ArmConfig, ChunkerConfig
-from hchunk.config.resolve import resolve
 from hchunk.model.chunkers.base import ChunkerSpec
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.sequences import pack
 from hchunk.plugins import AuxiliaryLoss, Chunker, Layer, Linear, Router, Rule
-from hchunk.runs.planning import make_plan
 from tests.generation.cases import both_ways
-from tests.helpers import TINY_BPE, arm_keys, prose, random_model, router_starts, write_config
-from tests.runs.test_resume import before_step, crash
+from tests.helpers import (
+    ROOT,
+    STORED,
+    TINY_BPE,
+    arm_keys,
+    plan_of,
+    prose,
+    random_model,
+    router_starts,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
-GUIDE = "\n".join(
-    re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/extending.md").read_text(), re.S)
-)
+GUIDE = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S))
 ONE_ARM = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "flops=3e8", "curve.points=1"]
 ONE_ARM += ["arms.hnet.chunker.bytes_per_chunk=4"]
 ALL_THREE = ["arms.hnet.layout=[S1, [T1], C1]", "arms.hnet.chunker.kind=gate", "arms.hnet.losses.logit=0.01"]
@@ -54,19 +55,10 @@ def own_registry(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("plugins"))
-
-
-@pytest.fixture(scope="module")
 def guide(config):
     """The code of the guide, as a plug-in file."""
     (file := config.with_name("guide.py")).write_text(GUIDE)
     return file
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def training_rows(model):
@@ -84,10 +76,10 @@ def checked(part, **keys):
     return check_plugins(LanguageModel.build(ArmConfig.model_validate(keys), TINY_BPE, 96, "meta").network, SAMPLE)
 
 
-def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guide, tmp_path):
+def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guide, tmp_path, cli):
     builtin, run = dict(registry._classes), tmp_path / "run"
     keys = [*ONE_ARM, *ALL_THREE, "arms.hnet.options.gate.temperature=0.5"]
-    assert command("train", config, *keys, "--plugin", guide, "--out", run).exit_code == 0
+    assert cli("train", config, *keys, "--plugin", guide, "--out", run).exit_code == 0
     rows = training_rows(run / "hnet")
     assert rows[-1]["train_bits_per_byte"] < 0.95 * rows[0]["train_bits_per_byte"]
     # The head starts at zero, so every logit does.
@@ -100,15 +92,15 @@ def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guid
     shutil.copy(guide, run / "hnet/gate.py")
     for arguments in ("boundaries", run / "hnet", text), ("eval", run), ("generate", run / "hnet", "a"):
         registry._classes, registry._files = dict(builtin), []
-        missing = command(*arguments)
+        missing = cli(*arguments)
         assert missing.exit_code == 2
         assert re.search(r'config\.json: chunker\.kind: there is no chunker "gate" .* --plugin FILE', missing.stderr)
-        assert command(*arguments, "--plugin", guide).exit_code == 0
-    assert json.loads(command("boundaries", run / "hnet", text).stdout)["starts"] == starts
+        assert cli(*arguments, "--plugin", guide).exit_code == 0
+    assert json.loads(cli("boundaries", run / "hnet", text).stdout)["starts"] == starts
 
 
 def test_a_stored_model_with_plugins_gives_the_same_numbers(guide):
-    folder = Path(__file__).parent / "stored/format-4-plugins"
+    folder = STORED / "format-4-plugins"
     expected = json.loads((folder / "expected.json").read_text())
     registry.load_file(guide)
     model = hchunk.load(folder, device="cpu")
@@ -120,7 +112,7 @@ def test_a_rule_is_sized_by_its_own_starts_and_has_no_target(config, guide):
     registry.load_file(guide)
     keys = [*ONE_ARM, "arms.hnet.chunker={kind: lines, max_length: null}"]
     # The only line end is a document's last byte, so each window is one chunk.
-    summary = hchunk.plan(config, keys)
+    summary = hchunk.plan(config, keys, timed=False)
     assert 50 < summary.arms["hnet"].bytes_per_unit <= 64
     assert not [warning for warning in summary.warnings if "does nothing" in warning]
 
@@ -153,23 +145,21 @@ class NextButOne(AuxiliaryLoss):
         return self.head.flops(lengths)
 
 
-def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(config, tmp_path, monkeypatch):
+def test_random_plugins_with_weights_resume_exactly_and_score_without_noise(config, tmp_path, crash_at):
     hchunk.register("noisy")(Noisy)
     hchunk.register("later")(NextButOne)
     keys = [*ONE_ARM, "arms.hnet.chunker.kind=noisy", "arms.hnet.losses.later=0.3", "checkpoint_every=2"]
     state = torch.get_rng_state()
     results = hchunk.train(config, keys, out=tmp_path / "whole")
     assert torch.equal(state, torch.get_rng_state())
-    with monkeypatch.context() as patch:
-        before_step(4, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, keys, out=tmp_path / "resumed")
+    with crash_at(4):
+        hchunk.train(config, keys, out=tmp_path / "resumed")
     torch.manual_seed(1)
     hchunk.train(config, keys, out=tmp_path / "resumed")
     assert len({(tmp_path / run / "hnet/model.safetensors").read_bytes() for run in ("whole", "resumed")}) == 1
     rows = training_rows(tmp_path / "resumed/hnet")
     assert rows[-1]["later_loss"] < 0.98 * rows[0]["later_loss"]
-    further = make_plan(resolve(config, [*keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet"]))
+    further = plan_of(config, *keys, f"arms.hnet.start_from.model={tmp_path}/whole/hnet")
     networks = further.arms["hnet"].initial_model().network, hchunk.load(tmp_path / "whole/hnet", device="cpu").module
     assert torch.equal(*(network.losses[0].head.weight for network in networks))
     assert (
@@ -332,7 +322,7 @@ def test_what_only_training_brings_out_is_refused_afterwards_and_when_resumed(co
         assert {file.name[:7] for file in (tmp_path / "hnet").iterdir()} == {"checkpo", "metrics"}
 
 
-def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, monkeypatch):
+def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, count_steps, crash_at):
     part = block(
         lambda self, x, _: x * (self.weight.sum(0) + self.unsaved.imag + self.mask.exp() + self.fine.float()),
         weight=lambda _: torch.nn.Parameter(torch.randn(16, 3).T),
@@ -341,11 +331,9 @@ def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, 
         fine=lambda _: torch.tensor(0.1, dtype=torch.float64),
     )
     hchunk.register("X")(part)
-    with monkeypatch.context() as patch:
-        before_step(4, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, ONE_BLOCK, out=tmp_path)
-    taken = before_step(0, None, monkeypatch)
+    with crash_at(4):
+        hchunk.train(config, ONE_BLOCK, out=tmp_path)
+    taken = count_steps()
     arm = hchunk.train(config, ONE_BLOCK, out=tmp_path).arms["hnet"]
     assert len(taken) == arm.steps - 2
     (loaded,) = (
@@ -354,7 +342,7 @@ def test_odd_tensors_are_saved_resumed_and_loaded_as_they_are(config, tmp_path, 
     assert (loaded.unsaved.item(), loaded.fine.item()) == (1j, 0.1)
 
 
-def test_options_get_their_types_and_a_finished_run_with_them_opens_again(config, tmp_path, monkeypatch):
+def test_options_get_their_types_and_a_finished_run_with_them_opens_again(config, tmp_path):
     @hchunk.register("marks")
     class Marks(Rule):
         def __init__(self, spec, *, on=None, ids=(9,), size: Literal[1, 2] = 1, name="a", share=1e-5, act=F.gelu):
@@ -365,7 +353,7 @@ def test_options_get_their_types_and_a_finished_run_with_them_opens_again(config
             return sequences.ids == 32
 
     seen, options = [], "{on: false, ids: [32, 46], size: 2, name: 7}"
-    keys = [*ONE_ARM, "arms.hnet.chunker={kind: marks}", f"arms.hnet.options.marks={options}"]
+    keys = [*ONE_ARM, "arms.hnet.chunker={kind: marks}", f"arms.hnet.options.marks={options}", "flops=5e7"]
     results = hchunk.train(config, keys, out=tmp_path)
     assert set(seen) == {(False, (32, 46), 2, "7", 1e-5, F.gelu)}
     assert hchunk.train(config, keys, out=tmp_path) == hchunk.train(tmp_path / "config.yaml", out=tmp_path) == results
@@ -446,7 +434,7 @@ def test_an_entry_point_is_loaded_only_when_a_config_names_it(config, tmp_path, 
     source = "import hchunk\nclass Third(hchunk.plugins.Rule):\n    def starts(self, s): return s.position % 3 == 0\n"
     (tmp_path / "their_rule.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    summary = hchunk.plan(config, [*ONE_ARM, "arms.hnet.chunker.kind=every-third"])
+    summary = hchunk.plan(config, [*ONE_ARM, "arms.hnet.chunker.kind=every-third"], timed=False)
     assert summary.arms["hnet"].bytes_per_unit == pytest.approx(3, rel=0.04)
 
 
@@ -465,11 +453,11 @@ def test_an_exception_in_a_plugin_keeps_its_traceback_even_under_the_compiler(co
     assert raised.traceback[-1].name == "starts"
 
 
-def test_a_plugin_file_that_cannot_be_loaded_says_why(config, tmp_path):
-    assert "nowhere.py: no such file" in command("plan", config, "--plugin", "nowhere.py").stderr
-    assert "is not a .py file" in command("plan", config, "--plugin", config).stderr
+def test_a_plugin_file_that_cannot_be_loaded_says_why(config, tmp_path, cli):
+    assert "nowhere.py: no such file" in cli("plan", config, "--plugin", "nowhere.py").stderr
+    assert "is not a .py file" in cli("plan", config, "--plugin", config).stderr
     (tmp_path / "bad.py").write_text("\nopen('no such table')\n")
-    assert 'bad.py", line 2' in command("plan", config, "--plugin", tmp_path / "bad.py").stderr
+    assert 'bad.py", line 2' in cli("plan", config, "--plugin", tmp_path / "bad.py").stderr
 
 
 SCRIPT = """

@@ -2,19 +2,17 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 import hchunk
 from hchunk.config.resolve import resolve
-from hchunk.support.files import FORMAT_VERSION
-from tests.helpers import router_starts
+from tests.helpers import FORMATS, STORED, metrics_of, router_starts
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", FORMATS)
 def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_path):
-    run = Path(__file__).parent / f"stored/format-{version}"
+    run = STORED / f"format-{version}"
     expected = json.loads((run / "expected.json").read_text())
     (tmp_path / "text").write_bytes(expected["text"].encode())
     scored = hchunk.evaluate(run, tmp_path / "text", device="cpu")["arms"]
@@ -24,8 +22,21 @@ def test_a_run_stored_by_an_earlier_release_gives_the_same_numbers(version, tmp_
         assert router_starts(hchunk.load(run / name, device="cpu"), expected["text"]) == arm["starts"]
 
 
+@pytest.mark.usefixtures("no_plots")
+def test_a_seeded_run_whose_config_names_every_key_gives_the_losses_of_the_previous_release(tmp_path):
+    stored = STORED / "format-9-unfinished"
+    hchunk.train(stored / "config.yaml", {"data.train": stored / "corpus.jsonl"}, out=tmp_path)
+    for arm, steps in {"bpe": 27, "hnet": 12}.items():  # The stored run was stopped in its second arm.
+        before, now = metrics_of(stored / arm), metrics_of(tmp_path / arm)[:steps]
+        assert len(before) == steps
+        for old, new in zip(before, now, strict=True):
+            assert (new["flops"], new["bytes_trained"]) == (old["flops"], old["bytes_trained"])
+            # Another CPU rounds differently.
+            assert new | {"seconds": 0} == pytest.approx(old | {"seconds": 0}, rel=1e-4)
+
+
 def test_a_converted_model_of_format_6_gives_the_same_numbers():
-    folder = Path(__file__).parent / "stored/format-6-converted"
+    folder = STORED / "format-6-converted"
     expected = json.loads((folder / "expected.json").read_text())
     model, arm = hchunk.load(folder / "official", device="cpu"), expected["arms"]["official"]
     assert model.score(expected["text"]).bits.sum() == pytest.approx(arm["bits"], rel=1e-5)
@@ -34,7 +45,7 @@ def test_a_converted_model_of_format_6_gives_the_same_numbers():
 
 @pytest.mark.parametrize("name", ["ours", "for-transformers"])
 def test_a_model_of_format_7_keeps_its_checksums_and_its_accepted_edit(name, tmp_path):
-    stored = Path(__file__).parent / "stored/format-7-edited"
+    stored = STORED / "format-7-edited"
     expected, folder = (
         json.loads((stored / "expected.json").read_text()),
         shutil.copytree(stored / name, tmp_path / name),
@@ -47,7 +58,7 @@ def test_a_model_of_format_7_keeps_its_checksums_and_its_accepted_edit(name, tmp
 
 
 def test_a_plug_in_whose_letter_is_now_a_built_in_block_is_never_scored_as_that_block(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "stored/format-5/bpe", tmp_path / "bpe")
+    folder = shutil.copytree(STORED / "format-5/bpe", tmp_path / "bpe")
     config = json.loads((folder / "config.json").read_text())
     config["arm"]["layout"] = ["C1t1"]
     (folder / "config.json").write_text(json.dumps(config))

@@ -7,8 +7,6 @@ import pytest
 
 import hchunk
 from hchunk.boundaries.history import HistoryRecorder, read_history
-from tests.helpers import write_config
-from tests.runs.test_resume import before_step, crash
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -25,14 +23,9 @@ KEYS = [
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_config(tmp_path_factory.mktemp("history"))
-
-
-@pytest.fixture(scope="module")
-def whole(config):
-    hchunk.train(config, KEYS, out=config.parent / "whole")
-    return config.parent / "whole"
+def whole(config, tmp_path_factory, no_plots):
+    hchunk.train(config, KEYS, out=(out := tmp_path_factory.mktemp("whole")))
+    return out
 
 
 def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run):
@@ -41,7 +34,8 @@ def test_each_point_of_the_curve_is_recorded_and_the_last_is_the_saved_model(run
     assert [(point.step, point.flops) for point, _ in points] == [(row["step"], row["flops"]) for row in curve]
     last = points[-1][1]
     (final,) = hchunk.load(run / "hnet").boundaries(last.document.text)
-    assert points[0][1].starts != last.starts == [final]
+    assert last.starts == [final]
+    assert list(points[0][1].probabilities[0]) != list(last.probabilities[0])
     sample = json.loads((run / "results.json").read_text())["arms"]["hnet"]["sample"]
     assert sample.replace("¦", "").encode() == last.document.text
     assert not (run / "bpe.history.jsonl").exists()
@@ -57,11 +51,9 @@ def test_recording_changes_no_weight_and_costs_no_seconds(config, whole, tmp_pat
     assert (tmp_path / "hnet/model.safetensors").read_bytes() == (whole / "hnet/model.safetensors").read_bytes()
 
 
-def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        before_step(8, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, KEYS, out=tmp_path)
+def test_a_resumed_run_has_each_point_once(config, whole, tmp_path, crash_at):
+    with crash_at(8):
+        hchunk.train(config, KEYS, out=tmp_path)
     steps = [json.loads(line)["step"] for line in (tmp_path / FILE).read_text().splitlines()[1:]]
     assert steps[0] <= 4 < steps[-1]
     with (tmp_path / FILE).open("a") as file:

@@ -137,3 +137,25 @@ def test_an_arm_that_is_added_to_a_preset_gets_the_same_aids_unless_it_names_a_r
 )
 def test_a_runs_recipe_gives_each_arm_the_orders_that_suit_its_table(recipe, orders):
     assert [arm.ngrams for arm in resolve("auto", [f"recipe={recipe}"]).arms.values()] == orders
+
+
+@pytest.mark.parametrize("preset", ["quickstart", "small", "small-2stage", "vocabulary"])
+def test_a_presets_arms_have_the_same_parameters(preset):
+    config = resolve(preset, ["arms.hnet.chunker.bytes_per_chunk=5"] * (preset != "vocabulary"))
+    first, *others = (
+        LanguageModel.build(arm, Vocabulary(arm.tokenizer and arm.tokenizer.vocab_size), 64, "meta").sizes()
+        for arm in config.arms.values()
+    )
+    assert [sizes.parameters for sizes in others] == pytest.approx([first.parameters] * len(others), rel=0.01)
+
+
+def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
+    added = ["arms.mine.chunker.kind=stride", "arms.other.tokenizer.kind=unigram"]
+    for preset in "auto", "quickstart", "small":
+        arms = {name: arm.model_dump() for name, arm in resolve(preset, added).arms.items()}
+        assert arms["mine"] == arms["hnet"] | {"chunker": arms["hnet"]["chunker"] | {"kind": "stride"}}
+        own = {"tokenizer": arms["bpe"]["tokenizer"] | {"kind": "unigram"}, "ngram_rows": arms["other"]["ngram_rows"]}
+        assert arms["other"] == arms["bpe"] | own
+    replaced = resolve("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
+    assert [arm.mlp_ratio for arm in replaced.values()] == [2, 2, 2]
+    assert resolve("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None

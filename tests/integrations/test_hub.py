@@ -6,9 +6,7 @@ import pytest
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.support.hub import Repository
-from tests.cli.test_cli import cli
-from tests.integrations.conftest import STORED
+from tests.helpers import STORED_RUN, prose
 
 TEXT = "some text to score"
 
@@ -17,12 +15,12 @@ def bits(source):
     return hchunk.load(source).score(TEXT).bits.tolist()
 
 
-def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path):
-    folder = shutil.copytree(STORED / "hnet", tmp_path / "upload")
+def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path, cli):
+    folder = shutil.copytree(STORED_RUN / "hnet", tmp_path / "upload")
     (folder / "modeling.py").write_text("raise SystemExit")
     (folder / "pytorch_model.bin").write_text("a pickle")
     hub.add("ann/model", folder)
-    assert bits("ann/model") == bits(STORED / "hnet")
+    assert bits("ann/model") == bits(STORED_RUN / "hnet")
     assert sorted(hub.fetched) == ["config.json", "model.safetensors", "tokenizer.json"]
 
     (tmp_path / "a.txt").write_text(TEXT)
@@ -30,18 +28,18 @@ def test_a_hub_name_gives_the_model_and_nothing_else_is_fetched(hub, tmp_path):
     assert exported.replace('"ann/model"', '"upload"') == cli("boundaries", folder, "a.txt").stdout != exported
 
     hub.down = True
-    assert bits("ann/model") == bits(STORED / "hnet")
+    assert bits("ann/model") == bits(STORED_RUN / "hnet")
 
 
 def test_a_revision_and_an_arm_can_be_named(hub):
-    commit = hub.add("ann/model", STORED / "bpe", "v1")
-    hub.add("ann/model", STORED / "hnet")
-    hub.add("ann/run", STORED)
-    assert bits("ann/model@v1") == bits(f"ann/model@{commit}") == bits(STORED / "bpe") != bits("ann/model")
+    commit = hub.add("ann/model", STORED_RUN / "bpe", "v1")
+    hub.add("ann/model", STORED_RUN / "hnet")
+    hub.add("ann/run", STORED_RUN)
+    assert bits("ann/model@v1") == bits(f"ann/model@{commit}") == bits(STORED_RUN / "bpe") != bits("ann/model")
     hub.fetched.clear()
     with pytest.raises(HchunkError, match=r"Name one of its models: ann/run:bpe, ann/run:hnet\."):
         hchunk.load("ann/run")
-    assert bits("ann/run:hnet") == bits(STORED / "hnet")
+    assert bits("ann/run:hnet") == bits(STORED_RUN / "hnet")
     assert [file for file in hub.fetched if "safetensors" in file] == ["hnet/model.safetensors"]
 
 
@@ -66,13 +64,16 @@ def test_a_mistyped_path_is_never_sent_to_the_hub(hub, tmp_path, path):
 def test_the_hubs_usual_names_do_not_look_like_paths(hub, tmp_path, name):
     for folder in ("models/gpt2", "qwen2"):
         (tmp_path / folder).mkdir(parents=True)
-    assert Repository.named(name).name == name.partition("@")[0]
+    hub.refuse = lambda request: 404
+    with pytest.raises(HchunkError, match="Hub"):
+        hchunk.load_tokenizer(name)
+    assert f"/{name.partition('@')[0]}/" in f"{hub.requests[0].url.path}/"
 
 
 def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
-    commit = hub.add("runs/mine.v2", STORED / "hnet")
+    commit = hub.add("runs/mine.v2", STORED_RUN / "hnet")
     (tmp_path / "runs").mkdir()
-    assert bits("runs/mine.v2@main") == bits(f"runs/mine.v2@{commit}") == bits(STORED / "hnet")
+    assert bits("runs/mine.v2@main") == bits(f"runs/mine.v2@{commit}") == bits(STORED_RUN / "hnet")
     assert not caplog.messages
 
 
@@ -83,11 +84,11 @@ def test_main_or_a_commit_says_that_the_hub_is_meant(hub, tmp_path, caplog):
     ids=["model", "tokenizer"],
 )
 def test_a_short_refusal_is_waited_for_and_a_long_one_needs_the_cache(hub, clock, status, load, use):
-    hub.add("ann/model", STORED / "bpe")
+    hub.add("ann/model", STORED_RUN / "bpe")
     hub.refuse = lambda request: status if clock[0] < 10 else None
-    assert use(load("ann/model")) == use(load(STORED / "bpe"))
+    assert use(load("ann/model")) == use(load(STORED_RUN / "bpe"))
     hub.refuse = lambda request: status
-    assert use(load("ann/model")) == use(load(STORED / "bpe"))
+    assert use(load("ann/model")) == use(load(STORED_RUN / "bpe"))
     with pytest.raises(HchunkError, match=f"^ann/other: .*{status}"):
         load("ann/other")
 
@@ -96,7 +97,7 @@ def test_a_cache_that_cannot_be_locked_is_named(hub, monkeypatch):
     def lock(*arguments, **keys):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    hub.add("ann/model", STORED / "hnet")
+    hub.add("ann/model", STORED_RUN / "hnet")
     monkeypatch.setattr("huggingface_hub.file_download.WeakFileLock", lock)
     with pytest.raises(HchunkError, match=r"^ann/model: .*Set HF_HOME to a folder on a local disk"):
         hchunk.load("ann/model")
@@ -106,16 +107,16 @@ def test_a_cache_that_cannot_be_locked_is_named(hub, monkeypatch):
 @pytest.mark.parametrize("status", [401, 403])
 @pytest.mark.parametrize("load", [hchunk.load, hchunk.load_tokenizer])
 def test_the_error_for_a_closed_repository_says_to_log_in(hub, refused, status, load):
-    hub.add(name := f"ann/{'long-' * 15}name", STORED / "hnet")
+    hub.add(name := f"ann/{'long-' * 15}name", STORED_RUN / "hnet")
     hub.refuse = lambda request: status if refused in request.url.path else None
     with pytest.raises(HchunkError, match=f"{status}.*log in: hf auth login"):
         load(name)
 
 
 def test_a_folder_wins_over_the_hub(hub, tmp_path):
-    hub.add("ann/model", STORED / "bpe")
-    shutil.copytree(STORED / "hnet", tmp_path / "ann/model")
-    assert bits("ann/model") == bits(STORED / "hnet")
+    hub.add("ann/model", STORED_RUN / "bpe")
+    shutil.copytree(STORED_RUN / "hnet", tmp_path / "ann/model")
+    assert bits("ann/model") == bits(STORED_RUN / "hnet")
     assert not hub.requests
 
 
@@ -151,14 +152,56 @@ def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(hub, tm
         hchunk.load("hf:ann/other")
 
 
-def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, monkeypatch):
-    hub.add("ann/run", STORED)
-    hub.add("ann/model", STORED / "hnet")
+def test_eval_takes_hub_names_and_never_reads_the_paths_in_them(hub, tmp_path, monkeypatch, cli):
+    hub.add("ann/run", STORED_RUN)
+    hub.add("ann/model", STORED_RUN / "hnet")
     (tmp_path / "a.txt").write_text(TEXT)
-    expected = hchunk.evaluate(STORED, "a.txt")["arms"]
+    expected = hchunk.evaluate(STORED_RUN, "a.txt")["arms"]
     monkeypatch.setattr("hchunk.runs.stored.text.read_split", lambda *_: pytest.fail("Its paths were read."))
     found = json.loads(cli("eval", "ann/run", "ann/model", "--data", "a.txt", "--json").stdout)["arms"]
     assert found == {"ann/run:bpe": expected["bpe"], "ann/run:hnet": expected["hnet"], "ann/model": expected["hnet"]}
     assert "Give --words" in " ".join(hchunk.evaluate("ann/model", "a.txt", by="frequency")["warnings"])
     with pytest.raises(HchunkError, match=r"ann/model: has no held-out text .* --data"):
         hchunk.evaluate("ann/model")
+
+
+def test_against_tells_a_model_on_the_hub_from_another_makers_tokenizer(hub, tmp_path):
+    (other := tmp_path / "upload").mkdir()
+    shutil.copy(STORED_RUN / "hnet/tokenizer.json", other)
+    (other / "config.json").write_text('{"model_type": "gpt2"}')
+    for name, folder in {"ann/model": STORED_RUN / "hnet", "ann/run": STORED_RUN, "ann/other": other}.items():
+        hub.add(name, folder)
+    (tmp_path / "a.txt").write_text(prose(0, 50))
+    against = ["ann/model", "ann/run:hnet", "ann/other@main", "bpe"]
+    rows = hchunk.compare_boundaries(hchunk.load(STORED_RUN / "hnet"), "a.txt", against=against)["agreement"]
+    model, arm, tokenizer, own = (row["exact"]["f1"] for row in rows)
+    assert model == arm == 1 > tokenizer == own
+
+
+def test_a_model_from_the_hub_never_has_its_corpus_paths_read(hub, tmp_path):
+    hub.add("ann/model", STORED_RUN / "hnet")
+    with pytest.raises(HchunkError, match="from the Hub comes without its training text"):
+        hchunk.train_tokenizer(from_model="ann/model")
+    (tmp_path / "a.txt").write_text(prose(0, 200))
+    assert hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/model").vocab_size == 260
+
+
+def test_distilling_an_arm_on_the_hub_can_replace_an_earlier_file(hub, tmp_path):
+    hub.add("ann/run", STORED_RUN)
+    (tmp_path / "a.txt").write_text(prose(0, 200))
+    (tmp_path / "out.json").write_text("earlier")
+    hchunk.train_tokenizer("a.txt", ["vocab_size=260"], from_model="ann/run:hnet", out="out.json", overwrite=True)
+    assert hchunk.load_tokenizer("out.json").vocab_size == 260
+
+
+def test_an_export_never_looks_at_the_corpus_that_a_model_on_the_hub_names(hub, tmp_path):
+    (out := tmp_path / "out.jsonl").write_text("earlier")
+    folder = shutil.copytree(STORED_RUN / "hnet", tmp_path / "upload")
+    config = json.loads((folder / "config.json").read_text())
+    config["origin"]["data"]["train"] = [str(out)]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(hchunk.HchunkError, match="a model's corpus"):
+        hchunk.export_boundaries(hchunk.load(folder), [b"some text"], out=out, overwrite=True)
+    hub.add("ann/model", folder)
+    hchunk.export_boundaries(hchunk.load("ann/model"), [b"some text"], out=out, overwrite=True)
+    assert json.loads(out.read_text())["length"] == 9

@@ -15,17 +15,12 @@ from hchunk import HchunkError, migrations
 from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import scored_models
 from hchunk.model.plugins.registry import Bundle
-from hchunk.sweeps import design as search
-from hchunk.sweeps import dispatch, ladder
-from hchunk.sweeps import jobs as job
-from hchunk.sweeps.design import config_at, open_sizes
+from hchunk.sweeps import design, dispatch, jobs, ladder
+from hchunk.sweeps.design import TUNING, config_at, for_alphabet, open_sizes
 from hchunk.sweeps.ladder import Budget, Ladder, Planner, flops_at, makespan, step_of
 from hchunk.sweeps.study import StudyResult
-from tests.cli.test_cli import cli
-from tests.helpers import prose, write_jsonl
-from tests.sweeps.test_sweep import Inline, no_figures  # noqa: F401
+from tests.helpers import STORED, Inline, prose, write_jsonl
 
-STORED = Path(__file__).parents[1] / "stored/study-1"
 ROWS = [[10.0**power, 1, 8 * power - 40, 1, 8, 300, 64, [2], 64, 4, 0.02, 0.01] for power in range(6, 11)]
 
 
@@ -53,7 +48,7 @@ def test_a_config_gives_up_its_sizes_and_keeps_the_rest(config):
         ("--hours 1 --cluster pbs", "slurm"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_written(tmp_path, arguments, message):
+def test_a_mistake_is_refused_before_anything_is_written(tmp_path, arguments, message, cli):
     done = cli("study", *arguments.split(), "--out", tmp_path / "out")
     assert (done.exit_code, message in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
 
@@ -112,7 +107,7 @@ def test_more_hours_add_only_larger_budgets_and_too_few_add_none(laid_out):
     assert laid_out(0.1, 1, 1e12).budgets == laid_out(12, 1, 1e12, "flops=1e12", "context=512").budgets == []
 
 
-def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
+def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch):
     """Tokens are best two sizes up, with Unigram, at half the rates. The H-Net is best as it starts."""
     template, scores, trained = open_sizes(Draft.read("auto"), []), {}, []
     usual, larger = config_at(template, 1e12), resolve(template, ["flops=1e12", "size=2"])
@@ -138,8 +133,8 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
         best = {folder.name: name for name, folder in sorted(folders.items(), key=lambda item: -scores[item[1]])}
         return [SimpleNamespace(arm=arm, rank=1, models=[name]) for arm, name in best.items()]
 
-    monkeypatch.setattr(search, "rank", rank)
-    search.search(template, [1e12], train)
+    monkeypatch.setattr(design, "rank", rank)
+    design.search(template, [1e12], train)
     assert [point.choice.varied[1] for point in trained] == [
         *("size=-1", "size=+0", "size=+1", "size=+2", "size=+3"),
         *("trial=other-units", "rates=0.5", "rates=2", "trial=best", "trial=best"),
@@ -148,14 +143,8 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch, tmp_path):
     assert [score(name, point.config) for point in trained[-2:] for name in ("tokens", "hnet")] == [0] * 4
 
 
-class Returning(Inline):
-    def run(self, job, advance, relay):
-        with self.turn:
-            return job(advance)
-
-
 @pytest.fixture(scope="module")
-def studied(tmp_path_factory, no_figures):  # noqa: F811
+def studied(tmp_path_factory, no_figures, cli):
     """A real study of one tiny budget, repeated once its corpus has moved and a run has lost its results.
 
     Only the ladder is made up.
@@ -165,7 +154,7 @@ def studied(tmp_path_factory, no_figures):  # noqa: F811
     files = {name: write_jsonl(folder / f"{name}.jsonl", [prose(n, 12) for n in own]) for name, own in splits.items()}
     keys = [f"data.{name}={file}" for name, file in files.items()]
     keys += ["device=cpu", f"sizes={ROWS}", "curve={points: 1, max_bytes: 64}"]
-    train_arms, with_progress = job.train_arms, scored_models._with_progress
+    train_arms, with_progress = jobs.train_arms, scored_models._with_progress
 
     def lay_out(planner, advance):
         arms = dict.fromkeys(["tokens", "hnet"], 1)
@@ -177,11 +166,11 @@ def studied(tmp_path_factory, no_figures):  # noqa: F811
         return with_progress(name, windows)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "Worker", Returning)
+        patch.setattr(dispatch, "Worker", Inline)
         patch.setattr(Planner, "__call__", lay_out)
-        patch.setattr(search, "MAX_EXTENSIONS", 0)
+        patch.setattr(design, "MAX_EXTENSIONS", 0)
         patch.setattr(scored_models, "_with_progress", record)
-        patch.setattr(job, "train_arms", lambda arms, out, *more: (trained.append(out), train_arms(arms, out, *more)))
+        patch.setattr(jobs, "train_arms", lambda arms, out, *more: (trained.append(out), train_arms(arms, out, *more)))
         planned = cli("study", *keys, "--hours", 1, "--out", folder / "out", "--plan")
         untouched = not (trained or (folder / "out").exists())
         first = hchunk.study("auto", keys, hours=1, out=folder / "out")
@@ -219,7 +208,7 @@ def test_a_repeated_study_trains_nothing_and_gives_the_same_answer(studied):
     assert studied.again.stdout.splitlines()[0] in (studied.out / "report/index.html").read_text()
 
 
-def test_eval_of_a_study_gives_its_answer_on_one_screen(studied):
+def test_eval_of_a_study_gives_its_answer_on_one_screen(studied, cli):
     shown = cli("eval", studied.out).stdout
     assert " ".join(shown.split()).startswith(studied.first.answer)
     assert len(shown.splitlines()) <= 24
@@ -239,7 +228,7 @@ def test_another_config_or_a_sweeps_folder_is_refused(studied, tmp_path):
 
 
 def test_a_stored_study_opens():
-    stored = StudyResult.parse(migrations.study(json.loads((STORED / "study.json").read_text())))
+    stored = StudyResult.parse(migrations.study(json.loads((STORED / "study-1/study.json").read_text())))
     config = config_at(Draft("stored", stored.config), stored.budgets[0].flops)
     assert [arm.width for arm in config.arms.values()] == [[24], [8, 24]]
     hnet = config.arms["hnet"]
@@ -257,3 +246,21 @@ def test_a_whole_study_in_real_processes_and_its_extension(tmp_path):
     assert [budget.flops for budget in longer.budgets] == [2.5e9, 1e10, 4e10, 8e10]
     assert (first.report.split, longer.report.scaling.points["hnet"][-1].budget) == ("test", 8e10)
     assert {path: path.stat().st_mtime_ns for path in models} == models
+
+
+def test_a_study_tries_kmers_on_dna_and_unigram_on_prose():
+    config = resolve("auto")
+    (trial,) = TUNING[0].trials.values()
+    kinds = [trial(config.arms["bpe"], config, letters)["tokenizer"]["kind"] for letters in (b"ACGT", b"eta oin")]
+    assert kinds == ["kmer", "unigram"]
+
+
+def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe():
+    template = open_sizes(Draft.read("auto"), [])
+    assert for_alphabet(template.tree, b"eta oin") == template.tree
+    config = config_at(template._replace(tree=for_alphabet(template.tree, b"ACGT")), 1e9)
+    tokenizer, (trial,) = config.arms["tokens"].tokenizer, TUNING[0].trials.values()
+    assert (tokenizer.kind, tokenizer.k, tokenizer.vocab_size) == ("kmer", 3, 256 + 16 + 64)
+    assert trial(config.arms["tokens"], config, b"ACGT")["tokenizer"]["kind"] == "bpe"
+    smallest = config_at(template, 1e9).arms["tokens"]
+    assert trial(smallest, config, b"ACGT")["tokenizer"]["vocab_size"] == 336 > smallest.tokenizer.vocab_size

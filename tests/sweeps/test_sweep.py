@@ -20,23 +20,13 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError
 from hchunk.cli import main
-from hchunk.config.trees import overridden
-from hchunk.evaluation import scored_models
-from hchunk.evaluation.scoring import tally
-from hchunk.model.storage.folder import ModelFolder
+from hchunk.config.trees import as_text, overridden
 from hchunk.runs.folder import run_of
-from hchunk.runs.stored.text import held_out
 from hchunk.support import progress, workers
-from hchunk.sweeps import dispatch
-from hchunk.sweeps import jobs as job
+from hchunk.sweeps import dispatch, jobs
 from hchunk.sweeps.dispatch import Devices
 from hchunk.sweeps.points import choices
-from tests.cli.test_cli import cli
-from tests.helpers import prose, write_config, write_jsonl
-from tests.integrations.conftest import STORED
-
-SHALLOW = ["flops=1e8", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
-SMALL = [*SHALLOW, "data.max_bytes=10000"]
+from tests.helpers import SHALLOW, SMALL, STORED_RUN, Inline, prose, shake, write_config, write_jsonl
 
 
 def test_values_may_hold_commas_and_one_value_is_a_plain_override():
@@ -91,37 +81,15 @@ def test_each_trial_meets_the_whole_grid_and_wins_over_a_plain_override(tmp_path
         (" ".join(f"{key}=1,2,3,4,5,6,7,8,9" for key in "abcd"), "6,561 points, over the limit"),
     ],
 )
-def test_a_mistake_in_any_point_is_refused_before_anything_is_written(config, tmp_path, arguments, message):
+def test_a_mistake_in_any_point_is_refused_before_anything_is_written(config, tmp_path, arguments, message, cli):
     done = cli("sweep", config, *SMALL[1:], *arguments.format(config=config).split(), "--out", tmp_path / "out")
     assert (done.exit_code, message in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
 
 
-class Inline:
-    """A worker that does its jobs in this process. Such workers take turns."""
-
-    turn = threading.Lock()
-
-    def __init__(self, one_thread, graceful):
-        self.process = self
-
-    def run(self, job, advance, relay):
-        with self.turn:
-            job(advance)
-
-    stop = close = wait = poll = lambda self: None
-
-
 @pytest.fixture(scope="module")
-def no_figures(no_plots):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hchunk.report.plots.scaling_plots", lambda *_: {})
-        yield
-
-
-@pytest.fixture(scope="module")
-def grown(tmp_path_factory, no_figures):
+def grown(tmp_path_factory, no_figures, cli):
     """A sweep inside its own corpus's folder: two rates and one that diverges, and then a second seed of one."""
-    folder, trained, train_arms = tmp_path_factory.mktemp("sweep"), [], job.train_arms
+    folder, trained, train_arms = tmp_path_factory.mktemp("sweep"), [], jobs.train_arms
     config, out = write_config(folder), folder / "out"
     write_jsonl(folder / "corpus.jsonl", [prose(seed, 10) for seed in range(300)])
     test = write_jsonl(tmp_path_factory.mktemp("test") / "test.jsonl", [prose(seed, 30) for seed in range(800, 812)])
@@ -129,7 +97,7 @@ def grown(tmp_path_factory, no_figures):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "Worker", Inline)
         patch.setattr(
-            job, "train_arms", lambda *given: (trained.extend(arm.name for arm in given[0]), train_arms(*given))
+            jobs, "train_arms", lambda *given: (trained.extend(arm.name for arm in given[0]), train_arms(*given))
         )
         first = cli("sweep", config, *fixed, "arms.bpe.training.adamw_lr=1e37,0.006,1e-5", "--out", out, "--jobs", 2)
         second = hchunk.sweep(config, [*fixed, "seed=0,1", "arms.bpe.training.adamw_lr=6e-3"], out=out)
@@ -185,45 +153,44 @@ def test_eval_takes_the_sweeps_folder_and_a_report_scores_only_the_best_on_the_t
     assert results["arms"]["bpe"]["bytes_scored"] == sum(len(prose(seed, 30)) for seed in range(800, 812))
 
 
-def test_a_cached_score_serves_only_the_same_weights_and_windows(grown, tmp_path, monkeypatch):
-    original = grown.out / "flops=1e8,seed=1/bpe"
-    model, scored = ModelFolder(shutil.copytree(original, tmp_path / "bpe")), []
+def test_a_cached_score_serves_only_the_same_weights_and_windows(config, tmp_path, caplog, inline_workers, no_figures):
+    test = write_jsonl(tmp_path / "test.jsonl", [prose(800, 30)])
+    (row,) = hchunk.sweep(config, [*SMALL, "arms.hnet=null", f"data.test={test}"], out=tmp_path / "out").ranking
+    model = tmp_path / "out" / row.models[0]
+    caplog.set_level("INFO", "hchunk")
 
-    def score(split="validation", context=64):
-        windows = held_out({original: ModelFolder(original).origin()}, context, split, [])[0]
-        return scored_models.validation_tally(model, windows, torch.device("cpu"))
+    def is_scored(split="validation", **keys):
+        caplog.clear()
+        hchunk.evaluate(model, split=split, **keys)
+        return any(getattr(record, "task", "").startswith("scoring") for record in caplog.records)
 
-    monkeypatch.setattr(scored_models, "tally", lambda *arguments: scored.append(1) or tally(*arguments))
-    cached = score()
-    assert not scored
-    assert cached.bits_per_byte == pytest.approx(
-        hchunk.evaluate(original, split="validation").arms["bpe"].bits_per_byte
-    )
-    assert cached.bits_per_byte not in (score("test").bits_per_byte, score(context=32).bits_per_byte)
-    shutil.copy(grown.out / "flops=1e8,bpe.adamw_lr=0.006,seed=0/bpe/model.safetensors", model.path)
+    assert [is_scored(), is_scored("test"), is_scored(context=32)] == [False, True, True]
+    shake(model)
     with pytest.raises(HchunkError, match="not what this model was saved with"):
-        score()
+        is_scored()
+    hchunk.accept(model)
+    assert is_scored()
 
 
-def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, monkeypatch, no_figures):
+def test_a_borrowed_model_is_known_by_the_rate_that_it_was_trained_at(config, tmp_path, no_figures, inline_workers):
     (trials := tmp_path / "trials.yaml").write_text(
         "- {training.muon_lr: 0.01}\n- {training.muon_lr: 0.04, arms.bpe.training.muon_lr: 0.01}\n"
     )
-    monkeypatch.setattr(dispatch, "Worker", Inline)
     found = hchunk.sweep(config, [*SMALL, "arms.hnet=null"], trials=trials, out=tmp_path / "out")
     assert (len(found["points"]), [row["setting"] for row in found["ranking"]]) == (2, [""])
 
 
 def test_someone_elses_sweep_json_makes_no_sweep(config, tmp_path):
     (theirs := tmp_path / "sweep.json").write_text('{"method": "grid"}')
-    assert run_of(shutil.copytree(STORED, tmp_path / "run") / "bpe") == tmp_path / "run"
+    assert run_of(shutil.copytree(STORED_RUN, tmp_path / "run") / "bpe") == tmp_path / "run"
     with pytest.raises(HchunkError, match="holds no sweep"):
         hchunk.sweep(config, SMALL, out=tmp_path)
     assert theirs.read_text() == '{"method": "grid"}'
 
 
 @pytest.mark.slow
-def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config, tmp_path, no_figures):
+def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(tmp_path, no_figures):
+    config = write_config(tmp_path)
     grid, out = ["flops=3e9", "curve.points=1", "data.max_bytes=10000", "arms.hnet=null"], tmp_path / "out"
     reading, writing = os.pipe()
 
@@ -236,7 +203,7 @@ def test_a_killed_sweep_leaves_no_process_and_resumes_to_the_same_weights(config
     (process := multiprocessing.get_context("fork").Process(target=command, daemon=True)).start()
     os.close(writing)
     with open(reading) as stderr:
-        next(line for line in stderr if "bits a byte" in line)
+        next(line for line in stderr if "bits per byte" in line)
         process.kill()
         assert "Traceback" not in stderr.read()  # It ends only once every process that shares it has.
     process.join()
@@ -284,7 +251,7 @@ def test_ctrl_c_stops_every_worker_and_waits_for_it(config, tmp_path, monkeypatc
 
 
 def test_a_crash_or_an_exception_fails_only_its_own_point_and_the_traceback_is_printed(
-    config, tmp_path, monkeypatch, no_figures
+    config, tmp_path, monkeypatch, no_figures, cli
 ):
     (tmp_path / "faulty.py").write_text(
         "import os\n"
@@ -346,9 +313,17 @@ def test_without_nvidia_smi_every_gpu_is_free_up_to_the_jobs(gpus, caplog):
     assert "nvidia-smi gave no answer" in caplog.text
 
 
-def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, monkeypatch, no_figures):
-    monkeypatch.setattr(dispatch, "Worker", Inline)
+def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, no_figures, inline_workers):
     grid = {"flops": 1e8, "curve.points": 1, "arms.hnet": None, "arms.bpe": {"layout": [["T1"]], "width": [[8], [16]]}}
     tree = yaml.safe_load(config.read_text()) | {"data": {}}
     result = hchunk.sweep(tree, grid, data=[prose(seed, 60) for seed in range(40)], out=tmp_path / "out")
     assert sorted(row.setting for row in result.ranking) == ["width=[16]", "width=[8]"]
+
+
+@given(
+    st.text(st.characters(categories=["L", "P", "S", "Z", "Cc", "Cs", "Cn"])) | st.sampled_from(["null", "no", "1e3"])
+)
+def test_any_string_in_a_dict_stays_that_string(text):
+    assert overridden({}, [("key", text)]) == overridden({}, [f"key={as_text(text, 'key')}"]) == {"key": text}
+    (choice,) = choices([f"key={as_text([text, text], 'key')}"], None)
+    assert overridden({}, choice.overrides) == {"key": [text, text]}

@@ -9,7 +9,7 @@ import pytest
 import hchunk
 from hchunk.boundaries.history import read_history
 from tests.helpers import prose, write_jsonl
-from tests.pages.browser import DESKTOP, PHONE, choose, middle, place_of, starts
+from tests.report.pages.browser import DESKTOP, PHONE, choose, middle, place_of, starts
 
 pytestmark = pytest.mark.parametrize("width", [DESKTOP, PHONE])
 
@@ -19,8 +19,11 @@ TEXTS = ["يولد", MIXED, LINES, *(prose(seed, 8) for seed in range(9))]
 
 
 @pytest.fixture(scope="module")
-def page(run, tmp_path_factory):
+def page(config, tmp_path_factory, no_plots):
     folder = tmp_path_factory.mktemp("controls")
+    # The run is so short that its router is still moving at each of the three points.
+    keys = ["arms.bpe=null", "arms.hnet.layout=[C1, [T1], C1]", "flops=6e8", "data.max_bytes=10000"]
+    hchunk.train(config, keys, out=(run := folder / "run"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hchunk.report.explorer.PAGE_BYTES", 200)  # The first page has three documents.
         texts = write_jsonl(folder / "in.jsonl", TEXTS)
@@ -46,8 +49,8 @@ def is_in_view(browser, box):
     return browser.box("nav")["bottom"] - 1 <= box["top"] < box["bottom"] <= browser.run("innerHeight")
 
 
-def test_the_slider_follows_clicks_drags_touches_and_keys(browser, page, run, width):
-    steps, points = zip(*read_history(hchunk.load(run / "hnet")._inner, None), strict=True)
+def test_the_slider_follows_clicks_drags_touches_and_keys(browser, page, width):
+    steps, points = zip(*read_history(hchunk.load(page.parent / "run/hnet")._inner, None), strict=True)
     assert len({tuple(point.starts[0]) for point in points}) == 3
 
     def shown():

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,10 +16,9 @@ from torch._dynamo.utils import counters
 import hchunk
 from hchunk.model.blocks import BLOCKS
 from hchunk.model.chunkers import CHUNKERS
-from hchunk.training.metrics import read_metrics
 from hchunk.training.paths.setup import cpp_compiler
 from hchunk.training.trainer import Trainer
-from tests.runs.test_resume import assert_same_run, before_step, crash
+from tests.helpers import ROOT, assert_same_run, metrics_of
 
 # In CI, a missing compiler fails these tests.
 needs_cpp = pytest.mark.skipif(
@@ -40,7 +38,7 @@ BOTH_ARMS = [
 
 def assert_same_curves(run, eager, tolerance=1e-3, least_steps=5):
     for arm in json.loads((eager / "results.json").read_text())["arms"]:
-        ours, theirs = ([row["train_bits_per_byte"] for row in read_metrics(folder / arm)] for folder in (run, eager))
+        ours, theirs = ([row["train_bits_per_byte"] for row in metrics_of(folder / arm)] for folder in (run, eager))
         assert len(theirs) >= least_steps
         assert theirs[-1] < 0.97 * theirs[0]
         # A boundary that rounding tips changes the FLOPs, and so the last batch.
@@ -63,7 +61,7 @@ def refusing_to_compile(monkeypatch):
 
 
 @pytest.mark.compiler
-def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_path, monkeypatch):
+def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_path, monkeypatch, crash_at):
     keys = [*BOTH_ARMS, "compile=true"]
     hchunk.train(config, BOTH_ARMS, out=tmp_path / "eager")
     counters.clear()
@@ -78,10 +76,8 @@ def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_pat
 
     # A second reset would only load the same code again.
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
-    with monkeypatch.context() as patch:
-        before_step(results["arms"]["bpe"]["steps"] + 4, crash, patch)
-        with pytest.raises(SystemError):
-            hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
+    with crash_at(results["arms"]["bpe"]["steps"] + 4):
+        hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
     hchunk.train(config, BOTH_ARMS, out=tmp_path / "resumed")
     assert_same_run(tmp_path / "resumed", tmp_path / "run")
 
@@ -94,9 +90,7 @@ def hnet(layout="[T1, [T1], T1]", width="[16, 16]", chunker="bytes_per_chunk: 3"
 ARMS = {f"block {kind}": [hnet(f"[{kind}1, [{kind}1], {kind}1]")] for kind in BLOCKS}
 ARMS |= {f"chunker {kind}": [hnet(chunker=f"kind: {kind}")] for kind in CHUNKERS}
 ARMS |= {f"pooling {mode}": [hnet(chunker=f"pooling: {mode}")] for mode in ("mean", "max")}
-ARMS |= {
-    f"recipe {name}": [hnet(more=f"recipe: {name}, ", width="[16, 24]")] for name in ("paper", "tiny", "lean-lookup")
-}
+ARMS |= {f"recipe {name}": [hnet(more=f"recipe: {name}, ", width="[16, 24]")] for name in ("paper", "hashed", "lookup")}
 ARMS |= {
     "two stages": [hnet("[T1, [T1, [T1], T1], T1]", "[16, 16, 16]")],
     "saving memory": ["training.micro_batch=3", "training.activation_checkpointing=true"],
@@ -119,16 +113,14 @@ def test_every_kind_of_arm_passes_its_check_compiles_once_and_trains_as_on_the_e
 
 
 @pytest.mark.slow
-def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, monkeypatch):
+def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(config, tmp_path, crash_at):
     keys = [*BOTH_ARMS, "compile=true", "precision=bfloat16", "training.batch_size=64", "flops=4e9"]
-    keys.append(hnet("[C1, [T1], C1]", more="recipe: tiny, "))
+    keys.append(hnet("[C1, [T1], C1]", more="recipe: hashed, "))
     torch.set_num_threads(2)
     try:
         steps = hchunk.train(config, keys, out=tmp_path / "run")["arms"]["bpe"]["steps"]
-        with monkeypatch.context() as patch:
-            before_step(steps + 4, crash, patch)
-            with pytest.raises(SystemError):
-                hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
+        with crash_at(steps + 4):
+            hchunk.train(config, [*keys, "checkpoint_every=2"], out=tmp_path / "resumed")
         hchunk.train(config, keys, out=tmp_path / "resumed")
     finally:
         torch.set_num_threads(1)
@@ -138,7 +130,7 @@ def test_with_two_threads_in_bfloat16_a_resumed_run_is_bit_for_bit_the_same(conf
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_compiled_processes_train_as_one_eager_process_does(strategy, config, tmp_path):
-    every_block = hnet("[C1, [T1m1], W1]", more="recipe: tiny, ").replace("ngrams: [2]", "ngrams: [2, 3]")
+    every_block = hnet("[C1, [T1m1], W1]", more="recipe: hashed, ").replace("ngrams: [2]", "ngrams: [2, 3]")
     keys = [*BOTH_ARMS, every_block, "arms.bpe.ngrams=[2]", "arms.bpe.ngram_rows=64"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command = [
@@ -152,7 +144,7 @@ def test_two_compiled_processes_train_as_one_eager_process_does(strategy, config
         *keys,
     ]
     command += ["compile=true", f"strategy={strategy}", "--out", tmp_path / "run"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1200)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr[-3000:]
     hchunk.train(config, keys, out=tmp_path / "eager")
     assert_same_curves(tmp_path / "run", tmp_path / "eager", 0.003)
