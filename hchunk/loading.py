@@ -15,7 +15,7 @@ from hchunk.data.arguments import as_bytes
 from hchunk.errors import HchunkError
 from hchunk.evaluation.scoring import Floats, Score, score_texts
 from hchunk.generation import batch, prediction
-from hchunk.generation.sampling import Settings
+from hchunk.generation.prediction import Settings
 from hchunk.integrations.hub import open_model
 from hchunk.model.language_model import LanguageModel
 from hchunk.report.display import as_html, view

@@ -19,8 +19,8 @@ import yaml
 import hchunk
 from hchunk import HchunkError
 from hchunk.config import Reading
+from hchunk.data.arguments import as_sources
 from hchunk.data.corpus.documents import read_documents
-from hchunk.data.sources.in_memory import as_sources
 from tests.helpers import AWKWARD, SMALL, make_uniform, prose, write_jsonl
 
 TEXTS = [prose(seed, 120) for seed in range(240)]  # those of the tests' config

@@ -11,8 +11,7 @@ import tokenizers
 import hchunk
 from hchunk.data.languages import is_language
 from hchunk.model.storage.private_paths import without_paths
-from tests.helpers import TINY_BPE, prose, write_config
-from tests.sweeps.test_sweep import Inline
+from tests.helpers import TINY_BPE, Inline, prose, write_config
 
 FOLDER, ADDRESS = "hidden-ward", "Elm Street"
 STORED = Path(__file__).parent / "stored"

@@ -7,9 +7,8 @@ from itertools import chain
 
 import torch
 
-from hchunk.bench.generation import GenerationFigures, time_generation
 from hchunk.bench.operations import CASES, CaseShape, KernelFigures, time_operation
-from hchunk.bench.steps import StepFigures, dense_flops_per_second, time_arm
+from hchunk.bench.steps import GenerationFigures, StepFigures, dense_flops_per_second, time_arm, time_generation
 from hchunk.config.layout import blocks
 from hchunk.config.resolve import ConfigSource
 from hchunk.errors import HchunkError

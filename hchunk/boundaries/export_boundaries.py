@@ -22,10 +22,9 @@ import safetensors.torch
 from hchunk.boundaries.marks import marked
 from hchunk.boundaries.segmentation import Segmented, segment
 from hchunk.config import Reading
-from hchunk.data.arguments import ReadingOptions, given_keys, reading_of
+from hchunk.data.arguments import Data, ReadingOptions, as_sources, given_keys, reading_of
 from hchunk.data.corpus.documents import read_sources
 from hchunk.data.formats.base import DocumentPart
-from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
 from hchunk.loading import Model
 from hchunk.model.language_model import LanguageModel

@@ -8,9 +8,8 @@ from typing import Unpack
 
 from hchunk.config import Context, Section
 from hchunk.config.base import validate
-from hchunk.data.arguments import ReadingOptions, given_keys
+from hchunk.data.arguments import Data, ReadingOptions, as_sources, given_keys
 from hchunk.data.cache import Cache
-from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
 from hchunk.evaluation.attribution import BY, AttributionRequest
 from hchunk.evaluation.pools import STUDY

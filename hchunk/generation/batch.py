@@ -11,14 +11,15 @@ from torch import Tensor
 
 from hchunk.evaluation.scoring import inference
 from hchunk.generation.prediction import (
+    Settings,
     TokenPrefix,
+    choose,
     narrowed,
     prefill,
     prefix_log_probabilities,
     token_prefixes,
     window,
 )
-from hchunk.generation.sampling import Settings, choose
 from hchunk.model.decoding import DecodingState
 from hchunk.model.devices import explaining_failures
 from hchunk.model.language_model import LanguageModel

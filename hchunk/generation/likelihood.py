@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hchunk.data.corpus.windows import pieces
 from hchunk.evaluation.scoring import batch_bytes, inference, tally
-from hchunk.generation.sampling import check_finite
+from hchunk.generation.prediction import check_finite
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.support.workers import batched

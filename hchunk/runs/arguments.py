@@ -7,7 +7,7 @@ from hchunk.config.base import validate
 from hchunk.config.data import SPLITS, Reading
 from hchunk.config.resolve import ConfigSource, Draft
 from hchunk.config.trees import Override, dotted, key_of, overridden
-from hchunk.data.sources.in_memory import Data, as_sources
+from hchunk.data.arguments import Data, as_sources
 from hchunk.errors import ArgumentError
 from hchunk.support.arguments import listed
 

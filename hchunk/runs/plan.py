@@ -1,9 +1,9 @@
 """`hchunk plan` and `hchunk prepare`: a run's sizes, with no training."""
 
 from hchunk.config.resolve import ConfigSource, resolve
+from hchunk.data.arguments import Data
 from hchunk.data.corpus.corpus import CorpusSizes, MixedSource
 from hchunk.data.corpus.overlap import Overlap
-from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
 from hchunk.evaluation.warnings import about_model
 from hchunk.model.devices import describe, memory, pick_device

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from hchunk.config.resolve import ConfigSource, resolve
-from hchunk.data.sources.in_memory import Data
+from hchunk.data.arguments import Data
 from hchunk.evaluation.result_files import RunResults
 from hchunk.evaluation.scoring import Tally
 from hchunk.report.display import view

@@ -14,8 +14,8 @@ from hchunk import migrations
 from hchunk.config import Config, DataConfig
 from hchunk.config.base import validate
 from hchunk.config.resolve import ConfigSource, Draft
+from hchunk.data.arguments import Data
 from hchunk.data.corpus.corpus import alphabet
-from hchunk.data.sources.in_memory import Data
 from hchunk.errors import HchunkError
 from hchunk.evaluation.evaluate import evaluate
 from hchunk.evaluation.fairness import corpus_causes

@@ -10,7 +10,7 @@ import torch
 
 from hchunk.config.resolve import ConfigSource, resolve
 from hchunk.config.trees import Override, as_text
-from hchunk.data.sources.in_memory import Data, are_texts
+from hchunk.data.arguments import Data, are_texts
 from hchunk.errors import ArgumentError, HchunkError
 from hchunk.evaluation.evaluate import evaluate
 from hchunk.evaluation.fairness import bytes_contend

@@ -17,11 +17,10 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config import Reading, TokenizerConfig
 from hchunk.data import cache as cache_module
+from hchunk.data.arguments import as_sources
 from hchunk.data.cache import Cache
-from hchunk.data.corpus import store
-from hchunk.data.corpus import token_ids as encoding
+from hchunk.data.corpus import store, token_ids
 from hchunk.data.corpus.token_ids import CachedIds, as_bytes, trained_tokenizer
-from hchunk.data.sources.in_memory import as_sources
 from hchunk.support import workers
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import TINY_BPE, prose, write_jsonl
@@ -184,8 +183,8 @@ def test_workers_give_what_one_process_does_with_progress_and_the_right_line(cac
 
 
 def test_a_tokenizer_is_trained_once_for_its_settings_and_its_text(cache, source, monkeypatch):
-    trained, make = [], encoding.make_tokenizer
-    monkeypatch.setattr(encoding, "make_tokenizer", lambda *given: trained.append(make(*given)) or trained[-1])
+    trained, make = [], token_ids.make_tokenizer
+    monkeypatch.setattr(token_ids, "make_tokenizer", lambda *given: trained.append(make(*given)) or trained[-1])
     for size, context in [(300, 64), (300, 64), (310, 64), (300, 32)]:
         loaded = trained_tokenizer(TokenizerConfig(vocab_size=size), corpus_of(source, context).train, cache)
         assert loaded.to_json() == trained[-1].to_json()
@@ -195,7 +194,7 @@ def test_a_tokenizer_is_trained_once_for_its_settings_and_its_text(cache, source
 @pytest.mark.parametrize(("expected", "whole"), [(1e4, False), (1e9, True)])
 def test_cached_ids_are_those_of_the_windows_also_past_what_was_expected(cache, tmp_path, monkeypatch, expected, whole):
     for name, value in {"MIN_REACH": 1, "JOB_BYTES": 9000, "PARALLEL_BYTES": 50_000}.items():
-        monkeypatch.setattr(encoding, name, value)
+        monkeypatch.setattr(token_ids, name, value)
     windows = corpus_of(write(tmp_path / "a.txt", prose(0, 20_000).encode()), 32).train
     ids = CachedIds(windows, TINY_BPE, 3, expected, cache)
     assert (len(ids.numbers) == len(windows)) == whole

@@ -9,8 +9,7 @@ import pytest
 import hchunk
 from hchunk import HchunkError
 from hchunk.config.resolve import resolve
-from hchunk.data.corpus import store
-from hchunk.data.corpus import table as arrays
+from hchunk.data.corpus import store, table
 from hchunk.data.corpus.windows import pieces
 from tests.data.helpers import corpus_of, write, write_records
 from tests.helpers import prose, write_jsonl
@@ -39,7 +38,7 @@ def plain_split(texts, max_bytes):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_split_is_that_of_a_plain_loop_whatever_the_slab(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(arrays, "SLAB", 17)
+    monkeypatch.setattr(table, "SLAB", 17)
     draw = random.Random(seed)
     count = [1, 3, 30, 400][seed % 4]
     texts = [prose(draw.randrange(2 * count), draw.choice([3, 6000 // count])) for _ in range(count)] + ["x" * 999]

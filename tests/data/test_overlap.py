@@ -10,7 +10,7 @@ import hchunk
 from hchunk.data.corpus import overlap
 from hchunk.data.corpus.overlap import folded
 from tests.data.helpers import corpus_of, write
-from tests.helpers import prose, write_jsonl
+from tests.helpers import prose, write_config, write_jsonl
 
 CYRILLIC = str.maketrans("etaoinshrdlu", "етаоинсхрдлу")
 
@@ -98,7 +98,8 @@ def test_the_training_text_itself_gets_scores_and_no_verdict(run):
 
 
 @pytest.mark.usefixtures("no_plots")
-def test_train_and_eval_leave_out_the_same_and_eval_withholds_where_it_cannot(config, tmp_path):
+def test_train_and_eval_leave_out_the_same_and_eval_withholds_where_it_cannot(tmp_path):
+    config = write_config(tmp_path)
     fresh = [prose(seed, 60) for seed in range(900, 912)]
     test = write_jsonl(tmp_path / "held.jsonl", [*fresh, prose(1, 120)])
     results = hchunk.train(config, [f"data.test={test}", "flops=2e8"], out=tmp_path / "run")

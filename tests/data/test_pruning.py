@@ -11,8 +11,8 @@ from hchunk.cli import main
 from hchunk.config import Reading
 from hchunk.data import cache as cache_module
 from hchunk.data import pruning
+from hchunk.data.arguments import as_sources
 from hchunk.data.cache import Cache
-from hchunk.data.sources.in_memory import as_sources
 from tests.data.helpers import write
 
 USER = """

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from hchunk.data.cache import Cache
-from hchunk.data.corpus import table as arrays
-from hchunk.data.corpus import token_ids as encoding
+from hchunk.data.corpus import table, token_ids
 from hchunk.data.corpus.token_ids import CachedIds, with_dropout
 from hchunk.support import workers
 from hchunk.tokenizers.dropout import Dropout
@@ -51,7 +50,7 @@ def read(stream, count):
 @pytest.mark.parametrize(("budget", "whole"), [(1e3, False), (1e9, True)])
 def test_dropout_from_the_cache_is_dropout_of_the_text(windows, tmp_path, monkeypatch, children, budget, whole):
     for name, value in {"MIN_REACH": 1, "ENCODED_AT_ONCE": 9000, "DROPOUT_JOB_BYTES": 9000}.items():
-        monkeypatch.setattr(encoding, name, value)
+        monkeypatch.setattr(token_ids, name, value)
     CachedIds(windows, TINY_BPE, 3, budget, Cache(tmp_path))  # Plain ids must not be taken for marked ones.
     marked = CachedIds(windows, TINY_BPE, 3, budget, Cache(tmp_path), marked=True)
     assert (len(marked.numbers) == len(windows)) == whole
@@ -63,7 +62,7 @@ def test_dropout_from_the_cache_is_dropout_of_the_text(windows, tmp_path, monkey
 def test_dropout_goes_on_in_workers_through_a_signal_to_stop_until_it_is_closed(
     windows, tmp_path, monkeypatch, children
 ):
-    monkeypatch.setattr(encoding, "DROPOUT_JOB_BYTES", 1000)
+    monkeypatch.setattr(token_ids, "DROPOUT_JOB_BYTES", 1000)
     marked = CachedIds(windows, TINY_BPE, 3, 1e9, Cache(tmp_path), marked=True)
     with closing(with_dropout(marked, DROPOUT.sampler, 7)) as stream:
         found = read(stream, 1000)
@@ -83,14 +82,14 @@ def test_ranges_are_fetched_ahead_only_while_the_disk_is_read(monkeypatch):
             asked.append(arguments)
             super().madvise(*arguments)
 
-    page, prefetcher = mmap.PAGESIZE, arrays.Prefetcher(Watched(-1, 3 * mmap.PAGESIZE))
+    page, prefetcher = mmap.PAGESIZE, table.Prefetcher(Watched(-1, 3 * mmap.PAGESIZE))
 
     def fetches(reads):
         asked.clear()
-        monkeypatch.setattr(arrays, "disk_reads", lambda: reads)
+        monkeypatch.setattr(table, "disk_reads", lambda: reads)
         prefetcher.fetch(np.array([page + 5]), np.array([2 * page + 1]))
         return asked == [(mmap.MADV_WILLNEED, page, page + 1)]
 
     assert all(fetches(reads) for reads in range(100))
-    assert [fetches(100) for _ in range(arrays.MAX_IDLE_FETCHES + 2)][-3:] == [True, False, False]
+    assert [fetches(100) for _ in range(table.MAX_IDLE_FETCHES + 2)][-3:] == [True, False, False]
     assert fetches(101)

@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hchunk.data.corpus import table as arrays
+from hchunk.data.corpus import table
 from hchunk.data.corpus.documents import Document
 from hchunk.data.corpus.windows import mixed, pieces
 from hchunk.support.workers import batched
@@ -58,7 +58,7 @@ def test_a_sample_is_seeded_and_within_its_size():
 @given(st.lists(st.text(" aé學", min_size=1, max_size=60), min_size=1, max_size=9), st.integers(8, 20))
 @settings(max_examples=25)
 def test_windows_of_many_documents_are_each_ones_pieces_whatever_the_slab(texts, limit):
-    with mock.patch.object(arrays, "SLAB", 3):
+    with mock.patch.object(table, "SLAB", 3):
         windows = windows_of([Document("", text.encode()) for text in texts], limit)
         expected = [(number, piece) for number, text in enumerate(texts) for piece in pieces(text.encode(), limit)]
         assert list(zip(windows.owners, windows, strict=True)) == expected

@@ -109,7 +109,7 @@ def test_repeats_that_are_no_whole_copies_get_a_warning(checked, monkeypatch):
     near = [f"{text}{number}" for number in range(10) for text in texts]
 
     def warned(*arguments):
-        return len(list(fairness.about_repeats(windows(*arguments))))
+        return len(list(fairness.repeat_causes(windows(*arguments))))
 
     assert (warned(near), warned(["".join(near)])) == (1, 1)
     assert warned(texts) == warned(texts * 10) == warned([text * 10 for text in texts]) == 0

@@ -9,8 +9,9 @@ import pytest
 
 import hchunk
 from hchunk.data.corpus.windows import pieces
+from hchunk.evaluation.fairness import collapse
 from hchunk.evaluation.scoring import Tally
-from hchunk.evaluation.warnings import about_router, collapse
+from hchunk.evaluation.warnings import about_router
 from hchunk.model.embedding import MODULUS
 from tests.data.helpers import write_records
 from tests.helpers import STORED, arm_keys, make_uniform, prose, random_model

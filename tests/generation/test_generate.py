@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import hchunk
 from hchunk import HchunkError, Model
 from hchunk.generation import batch, prediction
-from hchunk.generation.sampling import Settings
+from hchunk.generation.prediction import Settings
 from hchunk.model.sequences import pack
 from hchunk.support.text import printable
 from tests.helpers import AWKWARD, STORED, arm_keys, prose, random_model

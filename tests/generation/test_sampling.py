@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hchunk.generation.batch import Continuation
-from hchunk.generation.sampling import Settings, choose
+from hchunk.generation.prediction import Settings, choose
 from tests.helpers import Dtypes
 
 P = np.array([0, 0.1, 0.4, 0, 0.2, 0.3, 0])

@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 import hchunk
+from hchunk import migrations
 from hchunk.evaluation.results import Scale, Verdicts
-from hchunk.evaluation.scale import notes
+from hchunk.evaluation.warnings import notes
 from hchunk.report.breakdowns import breakdowns
 from hchunk.report.display import as_text
 from hchunk.report.verdict import about_curves, opening, pair_sentences, standings, worse_first
@@ -123,7 +124,9 @@ def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_th
         return {"arms": arms, "comparisons": [pair], "withheld": [], "warnings": []}
 
     groups = {"one": verdict(x=2, y=3), "two": verdict(x=5, y=4), "three": verdict(x=2.05, y=2)}
-    lines = as_text(results_view(Verdicts.parse(verdict(x=2, y=2.5) | {"groups": groups}))).splitlines()
+    lines = as_text(
+        results_view(Verdicts.parse(migrations.results(verdict(x=2, y=2.5) | {"groups": groups})))
+    ).splitlines()
     assert lines[0] == "Winner: x, with 2.0000 bits per byte. y needs 25.0% more."
     assert {
         "one 9 2.0000 3.0000 x leads 50.0% ± 5.0%",
@@ -135,7 +138,7 @@ def test_each_group_names_its_own_leader_whichever_arm_wins_and_whichever_way_th
 def test_only_the_largest_groups_are_shown(monkeypatch):
     monkeypatch.setattr("hchunk.report.breakdowns.MAX_PARTS", 2)
     parts = {str(n): {"arms": {"a": {"bytes_scored": n, "bits_per_byte": 1}}, "comparisons": []} for n in (7, 5, 9)}
-    (shown,) = breakdowns(Verdicts.parse({"arms": {"a": {}}, "comparisons": [], "groups": parts}))
+    (shown,) = breakdowns(Verdicts.parse(migrations.results({"arms": {"a": {}}, "comparisons": [], "groups": parts})))
     assert ([row[0] for row in shown.rows], "largest 2 of 3" in shown.note) == (["group", "7", "9"], True)
 
 
@@ -150,5 +153,5 @@ def test_only_the_largest_groups_are_shown(monkeypatch):
 )
 def test_the_verdict_follows_the_interval(difference, low, high, start):
     comparison = {"a": "x", "b": "y", "difference": difference, "low": low, "high": high, "covers": "held-out sample"}
-    results = Verdicts.parse({"arms": {"y": {"bits_per_byte": 2}}, "comparisons": [comparison]})
+    results = Verdicts.parse(migrations.results({"arms": {"y": {"bits_per_byte": 2}}, "comparisons": [comparison]}))
     assert pair_sentences(results)[0].startswith(start)
