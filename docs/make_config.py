@@ -54,6 +54,8 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[tuple[str, str, s
             if field.default is None or name == "arms":
                 yield prefix + name, "required" if field.is_required() else "`null`", text
             yield from rows(inner, f"{prefix}{name}.{'NAME.' * (name == 'arms')}")
+        elif name == "ngram_rows":
+            yield prefix + name, "`match`", text
         else:
             yield prefix + name, "required" if field.is_required() else f"`{shown(field.default)}`", text
 

@@ -46,7 +46,7 @@ ARM = {
 CHUNKER = {"guidance_unit": "byte", "controller": False, "max_length": None, "entropy_model": None}
 # In a study, each of these was today's recipe `hashed`. The last two also gave a byte model the chunker LEAN.
 OLD_RECIPES = ("default", "tiny", "lean")
-LEAN = {"guidance": "0.03", "ratio_weight": "0", "controller": "true", "bytes_per_chunk": "5", "max_length": "32"}
+LEAN = {"guidance": "0.03", "ratio_weight": "0", "controller": "true"}
 
 # A config.yaml has no version. It is known by keys that every saved one has, and that nobody writes all of by hand.
 SAVED_RUN = {"flops", "context", "seed", "checkpoint_every", "device", "precision", "compile", "curve", "training"}
@@ -150,9 +150,13 @@ def _study_arm(arm: Content, of_run: str) -> Content:
     if (recipe := arm.get("recipe", of_run)) not in OLD_RECIPES:
         return arm
     arm = arm | {"recipe": "hashed"} if "recipe" in arm else arm
-    return (
-        arm | {"chunker": LEAN | (arm.get("chunker") or {})} if recipe != "default" and "tokenizer" not in arm else arm
-    )
+    if recipe == "default" or "tokenizer" in arm or len(arm.get("layout") or ()) == 1:  # One stack has no chunker.
+        return arm
+    chunker = arm.get("chunker") or {}
+    rate = {} if "bytes_per_chunk" in chunker else {"max_length": "32", "bytes_per_chunk": "5"}
+    return arm | {
+        "chunker": LEAN | rate | ({"bytes_per_chunk": None} if chunker.get("kind") == "space" else {}) | chunker
+    }
 
 
 def _run(tree: Content) -> Content:

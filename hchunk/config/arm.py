@@ -130,9 +130,8 @@ class ArmConfig(Section):
     ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 5, 6, 7]
     """The orders of the n-grams that add to the embedding, or `[]` for none."""
     ngram_rows: NgramRows = MATCH
-    """The rows of their table. `match` gives the arm the first arm's number of parameters. If the first arm has
-    `match` too, the first token arm's table gets a row for each token, or with no token arm, the table is half the
-    model."""
+    """The rows of their table. `match` gives the arm the first arm's number of parameters. If the first arm has `match`
+    too, all arms grow until each table has a row for each token, or with no token arm, until it is half its model."""
     ngram_table: Literal["hashed", "selected"] = "selected"
     """`hashed` lets all n-grams share the table. `selected` gives it to the most informative ones of the training
     text."""

@@ -131,7 +131,7 @@ def _same_parameters(arms: Mapping[str, ArmTraining]) -> Iterator[str]:
     if (most := arms[large].parameters) > (1 + PARAMETER_TOLERANCE) * offered[small]:
         yield (
             f"{large} has {most / arms[small].parameters:.2f} times {small}'s parameters, so the arms are not matched. "
-            "Set ngram_rows=match, or change the widths."
+            "Set ngram_rows=match in every arm, or change the widths."
         )
 
 
@@ -149,6 +149,12 @@ def _same_aids(arms: Mapping[str, ArmTraining]) -> Iterator[str]:
         # If arms of both kinds have the aid, a further arm without it is an ablation.
         if having and not mixes_units(arms[name].arm for name in having):
             yield f"Only {', '.join(having)} has {aid}, which helps any arm. Set {key} for all arms, or for none."
+    rows = {name: training.arm.ngram_rows for name, training in arms.items() if training.arm.ngrams}
+    if rows and min(rows.values()) == 1 < max(rows.values()):  # `match` found no room for a table.
+        yield (
+            f"{min(rows, key=rows.__getitem__)}'s n-gram table has only one row, and a table helps any arm. "
+            "Set ngram_rows=match in every arm, or raise the first arm's."
+        )
 
 
 def mixes_units(arms: Iterable[ArmConfig]) -> bool:

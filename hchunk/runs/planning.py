@@ -189,8 +189,8 @@ def _with_rows(arm: ArmConfig, rows: int) -> ArmConfig:
 def _with_matched_tables(arms: dict[str, ArmPlan], names: list[str]) -> dict[str, ArmPlan]:
     """Size the tables of the named arms, so that each comes as close as it can to the first arm's parameters.
 
-    If the first arm is among them, the first token arm sets the size, with a row for each of its tokens. With no token
-    arm, the first arm's table is as large as the rest of it.
+    If the first arm's own table is open too, the target is the least that leaves every arm a useful table. That is a
+    row for each token of a token arm's vocabulary, or with no token arm, a table as large as the rest of the model.
     """
 
     def built(arm: ArmPlan, rows: int) -> LanguageModel:
@@ -199,19 +199,18 @@ def _with_matched_tables(arms: dict[str, ArmPlan], names: list[str]) -> dict[str
     def parameters(arm: ArmPlan, rows: int) -> int:
         return built(arm, rows).sizes().parameters
 
-    first = next(iter(arms.values()))
-    if first.name not in names:
-        target = first.model.sizes().parameters
-    elif tokens := next((arm for arm in arms.values() if arm.model.arm.tokenizer), None):
-        target = parameters(
-            tokens, tokens.model.bpe.vocab_size if tokens.name in names else tokens.model.arm.ngram_rows
-        )
-    else:
-        target = 2 * parameters(first, 1)
+    def least(arm: ArmPlan) -> int:
+        if arm.name not in open_arms:
+            return arm.model.sizes().parameters
+        tokens = next((one for one in (arm, *arms.values()) if one.model.arm.tokenizer), None)
+        return parameters(arm, tokens.model.bpe.vocab_size) if tokens else 2 * parameters(arm, 1)
+
+    open_arms, first = [name for name in names if arms[name].model.arm.ngrams], next(iter(arms.values()))
+    target = max(map(least, arms.values())) if first.name in open_arms else first.model.sizes().parameters
     matched = {}
-    for arm in map(arms.__getitem__, names):
-        if (two := parameters(arm, 2)) > (one := parameters(arm, 1)):  # An arm with no n-grams has no table.
-            matched[arm.name] = replace(arm, model=built(arm, max(1, 1 + round((target - one) / (two - one)))))
+    for arm in map(arms.__getitem__, open_arms):
+        one, two = parameters(arm, 1), parameters(arm, 2)
+        matched[arm.name] = replace(arm, model=built(arm, max(1, 1 + round((target - one) / (two - one)))))
     return matched
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from hchunk.config import ArmConfig, Config
 from hchunk.config.base import validate
 from hchunk.config.resolve import Draft, resolve
-from hchunk.config.trees import as_text, read_yaml
+from hchunk.config.trees import as_text, key_of, read_yaml
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import written
 from hchunk.model.devices import pick_device
@@ -23,7 +23,7 @@ from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.plugins.registry import Bundle
 from hchunk.model.storage.folder import json_checksum
 from hchunk.runs.folder import RunFolder
-from hchunk.runs.identity import Identity, TextHashes
+from hchunk.runs.identity import Identity, TextHashes, reading_changes
 from hchunk.runs.plan import summarize
 from hchunk.runs.planning import make_plan
 from hchunk.support.files import PathLike
@@ -155,20 +155,17 @@ def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -
         if (setup := run.setup())
     }
     folders = {_hash(known.keys()): run.path for run, known in identities.items()}
-    by_paths = {
-        _hash([known.keys() | {"corpus": None}, known.config.data.paths]): run.path for run, known in identities.items()
-    }
     taken = {run.path.name.lower() for run in identities}
     points: dict[str, SweepPoint] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
     varied = shareable([choice.varied for choice in choices])  # A folder's name reaches pages and tables.
     for choice, shown, (resolved, texts, rival, plan_warnings) in zip(choices, varied, planned, strict=True):
-        key = _hash(wanted := Identity(resolved, texts.whole).keys())
+        key = _hash(Identity(resolved, texts.whole).keys())
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
             continue
-        if key not in folders and (run := by_paths.get(_hash([wanted | {"corpus": None}, resolved.data.paths]))):
-            raise HchunkError(f"{run}: its corpus has changed. Restore it, or choose another --out.")
+        if key not in folders:
+            _require_new(Identity(resolved, texts.whole), choice, identities)
         folder = folders.get(key) or _new_folder(out, _name(shown, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
         plugins = Bundle.of(plugins_of(*resolved.arms.values()))
@@ -179,6 +176,21 @@ def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -
         where = f" (At {first}{f', and {len(others)} more' if others else ''}.)"
         warnings.append(warning + where * (len(others) + 1 < len(points)))
     return list(points.values()), warnings
+
+
+def _require_new(wanted: Identity, choice: Choice, runs: dict[RunFolder, Identity]) -> None:
+    """Raise `HchunkError` if a stored run is this very point, but on text that has changed without being asked to."""
+    data, given = wanted.config.data, tuple(map(key_of, choice.overrides))
+    for run, known in runs.items():
+        if known.config.data.paths != data.paths or Identity(known.config, wanted.corpus).keys() != wanted.keys():
+            continue
+        if not (changes := reading_changes(known.config.data, data)):
+            raise HchunkError(f"{run.path}: its corpus has changed. Restore it, or choose another --out.")
+        if not any(change.startswith(given) for change in changes):
+            raise HchunkError(
+                f"{run.path}: read other text, since it differs in: {', '.join(changes)}. "
+                "Give those keys as overrides, or choose another --out."
+            )
 
 
 def stored_runs(out: Path, corpora: list[TextHashes]) -> dict[RunFolder, Identity]:

@@ -176,6 +176,8 @@ def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple
     plan = make_plan(small.model_copy(update={"flops": 1e30}), out)
     corpus, data = plan.corpus, plan.config.data
     byte_values = alphabet(corpus.sample)
+    if stored and stored.config["arms"] == draft.tree["arms"] != for_alphabet(draft.tree, byte_values)["arms"]:
+        byte_values = None  # A study that began without k-mers goes on with the trials that it had.
     draft = Draft(draft.name, for_alphabet(draft.tree, byte_values))
     tree = json.loads(json.dumps(draft.tree | {"data": data.model_dump()}, default=str))
     if stored:

@@ -9,12 +9,11 @@ from hchunk.config import Config, Reading, TokenizerConfig
 from hchunk.config.base import validate
 from hchunk.config.data import Source
 from hchunk.config.trees import overridden
-from hchunk.data.arguments import ReadingOptions, as_bytes, given_keys, reading_of
+from hchunk.data.arguments import Data, ReadingOptions, as_bytes, as_sources, given_keys, reading_of
 from hchunk.data.cache import Cache
 from hchunk.data.corpus.store import read_store
 from hchunk.data.corpus.token_ids import tokenizer_sample
 from hchunk.data.corpus.windows import stored_windows
-from hchunk.data.sources.in_memory import Data, as_sources
 from hchunk.errors import HchunkError
 from hchunk.report.outputs import writable
 from hchunk.support.arguments import checked_shift, listed, public

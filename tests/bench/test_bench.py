@@ -96,7 +96,7 @@ def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):
         return rows.shape[1] * (1 if cache[model.network.stage].max() == 1 else 3)
 
     monkeypatch.setattr(steps, "_decoding_seconds", seconds)
-    assert generation.time_generation(model, [word] * 9, "float32") == {
+    assert steps.time_generation(model, [word] * 9, "float32") == {
         "generated_per_second_1": len(word) / 2,
         "generated_per_second_32": 32 * len(word) / 2,
         "generation_late_over_early_1": 3,
@@ -111,7 +111,7 @@ def test_a_batch_too_large_to_generate_costs_only_its_own_figures(monkeypatch, c
         return [8, 1, 1]
 
     monkeypatch.setattr(steps, "_time_both_ends", rounds)
-    figures = generation.time_generation(random_model(**arm_keys("C", 0)), [b"text"], "float32")
+    figures = steps.time_generation(random_model(**arm_keys("C", 0)), [b"text"], "float32")
     assert figures == {"generated_per_second_1": 8, "generation_late_over_early_1": 1}
     assert "batch 32" in caplog.text
 

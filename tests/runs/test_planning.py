@@ -155,3 +155,21 @@ def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monk
     prepared, before = json.loads(cli("prepare", config, *SMALL, "--json").stdout), sorted(cache.rglob("*"))
     assert hchunk.train(config, SMALL, out=tmp_path / "run")["corpus"]["hash"] == prepared["hash"]
     assert sorted(cache.rglob("*")) == before
+
+
+def plan_by_hand(config, **arms):
+    data = {"train": config.with_name("corpus.jsonl")}
+    return hchunk.plan({"data": data, "flops": 1e10, "context": 64, "arms": arms}, timed=False)
+
+
+def test_a_wide_byte_level_still_gets_a_table_or_there_is_no_verdict(config):
+    wide = BYTES | {"width": [48, 32]}
+    bpe, hnet = plan_by_hand(config, bpe=TOKENS, hnet=wide).arms.values()
+    assert (hnet.embedding_parameters, abs(bpe.parameters - hnet.parameters) <= 15) == ((257 + 320) * 48, True)
+    withheld = plan_by_hand(config, bpe=TOKENS | {"ngram_rows": 320}, hnet=wide).withheld
+    assert any("hnet's n-gram table has only one row" in cause for cause in withheld)
+
+
+def test_a_first_arm_with_no_table_sets_the_size_that_the_others_match(config):
+    first, second = plan_by_hand(config, none=TOKENS | {"ngrams": [], "layout": ["T3"]}, table=TOKENS).arms.values()
+    assert abs(first.parameters - second.parameters) <= 15

@@ -4,6 +4,7 @@ import json
 import logging
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import sys
@@ -327,3 +328,18 @@ def test_any_string_in_a_dict_stays_that_string(text):
     assert overridden({}, [("key", text)]) == overridden({}, [f"key={as_text(text, 'key')}"]) == {"key": text}
     (choice,) = choices([f"key={as_text([text, text], 'key')}"], None)
     assert overridden({}, choice.overrides) == {"key": [text, text]}
+
+
+def test_a_way_of_reading_can_be_swept_but_never_changes_unasked(config, tmp_path, inline_workers, no_figures):
+    letters = random.Random(0)
+    (dna := tmp_path / "a.fa").write_text(
+        "".join(f">{n}\n{''.join(letters.choices('ACGTacgt', k=200))}\n" for n in range(60))
+    )
+    grid, out = [*SHALLOW, f"data.train={dna}", "arms.hnet=null"], tmp_path / "out"
+    hchunk.sweep(config, [*grid, "data.fasta.upper=false"], out=out)
+    with pytest.raises(HchunkError, match=r"differs in: data.fasta.upper \(was False, now True\)"):
+        hchunk.sweep(config, grid, out=out)
+    assert (
+        len({point.folder for point in hchunk.sweep(config, [*grid, "data.fasta.upper=true,false"], out=out).points})
+        == 2
+    )
