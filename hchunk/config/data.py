@@ -84,7 +84,7 @@ class Source(Reading):
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """In a run, the split that it is a source of, and then the others that the run is given."""
+        """This source's split, followed by the other splits that the config names."""
         return self._splits
 
     @property
@@ -179,5 +179,5 @@ class DataConfig(Reading):
         return self.model_copy(update={split: list(map(moved, entries)) for split, entries in given.items()})
 
     def beyond_hash(self) -> dict[str, Any]:
-        """The keys that two runs must share besides their corpus's hash, which stands for paths, case and hold-out."""
+        """The keys to compare between runs. The corpus's hash covers the paths, `fasta` and `holdout_groups`."""
         return self.moved_to(["PATH"] * len(self.paths)).model_dump(exclude={"fasta", "holdout_groups"})

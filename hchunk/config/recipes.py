@@ -15,7 +15,7 @@ class Recipe(NamedTuple):
     arm: dict[str, Any] = {}
     token_arm: dict[str, Any] = {}  # on top of `arm`, where there is a tokenizer
     chunker: dict[str, Any] = {}
-    rate: dict[str, Any] = {}  # on top of `chunker`, unless the arm gives its own rate, which a cap might rule out
+    rate: dict[str, Any] = {}  # on top of `chunker`, unless the arm sets a rate, which may exceed `max_length`
 
     def fill(self, arm: dict[str, Any]) -> dict[str, Any]:
         """Return the arm's keys, with the recipe's value for each one that it leaves out."""

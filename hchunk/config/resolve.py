@@ -34,7 +34,7 @@ ConfigSource = PathLike | Mapping[str, Any]
 
 # These keys say how a model was trained, and not what it is, so an arm that starts from it does not inherit them.
 NOT_INHERITED = ("training", "level_multipliers", "start_from")
-# Our own rates would undo the training of a large model, which a converted one is likely to be.
+# Converted models are usually large, and the default learning rates would damage them.
 FOR_CONVERTED = {"optimizer": "adamw", "adamw_lr": 1e-4, "embedding_multiplier": 1, "router_multiplier": 1}
 
 
@@ -74,7 +74,7 @@ class Draft(NamedTuple):
         return validate(SizeTable, keys, self.name)
 
     def _inheriting(self, name: str, arm: Tree) -> Tree:
-        """Beside a table of `sizes` an arm is only a few keys, so one that an override replaces whole inherits too."""
+        """Add the keys that a new arm inherits. With `sizes`, an arm that an override replaces whole inherits too."""
         own, is_sized = _arms(self.tree), "sizes" in self.tree
         alike = [other for other, keys in own.items() if _reads_tokens(keys) == _reads_tokens(arm)]
         if name in alike and is_sized:

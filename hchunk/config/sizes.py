@@ -81,7 +81,7 @@ class SizeTable(Section):
             rows: int | str = "match"
         elif tokenizer is not None:
             rows = row.ngram_rows
-        else:  # With no token arm to match, the table stands in for one's embedding, table and head.
+        else:  # With no token arm, the table is as large as a token arm's embedding, table and head together.
             rows = (2 * row.vocab_size + row.ngram_rows) * row.width // width[0]
         keys = recipe_of(arm).arm | arm
         hashes_bytes = tokenizer is None and keys.get("ngrams") != [] and keys.get("ngram_table") == "hashed"

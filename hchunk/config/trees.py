@@ -143,7 +143,7 @@ def _parse(text: bytes | str, origin: str) -> Any:
         raise HchunkError(f"{origin}{line}: {error.problem}.") from None
     except yaml.reader.ReaderError as error:
         raise HchunkError(f"{origin}: not UTF-8 text ({error.reason}, at position {error.position}).") from None
-    except (RecursionError, ValueError, KeyError, AttributeError) as error:  # The last three: a misused !!tag.
+    except (RecursionError, ValueError, KeyError, AttributeError) as error:  # A wrong !!tag gives these.
         raise HchunkError(f"{origin}: cannot be read as YAML ({error}).") from None
 
 

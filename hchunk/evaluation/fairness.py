@@ -131,7 +131,7 @@ def _same_parameters(arms: Mapping[str, ArmTraining]) -> Iterator[str]:
     if (most := arms[large].parameters) > (1 + PARAMETER_TOLERANCE) * offered[small]:
         yield (
             f"{large} has {most / arms[small].parameters:.2f} times {small}'s parameters, so the arms are not matched. "
-            "Set ngram_rows=match in every arm, or change the widths."
+            "Set arms.NAME.ngram_rows=match for every arm, or change the widths."
         )
 
 
@@ -153,7 +153,7 @@ def _same_aids(arms: Mapping[str, ArmTraining]) -> Iterator[str]:
     if rows and min(rows.values()) == 1 < max(rows.values()):  # `match` found no room for a table.
         yield (
             f"{min(rows, key=rows.__getitem__)}'s n-gram table has only one row, and a table helps any arm. "
-            "Set ngram_rows=match in every arm, or raise the first arm's."
+            "Set arms.NAME.ngram_rows=match for every arm, or raise the first arm's."
         )
 
 

@@ -26,6 +26,7 @@ _UNKNOWN_TO_LATEX = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]")
 _MORE_LATEX_ESCAPES = str.maketrans(
     {"[": "{[}", "*": "{*}", "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r'\texttt{"}'}
 )
+_LONGEST_LATEX_LINE = 30  # characters. A column with a longer cell wraps.
 _LATEX_LIGATURE = re.compile(r"(?<=[-`'!?])(?=[-`'])")
 
 
@@ -128,7 +129,9 @@ class Table(NamedTuple):
         headings, *body = ([_UNKNOWN_TO_LATEX.sub(escape, cell) for cell in row] for row in self.rows)
         styler = pandas.DataFrame(body, columns=headings).style.hide()
         styler.format(_latex_cell, escape="latex").format_index(_latex_cell, axis="columns", escape="latex")
-        sides = "".join("l" if is_text else "r" for is_text in self._text_columns())
+        is_long = (max(map(len, cells)) > _LONGEST_LATEX_LINE for cells in zip(headings, *body, strict=True))
+        kinds = zip(self._text_columns(), is_long, strict=True)
+        sides = "".join("p{4cm}" if wraps else "l" if is_text else "r" for is_text, wraps in kinds)
         return styler.to_latex(column_format=sides, hrules=True)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from hchunk.data.cache import holds_texts
 from hchunk.report.breakdowns import breakdowns, loss_tables, mixture_table
 from hchunk.report.display import View, warned
 from hchunk.report.scaling import answer, at_top_budget, ladder_table, ranking_table
@@ -160,7 +161,7 @@ def cache_view(contents: CacheContents) -> View:
         yield f"Texts from Python are {_total_size(texts)}. They may have no other copy, so pruning them takes --texts."
     rows = [
         [
-            f"{entry.name[: len(entry.kind) + 9]}  {entry.source}",
+            f"{entry.name[: len(entry.kind) + 9]}  {'texts from Python' if holds_texts(entry.source) else entry.source}",
             size(entry.bytes),
             "in use" if entry.in_use else f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
         ]

@@ -85,7 +85,7 @@ def _require_own(model: ModelFolder, plan: Plan) -> None:
 
 
 def _require_same(run: RunFolder, stored: Identity, wanted: Identity) -> None:
-    """Raise `HchunkError` for a change. An arm with no work may be dropped, and also changed once it has diverged."""
+    """Raise if the config or the corpus has changed. An arm with no work may be dropped, or changed if it diverged."""
     known = stored.config.arms
     for name in wanted.config.arms:
         if name not in known and run.has_work(name):

@@ -165,7 +165,7 @@ class RunFolder:
                 yield f"{error}\nTo train that arm again instead, remove {self.path / name}."
 
     def _has_lost_config(self, arm: str) -> bool:
-        """A run that was killed while it saved a model also leaves weights with no config, and merely goes on."""
+        """Whether a finished arm has weights but no config.json. A save that was interrupted does not count."""
         if self.model(arm).exists or not (self.path / arm / WEIGHTS).exists() or checkpoints(self.path / arm):
             return False
         return not self.is_unfinished or bool((results := self.results()) and arm in results.arms)
@@ -177,7 +177,7 @@ class RunFolder:
         return [*([] if is_whole else [report]), *(card for card in cards if not card.exists())]
 
     def replaced_arms(self) -> list[str]:
-        """The arms of a finished run whose models cost something else than its results say, and so are others."""
+        """List the arms whose training cost differs from results.json, which means that the model was replaced."""
         if self.is_unfinished or not (results := self.results()):
             return []
 
@@ -200,7 +200,8 @@ class RunFolder:
             config, metrics = model.config(), model.path / METRICS
             steps = config.origin.steps if config.origin else 0
             content = metrics.read_bytes() if metrics.is_file() else b""
-            is_suspect = content.count(b"\n") <= steps or b"\0" in content  # Parsing a whole sweep's would be slow.
+            # Count the lines first, since parsing every metrics.csv of a sweep is slow.
+            is_suspect = content.count(b"\n") <= steps or b"\0" in content
             if is_suspect and (gap := about_gaps(read_metrics(model.path), steps)):
                 yield f"{metrics}: {gap}"
             if config.checksums and config.arm.chunker and not (history := history_file(model.path)).exists():

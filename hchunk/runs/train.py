@@ -123,7 +123,7 @@ def settle_setup(plan: Plan, run: RunFolder, world: World, otherwise: Setup | No
         stored = run.setup()
     setup = choose_setup(list(plan.arms.values()), world, stored or otherwise)
     with world.together():
-        # The first setup stays on record, so that one resume on a lesser path does not bind the later ones.
+        # The first setup stays on record, so that later resumes try the faster path again.
         if world.leads and not (stored and stored.device_type == setup.device_type):
             run.mark_unfinished(plan.identity, setup)
     return setup

@@ -26,7 +26,7 @@ _STEP, _WINDOWS_STEP = re.compile(r"([^/\n]*)/"), re.compile(r"([^/\\\n]*)[/\\]"
 _SURELY_A_FOLDER = re.compile(r"""[^\s:]*(?<!["'`(\[{=,])""")
 _LAST_PART = re.compile(r"""[(\[{@]?[^\s"'`()\[\]{},;:@]*(?<!\.)""")
 _BEHIND_A_PATH = re.compile(r"""["'`)\]};@#].*|\.$""")
-# In front of an end that would else pass for another name.
+# Marks a shortened path that would otherwise equal another name on the page.
 CUT = "…/"
 
 
@@ -75,19 +75,19 @@ class _Path(NamedTuple):
 
 
 def _folders_in(name: str) -> Iterator[str]:
-    """The name of a source's group follows the source's path, behind a colon."""
+    """Yield each parent folder of the path in a name such as `PATH` or `PATH: GROUP`."""
     if root := _START.search(name):
         path = name[root.start() :].partition(": ")[0]
         yield from (path[: step.start()] for step in re.finditer(r"[/\\]", path))
 
 
 def _is_local(start: str) -> bool:
-    """Files that share no folder are grouped by their paths below the root, which say as much as whole ones."""
+    """Whether these first parts of a relative path exist, here or under the root, where a group's name may start."""
     return os.path.exists(os.path.expanduser(_BEHIND_A_PATH.sub("", start))) or os.path.isdir(f"/{start}")
 
 
 def _paths(text: str, folders: Collection[str]) -> Iterator[_Path]:
-    """Nothing in a sentence says where a path with spaces ends, so such a folder must be in `folders`, or exist."""
+    """Yield each path in `text`. A folder with spaces in its name counts only if it exists or is in `folders`."""
     end = 0
     for root in _START.finditer(text):
         if root.start() < end or (root["relative"] and not _is_local(root["relative"])):

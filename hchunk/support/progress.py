@@ -129,7 +129,7 @@ class StderrDisplay(Display):
             self._show_line(f"Still working ({seconds:.0f} s)")
 
     def _break_silences(self) -> None:
-        assert self.lock  # The handler's own, which is also held during `emit`.
+        assert self.lock  # The logging handler's lock keeps a heartbeat from interrupting `emit`.
         while not self._stopped.wait(self._last_shown + MAX_SILENT_SECONDS - time.monotonic()):
             with self.lock:
                 if time.monotonic() - self._last_shown >= MAX_SILENT_SECONDS:

@@ -138,6 +138,7 @@ def test_a_named_encoding_becomes_utf8_with_its_line_ends(tmp_path, encoding):
     [
         ("cp1252", "ascii"),
         ("utf-8-sig", "utf-16"),
+        ("utf-8-sig", "cp1252"),
         ("utf-16", "cp1252"),
         ("utf-16-be", "cp1252"),
         ("utf-16", "utf-16-be"),

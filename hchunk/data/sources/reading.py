@@ -1,5 +1,6 @@
 """Reads one file: decompresses it, unpacks a tar archive, converts its encoding, and calls its format's reader."""
 
+import codecs
 import csv
 import os
 import re
@@ -139,8 +140,15 @@ def _read_archive(given: OpenFile, depth: int) -> Iterator[DocumentPart]:
 def _decoded(given: OpenFile, kind: str) -> OpenFile:
     """Convert a file from the encoding that the user or its card gives, if any. Refuse text that cannot be right."""
     if encoding := given.source.encoding or given.file.card.encoding:
-        mark = _BYTE_ORDER_MARK.match(given.stream.peek())
-        if mark and mark[0].decode(encoding, "ignore").strip("\ufeff"):
+        mark = found[0] if (found := _BYTE_ORDER_MARK.match(given.stream.peek())) else b""
+        if (as_text := mark.decode(encoding, "ignore")) == "\ufeff":
+            given.stream.read(len(mark))  # An encoding such as utf-16-le would keep its own mark as text.
+        elif as_text and mark == codecs.BOM_UTF8:
+            raise HchunkError(
+                f"{given.name}: is not {encoding} text, since it starts with UTF-8's byte-order mark. "
+                "Make it a source with its own data.encoding, or save it without the mark."
+            )
+        elif as_text:
             given.stats.add("marked", given.name)
         given = replace(given, stream=in_utf8(given.stream, encoding))
     if detection.is_misread(given.stream.peek()):

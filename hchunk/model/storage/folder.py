@@ -85,7 +85,7 @@ class ModelFolder:
 
     @property
     def exists(self) -> bool:
-        """Whether a model was finished here. config.json is written last, so it marks that, damaged or not."""
+        """Whether config.json exists. It is written last, so it marks a finished model."""
         return (self.path / CONFIG).is_file()
 
     def require(self) -> None:
@@ -218,7 +218,7 @@ class ModelFolder:
                 raise HchunkError(f"{weights}: cannot be read ({error}).") from error
 
     def lost_tokenizers(self) -> list[str]:
-        """The names of the missing or unreadable tokenizer files, if checksums can tell that new ones are right."""
+        """List the missing or unreadable tokenizer files. With no checksums to verify new ones, list none."""
         checksums, lost = self.config().checksums, []
         for name in [TOKENIZER, *[REFERENCE, TOKENIZER_CONFIG] * (REFERENCE in checksums)] if checksums else ():
             try:

@@ -17,7 +17,7 @@ from hchunk.support.files import read_json, write_json
 
 HIDDEN = "(private)"
 PATHS = "paths.json"
-# A run makes each local path absolute, so these name no place on its machine.
+# A value that matches is no local path, since a run makes every local path absolute.
 _PUBLIC_CORPUS = re.compile(r"(builtin|hub):\w[\w.@:/-]*")
 _TOKENIZER_ON_HUB = re.compile(r"\w[\w.-]*(/[\w.-]+)?([@#:][^\\].*)?")
 

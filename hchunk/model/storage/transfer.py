@@ -22,13 +22,13 @@ from hchunk.tokenizers import Codec, Ids
 
 # What decides the shapes and the meaning of the weights between the embedding and the head.
 SHAPE = ("layout", "width", "projections", "identity_skip", "biases", "norm_epsilon")
-# These count only at the levels that have one of these blocks, or a plug-in.
+# Each of these keys must match only at the levels that have one of its block letters, or a plug-in.
 SHAPE_OF_BLOCKS = {
     **dict.fromkeys(("heads", "rotary_share", "qk_norm"), "TWtw"),
     **dict.fromkeys(("state_size", "expansion"), "Mm"),
     "mlp_width": "TWMC",
 }
-TABLE = (".embedding.ngrams", ".embedding.keys")  # of an entropy chunker
+TABLE = (".embedding.ngrams", ".embedding.keys")  # the n-gram tensors of an entropy chunker's model
 
 
 def resolve_start(arm: ArmConfig) -> ArmConfig:

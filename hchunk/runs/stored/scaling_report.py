@@ -56,7 +56,7 @@ def scaling_report(
 
 
 def _are_timed_alike(points: dict[str, list[CurvePoint]], scored: ScoredModels) -> bool:
-    """Where more FLOPs took no more seconds, the seconds measure the machine's other work, or the cost of starting."""
+    """Whether a curve can be fitted to the seconds: they rise with every budget, and all models share one setup."""
     rises = all(MIN_SPAN * less.seconds <= more.seconds for own in points.values() for less, more in pairwise(own))
     return rises and len({setup for origin in scored.origins.values() for setup in origin.setups}) < 2
 

@@ -132,7 +132,7 @@ def _settings(origin: Origin) -> dict[str, Any]:
 
 # How much of the training text is enough to rank its words.
 WORD_SAMPLE_BYTES = 20_000_000
-# A share of trained-on text that could decide a verdict, if it cannot be left out.
+# If the training text cannot be searched again, the run's recorded overlap must be under this share.
 TELLING_SHARE = 0.001
 
 

@@ -101,7 +101,7 @@ def _read_held_out(folder: Path, origin: Origin, context: int, split: str) -> Wi
         windows = read_split(data, split, context, run)
         if split == data.verdict_split:
             same = windows.hash == origin.held_out_hash
-        else:  # Only the test split's hash was stored. A split off other training text might have been trained on.
+        else:  # No validation hash was stored. If validation is split off the training text, check that text's hash.
             with collecting():
                 same = bool(data.validation) or read_split(data, "train", context, run).hash == origin.train_hash
     except HchunkError as error:
