@@ -161,7 +161,7 @@ def cache_view(contents: CacheContents) -> View:
         yield f"Texts from Python are {_total_size(texts)}. They may have no other copy, so pruning them takes --texts."
     rows = [
         [
-            f"{entry.name[: len(entry.kind) + 9]}  {'texts from Python' if holds_texts(entry.source) else entry.source}",
+            f"{entry.name[: len(entry.kind) + 9]}  {'from Python' if holds_texts(entry.source) else entry.source}",
             size(entry.bytes),
             "in use" if entry.in_use else f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}",
         ]

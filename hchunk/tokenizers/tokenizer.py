@@ -53,7 +53,7 @@ class Tokenizer:
 
     @property
     def loses(self) -> str | None:
-        """Why `decode` may not return the bytes that `encode` was given, or None if some hard test texts decode exactly."""
+        """Why `decode` may not return the bytes that `encode` was given. None if hard test texts decode exactly."""
         return self._subwords.loses
 
     def __repr__(self) -> str:
