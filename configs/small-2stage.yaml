@@ -16,4 +16,4 @@ arms:
     layout: [C2, [W1, [T7], W1], C1W1]
     width: [256, 384, 512]
     chunker: {kind: learned}
-    ngram_rows: match
+    ngram_rows: 30055

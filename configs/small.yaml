@@ -16,4 +16,4 @@ arms:
     layout: [C2, [T8], C1W1]
     width: [256, 512]
     chunker: {kind: learned}
-    ngram_rows: match
+    ngram_rows: 34365

@@ -35,7 +35,7 @@ def small(folder, *arms):
 
 def test_own_router(example, tmp_path):
     _, printed = example("own_router.py", *small(tmp_path, "bpe", "hnet", "gate"))
-    scores = dict(re.findall(r"(\w+): ([\d.]+) bits a byte", printed))
+    scores = dict(re.findall(r"(\w+): ([\d.]+) bits per byte", printed))
     assert list(scores) == ["bpe", "hnet", "gate"]
     assert float(scores["gate"]) < 7
     assert json.loads((tmp_path / "run/gate/config.json").read_text())["arm"]["chunker"]["kind"] == "gate"

@@ -59,17 +59,17 @@ def test_dicts_give_the_config_that_a_file_and_strings_give(config, tmp_path):
 )
 def test_texts_of_every_form_are_read_back_whole_from_one_file(form):
     sources = as_sources(form(SHORT), Reading(), "data", strings_are_texts=True)
-    assert [document.text.decode() for document in read_documents(sources, Reading(), [])] == SHORT
+    assert [document.text.decode() for document in read_documents(sources, Reading())] == SHORT
     assert sources == as_sources(SHORT, Reading(), "data", strings_are_texts=True)
 
 
 def test_records_keep_their_bytes_ids_and_groups_and_an_endless_iterable_stops_at_max_bytes():
     how = Reading(field="a.b", group="kind")
     records = [{"a": {"b": text}, "kind": len(name), "id": name} for name, text in AWKWARD.items()]
-    found = read_documents(as_sources(records, how, "data"), how, [])
+    found = read_documents(as_sources(records, how, "data"), how)
     assert [(one.id, one.text, one.group) for one in found] == [(a, b, str(len(a))) for a, b in AWKWARD.items()]
     how = Reading(max_bytes=5000, format="csv")
-    found = read_documents(as_sources((f"{number}\n" for number in count()), how, "data"), how, [])
+    found = read_documents(as_sources((f"{number}\n" for number in count()), how, "data"), how)
     assert b"".join(one.text for one in found) == "".join(f"{number}\n" for number in range(2000)).encode()[:5000]
 
 

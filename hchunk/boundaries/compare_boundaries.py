@@ -97,9 +97,8 @@ class Gold:
         # Every format can read one more field beside the text, as the record's group.
         how = Reading(field=reading.field, encoding=reading.encoding, group=SEGMENTS)
         with collecting():  # Warnings about that group would mean nothing to the user.
-            records = list(read_sources([path], how))
-        for number, record in enumerate(records, 1):
-            by_text[record.text].append(list(_gold_starts(record, f"{path}, record {number}")))
+            for number, record in enumerate(read_sources([path], how), 1):
+                by_text[record.text].append(list(_gold_starts(record, f"{path}, record {number}")))
         # Records with the same text take turns.
         self.starts = {text: cycle(segmentations) for text, segmentations in by_text.items()}
 

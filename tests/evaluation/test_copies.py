@@ -31,7 +31,7 @@ def test_copies_join_the_clusters_that_the_text_has_without_them(count, words, g
     plain = windows(texts, names)
     expected = np.concatenate([intervals.clusters(plain)[plain.owners == at] for at in [*range(count), *extra]])
     assert intervals.clusters(copied).tolist() == expected.tolist()
-    assert (fairness.count_copies(plain), fairness.count_copies(copied)) == (0, 30)
+    assert (intervals.count_copies(plain), intervals.count_copies(copied)) == (0, 30)
 
 
 @pytest.mark.parametrize(("own", "count"), [(2, 12), (4, 24)])
@@ -52,14 +52,14 @@ def test_a_document_that_every_group_has_leaves_the_groups_apart():
 
 def test_a_part_of_the_text_counts_only_its_own_copies():
     found = windows([*"abcdefghijkl", *"abcdefghijkl", "a"])
-    assert (fairness.count_copies(found), fairness.count_copies(found, np.arange(12, 25))) == (13, 1)
+    assert (intervals.count_copies(found), intervals.count_copies(found, np.arange(12, 25))) == (13, 1)
     assert intervals.clusters(found, np.arange(12, 25)).tolist() == [*range(12), 0]
 
 
 def test_held_out_pieces_are_copies_by_their_text_and_not_by_their_keys(tmp_path):
     held = corpus_of(write_jsonl(tmp_path / "a.jsonl", [prose(0, 9000), prose(0, 9000), prose(1, 9000)])).validation
     texts = list(held.documents)
-    assert 0 < fairness.count_copies(held) == len(texts) - len(set(texts))
+    assert 0 < intervals.count_copies(held) == len(texts) - len(set(texts))
 
 
 def test_the_interval_covers_the_truth_95_times_in_100_with_copies(monkeypatch):
