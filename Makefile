@@ -9,7 +9,7 @@ INSTALL ?= $(BIN)/python -m pip install --no-compile
 # pip is told not to compile every installed module, so Python must be able to keep those that it does.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-compiler test-lowest test-slow lint pytest setup
+.PHONY: quickstart test test-end-to-end test-lowest test-slow lint pytest setup
 
 # A finished run is never overwritten, so each one gets the first free name.
 quickstart: setup
@@ -28,9 +28,9 @@ $(LOWEST)/bounds.txt: pyproject.toml
 	@mkdir -p $(LOWEST)
 	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' | sort -u > $@
 
-# Compiling is a GPU's default path, and a CPU is the only place where CI can check its numbers.
-test-compiler: setup
-	$(BIN)/pytest -q -m compiler
+# CI runs these after `make test`. One trains under the real compiler, since that is a GPU's default path.
+test-end-to-end: setup
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'end_to_end and not slow'
 
 test-slow: setup
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow

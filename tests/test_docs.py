@@ -210,6 +210,7 @@ def run_snippets(page, **names):
 
 
 @pytest.mark.usefixtures("no_plots")
+@pytest.mark.end_to_end
 def test_the_tutorial_runs(tmp_path, monkeypatch, run_hchunk):
     """The study only makes its plan, since its smallest ladder has dozens of runs."""
     monkeypatch.chdir(tmp_path)
@@ -243,6 +244,7 @@ def test_every_page_s_python_is_run():
 
 
 @pytest.mark.usefixtures("no_figures", "inline_workers")
+@pytest.mark.end_to_end
 def test_the_python_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_snippets(DOCS / "python.md", texts=[prose(seed) for seed in range(40)])

@@ -41,6 +41,7 @@ def test_own_router(example, tmp_path):
     assert json.loads((tmp_path / "run/gate/config.json").read_text())["arm"]["chunker"]["kind"] == "gate"
 
 
+@pytest.mark.end_to_end
 def test_the_notebook_runs_in_a_kernel_and_shows_progress_tables_and_marked_text(tmp_path):
     import nbclient
     import nbformat

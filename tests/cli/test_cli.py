@@ -104,6 +104,7 @@ def test_a_mistake_gets_one_message_and_exit_status_2(run, arguments, message, c
     assert message in done.stderr
 
 
+@pytest.mark.end_to_end
 def test_the_wheel_runs_the_main_job_outside_the_checkout_and_imports_no_extra(config, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")

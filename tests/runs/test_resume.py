@@ -111,6 +111,7 @@ for change, name in [
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.end_to_end
 def test_sigkill_in_the_middle_of_writing_loses_nothing(config, whole, tmp_path):
     arguments = [sys.executable, "-c", KILLER, config, tmp_path / "run", *SHORT, "checkpoint_every=3"]
     done = subprocess.run(arguments, capture_output=True, text=True, cwd=ROOT, timeout=600)

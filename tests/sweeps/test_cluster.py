@@ -25,6 +25,7 @@ def worker(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_plots")
+@pytest.mark.end_to_end
 def test_a_sweep_on_the_local_executor_gives_a_plain_runs_score(config, tmp_path):
     keys = [*SMALL, "arms.hnet=null"]
     (row,) = hchunk.sweep(config, keys, out=tmp_path / "sweep", cluster="local", submit=["timeout_min=9"]).ranking

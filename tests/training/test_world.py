@@ -99,6 +99,7 @@ def assert_same_within_rounding(run, alone):
 
 
 @pytest.mark.usefixtures("no_plots")
+@pytest.mark.end_to_end
 def test_two_processes_give_one_processs_result_through_overflow_signals_and_changes_of_strategy(tmp_path):
     config, workers = write_config(tmp_path), []
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "SLURM_STEP_NUM_TASKS": "2"}

@@ -60,7 +60,7 @@ def refusing_to_compile(monkeypatch):
     return trainers
 
 
-@pytest.mark.compiler
+@pytest.mark.end_to_end
 def test_both_arms_train_as_on_the_eager_path_and_resume_exactly(config, tmp_path, monkeypatch, crash_at):
     keys = [*BOTH_ARMS, "compile=true"]
     hchunk.train(config, BOTH_ARMS, out=tmp_path / "eager")
