@@ -60,8 +60,11 @@ UNJUDGED = {"winner": None, "withheld": ["An earlier release scored this run. Ru
 
 
 def config(tree: Content) -> Content:
-    """Upgrade a run's config.yaml. A config that was written by hand is returned as it is."""
-    return _run(tree) if _has(tree, SAVED_RUN) and _has(tree.get("data"), SAVED_DATA) else tree
+    """Upgrade an earlier release's config.yaml. Any other config takes today's default for a key that it leaves out."""
+    if not (_has(tree, SAVED_RUN) and _has(tree.get("data"), SAVED_DATA)):
+        return tree
+    is_format_10 = "quote" in tree and "detect" not in tree["data"]
+    return tree if is_format_10 else _run(tree)
 
 
 def unfinished_run(content: Content, path: Path) -> Content:
@@ -83,6 +86,8 @@ def model(content: Content, path: Path) -> Content:
         content["tokenizer_file"] = "reference_tokenizer.json"
     elif origin or (isinstance(arm, dict) and arm.get("tokenizer")):  # Until format 9, a reference was kept there too.
         content["tokenizer_file"] = "tokenizer.json"
+    else:
+        content["tokenizer_file"] = None
     return content | {"arm": arm} if arm else content
 
 

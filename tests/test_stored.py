@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import yaml
 
 import hchunk
 from hchunk.config.resolve import resolve
@@ -64,3 +65,10 @@ def test_a_plug_in_whose_letter_is_now_a_built_in_block_is_never_scored_as_that_
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(hchunk.HchunkError, match='"t" in the layout was a plug-in'):
         hchunk.load(folder)
+
+
+@pytest.mark.parametrize(("version", "table"), [(7, "hashed"), (10, "selected")])
+def test_a_key_that_a_saved_config_lacks_has_the_default_of_its_time(version, table):
+    tree = yaml.safe_load((STORED / f"format-{version}/config.yaml").read_text())
+    del tree["arms"]["hnet"]["ngram_table"]
+    assert resolve(tree).arms["hnet"].ngram_table == table
