@@ -12,6 +12,8 @@ SPLITS = ("train", "validation", "test")
 HELD_OUT = SPLITS[1:]
 # The role of a source that `eval` is given. It stands for a folder's test split, if there is one.
 SCORED = "scored"
+# Two runs may differ in these keys if their text comes out the same.
+COVERED_BY_HASH = {"fasta", "holdout_groups"}
 
 DataFormat = Literal[
     "auto", "text", "lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wet", "fasta", "fastq"
@@ -179,5 +181,5 @@ class DataConfig(Reading):
         return self.model_copy(update={split: list(map(moved, entries)) for split, entries in given.items()})
 
     def beyond_hash(self) -> dict[str, Any]:
-        """The keys to compare between runs. The corpus's hash covers the paths, `fasta` and `holdout_groups`."""
-        return self.moved_to(["PATH"] * len(self.paths)).model_dump(exclude={"fasta", "holdout_groups"})
+        """The keys to compare between runs. The corpus's hash covers the paths and COVERED_BY_HASH."""
+        return self.moved_to(["PATH"] * len(self.paths)).model_dump(exclude=COVERED_BY_HASH)

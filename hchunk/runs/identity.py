@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hchunk.config import ArmConfig, Config, DataConfig
+from hchunk.config.data import COVERED_BY_HASH
 from hchunk.data.corpus.corpus import Corpus
 from hchunk.evaluation.pools import EFFORT
 from hchunk.model.plugins.parts import literals
@@ -48,7 +49,7 @@ class Identity:
         """Describe how `new` differs, in its shared keys and in these arms."""
         names = list(arms)
         old_keys, new_keys = (
-            run.keys() | {"arms": {name: run.to_json()["arms"].get(name) for name in names}} for run in (self, new)
+            keys | {"arms": {name: keys["arms"].get(name) for name in names}} for keys in (self.keys(), new.keys())
         )
         causes = reading_changes(self.config.data, new.config.data) if self.corpus != new.corpus else []
         return [*differences(old_keys, new_keys), *causes]
@@ -63,7 +64,7 @@ def arm_keys(arm: ArmConfig) -> dict[str, Any]:
 
 def reading_changes(old: DataConfig, new: DataConfig) -> list[str]:
     """Describe the changes that `beyond_hash` ignores, which may be why a corpus's hash has changed."""
-    before, after = ({"data": data.model_dump(include={"fasta", "holdout_groups"})} for data in (old, new))
+    before, after = ({"data": data.model_dump(include=COVERED_BY_HASH)} for data in (old, new))
     return list(differences(before, after))
 
 

@@ -155,17 +155,20 @@ def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -
         if (setup := run.setup())
     }
     folders = {_hash(known.keys()): run.path for run, known in identities.items()}
+    by_paths: dict[str, dict[RunFolder, Identity]] = {}
+    for run, known in identities.items():
+        by_paths.setdefault(_hash_by_paths(known), {})[run] = known
     taken = {run.path.name.lower() for run in identities}
     points: dict[str, SweepPoint] = {}
     warnings, warned_at = [], dict[str, list[Choice]]()
     varied = shareable([choice.varied for choice in choices])  # A folder's name reaches pages and tables.
     for choice, shown, (resolved, texts, rival, plan_warnings) in zip(choices, varied, planned, strict=True):
-        key = _hash(Identity(resolved, texts.whole).keys())
+        key = _hash((wanted := Identity(resolved, texts.whole)).keys())
         if key in points:
             warnings.append(f"{choice} gives the same run as {points[key].choice}, so it is trained once.")
             continue
         if key not in folders:
-            _require_new(Identity(resolved, texts.whole), choice, identities)
+            _require_new(wanted, choice, by_paths.get(_hash_by_paths(wanted), {}))
         folder = folders.get(key) or _new_folder(out, _name(shown, resolved), taken)
         begun = setups.get((resolved.flops, resolved.precision))
         plugins = Bundle.of(plugins_of(*resolved.arms.values()))
@@ -178,12 +181,15 @@ def plan_points(draft: Draft, choices: list[Choice], out: Path, *, here: bool) -
     return list(points.values()), warnings
 
 
+def _hash_by_paths(run: Identity) -> str:
+    """Hash a run by where its text lies, in place of what that text is."""
+    return _hash([run.keys() | {"corpus": None}, run.config.data.paths])
+
+
 def _require_new(wanted: Identity, choice: Choice, runs: dict[RunFolder, Identity]) -> None:
-    """Raise `HchunkError` if a stored run is this very point, but on text that has changed without being asked to."""
+    """`runs` are this very point on other text. Raise `HchunkError` unless the point's overrides asked for that."""
     data, given = wanted.config.data, tuple(map(key_of, choice.overrides))
     for run, known in runs.items():
-        if known.config.data.paths != data.paths or Identity(known.config, wanted.corpus).keys() != wanted.keys():
-            continue
         if not (changes := reading_changes(known.config.data, data)):
             raise HchunkError(f"{run.path}: its corpus has changed. Restore it, or choose another --out.")
         if not any(change.startswith(given) for change in changes):

@@ -129,20 +129,19 @@ class ModelFolder:
 
     def sizes(self) -> ModelSize:
         """Count the model's parameters without reading its weights."""
-        return self._build().sizes()
+        return self._build(self.buildable_config()).sizes()
 
     def load(self, device: torch.device) -> LanguageModel:
-        self.buildable_config()
-        edited = self.check()
-        return replace(with_weights(self._build(), self.path / WEIGHTS, device), folder=self.path, edited=edited)
+        config, edited = self.buildable_config(), self.check()
+        return replace(with_weights(self._build(config), self.path / WEIGHTS, device), folder=self.path, edited=edited)
 
     def holds_weights_of(self, model: LanguageModel) -> bool:
         ours, stored = model.network.state_dict(), self.load(torch.device("cpu")).network.state_dict()
         return ours.keys() == stored.keys() and all(torch.equal(ours[name].cpu(), stored[name]) for name in ours)
 
-    def _build(self) -> LanguageModel:
+    def _build(self, config: ModelConfig) -> LanguageModel:
         """Build the model on the meta device, so that only the file's own tensors are ever allocated."""
-        config, subwords = self.buildable_config(), None
+        subwords = None
         if config.tokenizer_file and (subwords := load_tokenizer(path := self.path / config.tokenizer_file)).loses:
             raise HchunkError(f"{path}: scores through it would be wrong, because {subwords.loses}.")
         return LanguageModel.build(config.arm, subwords, config.context, "meta")
