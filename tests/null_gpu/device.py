@@ -74,8 +74,10 @@ def _build(folder):
         listing = subprocess.check_output(["nm", "--format=just-symbols", *kind, *files], text=True)
         return {line.partition("@")[0] for line in listing.split()}
 
-    headers, compiled = _folder_of("triton") / "backends/nvidia/include", folder / "device.o"
-    subprocess.check_call(["g++", "-std=c++17", "-O1", "-fPIC", f"-I{headers}", "-c", SOURCE, "-o", compiled])
+    # The runtime's own headers come first. They lack crt/, which Triton has, if from an older CUDA.
+    headers = _folder_of("torch").with_name("nvidia") / "cu13/include", _folder_of("triton") / "backends/nvidia/include"
+    includes, compiled = (f"-I{path}" for path in headers), folder / "device.o"
+    subprocess.check_call(["g++", "-std=c++17", "-O1", "-fPIC", *includes, "-c", SOURCE, "-o", compiled])
     callers = (
         _folder_of("torch") / f"lib/lib{name}.so" for name in ("c10_cuda", "torch_cuda", "torch_python", "caffe2_nvrtc")
     )
