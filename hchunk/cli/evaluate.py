@@ -55,9 +55,15 @@ def evaluate(
     ] = None,
     overwrite: Overwrite = False,
     quote: Quote = False,
+    why: Annotated[
+        bool, Option("--why", help="Show where in the text the gap lies, and where each arm's FLOPs and parameters go.")
+    ] = False,
     by: Annotated[
         list[str] | None,
-        Option(help="Show where the loss goes: frequency, kind, position, noise or tokenization; repeatable."),
+        Option(
+            help="Show where the loss goes: frequency, length, kind, repeats, window, position, chunk, noise or "
+            "tokenization; repeatable."
+        ),
     ] = None,
     words: Annotated[
         list[str] | None, Option(help="The text to count frequent words in; repeatable. By default, the training text.")
@@ -82,6 +88,7 @@ def evaluate(
             report=report,
             overwrite=overwrite,
             quote=quote,
+            why=why,
             by=by or (),
             words=words or (),
             device=device,

@@ -6,6 +6,6 @@
 4. `verdicts` compares all pairs, and `judge` names a winner if one arm is clearly ahead of all others.
 5. `fairness` has the causes that withhold a verdict. `warnings` has the caveats that leave it standing.
 
-`attribution` and `labels` divide the loss for `--by`, and `scaling` compares arms over several budgets. `results` and
-`result_files` have the types that all this is reported in.
+`attribution` divides the loss for `--by` and `--why`, with `labels`, `spans` and `chunks`. `scaling` compares arms over
+several budgets. `results` and `result_files` have the types that all this is reported in.
 """

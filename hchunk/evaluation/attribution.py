@@ -1,11 +1,10 @@
-"""`--by`: divides a model's loss among parts of the text, and measures what typos or other tokenizations add."""
+"""`--by` and `--why`: divides a model's loss among parts of the text, and measures what changing the text adds."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 from random import Random
 from typing import NamedTuple
@@ -14,10 +13,9 @@ import numpy as np
 
 from hchunk.data.corpus.windows import Windows, pieces
 from hchunk.evaluation import labels
-from hchunk.evaluation.intervals import Estimates, clusters
+from hchunk.evaluation.chunks import main_starts, without_main
 from hchunk.evaluation.labels import NOISES
-from hchunk.evaluation.pools import Pool
-from hchunk.evaluation.results import Breakdown, NoisyScore, PartLoss, RetokenizedScore
+from hchunk.evaluation.results import Breakdown, NoisyScore, PartCost, RetokenizedScore
 from hchunk.evaluation.scoring import (
     Floats,
     Score,
@@ -29,6 +27,8 @@ from hchunk.evaluation.scoring import (
     tally,
     with_kernels,
 )
+from hchunk.evaluation.spans import Partition, RunningLoss, Split, tally_running
+from hchunk.model.language_model import LanguageModel
 from hchunk.support.text import decoded, encoded
 from hchunk.support.workers import batched
 from hchunk.tokenizers import Ids, Subwords
@@ -36,7 +36,9 @@ from hchunk.tokenizers.dropout import split_in_two
 
 log = logging.getLogger("hchunk")
 
-BY = ("frequency", "kind", "position", "noise", "tokenization")
+BY = ("frequency", "length", "kind", "repeats", "window", "position", "chunk", "noise", "tokenization")
+# What `--why` asks for in any text, and in one that has words.
+WHY, WHY_IN_WORDS = ("kind", "repeats", "window", "chunk"), ("frequency", "length")
 # Typos change a text's length, so a document is cut into new windows, this many bytes at a time.
 _NOISY_BYTES = 2**20
 
@@ -44,106 +46,83 @@ _NOISY_BYTES = 2**20
 class AttributionRequest(NamedTuple):
     by: Sequence[str]  # some of `BY`
     frequent_words: set[str]
+    counts_parts: bool  # whether to count the FLOPs and parameters of each part of a network
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """The requested splits that depend on the text alone. Any two models can be compared under them."""
+        known = {
+            "frequency": Split(labels.FREQUENCIES, partial(labels.by_frequency, frequent=self.frequent_words)),
+            "length": Split(labels.LENGTHS, labels.by_length),
+            "kind": Split(labels.KINDS, labels.by_kind),
+            "repeats": Split(labels.REPEATS, labels.by_repeat),
+            "window": Split(labels.WINDOW_PLACES, labels.by_window_place),
+        }
+        return {by: split for by, split in known.items() if by in self.by}
 
 
 @dataclass(frozen=True)
 class Attribution:
-    """One model's loss, divided as `--by` asks."""
+    """What can be found with one model in memory. The request's `splits` wait for the other models."""
 
     tally: Tally
     breakdown: Breakdown
-    bits: dict[str, dict[str, Floats]]  # for each `by` and each of its parts, that part's bits in each window
-    reads_tokens: bool
-
-    def parts_shared_with(self, other: "Attribution") -> dict[str, list[str]]:
-        """Return the parts of each `by` under which the two models can be compared."""
-        # A token model and a byte model have different parts by position. By kind, they would differ only because a
-        # token's loss is spread evenly over its bytes.
-        alike = self.reads_tokens == other.reads_tokens
-        return {by: list(parts) for by, parts in self.bits.items() if alike or by in ("frequency", "noise")}
+    bits: dict[tuple[str, str], Floats]  # for each part of "position" and of "noise", its bits in each window
+    splits: dict[str, Split]
+    running: RunningLoss | None  # None without `splits`
+    parts: dict[str, PartCost] | None
 
 
 def attribute(
     name: str, model: Scorer, windows: Windows, texts: Iterable[bytes], request: AttributionRequest, precision: str
 ) -> Attribution:
     """Score one model, and divide its loss. `texts` iterates over `windows` once, and may report its progress."""
-    reads_tokens = isinstance(model.tokenizer, Subwords)
-    partitions = _partitions(request, reads_tokens, len(windows))
-    numbered = enumerate(windows)
+    reads_tokens, splits = isinstance(model.tokenizer, Subwords), request.splits
+    positions = Partition(labels.TOKEN_PLACES if reads_tokens else labels.LETTER_PLACES, len(windows))
+    chunked = model if "chunk" in request.by and isinstance(model, LanguageModel) and model.arm.layout.stages else None
+    starts = list(main_starts(chunked, windows, precision)) if chunked else []
+    chunks, numbered = Partition(labels.CHUNK_PLACES, len(windows)), enumerate(windows)
+
+    def by_chunk(partition: Partition, number: int, score: Score) -> None:
+        partition.add(number, labels.by_chunk_place(starts[number], len(score.bits)), score)
 
     def divide(score: Score) -> None:
         number, window = next(numbered)
-        for partition in partitions.values():
-            partition.add(number, window, score)
+        if chunked:
+            by_chunk(chunks, number, score)
+        if "position" in request.by:
+            places = labels.by_token(window, score.ends) if reads_tokens else labels.by_letter(window)
+            positions.add(number, places, score)
 
-    clean = tally(model, texts, precision, divide)
-    breakdown, bits = Breakdown(), {}
-    for by, partition in partitions.items():
-        breakdown[by] = partition.losses(windows.total_bytes)
-        bits[by] = dict(zip(partition.names, partition.bits.T, strict=True))
+    if splits:
+        clean, running = tally_running(model, windows, texts, precision, divide)
+    else:
+        clean, running = tally(model, texts, precision, divide), None
+    breakdown, bits, parts = Breakdown(), {}, None
+    if "position" in request.by:
+        breakdown.position = positions.losses()
+        bits = {("position", part): own for part, own in zip(positions.names, positions.bits.T, strict=True)}
+    if chunked:
+        log.info("Scoring %s without its main network", name)
+        ablated, numbers = Partition(labels.CHUNK_PLACES, len(windows)), count()
+        with without_main(chunked, windows, precision):
+            tally(model, windows, precision, lambda score: by_chunk(ablated, next(numbers), score))
+        breakdown.chunk, breakdown.without_main = chunks.losses(), ablated.losses()
     if "noise" in request.by:
         log.info("Scoring %s under noise", name)
-        breakdown.noise, bits["noise"] = {}, {}
+        breakdown.noise = {}
         for noise in NOISES:
-            breakdown.noise[noise], bits["noise"][noise] = _score_noisy(model, windows, noise, clean, precision)
+            breakdown.noise[noise], bits["noise", noise] = _score_noisy(model, windows, noise, clean, precision)
     if "tokenization" in request.by and reads_tokens:
         log.info("Scoring %s under other tokenizations", name)
         breakdown.tokenization = _score_retokenized(model, windows, precision)
-    return Attribution(clean, breakdown, bits, reads_tokens)
-
-
-def part_estimates(
-    attributions: dict[str, Attribution], pools: dict[str, Pool], windows: Windows
-) -> dict[tuple[str, str], Estimates]:
-    """Return the estimates for each `by` and part, over the models and pools that have that part."""
-    by_part: dict[tuple[str, str], dict[str, Floats]] = defaultdict(dict)
-    for model, attribution in attributions.items():
-        for by, parts in attribution.bits.items():
-            for part, bits in parts.items():
-                by_part[by, part][model] = bits
-    sizes, cluster = windows.sizes, clusters(windows)
-    return {
-        key: Estimates(bits, sizes, cluster, {name: pool for name, pool in pools.items() if pool.first in bits})
-        for key, bits in by_part.items()
-    }
-
-
-# From a window and the ends of its units, the number of the part that each byte belongs to.
-_Label = Callable[[bytes, Ids], Ids]
-
-
-class _Partition:
-    """One way to sort bytes into parts, with each part's loss so far."""
-
-    def __init__(self, names: list[str], label: _Label, windows: int) -> None:
-        self.names, self.label = names, label
-        self.bits = np.zeros((windows, len(names)))
-        self.bytes = np.zeros(len(names), dtype=np.int64)
-
-    def add(self, number: int, window: bytes, score: Score) -> None:
-        """Add one window's loss. A token's bits are spread evenly over its bytes."""
-        sizes, parts = np.diff(score.ends, prepend=0), self.label(window, score.ends)
-        self.bits[number] = np.bincount(parts, (score.bits / sizes).repeat(sizes), len(self.names))
-        self.bytes += np.bincount(parts, minlength=len(self.names))
-
-    def losses(self, total_bytes: int) -> dict[str, PartLoss]:
-        return {
-            name: PartLoss(
-                bytes=size, bits=bits, bits_per_byte=bits / size if size else None, contribution=bits / total_bytes
-            )
-            for name, bits, size in zip(self.names, self.bits.sum(0).tolist(), self.bytes.tolist(), strict=True)
+    if request.counts_parts and isinstance(model, LanguageModel):
+        sizes = model.network.parameters_by_part()
+        parts = {
+            part: PartCost(parameters=sizes[part], flops_per_byte=flops / clean.bytes)
+            for part, flops in model.network.flops_by_part(list(clean.levels)).items()
         }
-
-
-def _partitions(request: AttributionRequest, reads_tokens: bool, windows: int) -> dict[str, _Partition]:
-    known: dict[str, tuple[list[str], _Label]] = {
-        "frequency": (labels.FREQUENCIES, lambda window, _: labels.by_frequency(window, request.frequent_words)),
-        "kind": (labels.KINDS, lambda window, _: labels.by_kind(window)),
-        "position": (labels.LETTER_PLACES, lambda window, _: labels.by_letter(window)),
-    }
-    if reads_tokens:
-        known["position"] = labels.TOKEN_PLACES, labels.by_token
-    return {by: _Partition(names, label, windows) for by, (names, label) in known.items() if by in request.by}
+    return Attribution(clean, breakdown, bits, splits, running, parts)
 
 
 def _score_noisy(
@@ -160,14 +139,14 @@ def _score_noisy(
         first = 0
         for _, document in groupby(zip(windows.owners, windows, strict=True), itemgetter(0)):
             for stretch in batched((window for _, window in document), _NOISY_BYTES):
-                text, count = NOISES[noise](decoded(b"".join(stretch)), random)
+                text, added = NOISES[noise](decoded(b"".join(stretch)), random)
                 # If the typos deleted the whole text, the clean text is scored.
                 cut = pieces(encoded(text), windows.context) or stretch
                 cut_sizes, clean_ends = np.array(list(map(len, cut))), sizes[first : first + len(stretch)].cumsum()
                 middles = (cut_sizes.cumsum() - cut_sizes / 2) * clean_ends[-1] / cut_sizes.sum()
                 clean_windows.extend(first + clean_ends.searchsorted(middles))
                 lengths.extend(cut_sizes)
-                typos, first = typos + count, first + len(stretch)
+                typos, first = typos + added, first + len(stretch)
                 yield from cut
 
     noisy = tally(model, noisy_windows(), precision)

@@ -11,7 +11,8 @@ from hchunk.config.base import validate
 from hchunk.data.arguments import Data, ReadingOptions, as_sources, given_keys
 from hchunk.data.cache import Cache
 from hchunk.errors import HchunkError
-from hchunk.evaluation.attribution import BY, AttributionRequest
+from hchunk.evaluation.attribution import BY, WHY, WHY_IN_WORDS, AttributionRequest
+from hchunk.evaluation.labels import has_words
 from hchunk.evaluation.pools import STUDY
 from hchunk.evaluation.result_files import Evaluation
 from hchunk.evaluation.scored_models import score_models
@@ -23,6 +24,7 @@ from hchunk.model.storage.folder import ModelFolder
 from hchunk.report.display import view
 from hchunk.report.pages import ReportFolder, check_report_folder
 from hchunk.report.views import evaluation_view
+from hchunk.report.why import explained
 from hchunk.runs.folder import run_of
 from hchunk.runs.stored.models import Models, find_models
 from hchunk.runs.stored.ranking import best_settings
@@ -48,6 +50,7 @@ def evaluate(
     report: PathLike | None = None,
     overwrite: bool = False,
     quote: bool = False,
+    why: bool = False,
     by: str | Iterable[str] = (),
     words: OneOrMore = (),
     device: str = "auto",
@@ -68,7 +71,10 @@ def evaluate(
             validation split is then scored. A study's folder is scored so too, unless `split` is "validation".
         overwrite: Replace an earlier report.
         quote: Let the report's page name the groups, which it otherwise numbers.
-        by: Any of "frequency", "kind", "position", "noise" and "tokenization", to show where the loss goes.
+        why: Show where each arm's FLOPs and parameters go, where in the text the gap between the arms lies, and what an
+            H-Net's main network is worth. It adds each `by` that says something about this text.
+        by: Any of "frequency", "length", "kind", "repeats", "window", "position", "chunk", "noise" and "tokenization",
+            to show where the loss goes.
         words: The text to count frequent words in. The default is the first model's training text.
         device, precision: As for `load`.
         **reading: How to read `data`, as for `export_boundaries`. All but `exclude` and `max_bytes` default to the
@@ -76,15 +82,16 @@ def evaluate(
 
     Returns:
         The `winner` or None, the causes that have `withheld` the verdict, the scores in `arms`, each pair's difference
-        in `comparisons`, and `warnings`. The result is a dict whose keys are also attributes.
+        in `comparisons`, and `warnings`. With `why`, the key `why` says where the gap lies. The result is a dict whose
+        keys are also attributes.
 
     Raises:
         HchunkError: A model or a text cannot be read, or the arguments do not go together.
     """
     one_of(PRECISIONS, "precision", precision)
     by = [one_of(BY, "by", name.strip()) for entry in listed(by) for name in entry.split(",")]
-    if (words := listed(words)) and "frequency" not in by:
-        raise HchunkError("--words needs --by frequency.")
+    if (words := listed(words)) and "frequency" not in by and not why:
+        raise HchunkError("--words needs --why or --by frequency.")
     torch_device = pick_device(device)
     given = [models] if isinstance(models, str | os.PathLike | Model) else models
     arguments = [one if isinstance(one, Model) else os.fspath(one) for one in given]
@@ -116,13 +123,17 @@ def evaluate(
         context = _context(context, found)
         text = given_text(paths, how, found, context, cache) if paths else held_out_text(found, split, context)
         pretrained = [Pretrained.open(name) for name in found.pretrained]
+        if "chunk" in by and not any(config.arm.layout.stages for config in found.configs.values()):
+            warn("None of these models makes chunks, so --by chunk shows nothing.")
+        if why:
+            by += [*WHY, *(WHY_IN_WORDS if words or has_words(text.windows) else ())]
         frequent = set[str]()
         if "frequency" in by:
             frequent = count_frequent_words(words, how.reading, found, text.windows)
         if "tokenization" in by and not (pretrained or any(config.arm.tokenizer for config in found.configs.values())):
             warn("None of these models reads tokens, so --by tokenization shows nothing.")
 
-        request = AttributionRequest(by, frequent) if by else None
+        request = AttributionRequest(by, frequent, counts_parts=why) if by else None
         scored = score_models(found.folders, text.windows, torch_device, precision, pretrained, request, found.loaded)
         conditions = text.conditions
         if best:
@@ -135,10 +146,9 @@ def evaluate(
             overlap={name: text.overlaps.get(scored.models_of(name)[0]) for name in verdicts.arms},
         )
         if best is None:
-            return results
-        return scaling_report(
-            None if report is None else ReportFolder(Path(report), quote), results, scored, best, text
-        )
+            return explained(results) if why else results
+        out = None if report is None else ReportFolder(Path(report), quote)
+        return scaling_report(out, results, scored, best, text, why=why)
 
 
 def _check_local(models: Models, *, needs_held_out: bool, needs_report: bool) -> None:

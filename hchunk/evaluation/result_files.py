@@ -14,6 +14,7 @@ class Evaluation(Verdicts):
     overlap: dict[str, Overlap | None]  # with each model's training text; None where that cannot be read
     scaling: Scaling | None = None
     answer: str | None = None  # the conclusion from `scaling`, in a few sentences
+    why: str | None = None  # with `--why`, a sentence on where the gap lies. It is the first of the `notes` too.
 
 
 class Spending(Result):

@@ -53,10 +53,22 @@ class Breakdown(Result):
     """What `--by` found for one model. It has the fields that were asked for."""
 
     frequency: dict[str, PartLoss] | None = None
+    length: dict[str, PartLoss] | None = None
     kind: dict[str, PartLoss] | None = None
+    repeats: dict[str, PartLoss] | None = None
+    window: dict[str, PartLoss] | None = None
     position: dict[str, PartLoss] | None = None
+    chunk: dict[str, PartLoss] | None = None
+    without_main: dict[str, PartLoss] | None = None  # as `chunk`, with the main network's output replaced by its mean
     noise: dict[str, NoisyScore] | None = None
     tokenization: dict[str, RetokenizedScore] | None = None
+
+
+class PartCost(Result):
+    """What one part of a network, such as its encoder, holds and spends."""
+
+    parameters: int
+    flops_per_byte: float  # of a forward and a backward pass over the scored text
 
 
 class ArmScore(Result):
@@ -69,6 +81,7 @@ class ArmScore(Result):
     label: str | None = None  # the arm's plain name, if that is shorter and still tells it from the others
     earlier_flops: int | None = None  # spent on the model that this one started from
     by: Breakdown | None = None
+    parts: dict[str, PartCost] | None = None  # with `--why`, for a model in hchunk's own format
 
     @property
     def reads_tokens(self) -> bool:
@@ -102,6 +115,12 @@ class Difference(Result):
         return self.replace(difference=-self.difference, low=low, high=high)
 
 
+class PartDifference(Difference):
+    """What one part of the text adds to a difference."""
+
+    bytes: int | None = None  # in the part, if it is made of spans that both models end on
+
+
 class ArmPair(Result):
     a: str
     b: str
@@ -113,7 +132,7 @@ class ArmPair(Result):
 class Comparison(Difference, ArmPair):
     """The score of `a` minus that of `b`."""
 
-    by: dict[str, dict[str, Difference]] | None = None  # for each field of a `Breakdown`, and each of its parts
+    by: dict[str, dict[str, PartDifference]] | None = None  # for each `--by`, and each of its parts
     same_run: bool | None = None  # True for two models of one run, if that run has a model in a pool over seeds
     withheld: bool | None = None  # True if the two cannot be compared fairly
 

@@ -77,6 +77,7 @@ class Tally:
     bytes: int
     positions: list[int]  # the total at each level, outermost first
     units: Ids  # the number of innermost positions in each window
+    levels: Sequence[Ids] = ()  # each window's length at each level; the cache does not keep them
 
     @property
     def bits_per_byte(self) -> float:
@@ -206,7 +207,7 @@ def tally(
 
 
 def _tally(model: Scorer, windows: Iterable[bytes], precision: str, watch: Callable[[Score], None] | None) -> Tally:
-    bits, scored, positions, innermost = [], 0, [], []
+    bits, scored, lengths = [], 0, []
     for batch in encoded_batches(model, windows):
         units, levels = score_batch(model, batch, precision)
         bits.append(np.add.reduceat(units, levels[0].cumsum() - levels[0]))
@@ -215,9 +216,9 @@ def _tally(model: Scorer, windows: Iterable[bytes], precision: str, watch: Calla
             scored += int(ends[-1])
             if watch:
                 watch(Score(np.add.reduceat(losses, firsts), ends))
-        positions.append([lengths.sum() for lengths in levels])
-        innermost.append(levels[-1])
-    return Tally(np.concatenate(bits), scored, np.sum(positions, axis=0).tolist(), np.concatenate(innermost))
+        lengths.append(levels)
+    joined = np.hstack(lengths)
+    return Tally(np.concatenate(bits), scored, joined.sum(1).tolist(), joined[-1], list(joined))
 
 
 def score_texts(model: LanguageModel, texts: Sequence[bytes], precision: str = "float32") -> list[Score]:

@@ -1,6 +1,7 @@
 """Compares each pair of scored models: on the whole text, on each of its sources, and on each of its groups."""
 
 import lzma
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 from hchunk.data.corpus.table import Ints, group_key
 from hchunk.data.corpus.windows import Windows
 from hchunk.data.formats.base import NO_GROUP
-from hchunk.evaluation.attribution import part_estimates
-from hchunk.evaluation.intervals import count_copies
+from hchunk.evaluation.intervals import Estimates, clusters, count_copies
 from hchunk.evaluation.judge import Conditions, Judge, Subsets
-from hchunk.evaluation.results import ArmScore, Comparison, PoolScore, Scale, Verdict, Verdicts
+from hchunk.evaluation.results import ArmScore, Comparison, PartDifference, PoolScore, Scale, Verdict, Verdicts
 from hchunk.evaluation.scored_models import ScoredModels
+from hchunk.evaluation.scoring import Floats
+from hchunk.evaluation.spans import SharedSpans
 from hchunk.evaluation.warnings import about_copies, about_pools, about_setups, about_short_parts, notes
 
 XZ_BYTES = 2**23  # Longer text is sampled. This is the size of xz's default dictionary, so no higher level does better.
@@ -102,19 +104,45 @@ def _mean(figures: list[Any]) -> Any:
     first = figures[0]
     if isinstance(first, dict):
         return type(first)({key: _mean([result[key] for result in figures]) for key in first})
-    return first if len(set(figures)) == 1 else float(np.mean(figures))
+    # A part of the text can be empty for one seed alone, and then has no bits per byte.
+    return first if len(set(figures)) == 1 else float(np.mean([figure for figure in figures if figure is not None]))
 
 
 def _add_breakdowns(verdict: Verdict, scored: ScoredModels) -> None:
-    """Fill in the `by` of each arm and of each comparison."""
-    attributions = {name: [scored.attributions[model] for model in scored.models_of(name)] for name in verdict.arms}
+    """Fill in the `by` of each arm and of each comparison, and the `parts` of each arm."""
+    attributions, windows = scored.attributions, scored.windows
+    splits, sizes, cluster = next(iter(attributions.values())).splits, windows.sizes, clusters(windows)
+    running = {model: own.running for model, own in attributions.items() if own.running}
+    pairs = [[*scored.models_of(pair.a), *scored.models_of(pair.b)] for pair in verdict.comparisons]
+    spans = SharedSpans(windows, splits, running, [*([model] for model in running), *pairs]) if splits else None
+    for model, own in attributions.items():
+        own.breakdown.update({by: spans.of([model])[model][by].losses() for by in splits} if spans else {})
     for name, arm in verdict.arms.items():
-        arm.by = _mean([attribution.breakdown for attribution in attributions[name]])
-    estimates = part_estimates(scored.attributions, scored.pools, scored.windows)
-    for pair in verdict.comparisons:
-        a, b = pair.a, pair.b
-        shared = attributions[a][0].parts_shared_with(attributions[b][0])
-        pair.by = {by: {part: estimates[by, part].difference(a, b) for part in parts} for by, parts in shared.items()}
+        members = [attributions[model] for model in scored.models_of(name)]
+        arm.by, arm.parts = _mean([own.breakdown for own in members]), _mean([own.parts for own in members])
+
+    known: dict[object, Estimates] = {}
+
+    def compared(pair: Comparison, key: object, bits: dict[str, Floats], size: int | None = None) -> PartDifference:
+        """Compare two arms on one part, whose `bits` are by model. Pairs that have one `key` share a bootstrap."""
+        if key not in known:
+            pools = {name: pool for name, pool in scored.pools.items() if bits.keys() >= set(pool.members)}
+            known[key] = Estimates(bits, sizes, cluster, pools, size / windows.total_bytes if size else 1)
+        return PartDifference(**known[key].difference(pair.a, pair.b), bytes=size)
+
+    for pair, models in zip(verdict.comparisons, pairs, strict=True):
+        pair.by, shared = defaultdict(dict), spans.of(models) if spans else {}
+        for by, split in splits.items():
+            for number, part in enumerate(split.names):
+                bits = {model: own[by].bits[:, number] for model, own in shared.items()}
+                size = int(shared[models[0]][by].bytes[number])
+                pair.by[by][part] = compared(pair, (id(shared), by, part), bits, size)
+        # A token model and a byte model have different parts by position, so they are not compared there.
+        for by, part in attributions[models[0]].bits:
+            bits = {model: own.bits[by, part] for model, own in attributions.items() if (by, part) in own.bits}
+            if models[-1] in bits:
+                pair.by[by][part] = compared(pair, (by, part), bits)
+        pair.by = dict(pair.by)
 
 
 def _mark_pairs_within_runs(verdict: Verdict, scored: ScoredModels) -> None:

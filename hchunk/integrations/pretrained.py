@@ -107,10 +107,15 @@ class Loaded:
 
         Windows are scored one at a time, so that no padding changes a score and a large vocabulary's logits fit.
         """
-        return torch.cat([nats for ids in batch for nats in self._losses(ids)]), [np.array(list(map(len, batch)))]
+        losses = [F.cross_entropy(*step, reduction="none") for ids in batch for step in self._steps(ids)]
+        return torch.cat(losses), [np.array(list(map(len, batch)))]
 
-    def _losses(self, ids: Ids) -> Iterator[Tensor]:
-        """Yield the losses of one window's tokens, in nats.
+    def log_probabilities(self, batch: list[Ids]) -> Iterator[Tensor]:
+        """Yield the whole prediction at each position of each window, [T, vocabulary]."""
+        return (torch.cat([logits.log_softmax(1) for logits, _ in self._steps(ids)]) for ids in batch)
+
+    def _steps(self, ids: Ids) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield logits, with the tokens of one window that they predict.
 
         A window that is longer than the model's context is scored in steps of half that context, each token once.
         """
@@ -124,7 +129,7 @@ class Loaded:
         while done < len(ids):
             end = min(len(ids), done + (max(1, span // 2) if done else span))
             logits = self._logits(row[max(0, end - span) : end])[done - end :]
-            yield F.cross_entropy(logits, row[done + 1 : end + 1], reduction="none")
+            yield logits, row[done + 1 : end + 1]
             done = end
 
     def _logits(self, ids: Tensor) -> Tensor:

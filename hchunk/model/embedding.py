@@ -128,6 +128,9 @@ class Embedding(nn.Module):
         entries, found = (by_order.unflatten(0, (-1, slices)).mT.flatten(1) for by_order in (entries, found))
         return entries, found
 
+    def flops(self, lengths: Ids) -> int:
+        return 0
+
     @property
     def free_parameters(self) -> int:
         """The parameters of a selected table that no n-gram uses. It is 0 on the meta device, where that is unknown."""

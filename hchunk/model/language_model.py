@@ -1,6 +1,6 @@
 """`LanguageModel`: a network together with its config and its tokenizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from hchunk.model.embedding import Embedding
 from hchunk.model.fused import FusedNetwork
 from hchunk.model.network import Network
 from hchunk.model.sequences import pack
+from hchunk.model.stage import MAIN
 from hchunk.support.results import Result
 from hchunk.tokenizers import Bytes, Codec, Ids, Subwords
 
@@ -95,6 +96,17 @@ class LanguageModel:
         found = self.fused.score(ids, targets.long())
         return Prediction(found.nats, found.levels, partial(self.fused.nats_of, found, targets))
 
+    def log_probabilities(self, batch: list[Ids]) -> Iterable[Tensor]:
+        """Return the whole prediction at each position of each window, [T, vocabulary]."""
+        ids = pack(batch).to(self.device)
+        if self.fused is None or max(map(len, batch)) > self.fused.longest:
+            logits = self.network(ids).logits
+        else:
+            found = self.fused.score(ids, torch.zeros_like(ids))
+            assert found.x is not None
+            logits = self.network.logits(found.x, found.match)
+        return (own.float().log_softmax(1) for own in logits.split_with_sizes(list(map(len, batch))))
+
     def start_probabilities(self, batch: list[Ids]) -> list[Tensor]:
         """Return each stage's probability of a start at each position that it sees, a window's last unit included."""
         ids = pack(batch, read_last=True).to(self.device)
@@ -125,13 +137,13 @@ class LanguageModel:
         ]
 
     def sizes(self) -> ModelSize:
-        main = [self.network.stage, *(stage.inner for stage in self.network.stages())][-1]
+        parts = self.network.parameters_by_part()
         return ModelSize(
             layout=str(self.arm.layout),
             vocab_size=self.tokenizer.vocab_size,
-            parameters=_parameters(self.network),
+            parameters=parts.total(),
             embedding_parameters=sum(map(_parameters, self.embeddings)),
-            main_parameters=_parameters(main),
+            main_parameters=parts[MAIN],
             earlier_flops=self.earlier_flops,
         )
 

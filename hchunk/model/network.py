@@ -1,5 +1,6 @@
 """The network from ids to logits. A Transformer is the case with no chunking stage."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
@@ -15,7 +16,7 @@ from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.embedding import Embedding
 from hchunk.model.plugins.parts import LossSpec, build
 from hchunk.model.sequences import START, Capacity, Chunks, Sequences
-from hchunk.model.stage import Stage, build_stage
+from hchunk.model.stage import Part, Stage, build_stage
 from hchunk.tokenizers import Ids
 
 
@@ -137,10 +138,33 @@ class Network(nn.Module):
         sequences = self._sequences(ids)
         return _levels(sequences, self.expected_chunks(sequences))
 
+    def parts(self) -> Iterator[Part]:
+        """Yield the modules that together hold all the weights and all the FLOPs, from input to output."""
+        yield Part("embedding and tables", self.embedding, 0)
+        if self.copier:
+            yield Part("copying", self.copier, 0)
+        yield from self.stage.parts()
+        yield Part("head", self.head, 0)
+        yield from (Part("auxiliary losses", loss, 0) for loss in self.losses)
+
+    def parameters_by_part(self) -> Counter[str]:
+        """Count the parameters of each part. A weight that two parts share counts for the later one."""
+        owners = {weight: name for name, module, _ in self.parts() for weight in module.parameters()}
+        counts = Counter[str]()
+        for weight, name in owners.items():
+            counts[name] += weight.numel()
+        return counts
+
+    def flops_by_part(self, levels: list[Ids]) -> Counter[str]:
+        """Count each part's FLOPs in a forward and a backward pass, as three times its forward matrix products."""
+        counts = Counter[str]()
+        for name, module, level in self.parts():
+            counts[name] += 3 * int(module.flops(levels[level]))
+        return counts
+
     def training_flops(self, levels: list[Ids]) -> int:
-        """Count the FLOPs of a forward and a backward pass, as three times the forward pass's matrix products."""
-        outermost = (part for part in (self.head, self.copier, *self.losses) if part is not None)
-        return 3 * int(self.stage.flops(levels) + sum(part.flops(levels[0]) for part in outermost))
+        """Count the FLOPs of a forward and a backward pass."""
+        return self.flops_by_part(levels).total()
 
     def _embed(self, sequences: Sequences) -> tuple[Tensor, Match | None]:
         match = self.copier.find(sequences.ids, sequences.position) if self.copier else None

@@ -1,5 +1,8 @@
 """The recursive stage of Hwang, Wang and Gu (arXiv 2507.07955)."""
 
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +16,16 @@ from hchunk.model.decoding import DecodingState, DecodingStep
 from hchunk.model.plugins.parts import build
 from hchunk.model.sequences import Chunks, Sequences
 from hchunk.tokenizers import Ids
+
+MAIN = "main network"
+
+
+class Part(NamedTuple):
+    """A module that states its own FLOPs. Modules of one `name` are reported together."""
+
+    name: str
+    module: Any
+    level: int  # whose sequences it reads
 
 
 def build_stage(arm: ArmConfig, level: int = 0) -> "Stage | Innermost":
@@ -96,9 +109,14 @@ class Stage(nn.Module):
             stages[starts] = 1 + deeper
         return self.decoder.advance(self._with_skip(state[self, "smooth"], h), step), stages
 
-    def flops(self, levels: list[Ids]) -> int:
-        outer = sum(part.flops(levels[0]) for part in (self.encoder, self.chunker, self.skip, self.decoder))
-        return outer + self.widen.flops(levels[1]) + self.narrow.flops(levels[1]) + self.inner.flops(levels[1:])
+    def parts(self) -> Iterator[Part]:
+        level, stage = self.level, f"stage {self.level + 1} " * (self.level > 0)
+        yield Part(f"{stage}encoder", self.encoder, level)
+        yield Part(f"{stage}router", self.chunker, level)
+        yield from self.inner.parts()
+        for module, at in ((self.widen, level + 1), (self.narrow, level + 1), (self.skip, level)):
+            yield Part("projections", module, at)
+        yield Part(f"{stage}decoder", self.decoder, level)
 
 
 class Innermost(nn.Module):
@@ -118,8 +136,8 @@ class Innermost(nn.Module):
     def advance(self, x: Tensor, step: DecodingStep) -> tuple[Tensor, Tensor]:
         return self.stack.advance(x, step), torch.zeros_like(step.ids)
 
-    def flops(self, levels: list[Ids]) -> int:
-        return self.stack.flops(levels[0])
+    def parts(self) -> Iterator[Part]:
+        yield Part(MAIN, self.stack, self.level)
 
 
 class PadOrSlice(nn.Module):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from hchunk.evaluation.results import Comparison, NoisyScore, PartLoss, RetokenizedScore, Verdict, Verdicts
 from hchunk.report.table import Column, Table
 from hchunk.report.verdict import interval
+from hchunk.report.why import SPLITS, chunk_table, cost_table, deciding_pair, gap_table
 from hchunk.support.text import size
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 MAX_PARTS = 50  # sources or groups in a table
 LONGEST_NAME = 60
-PARTITIONS = {"frequency": "word frequency", "kind": "kind of text", "position": "position in the word"}
+PARTITIONS = {by: heading for by, (heading, _) in SPLITS.items()} | {"position": "position in the word"}
 
 Loss = TypeVar("Loss")  # a model's figures on one part of a breakdown
 
@@ -74,15 +75,22 @@ def mixture_table(mixture: Sequence["MixedSource"]) -> Table:
 
 
 def loss_tables(results: Verdict) -> Iterator[Table]:
-    """Yield the tables for each kind of `--by` that the arms have."""
+    """Yield the tables for each kind of `--by` that the arms have. With `--why`, one table has all of `SPLITS`."""
     found = [arm.by for arm in results.arms.values() if arm.by is not None]
-    for by in PARTITIONS:
+    pair = deciding_pair(results) if "why" in results else None
+    if any(arm.parts for arm in results.arms.values()):
+        yield cost_table(results)
+    if any(breakdown.chunk for breakdown in found):
+        yield chunk_table(results)
+    for by in ["position"] if pair else PARTITIONS:
         if any(partitions := [breakdown.get(by, {}) for breakdown in found]):
             yield from _partition_tables(by, partitions, results)
     if any(noisy := [breakdown.noise or {} for breakdown in found]):
         yield from _noise_tables(noisy, results)
     if any(retokenized := [breakdown.tokenization or {} for breakdown in found]):
         yield _tokenization_table(retokenized, results)
+    if pair:
+        yield gap_table(results, pair)
 
 
 def _partition_tables(by: str, arms: list[dict[str, PartLoss]], results: Verdict) -> Iterator[Table]:
@@ -90,8 +98,8 @@ def _partition_tables(by: str, arms: list[dict[str, PartLoss]], results: Verdict
     rows = _rows(arms, lambda part: _with_brackets(part.contribution, part.bits_per_byte, ".2f"))
     rows = [*(row for row in rows if row[0] in present), _total("all", results)]
     note = "What each part adds to bits per byte, and in brackets its bits over its own bytes."
-    if by == "kind":
-        note += " A token's bits are spread evenly over its bytes, so token and byte models do not compare here."
+    if by in SPLITS and results.comparisons:
+        note += " A token counts whole, so compare arms by the differences, which are over spans that both end on."
     yield Table.of_cells([PARTITIONS[by], *results.arms], rows, f"By {PARTITIONS[by]}", note)
     yield from _differences(by, results.comparisons, "Each part of each difference, with its 95% interval.")
 

@@ -28,12 +28,14 @@ from hchunk.report.verdict import (
     standings,
     worse_first,
 )
+from hchunk.report.why import deciding_pair, gap_parts
 from hchunk.support.files import RESULTS_VERSION, check_output_folder, holds_results, replacing, write_json, write_text
 from hchunk.support.local_paths import shareable
 
 REPORT_JSON = "report.json"
 _TABLE_FILES = [f"{name}.{kind}" for name in TABLE_NAMES for kind in ("csv", "tex")]
 _PLOT_FILES = [f"{measure}{gap}.{kind}" for measure in COMPUTE_NAMES for gap in ("", "-gap") for kind in ("svg", "pdf")]
+_PLOT_FILES += ["why.svg", "why.pdf"]
 
 
 def report_page(
@@ -108,7 +110,10 @@ def write_report(
     for name, table in tables.items():
         write_csv(out / f"{name}.csv", table.values)
         write_text(out / f"{name}.tex", table.latex())
-    for name, (title, figure) in plots.scaling_plots(results, scaling, series).items():
+    figures = plots.scaling_plots(results, scaling, series)
+    if results.why and (pair := deciding_pair(at_top_budget(by_pool(results), scaling))) and any(gap_parts(pair)):
+        figures = {"why": ("Where the gap lies", plots.why_plot(pair))} | figures
+    for name, (title, figure) in figures.items():
         images[title] = plots.svg(figure)
         write_text(out / f"{name}.svg", images[title].decode())
         with replacing(out / f"{name}.pdf") as scratch:

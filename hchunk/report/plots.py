@@ -15,9 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from hchunk.data.languages import language_labels
-from hchunk.evaluation.results import Scaling, Verdict
+from hchunk.evaluation.results import Comparison, Scaling, Verdict
 from hchunk.report.scaling import COMPUTE_NAMES, fair_pairs
 from hchunk.report.table import amount, short_names
+from hchunk.report.why import SPLITS, gap_parts
 from hchunk.support.local_paths import shareable
 from hchunk.support.text import printable
 from hchunk.tokenizers.results import ComparedTokenizer, Efficiency, TokenizerComparison
@@ -220,6 +221,26 @@ class _ComputePlot:
         columns = 2 if self.crossovers else 4
         self.figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize="small")
         return self.figure
+
+
+def why_plot(pair: Comparison) -> Figure:
+    """Plot what each part of the text adds to a gap, beside what it would add if the gap were spread evenly."""
+    parts, (a, b) = list(gap_parts(pair)), map(_plain_label, shareable([pair.a, pair.b]))
+    figure, axes = _new_plot(f"{a} - {b}, bits per byte", "", (5.2, 1.4 + 0.19 * len(parts)))
+    splits = list(dict.fromkeys(by for by, *_ in parts))
+    rows = [number + 0.6 * splits.index(by) for number, (by, *_) in enumerate(parts)]
+    for row, (by, _, _, part) in zip(rows, parts, strict=True):
+        half = None if part.high is None else part.high - part.difference
+        style: dict[str, Any] = {"color": _colour(splits.index(by)), "ecolor": GREY, "label": SPLITS[by][0]}
+        axes.barh(row, part.difference, xerr=half, error_kw={"linewidth": 1}, **style)
+    axes.plot([share * pair.difference for _, _, share, _ in parts], rows, "kD", ms=3, label="if spread evenly")
+    axes.axvline(0, color=GREY, linewidth=1)
+    axes.set_yticks(rows, [name for _, name, *_ in parts], fontsize="small")
+    axes.locator_params("x", nbins=5)
+    axes.invert_yaxis()
+    handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=3, frameon=False, fontsize="small")
+    return figure
 
 
 def frequency_plot(curve: list[list[int]]) -> bytes:

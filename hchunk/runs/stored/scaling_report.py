@@ -16,6 +16,7 @@ from hchunk.evaluation.scored_models import ScoredModels
 from hchunk.report.pages import ReportFolder, write_report
 from hchunk.report.scaling import answer
 from hchunk.report.table import amount
+from hchunk.report.why import explained
 from hchunk.runs.stored.ranking import BestSettings
 from hchunk.runs.stored.scored_text import ScoredText
 from hchunk.support.local_paths import shareable
@@ -28,7 +29,13 @@ BUDGETS_FOR_A_CROSSOVER = 3
 
 
 def scaling_report(
-    out: ReportFolder | None, results: Evaluation, scored: ScoredModels, best: BestSettings, text: ScoredText
+    out: ReportFolder | None,
+    results: Evaluation,
+    scored: ScoredModels,
+    best: BestSettings,
+    text: ScoredText,
+    *,
+    why: bool,
 ) -> Evaluation:
     """Return `results` with `scaling` and its warnings, and write the report if there is a folder `out` for it."""
     estimates = scored.estimates(np.arange(len(text.windows)))
@@ -50,6 +57,7 @@ def scaling_report(
     winner = scored.pools[results.winner].arm if results.winner in scored.pools else results.winner
     results = results.replace(winner=winner, scaling=scaling, warnings=warnings)
     results.answer = " ".join(answer(results, scaling))
+    results = explained(results) if why else results
     if out:
         write_report(out, results, scaling, series, _document_rows(scored, text, warnings))
     return results
