@@ -140,7 +140,7 @@ class SharedSpans:
             labels = {by: split.label(window) for by, split in splits.items()}
             for found in self._found.values():
                 running = np.stack([losses[model].bits[end - len(window) : end] for model in found])
-                (lasts,) = np.isfinite(running).all(0).nonzero()
+                lasts = np.flatnonzero(np.isfinite(running).all(0))
                 for partitions, bits in zip(found.values(), np.diff(running[:, lasts], prepend=0), strict=True):
                     for by, partition in partitions.items():
                         partition.add(number, labels[by], Score(bits, lasts + 1))

@@ -66,25 +66,30 @@ def gap_parts(pair: Comparison) -> Iterator[tuple[str, str, float, PartDifferenc
 def _sentence(pair: Comparison) -> str:
     """Say where the gap lies. A large part holds much of any gap, so a part must hold more than its share."""
     a, b, gap = pair.a, pair.b, pair.difference
+    if pair.low is None:
+        return "The text is too short to tell where the gap lies."
     clear = [
-        (f"{SPLITS[by][1].format(PHRASES.get(name, name))} ({share:.0%} of the text)", share, part.difference)
+        (part.difference, share, f"{SPLITS[by][1].format(PHRASES.get(name, name))} ({share:.0%} of the text)")
         for by, name, share, part in gap_parts(pair)
         if part.low is not None and part.high is not None and part.low * part.high > 0
     ]
-    lost, won = [part for part in clear if part[2] > 0], [part for part in clear if part[2] < 0]
-    if pair.low is None:
-        return "The text is too short to tell where the gap lies."
+    lost, won = [part for part in clear if part[0] > 0], [part for part in clear if part[0] < 0]
+    # Of the parts that stand out, one that holds most of the gap comes first.
+    ranked = sorted(lost, key=lambda part: (part[0] <= gap / 2, part[1] * gap - part[0]))
+    standing_out = [part for part in ranked if part[0] >= (part[1] + STANDS_OUT) * gap]
     if not pair.leader:
-        sides = [(arm, max(parts, key=lambda part: abs(part[2]))) for arm, parts in ((b, lost), (a, won)) if parts]
-        leads = " and ".join(f"{arm} gains {abs(own):.4f} bits per byte on {where}" for arm, (where, _, own) in sides)
-        found = f"{a} and {b} are level overall, " + (f"but {leads}." if leads else "and in each part of the text.")
+        leads = [
+            f"{arm} is ahead on {max(own, key=lambda part: abs(part[0]))[2]}"
+            for arm, own in ((b, lost), (a, won))
+            if own
+        ]
+        found = f"{a} and {b} are level overall, " + (f"but {' and '.join(leads)}." if leads else "and in each part.")
+    elif not standing_out:
+        found = f"{a} is {gap:.4f} bits per byte behind {b}, and no one part of the text stands out as the cause."
     else:
-        where, share, own = max(lost, key=lambda part: part[2] - part[1] * gap, default=("", 1.0, 0.0))
-        found = f"{a} is {gap:.4f} bits per byte behind {b}, and "
-        if own / gap - share < STANDS_OUT:
-            found += "no part of the text clearly holds much more than its share of that."
-        else:
-            found += f"{'all' if own >= gap else f'{own / gap:.0%}'} of that lies in {where}."
+        own, _, where = standing_out[0]
+        found = f"{a} is {gap:.4f} bits per byte behind {b}, and {'all' if own >= gap else f'{own / gap:.0%}'} of that "
+        found += f"lies in {where}" + (f", while it is ahead on {min(won)[2]}." if won else ".")
     return "The comparison is not fair, but as scored, " * bool(pair.withheld) + found
 
 

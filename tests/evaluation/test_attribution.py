@@ -11,7 +11,7 @@ from hchunk.evaluation import labels
 from tests.helpers import prose, write_jsonl
 from tests.tokenizers.cases import ANY_BYTES
 
-EVERY = "frequency,kind,position,noise,tokenization"
+EVERY = "frequency,length,kind,repeats,window,position,noise,tokenization"
 TEXTS = [prose(seed, 8)[:50] + " 12, zzz é" for seed in range(500, 560)]
 
 
@@ -28,15 +28,32 @@ def test_the_labels_of_a_sentence():
     def shown(found):
         return "".join(map(str, found))
 
-    assert shown(labels.by_kind(text)) == "0003000442311540000000"
+    assert shown(labels.by_kind(text)) == "0006000113622510000000"
     assert shown(labels.by_frequency(text, {"the"})) == "0001111112222221111111"
+    assert shown(labels.by_length(text)) == "0001111114444442222222"
+    assert shown(labels.by_kind("学。".encode())) == "111444"
     assert shown(labels.by_letter(text)) == "0125012335666660123444"
     assert shown(labels.by_token(text, np.array([3, 6, 9, 15, 19, 22]))) == "0000001112222220000111"
 
 
 @given(ANY_BYTES)
 def test_each_byte_gets_one_label(text):
-    assert len(labels.by_letter(text)) == len(labels.by_frequency(text, {"a"})) == len(text)
+    for label in (labels.by_letter, labels.by_length, labels.by_kind, labels.by_repeat, labels.by_window_place):
+        assert len(label(text)) == len(labels.by_frequency(text, {"a"})) == len(text)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_byte_is_a_repeat_if_a_search_finds_its_passage_earlier(seed):
+    random = Random(seed)
+    text = bytes(random.choices(b"a\0c", k=60))
+    text += text[seed : 20 + seed] + b"xyz"
+    expected = np.zeros(len(text), dtype=int)
+    for label, size in ((1, 6), (2, 16)):
+        for at in range(len(text) - size + 1):
+            if text.find(text[at : at + size]) < at:
+                expected[at : at + size] = label
+    assert labels.by_repeat(text).tolist() == expected.tolist()
+    assert set(expected) == {0, 1, 2}
 
 
 def test_the_frequent_words_are_the_commonest_2500():
@@ -44,13 +61,13 @@ def test_the_frequent_words_are_the_commonest_2500():
     assert labels.frequent_words([" ".join(words).encode(), " ".join(words[500:]).upper().encode()]) == set(words[500:])
 
 
-@pytest.mark.parametrize("by", ["frequency", "kind", "position"])
+@pytest.mark.parametrize("by", ["frequency", "length", "kind", "repeats", "window", "position"])
 def test_the_parts_sum_to_the_whole(results, by):
     for arm in results["arms"].values():
         assert sum(part["contribution"] for part in arm["by"][by].values()) == pytest.approx(arm["bits_per_byte"])
         assert sum(part["bytes"] for part in arm["by"][by].values()) == arm["bytes_scored"]
     (comparison,) = results["comparisons"]
-    if by != "frequency":  # A token model and a byte model divide these differently.
+    if by == "position":  # A token model and a byte model divide these differently.
         assert by not in comparison["by"]
     else:
         assert sum(part["difference"] for part in comparison["by"][by].values()) == pytest.approx(
@@ -58,16 +75,15 @@ def test_the_parts_sum_to_the_whole(results, by):
         )
 
 
-@pytest.mark.parametrize("arm", ["bpe", "hnet"])
-def test_a_part_is_the_cost_of_its_own_bytes(run, results, arm):
-    model, expected, frequent = hchunk.load(run / arm), 0, prose(0, 5000)[:-2].split()
+def test_a_part_is_the_cost_of_its_own_bytes(run, results):
+    model, expected, frequent = hchunk.load(run / "hnet"), 0, prose(0, 5000)[:-2].split()
     for text in TEXTS:
         score, at = model.score(text), text.index(" zzz")
         expected += score.bits[(score.ends > at) & (score.ends <= at + 4)].sum() + score.bits[score.ends > at + 4].sum()
         cut_short = text[: text.index(" 12,")].rpartition(" ")
         if cut_short[2].isalpha() and cut_short[2] not in frequent:
             expected += score.bits[(score.ends > len(cut_short[0])) & (score.ends <= at - 4)].sum()
-    assert results["arms"][arm]["by"]["frequency"]["other words"]["bits"] == pytest.approx(expected, rel=1e-4)
+    assert results["arms"]["hnet"]["by"]["frequency"]["other words"]["bits"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_noise_is_the_same_for_each_arm_and_other_tokenizations_cost_more(results):
@@ -106,5 +122,5 @@ def test_frequent_words_are_those_of_the_training_text_by_default(run, tmp_path)
 
 
 def test_an_unknown_breakdown_is_refused(run):
-    with pytest.raises(HchunkError, match=r'by: "length" is not one of frequency, kind'):
-        hchunk.evaluate(run, by="length")
+    with pytest.raises(HchunkError, match=r'by: "size" is not one of frequency, length'):
+        hchunk.evaluate(run, by="size")

@@ -51,6 +51,41 @@ def test_a_model_counts_what_torch_counts_in_its_linear_layers(block, stages, ke
     assert model.network.training_flops(output.levels) == 3 * (forward + mixing)
 
 
+@pytest.mark.parametrize("keys", [{"copy_orders": [2]}, {"recipe": "paper"}])
+def test_each_part_has_the_flops_and_the_weights_of_its_modules(keys, monkeypatch):
+    monkeypatch.setattr(attention, "attend", lambda q, k, v, *_: q + k + v)
+    model = random_model(**arm_keys("T", 2, **keys))
+    with FlopCounterMode(display=False) as counter:
+        levels = model.network(pack(model.tokenizer.encode([prose(1).encode()[:80], b"short one"]))).levels
+    paths = {
+        "embedding and tables": ["embedding"],
+        "copying": ["copier"],
+        "encoder": ["stage.encoder"],
+        "router": ["stage.chunker"],
+        "stage 2 encoder": ["stage.inner.encoder"],
+        "stage 2 router": ["stage.inner.chunker"],
+        "main network": ["stage.inner.inner"],
+        "stage 2 decoder": ["stage.inner.decoder"],
+        "projections": [
+            f"{stage}.{name}" for stage in ("stage", "stage.inner") for name in ("widen", "narrow", "skip")
+        ],
+        "decoder": ["stage.decoder"],
+        "head": ["head"],
+    }
+    mixing = [4 * width * pairs(lengths, 1000) for lengths, width in zip(levels, model.arm.width, strict=True)]
+    unseen = {"encoder": mixing[0], "decoder": mixing[0], "stage 2 encoder": mixing[1], "stage 2 decoder": mixing[1]}
+    unseen |= {"main network": mixing[2], "copying": 2 * 16 * 89 * bool(model.network.copier)}
+    counted, weights = counter.get_flop_counts(), dict(model.network.named_parameters())
+    flops, parameters = model.network.flops_by_part(levels), model.network.parameters_by_part()
+    for part, own in paths.items():
+        seen = sum(sum(counted.get(f"Network.{path}", {}).values()) for path in own)
+        assert flops[part] == 3 * (seen + unseen.get(part, 0)), part
+        inside = tuple(f"{path}." for path in own)
+        assert parameters[part] == sum(weight.numel() for name, weight in weights.items() if name.startswith(inside))
+    assert flops.total() == 3 * (counter.get_total_flops() + sum(unseen.values()))
+    assert model.sizes().parameters == sum(weight.numel() for weight in weights.values())
+
+
 def test_the_head_of_a_token_model_is_counted_and_its_embeddings_are_not():
     bytes_, tokens = (random_model(**arm_keys("T", 0, **keys)).network for keys in ({}, {"tokenizer": {}}))
     levels = [torch.tensor([10, 3]).numpy()]
