@@ -46,8 +46,8 @@ def without_main(model: LanguageModel, windows: Windows, precision: str) -> Iter
         mean = torch.cat([stage.narrow(network.inner_states(ids, len(outer))[0]).float() for ids in batches]).mean(0)
     # A map with only a bias gives that constant. The CPU's kernels can run it, as they could not run a hook.
     with torch.random.fork_rng(devices=[]):
-        constant = Linear(model.arm.width[-1], len(mean), zero=True, bias=True).to(model.device)
-    constant.bias = torch.nn.Parameter(mean)
+        constant = Linear(model.arm.width[-1], len(mean), zero=True, bias=True).to(network.head.weight)
+    constant.bias = torch.nn.Parameter(mean.to(constant.weight))
     kept, is_as_built = (stage.narrow, network.built_shapes), network.shapes() == network.built_shapes
     try:
         stage.narrow = constant

@@ -65,14 +65,19 @@ def prefix_bits(model: TokenModel, windows: Iterable[bytes], precision: str) -> 
     window's end: over the own tokens up to some edge, and then any token that begins with the remaining bytes.
     """
     tokenizer, model = model.tokenizer, with_kernels(model, precision)
-    covering = lru_cache(2**16)(tokenizer.covering)
+
+    @lru_cache(2**16)
+    def covering(start: bytes, known: int) -> Ids:
+        tokens = tokenizer.covering(start)
+        return tokens if known >= tokenizer.vocab_size else tokens[tokens < known]  # A pretrained model can lack some.
 
     def costs(ids: Ids, log_p: Tensor) -> Floats:
         pieces, ways, covers = [tokenizer.pieces[token] for token in ids.tolist()], [], []
+        known = log_p.shape[1]
         for row in range(len(ids)):
             rest = b""
             for last in range(row, len(ids)):
-                if not len(tokens := covering(rest := rest + pieces[last])):
+                if not len(tokens := covering(rest := rest + pieces[last], known)):
                     break
                 ways.append((row, last, len(tokens)))
                 covers.append(tokens)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hchunk.evaluation.results import Comparison, PartDifference, Verdict, Verdicts
+from hchunk.evaluation.results import Comparison, Difference, PartDifference, Verdict, Verdicts
 from hchunk.report.scaling import at_top_budget
 from hchunk.report.table import Column, Table, millions
-from hchunk.report.verdict import best_first, by_pool, interval, renamed
+from hchunk.report.verdict import best_first, by_pool, renamed
 
 if TYPE_CHECKING:
     from hchunk.evaluation.result_files import Evaluation
@@ -117,6 +117,7 @@ def cost_table(results: Verdict) -> Table:
     )
     if others := [name for name in shown if name not in arms]:
         note += f" hchunk cannot count the parts of {', '.join(others)}."
+    note += f" The JSON has all {len(results.arms):,} arms." * (len(results.arms) > len(shown))
     filled = [row for row in rows.values() if any(row[1:])]
     return Table.of_cells(["part of the network", *arms], filled, "Where the FLOPs and parameters go", note)
 
@@ -131,7 +132,7 @@ def chunk_table(results: Verdict) -> Table:
             bits, without = ([part.bits for part in own.values()] for own in (parts, ablated))
             rises = [more - less for more, less in zip(without, bits, strict=True)]
             rows.append([name, "share of the text", *(f"{size / arm.bytes_scored:.0%}" * bool(size) for size in sizes)])
-            for label, own, form in (("bits per byte", bits, ".2f"), ("without the main network", rises, "+.2f")):
+            for label, own, form in (("bits per byte", bits, ".2f"), ("without the main network", rises, "+z.3f")):
                 figures = zip([*own, sum(own)], sizes, strict=True)
                 rows.append(["", label, *(format(figure / size, form) if size else "" for figure, size in figures)])
     columns = [Column("arm"), Column("byte of the chunk"), *(Column(heading, str) for heading in (*headings, "all"))]
@@ -142,17 +143,22 @@ def chunk_table(results: Verdict) -> Table:
     return Table(columns, rows, "By place in the chunk", note)
 
 
+def _half_width(found: Difference) -> str:
+    return "" if found.high is None else f"± {found.high - found.difference:.4f}"
+
+
 def gap_table(results: Verdict, pair: Comparison) -> Table:
     """Tabulate the deciding pair's gap under each split, and beside it the gaps of the next best arms."""
     others = [found for name in _shown_arms(results)[2:] if (found := results.between(name, pair.b))]
     columns = [Column("split"), Column("part"), Column("text", ".0%"), Column(f"{pair.a} - {pair.b}", "+.4f")]
-    columns += [Column("95% interval", interval), *(Column(other.a, "+.4f") for other in others)]
+    columns += [Column("95%", _half_width), *(Column(other.a, "+.4f") for other in others)]
     records, last = list[list[object]](), ""
     for by, name, share, part in gap_parts(pair):
         more = ((other.by or {})[by][name].difference for other in others)
         records.append([SPLITS[by][0] * (by != last), name, share, part.difference, part, *more])
         last = by
     records.append(["all", "", 1, pair.difference, pair, *(other.difference for other in others)])
-    note = "What each part adds to the gap, in bits per byte. Each split adds up to the whole, but for tiny parts that "
-    note += "only the JSON has." + f" The further columns are other arms' gaps to {pair.b}." * bool(others)
+    note = "What each part adds to the gap, in bits per byte, with its 95% interval. Each split adds up to the whole, "
+    note += "but for tiny parts that only the JSON has."
+    note += f" The further columns are other arms' gaps to {pair.b}." * bool(others)
     return Table(columns, records, "Where the gap lies", note)

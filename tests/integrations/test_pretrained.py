@@ -130,6 +130,16 @@ def test_a_window_beyond_its_positions_is_scored_whole_with_a_warning(padding, t
     assert "positions" not in score(folder, TEXT, tmp_path, context=POSITIONS)[1]
 
 
+def test_why_compares_it_with_ours_and_says_that_this_is_not_fair(tiny, tmp_path):
+    data, name = write_jsonl(tmp_path / "a.jsonl", [prose(seed, 8) for seed in range(12)]), f"hf:{tiny[0]}"
+    results = hchunk.evaluate([name, STORED_RUN / "hnet"], data, why=True, words=data)
+    (pair,) = results.comparisons
+    assert sum(part.difference for part in pair.by["length"].values()) == pytest.approx(pair.difference)
+    assert min(part.bits for part in results.arms[name].by.length.values()) >= 0
+    assert results.why.startswith("The comparison is not fair")
+    assert "cannot count the parts of" in " ".join(repr(results).split())
+
+
 def test_every_breakdown_covers_it(tiny, tmp_path):
     (tmp_path / "a.txt").write_bytes(TEXT.encode() + AWKWARD["invalid"])
     results = hchunk.evaluate(f"hf:{tiny[0]}", tmp_path / "a.txt", by="frequency,kind,position,noise,tokenization")
