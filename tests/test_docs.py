@@ -13,6 +13,7 @@ import typer
 from typer.main import get_command
 
 import hchunk
+from hchunk.bench.benchmark import is_config
 from hchunk.cli import app
 from hchunk.config.resolve import resolve
 from hchunk.sweeps.points import choices
@@ -97,6 +98,8 @@ def check_command(arguments):
     positional = [given[parameter.name] for parameter in command.params if parameter.param_type_name == "argument"]
     words = [word for value in positional for word in ([value] if isinstance(value, str) else value or ())]
     config = words.pop(0) if words and "=" not in words[0] else DEFAULT_CONFIGS[name]
+    if name == "bench" and not is_config(config):
+        return
     if name == "sweep":
         check_sweep(config, words, given["trials"])
     else:

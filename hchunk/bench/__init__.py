@@ -1,1 +1,1 @@
-"""Times training steps, generation and kernels."""
+"""Times a config's training steps and kernels, and what trained models cost to serve."""

@@ -1,6 +1,5 @@
-"""Times an arm's training steps and its generation, and the steps of a plain Transformer to compare with."""
+"""Times an arm's training steps, and the steps of a plain Transformer to compare with."""
 
-import logging
 import math
 import os
 from collections import Counter
@@ -15,19 +14,14 @@ from torch import Tensor, nn
 from torch.profiler import profile
 
 from hchunk.config import TrainingConfig
-from hchunk.generation.batch import generating
-from hchunk.generation.prediction import Settings, choose, prefill
 from hchunk.kernels.cpu import library
 from hchunk.model.blocks.base import Shape
-from hchunk.model.decoding import DecodingState
 from hchunk.model.language_model import LanguageModel
-from hchunk.model.stepping import fastest_stepper
 from hchunk.support.results import Result
-from hchunk.tokenizers import Ids
 from hchunk.training.arm import ArmPlan
 from hchunk.training.optimizer import build_optimizers
 from hchunk.training.paths.setup import Setup
-from hchunk.training.timing import StepTimer, median_seconds, repeat, timed
+from hchunk.training.timing import StepTimer, median_seconds
 from hchunk.training.trainer import Trainer
 from hchunk.training.world import World
 
@@ -197,73 +191,3 @@ def dense_flops_per_second(
 
     step = passes * median_seconds(forward_and_backward, device, seconds=DENSE_SECONDS) + median_seconds(update, device)
     return passes * loaded.network.training_flops([np.full(rows, length)]) / step
-
-
-log = logging.getLogger("hchunk")
-
-BATCH_SIZES = 1, 32
-MAX_WINDOW_BYTES = 8192
-GENERATION_SECONDS = 2.0  # for each batch size, after one round of warming up
-STEPS_A_ROUND = 48
-
-
-class GenerationFigures(Result):
-    """For each batch size that fits in memory: bytes a second, and a step's cost at a window's end over its start."""
-
-    generated_per_second_1: float | None = None
-    generation_late_over_early_1: float | None = None
-    generated_per_second_32: float | None = None
-    generation_late_over_early_32: float | None = None
-
-
-def time_generation(model: LanguageModel, windows: list[bytes], precision: str) -> GenerationFigures:
-    """Time cached decoding of passages from `windows`, at each batch size.
-
-    Each step samples a unit, but is fed the passage's next unit: an untrained model's own output would not split into
-    chunks as real text does.
-    """
-    ids, figures = np.concatenate(model.tokenizer.encode(windows)), {}
-    length = max(1, round(min(model.network.context, MAX_WINDOW_BYTES) * len(ids) / sum(map(len, windows))))
-    with generating(model, precision):
-        for size in BATCH_SIZES:
-            try:
-                written, early, late = _time_both_ends(model, ids, size, length)
-            except torch.OutOfMemoryError:
-                log.warning("Generation at batch %d does not fit in memory, and is left out.", size)
-                continue
-            # Attention's cost grows in a straight line, so the two ends give the mean over a window.
-            figures[f"generated_per_second_{size}"] = 2 * written / (early + late)
-            figures[f"generation_late_over_early_{size}"] = late / early
-    return GenerationFigures(**figures)
-
-
-def _time_both_ends(model: LanguageModel, ids: Ids, size: int, length: int) -> list[float]:
-    """Decode random passages. Return their bytes, and the seconds at the start and at the end of `length` units."""
-    steps, random = min(STEPS_A_ROUND, -(-length // 4)), np.random.default_rng(0)
-
-    def passages(units: int) -> Ids:
-        return ids.take(random.integers(len(ids), size=(size, 1)) + np.arange(units), mode="wrap")
-
-    caches = [DecodingState.empty(size, model.device) for _ in range(2)]
-    for cache, read in zip(caches, (0, length - steps), strict=True):
-        prefill(model, list(passages(read)), cache)
-
-    def one_round() -> list[float]:
-        rows = passages(steps)
-        return [model.tokenizer.sizes[rows].sum(), *(_decoding_seconds(model, rows, cache) for cache in caches)]
-
-    one_round()
-    return np.sum(repeat(one_round, GENERATION_SECONDS), axis=0).tolist()
-
-
-def _decoding_seconds(model: LanguageModel, rows: Ids, cache: DecodingState) -> float:
-    """Time decoding `rows` one unit at a time, from a copy of `cache`."""
-    cache, settings, draws = cache.copy(list(range(len(rows)))), Settings(max_bytes=0), [0.5] * len(rows)
-    stepper = fastest_stepper(model.network)
-
-    def decode() -> None:
-        for units in rows.T.tolist():
-            logits, _ = stepper.advance(torch.tensor(units, device=model.device), cache)
-            choose(logits, draws, settings)
-
-    return timed(decode, model.device)[0]

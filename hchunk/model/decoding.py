@@ -28,6 +28,7 @@ class DecodingState:
     size: int  # the rows of each tensor
     rows: Tensor  # [B], ascending
     tensors: dict[Hashable, Tensor] = field(default_factory=dict)
+    growth: int = SLOTS  # With 1, no tensor of a single row has a spare slot.
 
     @classmethod
     def empty(cls, size: int, device: torch.device) -> "DecodingState":
@@ -73,7 +74,7 @@ class DecodingState:
 
     def reserve(self, key: Hashable, axis: int, length: int, most: int | None = None) -> int:
         """Grow an axis of a tensor to hold `length` positions, in at most `most` slots. Return the slots in use."""
-        stored, slots = self.tensors[key], -(-length // SLOTS) * SLOTS
+        stored, slots = self.tensors[key], -(-length // self.growth) * self.growth
         slots = min(slots, most or slots)
         if (missing := slots - stored.shape[axis]) > 0:
             self.tensors[key] = F.pad(stored, (0, 0) * (stored.ndim - 1 - axis) + (0, missing))

@@ -25,10 +25,11 @@ from hchunk.report.verdict import (
     standings,
     worse_first,
 )
-from hchunk.support.text import duration, size
+from hchunk.support.text import counted, duration, size
 
 if TYPE_CHECKING:
     from hchunk.bench.benchmark import Benchmark
+    from hchunk.bench.serving import Serving, ServingFigures
     from hchunk.data.pruning import CacheContents, CacheEntry
     from hchunk.evaluation.result_files import Evaluation
     from hchunk.evaluation.results import Verdicts
@@ -255,3 +256,39 @@ def bench_sections(figures: Benchmark) -> Iterator[tuple[str, Table]]:
     yield kernels, Table.side_by_side(figures.kernels, _KERNEL_FIELDS)
     for name, arm in figures.arms.items():
         yield f"Where {name}'s step goes.", Table([Column(""), Column("time", ".1%")], list(arm.profile.items()))
+
+
+_SERVING_FIELDS = [
+    Column("bytes per token or chunk", ".2f", "bytes_per_unit"),
+    Column("forward FLOPs per byte", amount, "forward_flops_per_byte"),
+    Column("ms to read a prompt", amount, "prompt_ms"),
+    *(Column(f"bytes generated per second, batch {n}", amount, f"generated_per_second_{n}") for n in (1, 32)),
+    Column("cache per kB of context", size, "cache_bytes_per_kilobyte"),
+    Column("weights", size, "weight_bytes"),
+]
+
+
+def serving_view(costs: Serving) -> View:
+    (first, baseline), *others = costs.arms.items()
+    unlike = [(name, arm) for name, arm in others if arm.reads_tokens != baseline.reads_tokens]
+    for name, arm in (unlike or others)[:1]:
+        yield _wrapped(f"Against {first}, {name} {_serving_ratios(arm, baseline)}.")
+    hardware = costs.hardware
+    threads = f" with {counted(hardware.threads, 'thread')}" * hardware.device.endswith("CPU")
+    note = (
+        f"Every arm read the same {counted(costs.prompts, 'prompt')} of {costs.text}, "
+        f"of {costs.prompt_bytes:,.0f} bytes on average. Timed on {hardware.device}{threads}, in {costs.precision}."
+    )
+    yield Table.side_by_side(costs.arms, _SERVING_FIELDS)._replace(note=_wrapped(note))
+    yield from map(_wrapped, warned(costs.warnings))
+
+
+def _serving_ratios(arm: ServingFigures, other: ServingFigures) -> str:
+    flops, prompt, cache = (
+        arm[key] / other[key] for key in ("forward_flops_per_byte", "prompt_ms", "cache_bytes_per_kilobyte")
+    )
+    times = f"{prompt:.1f} times as long to read a prompt"
+    if arm.generated_per_second_1 and other.generated_per_second_1:
+        slower = other.generated_per_second_1 / arm.generated_per_second_1
+        times += f" and {slower:.1f} times as long to generate a byte"
+    return f"needs {flops:.2f} times the FLOPs and {cache:.2f} times the cache, and takes {times}"

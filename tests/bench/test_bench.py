@@ -8,7 +8,7 @@ import torch
 
 import hchunk
 from hchunk import HchunkError
-from hchunk.bench import operations, steps
+from hchunk.bench import generation, operations, steps
 from hchunk.bench.benchmark import Benchmark
 from hchunk.bench.operations import CASES, Case, CaseShape
 from hchunk.bench.steps import Dense
@@ -35,8 +35,8 @@ def brief(monkeypatch):
     monkeypatch.setattr(timing, "MIN_CALLS", 1)
     monkeypatch.setattr(steps, "ARM_SECONDS", 0)
     monkeypatch.setattr(steps, "DENSE_SECONDS", 0)
-    monkeypatch.setattr(steps, "GENERATION_SECONDS", 0)
-    monkeypatch.setattr(steps, "STEPS_A_ROUND", 4)
+    monkeypatch.setattr(generation, "GENERATION_SECONDS", 0)
+    monkeypatch.setattr(generation, "STEPS_A_ROUND", 4)
 
 
 @pytest.mark.parametrize("keys", [["compile=false"], pytest.param(["device=cuda"], marks=pytest.mark.gpu)], ids=str)
@@ -96,8 +96,8 @@ def test_generation_is_counted_in_bytes_for_a_token_arm_too(monkeypatch):
         """A step takes one second at a window's start, and three at its end."""
         return rows.shape[1] * (1 if cache[model.network.stage].max() == 1 else 3)
 
-    monkeypatch.setattr(steps, "_decoding_seconds", seconds)
-    assert steps.time_generation(model, [word] * 9, "float32") == {
+    monkeypatch.setattr(generation, "_decoding_seconds", seconds)
+    assert generation.time_generation(model, [word] * 9, 64, "float32") == {
         "generated_per_second_1": len(word) / 2,
         "generated_per_second_32": 32 * len(word) / 2,
         "generation_late_over_early_1": 3,
@@ -111,8 +111,8 @@ def test_a_batch_too_large_to_generate_costs_only_its_own_figures(monkeypatch, c
             raise torch.OutOfMemoryError
         return [8, 1, 1]
 
-    monkeypatch.setattr(steps, "_time_both_ends", rounds)
-    figures = steps.time_generation(random_model(**arm_keys("C", 0)), [b"text"], "float32")
+    monkeypatch.setattr(generation, "_time_both_ends", rounds)
+    figures = generation.time_generation(random_model(**arm_keys("C", 0)), [b"text"], 96, "float32")
     assert figures == {"generated_per_second_1": 8, "generation_late_over_early_1": 1}
     assert "batch 32" in caplog.text
 
