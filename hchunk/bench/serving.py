@@ -3,10 +3,9 @@
 import logging
 import statistics
 from dataclasses import replace
-from pathlib import Path
+from itertools import product
 
 import numpy as np
-import torch
 
 from hchunk.bench.generation import MAX_WINDOW_BYTES, GenerationFigures, time_generation
 from hchunk.data.arguments import Data, ReadingOptions, as_sources, given_keys
@@ -14,8 +13,6 @@ from hchunk.data.cache import Cache
 from hchunk.data.corpus.store import read_store
 from hchunk.data.corpus.windows import stored_windows
 from hchunk.errors import HchunkError
-from hchunk.evaluation.pools import STUDY, find_pools
-from hchunk.evaluation.results import top_budget
 from hchunk.evaluation.scoring import encoded_batches, score_batch
 from hchunk.generation.batch import generating
 from hchunk.generation.prediction import prefill
@@ -24,8 +21,8 @@ from hchunk.model.devices import Hardware, describe, pick_device
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.stepping import FusedStepper, fastest_stepper
 from hchunk.model.storage.folder import ModelFolder
-from hchunk.runs.stored.models import Models, find_models
-from hchunk.runs.stored.ranking import best_settings
+from hchunk.runs.stored.contenders import find_contenders
+from hchunk.runs.stored.models import Models
 from hchunk.runs.stored.scored_text import EvalReading
 from hchunk.runs.stored.text import held_out
 from hchunk.support.arguments import PRECISIONS, one_of
@@ -36,7 +33,8 @@ from hchunk.training.timing import repeat, timed
 log = logging.getLogger("hchunk")
 
 SAMPLE_BYTES = 2**15  # of prompts
-PROMPT_SECONDS = 1.0  # The prompts are read again and again for this long, after one pass of warming up.
+ROUNDS = 3  # The arms take turns, so that a slow minute of the machine does not fall on one arm alone.
+PROMPT_SECONDS = 0.5  # The prompts are read again and again for this long, after one pass of warming up.
 
 
 class ServingFigures(GenerationFigures):
@@ -64,20 +62,19 @@ class Serving(Versioned):
 
 
 def serving_costs(names: list[str], data: Data, reading: ReadingOptions, device: str, precision: str) -> Serving:
-    """Measure the named models on the same prompts, one model at a time. The arguments are those of `benchmark`."""
+    """Measure each arm's first seed on the same prompts. The arguments are those of `benchmark`."""
     one_of(PRECISIONS, "precision", precision)
-    chosen, found = pick_device(device), find_models(names)
-    if found.pretrained:
-        raise HchunkError(f"{found.pretrained[0]}: only `hchunk eval` takes a transformers model.")
-    folders = _one_of_each_pool(found, chosen, is_study=all(Path(name, STUDY).is_file() for name in names))
+    contenders = find_contenders(names, chosen := pick_device(device))
+    found, firsts = contenders.models, {arm: models[0] for arm, models in contenders.arms.items()}
     with collecting() as warnings:
         warn(*found.warnings)
-        context = min(MAX_WINDOW_BYTES, *(found.configs[name].context for name in folders))
+        context = min(MAX_WINDOW_BYTES, *(found.configs[model].context for model in firsts.values()))
         text, prompts = _prompts(found, data, reading, context)
-        arms = {}
-        for name, folder in folders.items():
-            log.info("Timing %s", name)
-            arms[name] = measure(ModelFolder(folder).load(chosen), prompts, precision)
+        rounds: dict[str, list[ServingFigures]] = {name: [] for name in firsts}
+        for number, (name, model) in product(range(1, ROUNDS + 1), firsts.items()):
+            log.info("Timing %s, round %d of %d", name, number, ROUNDS)
+            rounds[name].append(measure(ModelFolder(found.folders[model]).load(chosen), prompts, precision))
+        arms = {name: _medians(own) for name, own in rounds.items()}
         slow = [name for name, arm in arms.items() if not arm.cpu_kernels]
         if 0 < len(slow) < len(arms):
             warn(f"The CPU's kernels do not cover {', '.join(slow)}. For even times, set HCHUNK_KERNELS=reference.")
@@ -92,12 +89,8 @@ def serving_costs(names: list[str], data: Data, reading: ReadingOptions, device:
     )
 
 
-def _one_of_each_pool(found: Models, device: torch.device, *, is_study: bool) -> dict[str, Path]:
-    """Leave out each pool's further seeds. Of a study, keep the best settings at the budget that its verdict is on."""
-    pools = find_pools(best_settings(found.local, device).folders if is_study else found.local).values()
-    budget = top_budget(pool.budget for pool in pools) if is_study else None
-    firsts = {pool.first for pool in pools if budget in (None, pool.budget)}
-    return {name: folder for name, folder in found.folders.items() if name in firsts or name not in found.local}
+def _medians(rounds: list[ServingFigures]) -> ServingFigures:
+    return ServingFigures({key: statistics.median_low(one[key] for one in rounds if key in one) for key in rounds[0]})
 
 
 def _prompts(found: Models, data: Data, reading: ReadingOptions, context: int) -> tuple[str, list[bytes]]:

@@ -1,7 +1,5 @@
-"""The commands that take one model: they generate with it, convert it, accept its edits, or run the harness on it."""
+"""The commands that take one model: they generate with it, convert it, or accept its edits."""
 
-import importlib
-import json
 import os
 import sys
 from pathlib import Path
@@ -13,12 +11,10 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import Device, Model, Plugins, Precision
-from hchunk.errors import HchunkError, require
+from hchunk.errors import HchunkError
 from hchunk.support.text import decoded, printable
 
 app = typer.Typer()
-
-_HARNESS_MODEL_OPTIONS = ("--model", "-M", "--model_args", "-a")
 
 
 @app.command()
@@ -93,36 +89,3 @@ def accept(model: Annotated[Path, Argument(help="A model folder.")], plugin: Plu
         edited = hchunk.accept(model)
     done = f"Accepted the edit of {' and '.join(edited)} in {model}. `hchunk eval` will say that it was edited."
     terminal.show([done if edited else f"{model} has no edit to accept."])
-
-
-@app.command(context_settings={"ignore_unknown_options": True})
-def harness(
-    model: Model,
-    arguments: Annotated[
-        list[str], Argument(metavar="OPTION", help="Options of `lm-eval run`, such as --tasks hellaswag --limit 100.")
-    ],
-    device: Device = "auto",
-    precision: Precision = "float32",
-    plugin: Plugins = None,
-) -> None:
-    """Run tasks of lm-evaluation-harness on a model. It needs hchunk[harness]."""
-    # These modules import torch, which `hchunk --help` must not wait for.
-    from hchunk.integrations.hub import model_folder
-    from hchunk.model.storage.folder import ModelFolder
-
-    with terminal.session(plugin) as progress:
-        if taken := [argument for argument in arguments if argument.partition("=")[0] in _HARNESS_MODEL_OPTIONS]:
-            raise HchunkError(f"{taken[0]}: hchunk sets that itself, from MODEL.")
-        # The harness would read all its tasks before it found a mistake in the model.
-        ModelFolder(model_folder(model)).buildable_config()
-        importlib.import_module("hchunk.harness")  # The harness cannot find our model type by itself.
-        model_args = json.dumps({"pretrained": model, "precision": precision})
-        ours = ["--model", "hchunk", "--model_args", model_args, "--device", device, "--batch_size", "32"]
-        progress.stop()  # The harness shows its own progress.
-        original, sys.argv = sys.argv, ["lm-eval", "run", *ours, *arguments]
-        try:
-            require("lm_eval.__main__", "harness").cli_evaluate()
-        except (ValueError, NotImplementedError) as error:  # An unknown task, or one that needs a chat template.
-            raise HchunkError(f"lm-eval: {error}") from error
-        finally:
-            sys.argv = original

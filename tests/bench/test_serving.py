@@ -25,6 +25,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(timing, "MIN_CALLS", 1)
     monkeypatch.setattr(generation, "GENERATION_SECONDS", 0)
     monkeypatch.setattr(generation, "STEPS_A_ROUND", 2)
+    monkeypatch.setattr(serving, "ROUNDS", 1)
     monkeypatch.setattr(serving, "PROMPT_SECONDS", 0)
     monkeypatch.setattr(serving, "SAMPLE_BYTES", 300)
 
@@ -91,6 +92,14 @@ def test_bench_times_each_arm_of_a_run_on_the_same_prompts(run, device, cli, mon
     bpe, hnet = costs.arms.values()
     ratio = hnet.forward_flops_per_byte / bpe.forward_flops_per_byte
     assert repr(costs).startswith(f"Against bpe, hnet needs {ratio:.2f} times the FLOPs")
+
+
+def test_one_slow_round_does_not_change_an_arms_time(monkeypatch):
+    times, fixed = iter([1, 2, 90, 2, 1, 70]), serving.ServingFigures({"cpu_kernels": False})
+    monkeypatch.setattr(serving, "ROUNDS", 3)
+    monkeypatch.setattr(serving, "measure", lambda *_: fixed.replace(prompt_ms=next(times)))
+    costs = hchunk.benchmark(STORED_RUN, data=[b"to be"], device="cpu")
+    assert [arm.prompt_ms for arm in costs.arms.values()] == [1, 2]
 
 
 def test_a_model_outside_its_run_is_timed_on_the_given_text(tmp_path):

@@ -11,6 +11,7 @@ import yaml
 
 import hchunk
 from hchunk.model.sequences import pack
+from hchunk.runs.stored.text import training_text
 from tests.helpers import STORED_RUN, prose, write_jsonl
 
 QUESTIONS = [{"text": prose(seed, 4)[:-2], "choices": ["no", "the end", "学"], "gold": seed % 3} for seed in range(6)]
@@ -75,6 +76,40 @@ def test_the_harness_runs_all_three_types_of_request(tasks, arm, cli):
     assert any(expected)
 
 
+def test_a_runs_arms_get_the_scores_that_each_gets_alone(tasks, cli):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    from hchunk.harness import HchunkLM
+
+    names = ["choose", "read", "write"]
+    done = cli("harness", STORED_RUN, "--include_path", tasks, "--tasks", ",".join(names), "--json", "--device", "cpu")
+    assert done.exit_code == 0, done.stderr
+    verdict = json.loads(done.stdout)
+    lm, manager = HchunkLM(STORED_RUN / "hnet", device="cpu"), TaskManager(include_path=str(tasks))
+    alone = simple_evaluate(lm, tasks=names, task_manager=manager, bootstrap_iters=0)["results"]
+    assert [row["task"] for row in verdict["tasks"]] == names
+    for row in verdict["tasks"]:
+        assert row["scores"]["hnet"] == pytest.approx(alone[row["task"]][f"{row['metric']},none"])
+        (pair,) = row["comparisons"]
+        assert pair["difference"] == pytest.approx(row["scores"][pair["a"]] - row["scores"][pair["b"]])
+    assert verdict["tasks"][0]["chance"] == pytest.approx(1 / 3)
+    assert verdict["winner"] is None
+    assert "cannot check that these models were trained alike" in verdict["withheld"][0]  # Its corpus is gone.
+
+
+def test_items_that_were_trained_on_are_left_out_and_unfair_arms_get_no_verdict(tasks, run):
+    from hchunk.harness import compare
+
+    trained = [window.decode() for window in training_text(run / "hnet").sample(200) if len(window) > 50][:1]
+    write_jsonl(tasks / "documents.jsonl", [*trained, "Quite another text, which no model has read so far."])
+    converted = STORED_RUN.with_name("format-6-converted") / "official"
+    verdict = compare([run / "hnet", converted], "read", include_path=tasks, device="cpu")
+    assert verdict.tasks[0].count == 1
+    assert "50.0% of read's items are in the training text" in verdict.warnings[-1]
+    assert repr(verdict).startswith("No verdict: official was converted")
+
+
 def test_each_request_generates_by_its_own_settings(caplog):
     from lm_eval.api.registry import get_model
 
@@ -106,6 +141,10 @@ def test_each_request_generates_by_its_own_settings(caplog):
         ([STORED_RUN / "hnet", "--tasks", "nonesuch"], "Tasks not found: nonesuch"),
         ([STORED_RUN / "hnet", "--tasks", "read", "--model=hf"], "hchunk sets that itself"),
         ([STORED_RUN / "gone", "--tasks", "read"], "no such folder"),
+        (["--tasks", "read"], "Name a run or a model"),
+        ([STORED_RUN, "--tasks", "nonesuch"], "Tasks not found: nonesuch"),
+        ([STORED_RUN, "--tasks", "read", "--use_cache", "answers"], "--use_cache: a comparison does not take this"),
+        ([STORED_RUN, "--tasks", "read", "--limit", "0"], "--limit must be above 0"),
     ],
 )
 def test_a_mistake_gets_one_message(tasks, arguments, message, cli):

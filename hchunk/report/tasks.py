@@ -1,0 +1,61 @@
+"""What `hchunk harness` shows for a run: the verdict in a sentence, and each task's scores side by side."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from hchunk.report.display import View, warned
+from hchunk.report.table import Column, Table, amount
+from hchunk.report.verdict import caveats, no_verdict
+from hchunk.report.views import SCREEN_WIDTH
+from hchunk.support.text import counted
+
+if TYPE_CHECKING:
+    from hchunk.evaluation.task_verdicts import TaskScores, TaskVerdict
+
+
+def tasks_view(verdict: TaskVerdict) -> View:
+    mean, in_mean = verdict.mean, [row for row in verdict.tasks if row.in_mean]
+    best, *others = mean.ranked if mean else verdict.models
+    lines = no_verdict(verdict.withheld) or [_sentence(verdict, in_mean)] * bool(others)
+    yield from [*lines[:1], *(textwrap.fill(line, SCREEN_WIDTH) for line in lines[1:])]
+    columns = [Column("task"), Column("metric"), Column("items", ","), Column("chance", ".3f")]
+    columns += [
+        Column(name, lambda score: f"{score:.4f}" if score < 100 else amount(score)) for name in [best, *others]
+    ]
+    columns += [Column(f"{name} - {best}, 95% interval", str) for name in others]
+    records = []
+    for row in [*verdict.tasks, *([mean] if mean and len(in_mean) > 1 else [])]:
+        task = row.task + " *" * (row.in_mean and len(verdict.tasks) > 1)
+        gaps = [_gap(row, name, best, is_withheld=bool(verdict.withheld)) for name in others]
+        records.append([task, row.metric, row.count, row.chance, *map(row.scores.get, [best, *others]), *gaps])
+    note = "Only the mean of the rows with * names a winner: among many rows, some differ by luck. "
+    note *= bool(in_mean and len(verdict.tasks) > 1)
+    if min(map(len, verdict.models.values())) > 1:
+        note += "The intervals cover the items and the seeds."
+    else:
+        note += "With one seed, an interval has an allowance for how much seeds differ."
+    yield Table(columns, records, note=textwrap.fill(note, SCREEN_WIDTH) if others else "")
+    yield from (textwrap.fill(warning, SCREEN_WIDTH) for warning in warned(caveats(verdict)))
+
+
+def _sentence(verdict: TaskVerdict, in_mean: list[TaskScores]) -> str:
+    if (mean := verdict.mean) is None:
+        if not any(row.inconclusive for row in verdict.tasks):
+            return "No verdict: these tasks have no accuracy and no bits per byte, so they have no intervals."
+        return "No verdict: the tasks are at chance or have too few items. Try easier tasks, more items or more flops."
+    best, second, *_ = mean.ranked
+    where = in_mean[0].task if len(in_mean) == 1 else f"the mean of {counted(len(in_mean), 'task')}"
+    score = f"{mean.scores[best]:.4f} {mean.metric} on {where}"
+    if verdict.winner:
+        return f"Winner: {best}, with {score}. {second} has {mean.scores[second]:.4f}."
+    return f"No clear winner: {best} is first, with {score}, but level with {', '.join(mean.level)}."
+
+
+def _gap(row: TaskScores, name: str, best: str, *, is_withheld: bool) -> str | None:
+    if (pair := row.between(name, best)) is None:
+        return None
+    if is_withheld or row.inconclusive or pair.low is None:
+        return row.inconclusive or "no verdict"
+    return f"{pair.low:+.3f} to {pair.high:+.3f}"
