@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from hchunk.data.arguments import as_bytes
 from hchunk.errors import HchunkError, require
 from hchunk.evaluation.evaluate import evaluate
+from hchunk.evaluation.pools import Pool, by_arm_and_budget
 from hchunk.evaluation.task_verdicts import Metric, TaskVerdict, judge_tasks
 from hchunk.generation.likelihood import likelihoods, totals
 from hchunk.integrations.harness_tasks import Sample, item_text, task_metrics
@@ -223,7 +224,7 @@ def compare(
             samples[model] = done["samples"]
     except (ValueError, NotImplementedError) as error:  # An unknown task, or one that needs a chat template.
         raise HchunkError(f"lm-eval: {error}") from error
-    causes = _unfairness(names, device, precision) if len(arms) > 1 else []
+    causes = _unfairness(names, contenders.pools, device, precision) if len(arms) > 1 else []
     with collecting() as warnings:
         warn(*found.warnings)
         metrics, of_items = _unseen_metrics(found, loaded, samples)
@@ -231,8 +232,10 @@ def compare(
     return verdict.replace(warnings=verdict.warnings + warnings)
 
 
-def _unfairness(names: list[str], device: str, precision: str) -> list[str]:
+def _unfairness(names: list[str], pools: dict[str, Pool], device: str, precision: str) -> list[str]:
     """Return the causes for which `hchunk eval` gives these models no verdict. Some show only on held-out text."""
+    if several := [arm for (arm, _), settings in by_arm_and_budget(pools).items() if len(settings) > 1]:
+        return [f"{several[0]} has several settings, which the tasks must not choose among. Name each arm's best."]
     try:
         return evaluate(names, device=device, precision=precision).withheld
     except HchunkError as error:

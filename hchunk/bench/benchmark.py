@@ -115,7 +115,7 @@ def benchmark(
             gives wrong results, or the arguments do not go together.
     """
     if config is None or isinstance(config, Mapping) or (isinstance(config, str | os.PathLike) and is_config(config)):
-        if data != () or device or precision or given_keys(reading):
+        if not isinstance(data, tuple) or data or device or precision or given_keys(reading):
             raise HchunkError(
                 "--data, its options, --device and --precision are for trained models. "
                 "With a config, set its keys, such as data.train=corpus/ device=cpu."

@@ -90,7 +90,7 @@ def serving_costs(names: list[str], data: Data, reading: ReadingOptions, device:
 
 
 def _medians(rounds: list[ServingFigures]) -> ServingFigures:
-    return ServingFigures({key: statistics.median_low(one[key] for one in rounds if key in one) for key in rounds[0]})
+    return rounds[0] | {key: statistics.median_low(one[key] for one in rounds if key in one) for key in rounds[0]}
 
 
 def _prompts(found: Models, data: Data, reading: ReadingOptions, context: int) -> tuple[str, list[bytes]]:

@@ -21,7 +21,7 @@ from hchunk.tokenizers import Ids
 ACCURACY, BITS = "accuracy", "bits per byte"
 # One model's accuracy is taken to vary over seeds by this many times `seed_spread`, which is one point at the least.
 ACCURACY_SPREAD = 2.5
-AT_CHANCE, FEW_ITEMS = "at chance", "too few items"
+NEAR_CHANCE, FEW_ITEMS = "near chance", "too few items"
 _GUESS = ""  # No model has this name.
 
 
@@ -60,7 +60,7 @@ class TaskScores(Result):
     scores: dict[str, float]
     chance: float | None = None  # the score of the best guess that ignores the question
     comparisons: list[TaskDifference]  # of each pair, if the metric has intervals
-    inconclusive: str | None = None  # AT_CHANCE or FEW_ITEMS
+    inconclusive: str | None = None  # NEAR_CHANCE or FEW_ITEMS
     in_mean: bool = False
 
     def between(self, a: str, b: str) -> TaskDifference | None:
@@ -149,7 +149,7 @@ def _scores(metric: Metric, arms: dict[str, list[str]], pools: Mapping[str, Pool
     if len(distinct) < FEW_DOCUMENTS:
         row.inconclusive = FEW_ITEMS
     elif lead <= (estimates.over_sample(dict.fromkeys(arms, 1 / len(arms)) | {_GUESS: -1}) or 0) + 1e-9:
-        row.inconclusive = AT_CHANCE
+        row.inconclusive = NEAR_CHANCE
     return row
 
 

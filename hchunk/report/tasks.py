@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hchunk.report.display import View, warned
 from hchunk.report.table import Column, Table, amount
-from hchunk.report.verdict import caveats, no_verdict
+from hchunk.report.verdict import about_intervals, caveats, no_verdict
 from hchunk.report.views import SCREEN_WIDTH
 from hchunk.support.text import counted
 
@@ -32,10 +32,8 @@ def tasks_view(verdict: TaskVerdict) -> View:
         records.append([task, row.metric, row.count, row.chance, *map(row.scores.get, [best, *others]), *gaps])
     note = "Only the mean of the rows with * names a winner: among many rows, some differ by luck. "
     note *= bool(in_mean and len(verdict.tasks) > 1)
-    if min(map(len, verdict.models.values())) > 1:
-        note += "The intervals cover the items and the seeds."
-    else:
-        note += "With one seed, an interval has an allowance for how much seeds differ."
+    covered = {pair.covers for row in verdict.tasks if not row.inconclusive for pair in row.comparisons}
+    note += "" if verdict.withheld else about_intervals(covered)
     yield Table(columns, records, note=textwrap.fill(note, SCREEN_WIDTH) if others else "")
     yield from (textwrap.fill(warning, SCREEN_WIDTH) for warning in warned(caveats(verdict)))
 
@@ -44,7 +42,7 @@ def _sentence(verdict: TaskVerdict, in_mean: list[TaskScores]) -> str:
     if (mean := verdict.mean) is None:
         if not any(row.inconclusive for row in verdict.tasks):
             return "No verdict: these tasks have no accuracy and no bits per byte, so they have no intervals."
-        return "No verdict: the tasks are at chance or have too few items. Try easier tasks, more items or more flops."
+        return "No verdict: each task that could decide is near chance, or has too few items."
     best, second, *_ = mean.ranked
     where = in_mean[0].task if len(in_mean) == 1 else f"the mean of {counted(len(in_mean), 'task')}"
     score = f"{mean.scores[best]:.4f} {mean.metric} on {where}"

@@ -71,7 +71,7 @@ def test_an_unfair_run_gets_no_winner_and_shows_no_interval():
 def test_always_giving_the_commoner_answer_wins_nothing():
     yes = hits(0, 0.62)
     verdict = judged(metric("t", {"a0": yes, "b0": ~yes}, guess=yes.mean()))
-    assert (verdict.winner, verdict.mean, verdict.tasks[0].inconclusive) == (None, None, "at chance")
+    assert (verdict.winner, verdict.mean, verdict.tasks[0].inconclusive) == (None, None, "near chance")
 
 
 def test_the_mean_weighs_each_task_alike_and_takes_its_first_accuracy():

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -108,6 +109,17 @@ def test_items_that_were_trained_on_are_left_out_and_unfair_arms_get_no_verdict(
     assert verdict.tasks[0].count == 1
     assert "50.0% of read's items are in the training text" in verdict.warnings[-1]
     assert repr(verdict).startswith("No verdict: official was converted")
+
+
+def test_tasks_do_not_choose_among_an_arms_settings(tasks, run):
+    from hchunk.harness import compare
+
+    other = shutil.copytree(run, tasks / "other")
+    config = yaml.safe_load((other / "config.yaml").read_text())
+    config["training"]["clip"] = 0.123
+    (other / "config.yaml").write_text(yaml.safe_dump(config))
+    verdict = compare([run / "bpe", other / "bpe"], "choose", include_path=tasks, limit=1, device="cpu")
+    assert "bpe has several settings" in verdict.withheld[0]
 
 
 def test_each_request_generates_by_its_own_settings(caplog):
