@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from hchunk.cli import cache, evaluate, models, runs, tokenizers
+from hchunk.cli import bench, cache, evaluate, harness, models, runs, tokenizers
 
 
 class _Command(TyperCommand):
@@ -32,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (runs, evaluate, models, cache, tokenizers):  # in the order of --help
+for module in (runs, bench, evaluate, models, harness, cache, tokenizers):  # in the order of --help
     for command in module.app.registered_commands:
         command.cls = _Command
     app.add_typer(module.app, name="tokenizer" if module is tokenizers else None)

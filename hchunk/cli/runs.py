@@ -151,11 +151,3 @@ def check(arguments: ConfigAndOverrides = None, as_json: Json = False, plugin: P
     terminal.show_result(found, as_json=as_json)
     if not found.chosen:
         raise SystemExit(1)
-
-
-@app.command()
-def bench(arguments: ConfigAndOverrides = None, as_json: Json = False, plugin: Plugins = None) -> None:
-    """Time each arm's training steps, and each kernel."""
-    with terminal.session(plugin):
-        figures = hchunk.benchmark(*config_and_overrides(arguments))
-    terminal.show_result(figures, as_json=as_json)
