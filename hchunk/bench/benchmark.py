@@ -42,6 +42,8 @@ log = logging.getLogger("hchunk")
 
 READ_STREAM = "route", "pool"  # They read the residual stream, which is float32 unless it is compiled in bfloat16.
 CHUNKING = (*READ_STREAM, "spread")
+# The most positions that a kernel is timed on. They fill a GPU, and the scan's reference needs some 20 GB for them.
+KERNEL_POSITIONS = 2**18
 
 
 class BenchHardware(Hardware):
@@ -206,11 +208,11 @@ def _time_steps_and_generation(
 
 
 def _kernel_shape(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> CaseShape:
-    """Return the sizes of the arm's outermost level, in one micro-batch."""
+    """Return the sizes of the arm's outermost level, in one micro-batch or in as much of one as is timed."""
     arm, context = plan.model.arm, plan.run.context
     rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
-    micro_batch = first_micro_batch(plan.settings, World(device))
-    return CaseShape(micro_batch * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)
+    windows = min(first_micro_batch(plan.settings, World(device)), max(1, KERNEL_POSITIONS // context))
+    return CaseShape(windows * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)
 
 
 def _peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:

@@ -9,7 +9,7 @@ import torch
 import hchunk
 from hchunk import HchunkError
 from hchunk.bench import generation, operations, steps
-from hchunk.bench.benchmark import Benchmark
+from hchunk.bench.benchmark import KERNEL_POSITIONS, Benchmark, _kernel_shape
 from hchunk.bench.operations import CASES, Case, CaseShape
 from hchunk.bench.steps import Dense
 from hchunk.evaluation.scoring import tally
@@ -145,3 +145,8 @@ def test_the_dense_transformer_computes_what_the_token_arm_computes():
     ids = torch.randint(256, (3, 10))
     ours = torch.nn.functional.cross_entropy(network(pack(ids.numpy())).logits, ids.flatten())
     torch.testing.assert_close(plain(torch.nn.functional.pad(ids, (1, 0), value=256)), ours)
+
+
+def test_kernels_are_timed_on_part_of_a_large_batch(config):
+    arm = plan_of(config, *SMALL, "training.batch_size=100000").arms["hnet"]
+    assert _kernel_shape(arm, torch.device("cpu"), torch.float32).positions == KERNEL_POSITIONS
