@@ -7,6 +7,12 @@ DEFAULT_RECIPE: RecipeName = "lean-lookup"
 
 # These kinds of chunker have no target rate.
 RATE_FOLLOWS_TEXT = ("space",)
+# A control's bytes per chunk may be this many times its H-Net's, or the H-Net's this many times the control's.
+RATE_RATIO = 1.2
+
+
+def same_rate(one: float, other: float) -> bool:
+    return max(one, other) <= RATE_RATIO * min(one, other)
 
 
 class Recipe(NamedTuple):

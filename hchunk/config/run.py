@@ -9,6 +9,8 @@ from hchunk.config.base import Context, Count, Name, Parameters, Positive, Secti
 from hchunk.config.data import DataConfig
 from hchunk.config.recipes import DEFAULT_RECIPE, RecipeName
 
+MAX_ARMS = 256
+
 
 class CurveConfig(Section):
     points: Annotated[Count, Field(le=10_000)] = 10
@@ -59,10 +61,13 @@ class RunConfig(Section):
 
 class Config(RunConfig):
     arms: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")], ArmConfig] = Field(
-        min_length=1, max_length=256
+        min_length=1, max_length=MAX_ARMS
     )
     """The models to train. A name is up to 64 letters, digits, `-` and `_`. Each arm is compared with those before
     it."""
+    controls: bool = Field(False, exclude=True)
+    """Adds each H-Net again with the `stride` and the `space` chunker, [at its rate](fairness.md#controls). A saved
+    config holds those arms, and not this key."""
     recipe: RecipeName = Field(DEFAULT_RECIPE, exclude=True)
     """The recipe of every arm that names none. A saved config already holds every key, so a recipe changes
     nothing there."""

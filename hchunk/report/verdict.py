@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from hchunk.config.recipes import same_rate
 from hchunk.evaluation.results import (
     COVERS_ALLOWANCE,
     COVERS_SAMPLE,
@@ -19,6 +20,7 @@ AnyVerdict = TypeVar("AnyVerdict", bound=Verdict)
 AnyVerdicts = TypeVar("AnyVerdicts", bound=Verdicts)
 
 MAX_STANDINGS = 10
+LEARNED, FIXED_RULES = ("learned chunks",), ("stride chunks", "space chunks")  # the `units` of H-Nets and of controls
 
 ARM, READS, FLOPS = Column("arm"), Column("reads"), Column("FLOPs", amount)
 BITS_PER_BYTE, PARAMETERS = Column("bits per byte", ".4f"), Column("parameters", millions)
@@ -109,18 +111,50 @@ def renamed(results: AnyVerdict, names: Mapping[str, str]) -> AnyVerdict:
 
 
 def opening(results: Verdict) -> list[str]:
-    """Return the verdict in a sentence, and then what it means for the tokenizer. One arm alone gets no sentence."""
+    """Return the verdict, what it means for the tokenizer, and with controls, whether learning the boundaries helps.
+
+    One arm alone gets no sentence.
+    """
     if results.withheld or not results.comparisons:
         return no_verdict(results.withheld)
     (best, *others), arms = best_first(results), results.arms
     other_kind = [name for name in others if arms[name].reads_tokens != arms[best].reads_tokens]
+    hnets, controls = ([name for name in (best, *others) if arms[name].units in own] for own in (LEARNED, FIXED_RULES))
     score = f"{arms[best].bits_per_byte:.4f} bits per byte"
     if close := [name for name in others if not results.is_ahead(best, name)]:
         verdict = f"No clear winner: {best} is first, with {score}, but level with {', '.join(close)}."
     else:
         _, other = results.deciding(arms)
-        verdict = f"Winner: {best}, with {score}. {other} needs {_gap(arms[other], arms[best]):.1%} more."
-    return [verdict, *(_advice(results, best, other_kind) if other_kind else ())]
+        # The H-Net is what a run is about, so a control that is ahead of it does not push it out of this line.
+        behind = [other, *(name for name in hnets[:1] if controls and name not in (best, other))]
+        verdict = f"Winner: {best}, with {score}. {_needs_more(results, behind, best, 'more')}."
+    advice = _advice(results, best, other_kind) if other_kind else ()
+    return [verdict, *advice, *([_about_learning(results, hnets, controls)] if hnets and controls else ())]
+
+
+def _needs_more(results: Verdict, names: list[str], best: str, more: str) -> str:
+    """Give each named arm's gap to `best`, as in "a needs 1.0% more, and b 2.0%"."""
+    first, *others = (f"{_gap(results.arms[name], results.arms[best]):.1%}" for name in names)
+    return ", and ".join([f"{names[0]} needs {first} {more}", *map(" ".join, zip(names[1:], others, strict=True))])
+
+
+def _about_learning(results: Verdict, hnets: list[str], controls: list[str]) -> str:
+    """Say whether an H-Net is ahead of every control, or a control of every H-Net. Each list has its best first."""
+    arms, hnet, control = results.arms, hnets[0], controls[0]
+    pair, rate = results.between(hnet, control), arms[hnet].bytes_per_unit
+    if not any(same_rate(arms[name].bytes_per_unit, rate) for name in controls):
+        return f"No verdict on learning the boundaries: no control is near {hnet}'s {rate:.1f} bytes per chunk."
+    if pair is None or pair.withheld:
+        return f"No verdict on learning the boundaries: {hnet} and {control} cannot be compared fairly here."
+    leader, others = (hnet, controls) if pair.difference < 0 else (control, hnets)
+    beaten = ", ".join(name for name in controls if results.is_ahead(hnet, name))
+    though = f", though {hnet} beats {beaten}" if beaten else ""
+    if level := [name for name in others if not results.is_ahead(leader, name)]:
+        return f"Learning the boundaries shows no clear gain: {leader} is level with {', '.join(level)}{though}."
+    if leader == hnet:
+        return f"Learning the boundaries helps: {_needs_more(results, controls[:2], hnet, f'more bits than {hnet}')}."
+    gap = _needs_more(results, [hnet], control, f"more bits than {control}")
+    return f"Learning the boundaries does not help: {gap}{though}."
 
 
 def _advice(results: Verdict, best: str, other_kind: list[str]) -> Iterator[str]:
@@ -131,7 +165,9 @@ def _advice(results: Verdict, best: str, other_kind: list[str]) -> Iterator[str]
     elif not arms[best].reads_tokens:
         yield f"You can drop the tokenizer: on this text and at this budget, {arms[best].units} beat it."
     else:
-        yield f"Keep a tokenizer: on this text and at this budget, it beats {arms[other_kind[0]].units}."
+        beaten = next((name for name in other_kind if arms[name].units in LEARNED), other_kind[0])
+        units = " and ".join(dict.fromkeys(str(arms[name].units) for name in (other_kind[0], beaten)))
+        yield f"Keep a tokenizer: on this text and at this budget, it beats {units}."
         first = next(name for name, arm in arms.items() if arm.reads_tokens)
         if arms[first].units != arms[best].units and results.is_ahead(best, first):
             gap = _gap(arms[first], arms[best])

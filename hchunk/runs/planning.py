@@ -1,7 +1,7 @@
 """Plans a run: fills in what its config leaves open, and sizes every arm without allocating its weights."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain, count
@@ -10,6 +10,7 @@ from pathlib import Path
 from hchunk.config import ArmConfig, Config, RunConfig, TokenizerConfig
 from hchunk.config.arm import MATCH
 from hchunk.config.layout import MAX_BLOCKS
+from hchunk.config.run import MAX_ARMS
 from hchunk.data.cache import fingerprint
 from hchunk.data.corpus.corpus import Corpus, alphabet, read_corpus, with_own_splits
 from hchunk.data.corpus.token_ids import trained_tokenizer
@@ -32,6 +33,7 @@ from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.plugins.parts import plugins_of, with_options
 from hchunk.model.sequences import pack
 from hchunk.model.storage.transfer import resolve_start
+from hchunk.runs.controls import are_alike, controls_of, hnets_of
 from hchunk.runs.identity import Identity
 from hchunk.runs.stored.text import earlier_texts
 from hchunk.tokenizers import Codec, Ids, Subwords
@@ -82,13 +84,12 @@ class Plan:
         byte_values = alphabet(self.corpus.sample)
         if not (self.config.rival and 0 < len(kinds) < len(self.arms)) or has_rival(kinds.values(), byte_values):
             return {}
-        first, taken = self.arms[next(iter(kinds))].model, {name.lower() for name in self.arms}
-        names = chain([kind := rival_tokenizer(byte_values).kind], (f"{kind}-{number}" for number in count(2)))
+        first = self.arms[next(iter(kinds))].model
         # A token arm that starts from a trained model would have a head start over the rival.
         if first.arm.start_from:
             return {}
         rival = _with_rows(rival_of(first.arm, first.bpe.vocab_size, byte_values), MATCH)
-        return {next(name for name in names if name not in taken): rival}
+        return {_free_name(self.arms, rival_tokenizer(byte_values).kind): rival}
 
     def with_rival(self, leave_out: Path) -> "Plan":
         plan = make_plan(self.config.model_copy(update={"arms": self.config.arms | self.rival}), leave_out)
@@ -99,11 +100,12 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     """Read the corpus, train the tokenizers, and size the arms. Files in `leave_out` are never read as text."""
     # A missing plug-in is reported before the slow part.
     given = {name: with_options(arm, f"arms.{name}.") for name, arm in config.arms.items()}
+    hnets = hnets_of(given) if config.controls else []
     log.info("Reading the corpus")
     data = with_own_splits(config.data, leave_out)
     earlier = [text for arm in given.values() for text in earlier_texts(arm) or ()]
     corpus = read_corpus(data, config.context, leave_out, earlier)
-    run = config.model_copy(update={"data": anchored(data)})
+    run = config.model_copy(update={"data": anchored(data), "controls": False})
     sizer = _Sizer(run, corpus)
     tokenizers, baseline = _tokenizers(given, corpus)
     rate = round(sum(map(len, corpus.sample)) / sum(map(len, sizer.encode(baseline))), 3)
@@ -129,6 +131,9 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
             arm = resolve_start(arm)
         arms[name] = sizer.sized(name, arm, bpe)
     arms |= _with_matched_tables(arms, [name for name, arm in given.items() if arm.ngram_rows == MATCH])
+    for name in hnets:
+        controls, left_out = _controls(name, arms, sizer)
+        arms, warnings = arms | controls, warnings + left_out
     for name, sized in arms.items():
         if run.flops < (step := sized.flops_per_byte * sized.batch_bytes):
             raise HchunkError(
@@ -138,7 +143,36 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     resolved = run.model_copy(update={"arms": {name: arm.model.arm for name, arm in arms.items()}})
     warnings += [*_about_parameters(arms, config.parameters), *about_starts(resolved.arms)]
     warnings += (warning for name, arm in resolved.arms.items() for warning in about_tokenizer_source(name, arm))
-    return Plan(resolved, corpus, arms, warnings)
+    plan = Plan(resolved, corpus, arms, warnings)
+    # A run with no verdict trains no rival either, so its baseline would be the weaker for the controls.
+    if hnets and plan.withheld and not replace(plan, arms={name: arms[name] for name in given}).withheld:
+        raise HchunkError(f"controls: they would cost the run its verdict. {plan.withheld[0]}")
+    return plan
+
+
+def _controls(name: str, arms: dict[str, ArmPlan], sizer: "_Sizer") -> tuple[dict[str, ArmPlan], list[str]]:
+    """Return the controls of the H-Net `name` that `arms` lacks, and a warning for each one that is left out."""
+    hnet, bpe = arms[name], arms[name].model.bpe
+    added: dict[str, ArmPlan] = {}
+    warnings = []
+    for kind, arm in controls_of(
+        hnet.model.arm, lambda arm: sizer.sized(name, arm, bpe).bytes_per_unit, hnet.run.context
+    ):
+        if isinstance(arm, str):
+            warnings.append(f"{name} gets no {kind} control, since {arm}.")
+        elif not any(are_alike(arm, other.model.arm) for other in arms.values()):
+            own = _free_name(arms, kind, f"{name[:50]}-{kind}")
+            added[own] = sizer.sized(own, arm, bpe)
+    if len(arms) + len(added) > MAX_ARMS:
+        raise HchunkError(f"controls: with them, the run is over the limit of {MAX_ARMS} arms.")
+    # A control's table takes the parameters that the router had.
+    return added | _with_matched_tables({name: hnet} | added, list(added)), warnings
+
+
+def _free_name(taken: Iterable[str], *wanted: str) -> str:
+    """Return the first of the `wanted` names that no arm has, or else the last one with a number."""
+    names, used = chain(wanted, (f"{wanted[-1]}-{number}" for number in count(2))), set(map(str.lower, taken))
+    return next(name for name in names if name.lower() not in used)
 
 
 def _about_parameters(arms: dict[str, ArmPlan], wanted: int | None) -> list[str]:

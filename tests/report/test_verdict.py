@@ -17,7 +17,7 @@ from hchunk.report.views import results_view
 from tests.helpers import prose
 
 
-def made(scores, half=0.01, units=None, withheld=()):
+def made(scores, half=0.01, units=None, withheld=(), rates=None):
     """Each arm is compared with those before it."""
     names = list(scores)
     pairs = [
@@ -28,6 +28,7 @@ def made(scores, half=0.01, units=None, withheld=()):
     ]
     arms = {
         name: {"bits_per_byte": score, "bytes_scored": 5000, "units": (units or {}).get(name)}
+        | {"bytes_per_unit": (rates or {}).get(name, 5)}
         for name, score in scores.items()
     }
     return Verdicts.parse(
@@ -71,6 +72,70 @@ def test_the_answer_says_what_it_means_for_the_tokenizer(scores, starts):
     units = {"bpe": "BPE tokens", "hnet": "learned chunks", "kmer": "3-mer tokens"}
     lines = opening(made(dict(zip(units, scores, strict=True)), units=units))
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+
+
+CONTROLLED = {"bpe": "BPE tokens", "hnet": "learned chunks", "stride": "stride chunks", "space": "space chunks"}
+
+
+def controlled(*scores, **keys):
+    return made(dict(zip(CONTROLLED, scores, strict=True)), units=CONTROLLED, **keys)
+
+
+@pytest.mark.parametrize(
+    ("scores", "ends"),
+    [
+        (
+            (1.6, 2, 2.2, 2.1),
+            [
+                "hnet needs 25.0% more.",
+                "beats learned chunks.",
+                "helps: space needs 5.0% more bits than hnet, and stride 10.0%.",
+            ],
+        ),
+        (
+            (1.6, 2.2, 2.4, 2),
+            [
+                "space needs 25.0% more, and hnet 37.5%.",
+                "beats space chunks and learned chunks.",
+                "does not help: hnet needs 10.0% more bits than space, though hnet beats stride.",
+            ],
+        ),
+        (
+            (2.1, 2.2, 2.2, 2),
+            ["bpe needs 5.0% more, and hnet 10.0%.", "space chunks beat it.", "hnet needs 10.0% more bits than space."],
+        ),
+        (
+            (2.1, 2, 2.2, 2.005),
+            [
+                "level with space.",
+                "learned chunks beat it.",
+                "no clear gain: hnet is level with space, though hnet beats stride.",
+            ],
+        ),
+        (
+            (2, 2.012, 2.012, 2.005),
+            ["level with space.", "may tell them apart.", "no clear gain: space is level with hnet."],
+        ),
+    ],
+)
+def test_the_answer_says_whether_learning_the_boundaries_helps_and_stays_right_when_a_control_leads(scores, ends):
+    assert [line[-len(end) :] for line, end in zip(opening(controlled(*scores)), ends, strict=True)] == ends
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_learning_helps_just_when_the_hnet_is_ahead_of_every_control(seed):
+    draw = random.Random(seed)
+    _, hnet, *controls = scores = [draw.uniform(2, 2.05) for _ in CONTROLLED]
+    said = opening(controlled(*scores))[-1]
+    assert ("helps" in said, "does not help" in said) == (hnet + 0.01 < min(controls), min(controls) + 0.01 < hnet)
+
+
+def test_controls_at_another_rate_or_in_an_unfair_pair_say_nothing_of_learning():
+    assert "no control is near hnet's 3.0" in opening(controlled(1.6, 2, 2.2, 2.1, rates={"hnet": 3}))[-1]
+    results = controlled(1.6, 2, 2.2, 2.1)
+    results.comparisons = [pair.replace(withheld=pair.a == "space") for pair in results.comparisons]
+    assert "hnet and space cannot be compared fairly" in opening(results)[-1]
+    assert opening(controlled(1.6, 2, 2.2, 2.1, withheld=["One."])) == ["No verdict: One."]
 
 
 def test_curves_that_end_in_another_order_are_explained():
