@@ -47,7 +47,12 @@ def open_sizes(given: Draft, overrides: list[Override]) -> Draft:
     if isinstance(curve := tree.get("curve", {}), dict):
         tree["curve"] = {"points": CURVE_POINTS} | curve
     draft = Draft(given.name, tree)
-    arms = small_config(draft, f"flops={tree.get('flops', 1e12)}").arms
+    arms = (config := small_config(draft, f"flops={tree.get('flops', 1e12)}")).arms
+    if config.controls:
+        raise HchunkError(
+            "controls: a study tunes each arm's size and rate by itself, so they would not stay the H-Net's. Give "
+            "controls=true to train or sweep, or add a rule as an arm to tune: arms.stride.chunker.kind=stride."
+        )
     if fixed := next((name for name in arms if "width" in tree["arms"][name]), None):
         raise HchunkError(f"arms.{fixed}.width: a study chooses each arm's size. To fix it, use `hchunk sweep`.")
     kept = {name: tree["arms"][name] for name in arms if not _is_tried_anyway(name, arms)}

@@ -241,7 +241,8 @@ def _checked(config: Config) -> Config:
 def _planned(choices: list[Choice], configs: list[Config], out: Path, world: World | None) -> Iterator[_Planned]:
     known: dict[str, _Planned] = {}
     for done, (choice, config) in enumerate(zip(choices, configs, strict=True), 1):
-        if (key := repr(config.model_dump(exclude={"seed"}))) not in known:  # No plan depends on the seed.
+        # No plan depends on the seed. A dump leaves `controls` out.
+        if (key := repr((config.model_dump(exclude={"seed"}), config.controls))) not in known:
             with naming_choice(choice):
                 plan = make_plan(config, out)
                 if world:

@@ -130,3 +130,15 @@ def test_a_finished_run_trains_only_its_controls_and_one_that_contends_brings_th
     files = snapshot(tmp_path)
     assert hchunk.train("auto", [*keys["prose"], "controls=true"], out=tmp_path) == results
     assert snapshot(tmp_path) == files
+
+
+@pytest.mark.slow
+def test_a_sweep_can_vary_controls(keys, tmp_path, inline_workers):
+    grid = [*keys["prose"], "rival=false", "controls=false,true"]
+    points = hchunk.sweep("auto", grid, out=tmp_path, jobs=1).points
+    assert [len(resolve(tmp_path / point.folder / "config.yaml").arms) for point in points] == [2, 4]
+
+
+def test_a_study_refuses_controls(keys, tmp_path):
+    with pytest.raises(HchunkError, match="controls: a study tunes"):
+        hchunk.study("auto", [keys["prose"][-1], "controls=true"], hours=1, out=tmp_path)
