@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hchunk.runs.check import check as check
     from hchunk.runs.plan import plan as plan
     from hchunk.runs.plan import prepare as prepare
+    from hchunk.runs.status import status as status
     from hchunk.runs.train import train as train
     from hchunk.sweeps.study import study as study
     from hchunk.sweeps.sweep import sweep as sweep
@@ -55,6 +56,7 @@ _MODULES = {
     "prepare": "runs.plan",
     "prune_cache": "data.pruning",
     "register": "model.plugins.registry",
+    "status": "runs.status",
     "study": "sweeps.study",
     "sweep": "sweeps.sweep",
     "train": "runs.train",

@@ -1,4 +1,4 @@
-"""The commands that take a config: they train a run, a sweep or a study, or plan, check and time one."""
+"""The commands that train a run, a sweep or a study, or plan, check, time and follow one."""
 
 import shlex
 from pathlib import Path
@@ -10,6 +10,7 @@ from typer import Argument, Option
 import hchunk
 from hchunk.cli import terminal
 from hchunk.cli.options import Config, ConfigAndOverrides, Json, Overrides, Overwrite, Plugins, config_and_overrides
+from hchunk.report.progress import next_run_view
 
 app = typer.Typer()
 
@@ -139,8 +140,20 @@ def study(
     terminal.show_result(result, as_json=as_json)
     if result.report and result.report.scaling and not as_json:
         terminal.show([f"Report: {out / 'report' / 'index.html'}. Every trial: {out / 'ranking.csv'}"])
+    if result.next_run and not as_json:
+        terminal.show(next_run_view(result.next_run))
     if any(point.error is not None for point in result.points or ()):
         raise SystemExit(1)
+
+
+@app.command()
+def status(
+    folder: Annotated[Path, Argument(help="The --out of a run, a sweep or a study.")], as_json: Json = False
+) -> None:
+    """Show how far a run, a sweep or a study has come, the time left, and the standings so far. It only reads."""
+    with terminal.session():
+        found = hchunk.status(folder)
+    terminal.show_result(found, as_json=as_json)
 
 
 @app.command()

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import os
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ log = logging.getLogger("hchunk")
 # What `flock` fails with on NFS without its lock daemon, and on Lustre without its `flock` option. filelock's own
 # fallback knows only ENOSYS, and would take an empty lock file from any earlier `flock` for a lock that is held.
 NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+LOOK_SECONDS = 5  # the longest wait for an `is_locked` of another process
 
 
 class Lock:
@@ -36,7 +38,9 @@ class Lock:
         `quietly` leaves out the warning that names another holder's file.
         """
         try:
-            return cls._acquire(FileLock(path, thread_local=False, fallback_to_soft=False), patience)
+            hard = FileLock(path, thread_local=False, fallback_to_soft=False)
+            # Someone who only looks whether the lock is held has it for an instant, and must not keep a holder out.
+            return cls._acquire(hard, patience) or (None if is_locked(path) else cls._acquire(hard, LOOK_SECONDS))
         except OSError as error:
             if error.errno not in NO_FLOCK:
                 raise
@@ -74,6 +78,30 @@ class Lock:
 
     def __exit__(self, *error: object) -> None:
         self.release()
+
+
+def is_locked(path: Path) -> bool:
+    """Return True if a process holds the lock. This writes nothing, and keeps nobody from taking the lock."""
+    try:
+        import fcntl
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except ImportError:  # Windows
+        return path.exists()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, *NO_FLOCK):
+            raise
+    try:
+        pid, host, *_ = Path(f"{path}.soft").read_text().split()
+        if host == socket.gethostname():  # A holder on another machine is taken to be alive.
+            with suppress(PermissionError):
+                os.kill(int(pid), 0)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _receipts(file: Path) -> list[Path]:

@@ -56,6 +56,26 @@ class Meter:
         log.info(state, extra={"task": self.task, "done": share})
 
 
+def is_news(record: logging.LogRecord) -> bool:
+    """Return True for progress and warnings, and False for a line that only says what comes next."""
+    return hasattr(record, "task") or record.levelno >= logging.WARNING
+
+
+@contextmanager
+def only_news() -> Iterator[None]:
+    """Drop the plain lines that this thread logs in the block. It suits work that is repeated from the cache."""
+    thread = threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread or is_news(record)
+
+    log.filters = [passes, *log.filters]  # It goes first, since a notebook shows records from a filter.
+    try:
+        yield
+    finally:
+        log.filters = [other for other in log.filters if other is not passes]
+
+
 class Display(logging.Handler):
     """Turns log records into bars and lines. A subclass says where they appear."""
 

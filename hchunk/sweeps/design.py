@@ -172,8 +172,19 @@ class Round(NamedTuple):
 
     title: str
     choices: list[Choice]
-    rounds_after: int  # the number of rounds that are expected to follow
-    points_after: int  # the number of points that are sure to follow
+    later: list[int]  # the number of points in each round that is sure to follow
+    extensions: int  # the number of rounds that are expected to add a size before those
+
+    @property
+    def rounds_after(self) -> int:
+        return len(self.later) + self.extensions
+
+
+class Setting(NamedTuple):
+    """How the search came to an arm of a trial. Unlike the arm's own keys, this carries over to another budget."""
+
+    size: int
+    changes: tuple[Change, ...] = ()
 
 
 @dataclass
@@ -185,7 +196,7 @@ class Search:
     byte_values: bytes | None  # the corpus's alphabet
     seeds: int = SEEDS
     trials: list[SweepPoint] = field(default_factory=list)
-    sizes: dict[str, int] = field(default_factory=dict)  # by the label of its run
+    settings: dict[str, dict[str, Setting]] = field(default_factory=dict)  # by the label of a run, and then by arm
 
     def rounds(self) -> Iterator[Round]:
         """Yield each round that has points. The caller must add a round's points to `trials` before it takes the next.
@@ -196,7 +207,7 @@ class Search:
         def round_of(number: int, title: str, choices: Iterator[Choice], extensions: int = 0) -> Iterator[Round]:
             if listed := list(choices):
                 later = expected_rounds(self.seeds)[number + 1 :]
-                yield Round(title, listed, len(later) + extensions, sum(map(len, later)))
+                yield Round(title, listed, list(map(len, later)), extensions)
 
         yield from round_of(0, "three sizes", self.first_sizes(), extensions=1)  # as is usual on English
         for _ in range(MAX_EXTENSIONS):
@@ -213,32 +224,43 @@ class Search:
         arms = self.draft.tree["arms"]
         return {arm: best[arm] for arm in arms} if best.keys() == arms.keys() else {}
 
+    def settings_of(self, trials: dict[str, SweepPoint]) -> dict[str, Setting]:
+        """Return each arm's setting in its trial."""
+        return {arm: self.settings[str(trial.choice)][arm] for arm, trial in trials.items()}
+
     def first_sizes(self) -> Iterator[Choice]:
         return self._of_sizes({size_table_at(self.draft, self.budget).size + step for step in SIZES})
 
     def further_sizes(self) -> Iterator[Choice]:
         """Return the untried sizes that are next to an arm's best size."""
-        best = {self.sizes[str(trial.choice)] for trial in self.best().values()}
-        return self._of_sizes({size + step for size in best for step in SIZES} - set(self.sizes.values()))
+        best = {setting.size for setting in self.settings_of(self.best()).values()}
+        tried = {setting.size for own in self.settings.values() for setting in own.values()}
+        return self._of_sizes({size + step for size in best for step in SIZES} - tried)
 
     def changes(self, trials: dict[str, Change]) -> Iterator[Choice]:
         if best := self.best():
             for label, change in trials.items():
                 arms = {arm: change(at.config.arms[arm], at.config, self.byte_values) for arm, at in best.items()}
-                yield self._of_arms(arms, label)
+                settings = {
+                    arm: Setting(old.size, (*old.changes, change)) for arm, old in self.settings_of(best).items()
+                }
+                yield self._of_arms(arms, settings, label)
 
     def more_seeds(self) -> Iterator[Choice]:
         if best := self.best():
             arms = {arm: trial.config.arms[arm].model_dump() for arm, trial in best.items()}
             for number in range(1, self.seeds):
-                yield self._of_arms(arms, "trial=best", f"seed={(self.trials[0].config.seed + number) % 2**32}")
+                seed = (self.trials[0].config.seed + number) % 2**32
+                yield self._of_arms(arms, self.settings_of(best), "trial=best", f"seed={seed}")
 
     def _of_sizes(self, sizes: set[int]) -> Iterator[Choice]:
         for size in sorted(sizes.intersection(size_table_at(self.draft, self.budget).steps)):
             choice = Choice([f"flops={self.budget}", f"size={size}"], [f"flops={self.budget:g}", f"size={size:+d}"])
-            self.sizes[str(choice)] = size
+            self.settings[str(choice)] = dict.fromkeys(self.draft.tree["arms"], Setting(size))
             yield choice
 
-    def _of_arms(self, arms: dict[str, StudyArm], label: str, *overrides: str) -> Choice:
+    def _of_arms(self, arms: dict[str, StudyArm], settings: dict[str, Setting], label: str, *overrides: str) -> Choice:
         given = [f"flops={self.budget}", f"arms={json.dumps(arms, ensure_ascii=False)}", *overrides]
-        return Choice(given, [f"flops={self.budget:g}", label, *overrides])
+        choice = Choice(given, [f"flops={self.budget:g}", label, *overrides])
+        self.settings[str(choice)] = settings
+        return choice

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from hchunk.support.locks import Lock
 from hchunk.support.workers import Job, JobError, T, Worker, require_posix
 from hchunk.sweeps.cluster import Cluster, ClusterWorker
 from hchunk.sweeps.jobs import ArmJob, work
-from hchunk.sweeps.points import SweepPoint
+from hchunk.sweeps.pace import Jobs, Pace
 from hchunk.training.signals import deferring_signals
 
 log = logging.getLogger("hchunk")
@@ -147,45 +147,30 @@ class Launcher(NamedTuple):
             self.slots.give_back(slot)
 
 
-class Jobs(Protocol):
-    """What hands out jobs: a sweep's `Schedule`, or a study's `Rounds`. `finished` and `total` count points."""
-
-    @property
-    def finished(self) -> int: ...
-
-    @property
-    def total(self) -> int: ...
-
-    def next(self) -> ArmJob | None: ...
-
-    def begin(self, job: ArmJob) -> None: ...
-
-    def end(self, job: ArmJob, error: str | None) -> None: ...
-
-    def is_waiting(self, point: SweepPoint) -> bool: ...
-
-
-def run_all(schedule: Jobs, launcher: Launcher) -> None:
+def run_all(schedule: Jobs, launcher: Launcher, pace: Pace) -> None:
     """Run every job of the schedule. At Ctrl-C, SIGTERM or SIGHUP, each run saves its step before the sweep ends."""
     devices, workers = launcher.slots, dict[str, Worker | ClusterWorker]()
     running: dict[Future[str | None], tuple[ArmJob, str]] = {}
     with ThreadPoolExecutor(devices.most) as threads, ExitStack() as cleanup, deferring_signals() as stop:
         cleanup.callback(_kill, workers)
         try:
+            pace.follow(schedule)
             job = schedule.next()
             while not stop.signal and (job or running):
+                pace.refresh()
                 if ended := next(filter(Future.done, running), None):
                     ended_job, slot = running.pop(ended)
                     # Ending the worker frees all of its GPU's memory, and the next job gets an empty compiler cache.
                     if (error := ended.result()) or launcher.device(slot) != "cpu":
                         _stop([workers[slot]])
                     devices.give_back(slot)
-                    _record_outcome(schedule, ended_job, error)
+                    _record_outcome(schedule, pace, ended_job, error)
                     job = schedule.next()
                 elif job and (free := devices.take()):
                     if free not in workers or workers[free].process.poll() is not None:
                         workers[free] = launcher.worker(free)
                     schedule.begin(job)
+                    pace.begin(job)
                     running[threads.submit(_run, workers[free], job, free, launcher.device(free))] = job, free
                     job = schedule.next()
                 elif running:
@@ -198,8 +183,7 @@ def run_all(schedule: Jobs, launcher: Launcher) -> None:
         _stop(list(workers.values()))
         wait(running)  # The threads relay the workers' last log records.
         if stop.signal:
-            message = "Stopped, with %d of %d points finished. Repeat the command to resume."
-            log.info(message, schedule.finished, schedule.total)
+            log.info("Stopped. %s Repeat the command to resume.", pace.record())
 
 
 def _run(worker: Worker | ClusterWorker, job: ArmJob, slot: str, device: str) -> str | None:
@@ -232,9 +216,10 @@ def _kill(workers: dict[str, Worker | ClusterWorker]) -> None:
         worker.close()
 
 
-def _record_outcome(schedule: Jobs, job: ArmJob, error: str | None) -> None:
-    schedule.end(job, error)
+def _record_outcome(schedule: Jobs, pace: Pace, job: ArmJob, error: str | None) -> None:
+    with pace.ending(job, has_failed=bool(error)):
+        schedule.end(job, error)
     if error:
         log.warning("%s failed, and the others go on. %s", job, error)
     elif not schedule.is_waiting(job.point):
-        log.info("Finished %s (%d of %d)", job.point.folder.name, schedule.finished, schedule.total)
+        pace.announce(f"Finished {job.point.folder.name}. ")

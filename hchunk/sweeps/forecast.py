@@ -1,7 +1,7 @@
 """Estimates a study's time, by playing its rounds through on its slots in the order that the study would."""
 
 import heapq
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from hchunk.sweeps.design import SEEDS, SIZES, expected_rounds
@@ -53,7 +53,7 @@ class Forecast(NamedTuple):
     busy: float  # the share of the slots that have a job, over the time in which any has one
 
 
-class _Task(NamedTuple):
+class Task(NamedTuple):
     """A job, or the planning of a round."""
 
     seconds: float
@@ -70,24 +70,35 @@ def urgency(seconds: float, longest: float, rounds_after: int) -> float:
 
 def forecast(costs: list[Cost], slots: int) -> Forecast:
     """Estimate the time of a study that has these budgets, with `slots` jobs at once."""
-    rounds, paid = list(map(_rounds, costs)), set[Hashable]()
-    waiting: list[tuple[float, int, _Task]] = []  # each job's urgency and budget
-    running: list[tuple[float, int]] = []  # a heap of each job's end and budget
+    found = play(list(map(_rounds, costs)), slots)
+    return found._replace(seconds=found.seconds + sum(cost.seeds * cost.testing for cost in costs) + SECONDS_PER_STUDY)
+
+
+def play(rounds: list[list[list[Task]]], slots: int, begun: Iterable[tuple[float, int]] = ()) -> Forecast:
+    """Work out when the last job ends. Each budget has its rounds, and each round its planning and then its jobs.
+
+    `begun` has the seconds left and the budget of each running job. It belongs to that budget's first round.
+    """
+    paid = set[Hashable]()
+    waiting: list[tuple[float, int, Task]] = []  # each job's urgency and budget
+    running = sorted(begun)  # a heap of each job's end and budget
     now = worked = idle = 0.0
 
-    def length(task: _Task) -> float:
+    def length(task: Task) -> float:
         first = sum(seconds for key, seconds in task.once.items() if key not in paid)
         paid.update(task.once)
         return task.seconds + first
 
-    ready = list(range(len(costs)))  # the budgets whose next round can be planned
+    ready = list(range(len(rounds)))  # the budgets whose next round can be planned
     while ready or waiting or running:
         if ready:
             planning, *jobs = rounds[budget := ready.pop()].pop(0)
             now, idle = now + (seconds := length(planning)), idle + seconds * (not running)
-            longest = max(job.seconds for job in jobs)
+            longest = max((job.seconds for job in jobs), default=0)
             waiting += [(urgency(job.seconds, longest, len(rounds[budget])), budget, job) for job in jobs]
             waiting.sort(key=lambda entry: -entry[0])
+            if not jobs:  # All that is left of the round is running, or nothing is.
+                heapq.heappush(running, (now, budget))
         elif waiting and len(running) < slots and not (running and running[0][0] <= now):
             _, budget, job = waiting.pop(0)
             worked += (seconds := length(job))
@@ -97,33 +108,31 @@ def forecast(costs: list[Cost], slots: int) -> Forecast:
             now = max(now, end)
             if rounds[budget] and all(entry[1] != budget for entry in (*waiting, *running)):
                 ready.append(budget)
-    return Forecast(
-        now + sum(cost.seeds * cost.testing for cost in costs) + SECONDS_PER_STUDY, worked / slots / (now - idle)
-    )
+    return Forecast(now, worked and worked / slots / (now - idle))
 
 
-def _rounds(cost: Cost) -> list[list[_Task]]:
+def _rounds(cost: Cost) -> list[list[Task]]:
     """List each expected round of a budget: its planning, and then its jobs."""
     row, best, (_, _, *tuning, seeds) = cost.row, cost.sizes[BEST_SIZE], expected_rounds(cost.seeds)
 
-    def of_sizes(sizes: list[int]) -> list[_Task]:
-        tasks = [_Task(len(sizes) * cost.planning, {("tokenizer", row + size): cost.new_tokenizer for size in sizes})]
+    def of_sizes(sizes: list[int]) -> list[Task]:
+        tasks = [Task(len(sizes) * cost.planning, {("tokenizer", row + size): cost.new_tokenizer for size in sizes})]
         for size in sizes:
             for name, arm in cost.sizes[size].items():
                 units = ("units", name, row + size if arm.reads_tokens else None)
-                tasks.append(_Task(arm.run, {("shape", name, row, size): arm.new_shape, units: arm.new_units}))
+                tasks.append(Task(arm.run, {("shape", name, row, size): arm.new_shape, units: arm.new_units}))
         return tasks
 
-    def of_other_units() -> list[_Task]:
+    def of_other_units() -> list[Task]:
         # Another tokenizer has the same shapes, and another chunk length reads the same bytes.
-        tasks = [_Task(cost.planning, {("other tokenizer", row): cost.other_tokenizer})]
+        tasks = [Task(cost.planning, {("other tokenizer", row): cost.other_tokenizer})]
         for name, arm in best.items():
-            tasks.append(_Task(arm.run, {("other", name, row): arm.new_units if arm.reads_tokens else arm.new_shape}))
+            tasks.append(Task(arm.run, {("other", name, row): arm.new_units if arm.reads_tokens else arm.new_shape}))
         return tasks
 
-    def of_same_shapes(labels: list[str], *, reseeded: bool) -> list[_Task]:
-        jobs = [_Task(arm.run + reseeded * arm.new_seed, {}) for _ in labels for arm in best.values()]
-        return [_Task(len(labels) * cost.planning, {}), *jobs]
+    def of_same_shapes(labels: list[str], *, reseeded: bool) -> list[Task]:
+        jobs = [Task(arm.run + reseeded * arm.new_seed, {}) for _ in labels for arm in best.values()]
+        return [Task(len(labels) * cost.planning, {}), *jobs]
 
     return [
         of_sizes(list(SIZES)),

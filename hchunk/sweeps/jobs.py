@@ -8,7 +8,8 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from hchunk.boundaries.history import history_file
 from hchunk.data.corpus.corpus import Corpus
@@ -22,7 +23,7 @@ from hchunk.runs.folder import UNFINISHED, RunFolder
 from hchunk.runs.identity import Identity
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, write_results
-from hchunk.support.progress import Advance
+from hchunk.support.progress import Advance, only_news
 from hchunk.sweeps.points import SweepPoint, model_keys
 from hchunk.tokenizers import load_tokenizer
 from hchunk.training.checkpoint import checkpoints, prune
@@ -47,11 +48,23 @@ class ArmJob:
         return self.point.folder.name + (f"/{self.arm}" if self.arm else "")
 
 
+class Training(NamedTuple):
+    """One model of a sweep, whether it is trained already or not."""
+
+    budget: float
+    arm: str
+    weight: float  # as `ArmJob.seconds`
+    folder: Path | None = None  # None if its round is not planned yet
+    is_over: bool = False  # It is trained, or it has failed.
+    is_compiled: bool = False  # An earlier round will have had its shapes.
+
+
 def work(job: ArmJob, device: str, _: Advance) -> None:
     """Do a job, in a worker."""
     point, world, run = job.point, World(pick_device(device)), job.point.run
     point.plugins.install()
-    plan = make_plan(point.config, run.path.parent)
+    with only_news():
+        plan = make_plan(point.config, run.path.parent)
     if plan.corpus.hash != point.texts.whole:
         raise HchunkError("The corpus has changed since the sweep began.")
     with joined(world, None), holding(run, [job.arm] if job.arm else plan.arms, LOCK_WAIT_SECONDS):
@@ -136,7 +149,7 @@ class Schedule:
         seconds: Callable[[SweepPoint, str], float] = lambda point, _: point.config.flops,
     ) -> None:
         """`runs` has the identity of each run that the sweep's folder holds. `seconds` estimates an arm's time."""
-        self.points = points
+        self.points, self._seconds = points, seconds
         self._keys = {point: model_keys(point.identity) for point in points}
         self._waiting = [
             point
@@ -165,6 +178,21 @@ class Schedule:
     @property
     def total(self) -> int:
         return len(self._keys)
+
+    @property
+    def failed(self) -> int:
+        return sum(bool(self.errors(point)) for point in self._waiting)
+
+    def trainings(self) -> list[list[list[Training]]]:
+        """List every model once, as the only round of the only search. See `Rounds.trainings`."""
+        found: dict[str, Training] = {}
+        for point, keys in self._keys.items():
+            for arm, key in keys.items():
+                if key not in found or (point, arm) in self._running:
+                    is_over = key in self._trained or key in self._failed or point in self._failed
+                    weight = self._seconds(point, arm)
+                    found[key] = Training(point.config.flops, arm, weight, point.folder / arm, is_over)
+        return [[list(found.values())]]
 
     @property
     def is_over(self) -> bool:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, count, product
 from pathlib import Path
@@ -29,6 +29,7 @@ from hchunk.runs.plan import summarize
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.support.files import PathLike
 from hchunk.support.local_paths import shareable
+from hchunk.support.progress import only_news
 from hchunk.training.memory import check_fits
 from hchunk.training.metrics import check_loggers
 from hchunk.training.paths.setup import Setup, setup_for, unwanted
@@ -242,7 +243,7 @@ def _planned(choices: list[Choice], configs: list[Config], out: Path, world: Wor
     known: dict[str, _Planned] = {}
     for done, (choice, config) in enumerate(zip(choices, configs, strict=True), 1):
         if (key := repr(config.model_dump(exclude={"seed"}))) not in known:  # No plan depends on the seed.
-            with naming_choice(choice):
+            with naming_choice(choice), only_news() if known else nullcontext():
                 plan = make_plan(config, out)
                 if world:
                     check_fits(plan.arms.values(), world)

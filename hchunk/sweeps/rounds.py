@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hchunk.config.resolve import Draft
+from hchunk.support.progress import only_news
 from hchunk.sweeps.design import SEEDS, Round, Search
 from hchunk.sweeps.forecast import urgency
-from hchunk.sweeps.jobs import ArmJob, Schedule
+from hchunk.sweeps.jobs import ArmJob, Schedule, Training
 from hchunk.sweeps.ladder import Budget
 from hchunk.sweeps.points import SweepPoint, follow_corpus, plan_points, stored_runs
 from hchunk.sweeps.sweep import PointOutcome, outcomes
@@ -44,7 +45,6 @@ class Rounds:
             search = Search(draft, budget.flops, byte_values, budget.seeds or SEEDS)
             self._tracks[budget.flops] = _Track(budget, search, search.rounds())
             self._advance(self._tracks[budget.flops])
-        log.info("%d of %d points are finished.", self.finished, self.total)
 
     @property
     def finished(self) -> int:
@@ -53,8 +53,29 @@ class Rounds:
     @property
     def total(self) -> int:
         """The number of points, which grows whenever a budget tries another size."""
-        later = sum(track.round.points_after for track in self._tracks.values() if track.round)
+        later = sum(sum(track.round.later) for track in self._tracks.values() if track.round)
         return later + sum(schedule.total for schedule in self._schedules())
+
+    @property
+    def failed(self) -> int:
+        return sum(schedule.failed for schedule in self._schedules())
+
+    @property
+    def top(self) -> Search:
+        """The search at the largest budget."""
+        return self._tracks[max(self._tracks)].search
+
+    def trainings(self) -> list[list[list[Training]]]:
+        """List the models of each budget, round by round, with those of the rounds that are expected to follow."""
+        found = []
+        for flops, track in self._tracks.items():
+            point = [Training(flops, arm, seconds) for arm, seconds in track.budget.seconds_a_run.items()]
+            later = [1] * track.round.extensions + track.round.later if track.round else []
+            planned = [schedule.trainings()[0][0] for schedule in track.schedules]
+            rounds = [*planned, *(count * point for count in later)]
+            # The last two rounds change only the learning rates and the seed.
+            found.append(rounds[:-2] + [[model._replace(is_compiled=True) for model in own] for own in rounds[-2:]])
+        return found
 
     def next(self) -> ArmJob | None:
         """Return the most urgent job, or None if every budget is done or is waiting for a running job."""
@@ -93,8 +114,8 @@ class Rounds:
             track.round = next(track.rounds, None)
             if not track.round:
                 return
-            # The study's plan has gathered the warnings.
-            points, _ = plan_points(self._draft, track.round.choices, self._out, here=self._here, unread=others)
+            with only_news():  # The study's plan has read the corpus, and has gathered the warnings.
+                points, _ = plan_points(self._draft, track.round.choices, self._out, here=self._here, unread=others)
             runs = stored_runs(self._out, [point.texts for point in points], others)
             follow_corpus(points, runs)
             track.search.trials += points

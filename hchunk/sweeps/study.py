@@ -43,14 +43,17 @@ from hchunk.support.files import (
     read_json,
     write_json,
 )
-from hchunk.support.progress import Advance
+from hchunk.support.progress import Advance, is_news
 from hchunk.support.results import Result, Versioned
 from hchunk.support.text import duration
 from hchunk.support.warnings import warn
 from hchunk.sweeps.cluster import Cluster
 from hchunk.sweeps.design import AUTO, SEEDS, expected_rounds, for_alphabet, open_sizes, small_config
 from hchunk.sweeps.dispatch import Launcher, run_all
+from hchunk.sweeps.forecast import SECONDS_PER_STUDY
 from hchunk.sweeps.ladder import Budget, Ladder, Planner
+from hchunk.sweeps.next_run import NextRun, write_next_run
+from hchunk.sweeps.pace import Pace
 from hchunk.sweeps.rounds import Rounds
 from hchunk.sweeps.sweep import PointOutcome, claimed_sweep, rank_folder
 
@@ -69,7 +72,7 @@ class PlannedRun(Result):
 
 
 class StudyResult(Versioned):
-    """What study.json holds. In a plan, `seconds`, `answer`, `points`, `ranking` and `report` are None."""
+    """What study.json holds. In a plan, `seconds`, `answer`, `points` and all that follows are None."""
 
     _main_table = "ranking"
 
@@ -89,6 +92,7 @@ class StudyResult(Versioned):
     points: list[PointOutcome] | None = None
     ranking: list[RankedSetting] | None = None  # of every trial, on the validation split
     report: Evaluation | None = None  # of the winners, on the test split
+    next_run: NextRun | None = None
 
 
 view.register(StudyResult, study_view)
@@ -122,6 +126,7 @@ def study(
 
     Returns:
         What the folder's study.json holds. It has the `winner`, and the `answer` in a few sentences.
+        `next_run.command` trains the winners at the next budget.
 
     Raises:
         HchunkError: If the config or the corpus has a fault, the hours are too few, or `out` holds something else.
@@ -131,7 +136,7 @@ def study(
     started, out = time.monotonic(), Path(out)
     check_output_folder(out, "--out", reusable=holds_results(out / STUDY), holding=f"study to resume ({STUDY})")
     draft = open_sizes(*run_arguments(config, overrides, data))
-    device = small_config(draft).device
+    device, compiles = (given := small_config(draft)).device, given.compile
     if not cluster and pick_device(device).type == "cpu":
         jobs = jobs or workers.worker_count()  # Small models gain little from threads.
         # Most shapes are trained once, which does not repay a compile. One path also keeps the seconds comparable.
@@ -146,11 +151,16 @@ def study(
         "Budgets: %s. Expect %s.", ", ".join(f"{flops:g}" for flops in budgets), duration(result.seconds_estimated)
     )
     draft = Draft(draft.name, result.config)
-    with claimed_sweep(out):
+    with claimed_sweep(out), Pace(out, launcher.slots.most, result.seconds_estimated, SECONDS_PER_STUDY) as pace:
         write_json(out / STUDY, result, RESULTS_VERSION)
         rounds = Rounds(draft, result.budgets, byte_values, out, here=not cluster)
-        run_all(rounds, launcher)
+        run_all(rounds, launcher, pace)
         result = _with_report(result, rounds.outcomes(), out, small_config(draft), launcher)
+        if result.report:
+            try:
+                result.next_run = write_next_run(rounds.top, out, result.corpus, compiles=compiles)
+            except HchunkError as error:
+                result.warnings += [f"No config was written for the next budget. {error}"]
         result.seconds = time.monotonic() - started
         write_json(out / STUDY, result, RESULTS_VERSION)
     return result
@@ -222,7 +232,7 @@ def _lay_out(draft: Draft, hours: float, out: Path, launcher: Launcher) -> tuple
 
 def _relay_progress(record: logging.LogRecord) -> None:
     """Pass on only a worker's progress and warnings, since the planner logs every reading of the corpus."""
-    if hasattr(record, "task") or record.levelno >= logging.WARNING:
+    if is_news(record):
         log.handle(record)
 
 

@@ -32,6 +32,7 @@ from hchunk.support.results import Result, Versioned
 from hchunk.support.warnings import warn
 from hchunk.sweeps.dispatch import Launcher, run_all
 from hchunk.sweeps.jobs import Schedule
+from hchunk.sweeps.pace import Pace
 from hchunk.sweeps.points import Choice, SweepPoint, choices, follow_corpus, naming_choice, plan_points, stored_runs
 
 log = logging.getLogger("hchunk")
@@ -100,12 +101,12 @@ def sweep(
     launcher = Launcher.of(settings.device, out, jobs, cluster, listed(submit))
     points, warnings = plan_points(draft, grid_choices, out, here=not cluster)
     warn(*warnings)
-    with claimed_sweep(out):
-        result = _summarise(out, _train_points(points, out, launcher), quote=settings.quote)
+    with claimed_sweep(out), Pace(out, launcher.slots.most) as pace:
+        result = _summarise(out, _train_points(points, out, launcher, pace), quote=settings.quote)
         if _needs_rival(result, points):
             log.info("No tokenizer is clearly ahead so far, so every point also trains %s.", *points[0].rival)
             points, _ = plan_points(draft, list(map(_with_rival, points)), out, here=not cluster)
-            result = _summarise(out, result.points + _train_points(points, out, launcher), quote=settings.quote)
+            result = _summarise(out, result.points + _train_points(points, out, launcher, pace), quote=settings.quote)
         write_json(out / SWEEP, result, RESULTS_VERSION)
     return result
 
@@ -155,12 +156,11 @@ def claimed_sweep(out: Path) -> Iterator[None]:
         yield
 
 
-def _train_points(points: list[SweepPoint], out: Path, launcher: Launcher) -> list[PointOutcome]:
+def _train_points(points: list[SweepPoint], out: Path, launcher: Launcher, pace: Pace) -> list[PointOutcome]:
     runs = stored_runs(out, [point.texts for point in points])
     follow_corpus(points, runs)
     schedule = Schedule(points, runs)
-    log.info("%d of %d points are finished.", schedule.finished, schedule.total)
-    run_all(schedule, launcher)
+    run_all(schedule, launcher, pace)
     return outcomes(schedule)
 
 

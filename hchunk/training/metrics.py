@@ -6,15 +6,16 @@ import logging
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple, TextIO
-
-from lightning_fabric.utilities.rank_zero import rank_zero_only
 
 from hchunk.errors import HchunkError
 from hchunk.support.files import replacing, write_text
@@ -24,6 +25,8 @@ log = logging.getLogger("hchunk")
 FILE = "metrics.csv"
 # Notes that a user has added in another encoding are written back as they were.
 ENCODING: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
+SMOOTHED_STEPS, SMOOTHED_SHARE = 50, 0.1
+TAIL_BYTES = 2**14  # far more than one row
 
 
 class StepRecord(NamedTuple):
@@ -37,6 +40,34 @@ class StepRecord(NamedTuple):
     train_bits_per_byte: float
     bytes_per_unit: float
     validation_bits_per_byte: float | None
+
+
+class Recent:
+    """What an arm's latest rows say of it: a smoothed training loss, and the last validation score."""
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.validation: float | None = None
+        self._rows: deque[Mapping[str, Any]] = deque(maxlen=SMOOTHED_STEPS)  # newest first
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self._rows.appendleft(row)
+        if (score := row.get("validation_bits_per_byte")) is not None:
+            self.validation = score
+
+    @property
+    def loss(self) -> float:
+        """The mean bits per byte of the last steps. Early on it takes fewer, since the loss then falls fast."""
+        count = max(1, int(SMOOTHED_SHARE * self._rows[0]["step"]))
+        return fmean(row["train_bits_per_byte"] for row in islice(self._rows, count))
+
+    def __str__(self) -> str:
+        row, validation = self._rows[0], "" if self.validation is None else f" ({self.validation:.3f} on validation)"
+        return (
+            f"step {row['step']:.0f}, {self.loss:.3f} bits per byte{validation}, "
+            f"{row['bytes_per_unit']:.2f} bytes per unit"
+        )
 
 
 def _tensorboard(folder: Path, kept_steps: int) -> Any:
@@ -85,7 +116,8 @@ class MetricsWriter:
         """Drop the rows after the first `kept_steps`, since no checkpoint saved those steps."""
         self.path, self.loggers, self.columns = path, loggers, list(StepRecord._fields)
         self.file = self._rewritten(kept_steps)
-        if gap := about_gaps(read_metrics(path.parent), kept_steps):
+        self.recent = Recent(rows := read_metrics(path.parent))
+        if gap := about_gaps(rows, kept_steps):
             log.warning("%s: %s", path, gap)
 
     def record(self, row: StepRecord, auxiliary: dict[str, float]) -> None:
@@ -95,6 +127,7 @@ class MetricsWriter:
             self.close()
             self.file = self._rewritten(row.step)
         csv.DictWriter(self.file, self.columns, lineterminator="\n").writerow(values)
+        self.recent.add(values)
         for logger in self.loggers:
             logger.log_metrics({key: value for key, value in values.items() if value is not None}, row.step)
 
@@ -119,6 +152,8 @@ class MetricsWriter:
 @contextmanager
 def recording(folder: Path, kept_steps: int, loggers: Iterable[str]) -> Iterator[MetricsWriter]:
     """Open an arm's metrics.csv and its loggers, to carry on after step `kept_steps`."""
+    from lightning_fabric.utilities.rank_zero import rank_zero_only  # It imports torch, which reading does not need.
+
     # Only a run's leader records. Fabric goes by the launcher's rank, and would mute a task that trains alone.
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     with ExitStack() as stack:
@@ -149,6 +184,18 @@ def read_metrics(folder: Path) -> list[dict[str, float]]:
         return []
 
 
+def last_row(folder: Path) -> dict[str, float] | None:
+    """Return the figures of an arm's last whole row, if it has one that can be read. It reads only the file's ends."""
+    try:
+        with (folder / FILE).open("rb") as file:
+            header = file.readline()
+            file.seek(max(len(header) - 1, os.fstat(file.fileno()).st_size - TAIL_BYTES))
+            *_, row = _whole_rows(folder / FILE, header + file.read().partition(b"\n")[2]).values()
+    except (OSError, ValueError, HchunkError):
+        return None
+    return _figures(row)
+
+
 def about_gaps(rows: list[dict[str, float]], steps: int) -> str:
     """Return a warning of how many of the first `steps` have no row, or an empty string if all have one."""
     if lost := steps - sum(row["step"] <= steps for row in rows):
@@ -162,12 +209,15 @@ def _figures(row: dict[str, str]) -> dict[str, float]:
     return {key: float(row[key]) for key in ours}
 
 
-def _whole_rows(path: Path) -> dict[float, dict[str, str]]:
+def _whole_rows(path: Path, content: bytes | None = None) -> dict[float, dict[str, str]]:
     """Return the rows by step, less any that a crash cut short or filled with NULs.
 
     Any other fault raises `HchunkError`, so that a file which cannot be read is neither plotted nor overwritten.
+    `content` stands in for the whole file.
     """
-    text = path.read_bytes().decode(**ENCODING).removeprefix("\ufeff") if path.is_file() else ""
+    if content is None:
+        content = path.read_bytes() if path.is_file() else b""
+    text = content.decode(**ENCODING).removeprefix("\ufeff")
     # A last line with no end was cut, perhaps inside a number. But some spreadsheets end only the others, with CRLF.
     lines = io.StringIO(text if "\r" in text else text[: text.rfind("\n") + 1], newline="")
     separator = re.search(r"[,;\t]", text)

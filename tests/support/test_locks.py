@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from hchunk.support.locks import Lock
+from hchunk.support.locks import Lock, is_locked
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -103,3 +103,23 @@ def test_a_requeued_job_leaves_a_lock_that_another_process_has_taken_since(tmp_p
         monkeypatch.setenv("SLURM_JOB_ID", "7")
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
         assert Lock.take(tmp_path / "lock") is None
+
+
+@pytest.mark.parametrize("code", [None, errno.ENOLCK])
+def test_looking_tells_a_live_holder_from_a_killed_one(tmp_path, code, without_locks):
+    if code:
+        without_locks(code)
+    path = tmp_path / "lock"
+    assert (is_locked(path), list(tmp_path.iterdir())) == (False, [])
+    with holder(path, code) as process:
+        assert is_locked(path)
+        process.kill()
+    assert not is_locked(path)
+
+
+def test_someone_who_looks_keeps_no_holder_out(tmp_path):
+    with (tmp_path / "lock").open("w") as looking:
+        fcntl.flock(looking, fcntl.LOCK_SH)
+        threading.Timer(0.05, fcntl.flock, [looking, fcntl.LOCK_UN]).start()
+        with Lock.take(tmp_path / "lock"):
+            assert is_locked(tmp_path / "lock")

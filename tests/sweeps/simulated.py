@@ -108,7 +108,10 @@ class PowerCut(Exception):
 
 @dataclass(eq=False)
 class Machine:
-    """`best` has each arm's best `size`. `seed` draws the noise in the times, and changes no score."""
+    """`best` has each arm's best `size`. `seed` draws the noise in the times, and changes no score.
+
+    Jobs take `slowdown` times as long as the plan's timings suggest. The clock moves by at most `tick` seconds at once.
+    """
 
     cards: int
     cores: int
@@ -116,11 +119,14 @@ class Machine:
     best: dict = field(default_factory=lambda: {"tokens": 0, "hnet": -1})
     corpus_bytes: float = 2e11
     lifetime: float = math.inf
+    slowdown: float = 1
+    tick: float = math.inf
     failing: object = lambda job: False
 
     def __post_init__(self):
         self.now, self.stepping, self.compiles = 0.0, 0.0, 0
         self.runs, self.trained, self.ended, self.shapes = {}, Counter(), [], set()
+        self._steps = {}  # for each arm's folder: when its steps begin, how long they take, and its budget
         self._ready = {}  # for each thing that is made once, when it will be there
         self._tokenized, self._tokenizing, self._pending, self._device = Counter(), [], [], 0
 
@@ -147,8 +153,9 @@ class Machine:
             "ThreadPoolExecutor": lambda count: nullcontext(self),
             "Worker": type("Worker", (Worker,), {"machine": self}),
             "_with_report": self.report,
+            "monotonic": lambda: self.now,
         }
-        methods = ("make_plan", "plan_points", "choose_setup", "measure", "timed", "rank", "wait")
+        methods = ("make_plan", "plan_points", "choose_setup", "measure", "timed", "rank", "wait", "last_row")
         stand_ins |= {name: getattr(self, name) for name in methods}
         for module in [module for name, module in sys.modules.items() if name.startswith("hchunk.sweeps.")]:
             for name in stand_ins.keys() & vars(module).keys():
@@ -243,7 +250,9 @@ class Machine:
             now = self._once(("n-grams", arm.tokenizer), now, 20)
             now = (self._compile(arm, now) if setup.compiled else now) + 5
             steps = noise * arm.run.flops / arm.flops_per_second(setup.compiled)
-            now += max(steps, self._tokenize(arm, now)) + arm.scoring_seconds(HELD_OUT_BYTES + 2e5)
+            seconds = max(steps, self._tokenize(arm, now))
+            self._steps[job.point.folder / job.arm] = self._late(now), self.slowdown * seconds, arm.run.flops
+            now += seconds + arm.scoring_seconds(HELD_OUT_BYTES + 2e5)
 
         def finish():
             self.ended.append(str(job))
@@ -256,7 +265,15 @@ class Machine:
             run.is_finished = all(model.exists for model in run.arms.values())
             return None
 
-        self._pending.append((now + 3, finish, Future()))
+        self._pending.append((self._late(now + 3), finish, Future()))
+
+    def _late(self, time):
+        return time + (self.slowdown - 1) * (time - self.now)
+
+    def last_row(self, folder):
+        start, seconds, flops = self._steps.get(folder, (0, 0, 0))
+        spent = min(self.now - start, seconds)
+        return {"seconds": spent, "flops": flops * spent / seconds} if spent > 0 else None
 
     def _tokenize(self, arm, now):
         """A job tokenizes 2 MB a second on each of up to eight cores, and shares them with the others that do."""
@@ -275,7 +292,7 @@ class Machine:
     def wait(self, futures, *_):
         """Move the clock on to the next job's end, and end every job whose time has come."""
         self._pending.sort(key=lambda entry: entry[0])
-        self.now = max([self.now, *(end for end, _, _ in self._pending[:1])])
+        self.now = max([self.now, *(min(end, self.now + self.tick) for end, _, _ in self._pending[:1])])
         if self.now > self.lifetime:
             raise PowerCut
         while self._pending and self._pending[0][0] <= self.now:

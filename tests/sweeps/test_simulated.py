@@ -2,8 +2,9 @@
 
 import pytest
 
+import hchunk
 from hchunk import HchunkError
-from hchunk.sweeps import rounds
+from hchunk.sweeps import pace, rounds
 from tests.sweeps.simulated import Machine, PowerCut, Worker
 
 HOURS = 8
@@ -45,6 +46,29 @@ def test_a_short_study_gives_up_its_fourth_budget_and_says_what_a_little_more_ti
     assert (len(result.budgets), result.budgets[-1].flops >= 1e15) == (3, True)
     assert result.seconds_estimated == pytest.approx(machine.now, rel=0.15)
     assert "Four times the budgets would take" in result.notes[0]
+
+
+@pytest.mark.parametrize(("cards", "slowdown"), [(1, 2.75), pytest.param(8, 2.75, marks=pytest.mark.slow)])
+def test_the_time_left_follows_a_machine_that_is_slower_than_it_was_timed(monkeypatch, tmp_path, cards, slowdown):
+    machine, seen = Machine(cards=cards, cores=8 * cards, slowdown=slowdown, tick=1000), []
+    monkeypatch.setattr(pace, "write_json", lambda _, progress, __: seen.append((machine.now, progress)))
+    result = machine.study(monkeypatch, tmp_path / "out", hours=HOURS)
+    assert machine.now > 2.4 * result.seconds_estimated
+    ends = [now + progress.seconds_left for now, progress in seen if now > 0.1 * machine.now]
+    assert ends == pytest.approx([machine.now] * len(ends), rel=0.15)
+    last = seen[-1][1]
+    assert (seen[0][1].done, last.done, last.finished, last.total) == (0, 1, *[len(result.points)] * 2)
+
+
+def test_status_gives_the_progress_that_the_study_last_showed(monkeypatch, tmp_path, caplog):
+    machine = Machine(cards=2, cores=8, lifetime=1500)
+    caplog.set_level("INFO", "hchunk")
+    monkeypatch.setattr(pace, "SECONDS_BETWEEN_LINES", -1)
+    with pytest.raises(PowerCut):
+        machine.study(monkeypatch, tmp_path / "out", *SHORT, hours=HOURS)
+    found = hchunk.status(tmp_path / "out")
+    assert repr(found).splitlines()[0] == f"Stopped: {caplog.messages[-1]}"
+    assert 0 < found.finished == sum(run.is_finished for run in machine.runs.values()) < found.total
 
 
 def models(machine):

@@ -1,5 +1,6 @@
 import json
 import math
+import shlex
 import shutil
 from collections import Counter
 from itertools import pairwise
@@ -14,14 +15,16 @@ import hchunk
 from hchunk import HchunkError, migrations
 from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import scored_models
+from hchunk.model.plugins import registry
 from hchunk.model.plugins.registry import Bundle
 from hchunk.sweeps import design, dispatch, jobs
 from hchunk.sweeps.costs import Costs
-from hchunk.sweeps.design import TUNING, Search, config_at, for_alphabet, open_sizes
+from hchunk.sweeps.design import TUNING, Search, Setting, config_at, for_alphabet, open_sizes
 from hchunk.sweeps.forecast import SECONDS_PER_STUDY, ArmCost, Cost, forecast
 from hchunk.sweeps.ladder import Budget, Ladder, Planner, flops_at, step_of
+from hchunk.sweeps.next_run import _plugin_files, write_next_run
 from hchunk.sweeps.study import StudyResult
-from tests.helpers import STORED, Inline, prose, write_jsonl
+from tests.helpers import ROOT, STORED, Inline, plan_of, prose, write_jsonl
 
 ROWS = [[10.0**power, 1, 8 * power - 40, 1, 8, 300, 64, [2], 64, 4, 0.02, 0.01] for power in range(6, 11)]
 
@@ -166,6 +169,9 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch):
     ]
     assert [point.config.seed for point in trained] == [0] * 8 + [1, 2]
     assert [score(name, point.config) for point in trained[-2:] for name in ("tokens", "hnet")] == [0] * 4
+    (units,), (half, _) = (tuning.trials.values() for tuning in TUNING)
+    settings = search.settings_of(search.best())
+    assert (settings["tokens"], settings["hnet"].size) == ((2, (units, half)), 0)
 
 
 @pytest.fixture(scope="module")
@@ -239,6 +245,34 @@ def test_eval_of_a_study_gives_its_answer_on_one_screen(studied, cli):
     assert len(shown.splitlines()) <= 24
 
 
+def test_a_study_ends_with_a_command_for_its_winners_at_four_times_the_budget(studied, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    program, command, file, flag, out = shlex.split(studied.again.stdout.splitlines()[-1])
+    assert (program, command, flag, out) == ("hchunk", "train", "--out", f"{studied.out}-2e8")
+    config, plan = resolve(file), plan_of(file)
+    assert (config.flops, config.compile, plan.corpus.hash) == (2e8, None, studied.first.corpus)
+    for row in (row for row in studied.first.ranking if row.rank == 1):
+        before = resolve(studied.out / row.models[0].partition("/")[0] / "config.yaml")
+        old, new = before.arms[row.arm], config.arms[row.arm]
+        assert (new.width, new.chunker) == (old.width, old.chunker)  # Both budgets have the same row of ROWS.
+        assert (new.tokenizer and new.tokenizer.kind) == (old.tokenizer and old.tokenizer.kind)
+        assert config.training_of(new).muon_lr == before.training_of(old).muon_lr
+
+
+def test_the_winners_grow_with_the_budget_and_leave_out_a_study_inside_their_corpus(tmp_path):
+    write_jsonl(tmp_path / "corpus.jsonl", [prose(seed, 30) for seed in range(200)])
+    draft = open_sizes(Draft.read("auto"), [f"data.train={tmp_path}", f"sizes={ROWS}"])
+    corpus, study = plan_of(draft).corpus, tmp_path / "study"
+    study.mkdir()
+    (study / "history.jsonl").write_text('{"text": "Held-out text."}\n')
+    winners = {"tokens": Setting(-1, (TUNING[1].trials["rates=2"],)), "hnet": Setting(1)}
+    search = SimpleNamespace(draft=draft, budget=2.5e8, byte_values=None, best=dict, settings_of=lambda _: winners)
+    found = write_next_run(search, study, corpus.hash, compiles=None)
+    tokens, hnet = hchunk.plan(file := shlex.split(found.command)[2], timed=False).arms.values()
+    assert (tokens.width[-1], tokens.muon_lr, hnet.width[-1], hnet.muon_lr) == (24, 0.04, 40, 0.02)  # 1e9 has 32.
+    assert (plan_of(file).corpus.hash, tokens.parameters) == (corpus.hash, pytest.approx(hnet.parameters, rel=0.01))
+
+
 def test_more_hours_plan_only_what_is_new(studied):
     assert [budget.flops for budget in studied.longer.budgets] == [5e7, 1e8]
     assert studied.longer.seconds_estimated == 30
@@ -289,3 +323,16 @@ def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe():
     assert trial(config.arms["tokens"], config, b"ACGT")["tokenizer"]["kind"] == "bpe"
     smallest = config_at(template, 1e9).arms["tokens"]
     assert trial(smallest, config, b"ACGT")["tokenizer"]["vocab_size"] == 336 > smallest.tokenizer.vocab_size
+
+
+def test_the_next_command_names_the_file_of_each_plug_in(monkeypatch):
+    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+    monkeypatch.setattr(registry, "_files", [])
+    registry._classes.pop("gate", None)
+    registry.load_file(file := ROOT / "examples/own_router.py")
+    config = resolve("auto", ["arms.hnet.chunker.kind=gate"])
+    assert _plugin_files(config) == ([file.resolve()], [])
+    registry._files.clear()  # as if a program had imported it
+    assert _plugin_files(config) == ([file.resolve()], [])
+    monkeypatch.setattr(registry._classes["gate"], "__module__", "__main__")
+    assert _plugin_files(config) == ([], ["gate"])

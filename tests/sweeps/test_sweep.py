@@ -117,6 +117,14 @@ def test_a_failed_point_loses_no_other_and_no_model_is_trained_twice(grown):
     ]
 
 
+def test_the_corpus_is_announced_once_and_status_tells_of_the_finished_sweep(grown):
+    assert grown.first.stderr.count("Reading the corpus") == 1
+    found = hchunk.status(grown.out)
+    best = {row.arm: row.bits_per_byte for row in grown.second.ranking if row.rank == 1}
+    assert {row.arm: row.bits_per_byte for row in found.standings} == best
+    assert (found.state, found.finished, found.total) == ("finished", 3, 4)  # The first grid's failure is left.
+
+
 def test_the_result_is_what_the_folder_holds(grown):
     assert json.loads((grown.out / "sweep.json").read_text()) == grown.second
     assert list(grown.second) == [

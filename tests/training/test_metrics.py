@@ -9,7 +9,7 @@ import pytest
 from lightning_fabric.utilities.rank_zero import rank_zero_only
 
 from hchunk.errors import HchunkError
-from hchunk.training.metrics import LOGGERS, StepRecord, check_loggers, read_metrics, recording
+from hchunk.training.metrics import LOGGERS, StepRecord, check_loggers, last_row, read_metrics, recording
 from tests.helpers import arm_keys
 from tests.training.trainers import batches, trainer
 
@@ -155,3 +155,24 @@ def test_wandb_is_told_whether_an_arm_ended_well(tmp_path, monkeypatch, error):
         if error:
             raise error
     assert codes == [1 if error else 0]
+
+
+def test_progress_shows_a_mean_loss_and_the_last_validation_score_and_a_resume_changes_neither(tmp_path):
+    rows = [StepRecord(step, step, 9, 1, 1, step % 7, 4, 2.5 if step == 30 else None) for step in range(1, 602)]
+    with recording(tmp_path, 0, []) as metrics:
+        lines = [metrics.record(row, {}) or str(metrics.recent) for row in rows]
+    assert lines[0] == "step 1, 1.000 bits per byte, 4.00 bytes per unit"
+    for step, count in ((40, 4), (600, 50)):
+        loss = sum(row.train_bits_per_byte for row in rows[step - count : step]) / count
+        assert lines[step - 1].startswith(f"step {step}, {loss:.3f} bits per byte (2.500 on validation)")
+    with recording(tmp_path, 590, []) as metrics:
+        metrics.record(rows[590], {})
+    assert str(metrics.recent) == lines[590]
+
+
+@pytest.mark.parametrize("tail_bytes", [100, 10_000])
+def test_the_last_row_is_that_of_the_whole_file_wherever_it_is_cut(tmp_path, written, monkeypatch, tail_bytes):
+    monkeypatch.setattr("hchunk.training.metrics.TAIL_BYTES", tail_bytes)
+    for end in range(len(written) + 1):
+        (tmp_path / "metrics.csv").write_text(written[:end])
+        assert last_row(tmp_path) == [None, *read_metrics(tmp_path)][-1]

@@ -1,0 +1,113 @@
+"""Writes the config that trains a study's winners at the next budget."""
+
+import glob
+import logging
+import re
+import shlex
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from hchunk.config import ArmConfig, Config, DataConfig
+from hchunk.config.arm import MATCH
+from hchunk.config.resolve import resolve
+from hchunk.config.trees import dump_yaml
+from hchunk.errors import HchunkError
+from hchunk.evaluation.pools import written
+from hchunk.model.plugins import registry
+from hchunk.model.plugins.parts import named_parts
+from hchunk.runs.planning import Plan, make_plan
+from hchunk.support.files import write_text
+from hchunk.support.progress import only_news
+from hchunk.support.results import Result
+from hchunk.sweeps.design import Search, Setting, size_table_at
+from hchunk.sweeps.ladder import STEPS_APART, flops_at, step_of
+
+log = logging.getLogger("hchunk")
+
+
+class NextRun(Result):
+    """The run that takes a study's winners one budget further."""
+
+    flops: float
+    parameters: int  # of the largest arm, which the others match
+    command: str
+    warnings: list[str]
+
+
+def write_next_run(search: Search, study: Path, corpus: str, *, compiles: bool | None) -> NextRun:
+    """Write the config into the study's folder. `search` is the largest budget's, and `corpus` the corpus's hash.
+
+    Raises `HchunkError` if an arm has no winner, or if the run cannot be planned on the study's text.
+    """
+    if not (settings := search.settings_of(search.best())):
+        raise HchunkError(f"An arm failed in every trial at {search.budget:g} FLOPs.")
+    flops, study = flops_at(step_of(search.budget) + STEPS_APART), study.resolve()
+    log.info("Planning the winners at %g FLOPs", flops)
+    out, file = study.with_name(f"{study.name}-{written(flops)}"), study / f"next-{written(flops)}.yaml"
+    with only_news():
+        config = _winners_at(flops, search, settings, study)
+        config = config.model_copy(update={"data": _without(study, config.data), "compile": compiles})
+        plan = _with_equal_parameters(make_plan(config, out), out)
+    if plan.corpus.hash != corpus:
+        raise HchunkError(f"It would read other text than the study did. Move {study} out of the corpus.")
+    arms = {name: plan.config.arms[name] for name in settings}
+    write_text(file, dump_yaml(plan.config.model_copy(update={"arms": arms}).model_dump()))
+    files, unnamed = _plugin_files(plan.config)
+    flags = [word for path in files for word in ("--plugin", str(path))]
+    return NextRun(
+        flops=flops,
+        parameters=max(arm.model.sizes().parameters for arm in plan.arms.values()),
+        command=shlex.join(["hchunk", "train", str(file), "--out", str(out), *flags]),
+        warnings=[
+            *(f"The next run will have no verdict. {cause}" for cause in plan.withheld),
+            *(
+                f'The next run needs the plug-in "{name}". Add --plugin with a file that registers it.'
+                for name in unnamed
+            ),
+        ],
+    )
+
+
+def _winners_at(flops: float, search: Search, settings: dict[str, Setting], study: Path) -> Config:
+    """Size each arm as many rows from the budget's own as its winner was, and make the changes that won."""
+    steps, arms = size_table_at(search.draft, flops).steps, dict[str, ArmConfig]()
+    for name, (size, changes) in settings.items():
+        overrides = [f"flops={flops}", f"size={min(max(size, steps[0]), steps[-1])}"]
+        config = make_plan(resolve(search.draft, overrides), study).config
+        arms[name] = config.arms[name]
+        for change in changes:
+            arms[name] = ArmConfig.model_validate(change(arms[name], config, search.byte_values))
+    return config.model_copy(update={"arms": arms})
+
+
+def _with_equal_parameters(plan: Plan, out: Path) -> Plan:
+    """Enlarge the smaller arms' tables, which cost no FLOPs. One run has no verdict if its arms' parameters differ."""
+    arms, largest = plan.config.arms, max(plan.arms, key=lambda name: plan.arms[name].model.sizes().parameters)
+    matched = {name: arm.model_copy(update={"ngram_rows": MATCH}) for name, arm in arms.items() if name != largest}
+    return make_plan(plan.config.model_copy(update={"arms": {largest: arms[largest]} | matched}), out)
+
+
+def _without(study: Path, data: DataConfig) -> DataConfig:
+    """Exclude the study's folder if it lies inside the corpus. A command leaves out only its own folder."""
+    if not any(study.is_relative_to(Path(re.split(r"[^/]*[*?[]", path)[0]).resolve()) for path in data.paths):
+        return data
+    return data.model_copy(update={"exclude": [*(data.exclude or ()), glob.escape(str(study))]})
+
+
+def _plugin_files(config: Config) -> tuple[list[Path], list[str]]:
+    """Return the files that register the config's plug-ins, and the names of those that no file is known for."""
+    if files := registry.loaded_files():
+        return files, []
+    unnamed = []
+    for role, name in {(role, name): None for arm in config.arms.values() for _, role, name in named_parts(arm)}:
+        if registry.is_plugin(part := registry.find(role, name)) and not entry_points(
+            group=registry.ENTRY_POINTS, name=name
+        ):
+            module = sys.modules[part.__module__]
+            # A script would do its work again, and a package's module may not load alone.
+            if module.__name__ == "__main__" or module.__package__ or not module.__file__:
+                unnamed.append(name)
+            else:
+                files.append(Path(module.__file__).resolve())
+    return list(dict.fromkeys(files)), unnamed
