@@ -80,7 +80,7 @@ def _sweep_view(found: Status) -> View:
         return
     columns = [FLOPS, ARM, BITS_PER_BYTE, Column("best of", ","), Column("point"), Column("text")]
     records = [
-        [row.budget, row.arm, row.bits_per_byte, row.models, row.point, None if row.text == "validation" else row.text]
+        [row.budget, row.arm, row.bits_per_byte, row.best_of, row.point, None if row.text == "validation" else row.text]
         for row in found.standings
     ]
     yield Table(columns, records)
@@ -92,5 +92,8 @@ def _sweep_view(found: Status) -> View:
 def next_run_view(run: NextRun) -> View:
     """Show the run that follows a study. The command comes last."""
     yield from warned(run.warnings)
+    if run.enlarged:
+        yield f"In the next run, {', '.join(run.enlarged)} gets a larger n-gram table, since one run needs equal parameters."
+        yield "That moves the gap, so it is no further point of this ladder. More --hours add those."
     yield f"To train the winners at {amount(run.flops)} FLOPs, with up to {PARAMETERS.cell(run.parameters)} parameters:"
     yield run.command

@@ -58,7 +58,7 @@ class Standing(Result):
     budget: float  # the FLOPs that it had spent
     bits_per_byte: float
     text: str  # "curve", the name of a split, or in a sweep over several texts a hash
-    models: int | None = None  # in a sweep, the number that it was the best of
+    best_of: int | None = None  # in a sweep, the number of models, or of settings once it is finished
     point: str | None = None  # in a sweep, its run's folder
 
 
@@ -278,7 +278,7 @@ def _of_ranking(ranking: list[dict[str, Any]]) -> Iterable[Standing]:
             budget=best["budget"],
             bits_per_byte=best["bits_per_byte"],
             text="validation" if has_one_text else best["text"],
-            models=sum(len(row["models"]) for row in ranking if contest(row) == contest(best)),
+            best_of=sum(contest(row) == contest(best) for row in ranking),
             point=best["models"][0].partition("/")[0],
         )
 
@@ -296,4 +296,4 @@ def _of_points(runs: Iterable[Path]) -> Iterable[Standing]:
     has_one_text = len({text for _, _, text in scores}) == 1
     for (name, budget, text), own in scores.items():
         best, text = min(own), "validation" if has_one_text else text
-        yield Standing(arm=name, budget=budget, bits_per_byte=best, text=text, models=len(own), point=own[best])
+        yield Standing(arm=name, budget=budget, bits_per_byte=best, text=text, best_of=len(own), point=own[best])

@@ -185,11 +185,11 @@ class Schedule:
 
     def trainings(self) -> list[list[list[Training]]]:
         """List every model once, as the only round of the only search. See `Rounds.trainings`."""
-        found: dict[str, Training] = {}
+        found, active = dict[str, Training](), set(self._waiting) - self._failed.keys()
         for point, keys in self._keys.items():
             for arm, key in keys.items():
                 if key not in found or (point, arm) in self._running:
-                    is_over = key in self._trained or key in self._failed or point in self._failed
+                    is_over = key in self._trained or key in self._failed or point not in active
                     weight = self._seconds(point, arm)
                     found[key] = Training(point.config.flops, arm, weight, point.folder / arm, is_over)
         return [[list(found.values())]]

@@ -13,6 +13,7 @@ from hchunk.config.arm import MATCH
 from hchunk.config.resolve import resolve
 from hchunk.config.trees import dump_yaml
 from hchunk.errors import HchunkError
+from hchunk.evaluation.fairness import PARAMETER_TOLERANCE
 from hchunk.evaluation.pools import written
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.parts import named_parts
@@ -31,6 +32,7 @@ class NextRun(Result):
 
     flops: float
     parameters: int  # of the largest arm, which the others match
+    enlarged: list[str]  # the arms whose n-gram table had to grow for that
     command: str
     warnings: list[str]
 
@@ -44,20 +46,27 @@ def write_next_run(search: Search, study: Path, corpus: str, *, compiles: bool |
         raise HchunkError(f"An arm failed in every trial at {search.budget:g} FLOPs.")
     flops, study = flops_at(step_of(search.budget) + STEPS_APART), study.resolve()
     log.info("Planning the winners at %g FLOPs", flops)
-    out, file = study.with_name(f"{study.name}-{written(flops)}"), study / f"next-{written(flops)}.yaml"
     with only_news():
         config = _winners_at(flops, search, settings, study)
-        config = config.model_copy(update={"data": _without(study, config.data), "compile": compiles})
-        plan = _with_equal_parameters(make_plan(config, out), out)
+        data, beside = config.data, study
+        # A command leaves only its own folder out of the corpus, and the study and the run must not read each other's.
+        if folders := _folders_around(study, data):
+            exclude = [*(data.exclude or ()), glob.escape(str(study))]
+            data, beside = data.model_copy(update={"exclude": exclude}), min(folders)
+        out, file = beside.parent / f"{study.name}-{written(flops)}", study / f"next-{written(flops)}.yaml"
+        config = config.model_copy(update={"data": data, "compile": compiles})
+        plan = _with_equal_parameters(own := make_plan(config, out), out)
     if plan.corpus.hash != corpus:
         raise HchunkError(f"It would read other text than the study did. Move {study} out of the corpus.")
     arms = {name: plan.config.arms[name] for name in settings}
     write_text(file, dump_yaml(plan.config.model_copy(update={"arms": arms}).model_dump()))
+    before, after = _parameters(own), _parameters(plan)
     files, unnamed = _plugin_files(plan.config)
     flags = [word for path in files for word in ("--plugin", str(path))]
     return NextRun(
         flops=flops,
-        parameters=max(arm.model.sizes().parameters for arm in plan.arms.values()),
+        parameters=max(after.values()),
+        enlarged=[name for name in arms if after[name] > (1 + PARAMETER_TOLERANCE) * before[name]],
         command=shlex.join(["hchunk", "train", str(file), "--out", str(out), *flags]),
         warnings=[
             *(f"The next run will have no verdict. {cause}" for cause in plan.withheld),
@@ -81,18 +90,21 @@ def _winners_at(flops: float, search: Search, settings: dict[str, Setting], stud
     return config.model_copy(update={"arms": arms})
 
 
+def _parameters(plan: Plan) -> dict[str, int]:
+    return {name: arm.model.sizes().parameters for name, arm in plan.arms.items()}
+
+
 def _with_equal_parameters(plan: Plan, out: Path) -> Plan:
     """Enlarge the smaller arms' tables, which cost no FLOPs. One run has no verdict if its arms' parameters differ."""
-    arms, largest = plan.config.arms, max(plan.arms, key=lambda name: plan.arms[name].model.sizes().parameters)
+    arms, largest = plan.config.arms, max(plan.arms, key=_parameters(plan).__getitem__)
     matched = {name: arm.model_copy(update={"ngram_rows": MATCH}) for name, arm in arms.items() if name != largest}
     return make_plan(plan.config.model_copy(update={"arms": {largest: arms[largest]} | matched}), out)
 
 
-def _without(study: Path, data: DataConfig) -> DataConfig:
-    """Exclude the study's folder if it lies inside the corpus. A command leaves out only its own folder."""
-    if not any(study.is_relative_to(Path(re.split(r"[^/]*[*?[]", path)[0]).resolve()) for path in data.paths):
-        return data
-    return data.model_copy(update={"exclude": [*(data.exclude or ()), glob.escape(str(study))]})
+def _folders_around(study: Path, data: DataConfig) -> list[Path]:
+    """Return those of the corpus's folders that hold the study. A glob counts as the folder before its wildcards."""
+    folders = (Path(re.split(r"[^/]*[*?[]", path)[0]).resolve() for path in data.paths)
+    return [folder for folder in folders if study.is_relative_to(folder)]
 
 
 def _plugin_files(config: Config) -> tuple[list[Path], list[str]]:

@@ -268,6 +268,7 @@ def test_the_winners_grow_with_the_budget_and_leave_out_a_study_inside_their_cor
     winners = {"tokens": Setting(-1, (TUNING[1].trials["rates=2"],)), "hnet": Setting(1)}
     search = SimpleNamespace(draft=draft, budget=2.5e8, byte_values=None, best=dict, settings_of=lambda _: winners)
     found = write_next_run(search, study, corpus.hash, compiles=None)
+    assert (shlex.split(found.command)[4], found.enlarged) == (f"{tmp_path.parent}/study-1e9", ["tokens"])
     tokens, hnet = hchunk.plan(file := shlex.split(found.command)[2], timed=False).arms.values()
     assert (tokens.width[-1], tokens.muon_lr, hnet.width[-1], hnet.muon_lr) == (24, 0.04, 40, 0.02)  # 1e9 has 32.
     assert (plan_of(file).corpus.hash, tokens.parameters) == (corpus.hash, pytest.approx(hnet.parameters, rel=0.01))
