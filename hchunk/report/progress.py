@@ -93,7 +93,7 @@ def next_run_view(run: NextRun) -> View:
     """Show the run that follows a study. The command comes last."""
     yield from warned(run.warnings)
     if run.enlarged:
-        yield f"In the next run, {', '.join(run.enlarged)} gets a larger n-gram table, since one run needs equal parameters."
-        yield "That moves the gap, so it is no further point of this ladder. More --hours add those."
+        yield f"One run needs equal parameters, so the next has a larger n-gram table for {', '.join(run.enlarged)}."
+        yield "That moves the gap, so the run is no further point of this ladder. More --hours add those."
     yield f"To train the winners at {amount(run.flops)} FLOPs, with up to {PARAMETERS.cell(run.parameters)} parameters:"
     yield run.command
