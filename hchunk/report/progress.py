@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hchunk.report.display import View, warned
 from hchunk.report.table import Column, Table, amount
-from hchunk.report.verdict import ARM, BITS_PER_BYTE, FLOPS, PARAMETERS
+from hchunk.report.verdict import ARM, BITS_PER_BYTE, FLOPS, PARAMETERS, SECONDS
 from hchunk.support.text import duration
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _ARM_COLUMNS = [
     Column("state"),
     Column("done", ".0%"),
     Column("steps", ","),
-    Column("seconds", amount),
+    SECONDS,
     Column("training loss", ".3f", "train_bits_per_byte"),
     Column("validation", ".3f", "validation_bits_per_byte"),
     Column("scored at", ".0%", "validated_at"),
@@ -69,7 +69,7 @@ def _run_view(found: Status) -> View:
     if found.seconds_left and (waiting := [name for name, arm in arms.items() if arm.state == "waiting"]):
         yield f"The time left takes {', '.join(waiting)} to be as fast as the slowest arm so far."
     if found.may_add_rival:
-        yield "If the H-Net ends ahead or level, the run also trains the rival, which takes longer."
+        yield "If a byte arm ends ahead or level, the run also trains the rival, which takes longer."
 
 
 def _sweep_view(found: Status) -> View:

@@ -25,6 +25,7 @@ from hchunk.report.verdict import (
     GAP_INTERVAL,
     PARAMETERS,
     READS,
+    SECONDS,
     AnyVerdict,
     about_intervals,
     coverage,
@@ -183,7 +184,6 @@ _PAIR = [Column("arm a", key="a"), Column("arm b", key="b")]
 _DIFFERENCE = [Column("difference", "+.4f"), *_interval_columns("+.4f")]
 _COVERS, _MEASURE = Column("interval covers", key="covers"), Column("measured in", key="in")
 _LEADER, _EXTRAPOLATED = Column("leading arm", key="ahead"), Column("extrapolated", _yes_or_no)
-_SECONDS = Column("seconds", amount)  # A study's smallest runs take under one.
 _DEVIATION, _SEEDS = Column("deviation", ".4f"), Column("seeds", str)
 
 
@@ -215,12 +215,12 @@ def ladder_table(results: Verdict, scaling: Scaling) -> Table:
         units = results.arms[point.name].units
         records.append([point.budget, arm, units, point.bits_per_byte, *gap, point.parameters, point.seconds])
     note = f"Each arm's best setting, scored on {scaling.text}. Fewer bits are better. {about_intervals(covered)}"
-    columns = [FLOPS, ARM, READS, BITS_PER_BYTE, GAP, GAP_INTERVAL, PARAMETERS, _SECONDS]
+    columns = [FLOPS, ARM, READS, BITS_PER_BYTE, GAP, GAP_INTERVAL, PARAMETERS, SECONDS]
     return Table(columns, records, "The ladder", note.strip())
 
 
 def _scores_table(results: Verdict, scaling: Scaling) -> Table:
-    columns = [ARM, FLOPS, _SECONDS, BITS_PER_BYTE, _DEVIATION, _SEEDS, Column("trials", str)]
+    columns = [ARM, FLOPS, SECONDS, BITS_PER_BYTE, _DEVIATION, _SEEDS, Column("trials", str)]
     columns += [PARAMETERS, Column("best size", _yes_or_no), Column("setting")]
     pools, records, listed = results.pools, list[list[object]](), set[str]()
     for arm, points in scaling.points.items():
@@ -312,7 +312,7 @@ def ranking_table(ranking: list[RankedSetting]) -> Table:
     """Tabulate a sweep's settings, by their rank on the validation split."""
     columns = [ARM, FLOPS, Column("rank", str), Column("validation", ".4f"), _DEVIATION, _SEEDS]
     columns += [Column("difference", "+.4f", "behind"), Column("low", "+.4f"), Column("high", "+.4f")]
-    columns += [Column("bytes per token or chunk", ".2f", "bytes per unit"), _SECONDS]
+    columns += [Column("bytes per token or chunk", ".2f", "bytes per unit"), SECONDS]
     columns += [Column("text"), Column("setting"), Column("model")]
     several_texts = len({row.text for row in ranking}) > 1
     records = []

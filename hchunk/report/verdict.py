@@ -24,7 +24,7 @@ LEARNED, FIXED_RULES = ("learned chunks",), ("stride chunks", "space chunks")  #
 
 ARM, READS, FLOPS = Column("arm"), Column("reads"), Column("FLOPs", amount)
 BITS_PER_BYTE, PARAMETERS = Column("bits per byte", ".4f"), Column("parameters", millions)
-GAP, GAP_INTERVAL, SECONDS = Column("gap", "+.1%"), Column("95% interval", str), Column("seconds", ",.0f")
+GAP, GAP_INTERVAL, SECONDS = Column("gap", "+.1%"), Column("95% interval", str), Column("seconds", amount)
 
 # The fields of a trained or a planned arm, for `Table.side_by_side`.
 ARM_FIELDS = [

@@ -140,7 +140,7 @@ def plan_view(summary: PlanSummary) -> View:
     elif summary.seconds_estimated and summary.peak_memory:
         yield f"Expect about {duration(summary.seconds_estimated)} in all, and {size(summary.peak_memory)} of memory."
     if summary.rival:
-        yield f"If the H-Net is ahead or level, the run also trains {summary.rival}, the strongest stock rival."
+        yield f"If a byte arm is ahead or level, the run also trains {summary.rival}, the strongest stock rival."
     yield from [*map(_wrapped, summary.notes or ()), *warned(caveats(summary))]
 
 

@@ -173,7 +173,6 @@ def _setup(arm: ArmPlan, card: Card, cards: int) -> _Setup:
     shards = cards if run.strategy == "fsdp" else 1
     # A card without bfloat16 emulates it, at best at the speed of float32.
     in_16_bits = run.precision != "float32" and (card.bfloat16 or run.precision != "bfloat16")
-    repays = run.flops >= REPAYS_ON_GPU.flops or arm.bytes_expected / arm.batch_bytes >= REPAYS_ON_GPU.steps
-    compiles = card.bfloat16 and repays if run.compile is None else run.compile
+    compiles = card.bfloat16 and REPAYS_ON_GPU.is_reached([arm]) if run.compile is None else run.compile
     replays = card.bfloat16 and in_16_bits and shards == 1
     return _Setup(EAGER if not compiles else GRAPHS if replays else COMPILED, 1 if in_16_bits else 2, shards)

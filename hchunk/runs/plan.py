@@ -245,8 +245,7 @@ def _on_cards(summary: PlanSummary, plan: Plan, count: int, name: str) -> PlanSu
 def _on_one_path(plan: Plan, card: Card) -> list[ArmPlan]:
     """Return the arms as the run would train them: if one has enough steps to repay a compile, all of them compile."""
     arms = list(plan.arms.values())
-    steps = max(arm.bytes_expected / arm.batch_bytes for arm in arms)
-    if plan.config.compile is not None or not card.bfloat16 or steps < REPAYS_ON_GPU.steps:
+    if plan.config.compile is not None or not card.bfloat16 or not REPAYS_ON_GPU.is_reached(arms):
         return arms
     return [replace(arm, run=arm.run.model_copy(update={"compile": True})) for arm in arms]
 

@@ -34,6 +34,9 @@ class RunLength(NamedTuple):
     flops: float
     steps: float
 
+    def is_reached(self, arms: Sequence[ArmPlan]) -> bool:
+        return any(arm.run.flops >= self.flops or arm.bytes_expected / arm.batch_bytes >= self.steps for arm in arms)
+
 
 # A run repays its compile if it reaches either figure. They are constants and not timings, so that a command makes the
 # same choice every time. docs/performance.md has their basis.
@@ -165,10 +168,7 @@ def unwanted(path: PathName, arms: Sequence[ArmPlan], world: World, begun: Setup
     if device.type == "cpu" and not triton_asked() and not cannot_fuse(arms, world):
         return "the CPU's kernels are faster"
     least = REPAYS_ON_CPU if device.type == "cpu" else REPAYS_ON_GPU
-    steps = max(arm.bytes_expected / arm.batch_bytes for arm in arms)
-    return (
-        None if arms[0].run.flops >= least.flops or steps >= least.steps else "the run is too short to repay a compile"
-    )
+    return None if least.is_reached(arms) else "the run is too short to repay a compile"
 
 
 def triton_asked() -> bool:
