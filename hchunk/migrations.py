@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Content = dict[str, Any]
 
 # The keys that were added after format 1. These values are frozen.
-RUN = {"strategy": "auto", "loggers": [], "quote": False, "rival": False}
+RUN = {"strategy": "auto", "loggers": [], "quote": False, "rival": False, "first_flops": None}
 DATA = {
     **dict.fromkeys(("separator", "encoding", "group", "exclude", "max_bytes")),
     "fasta": {"upper": False, "split_at_n": None},
@@ -63,8 +63,8 @@ def config(tree: Content) -> Content:
     """Upgrade an earlier release's config.yaml. Any other config takes today's default for a key that it leaves out."""
     if not (_has(tree, SAVED_RUN) and _has(tree.get("data"), SAVED_DATA)):
         return tree
-    is_format_10 = "quote" in tree and "detect" not in tree["data"]
-    return tree if is_format_10 else _run(tree)
+    since_format_10 = "quote" in tree and "detect" not in tree["data"]
+    return {"first_flops": None} | tree if since_format_10 else _run(tree)
 
 
 def unfinished_run(content: Content, path: Path) -> Content:

@@ -15,6 +15,7 @@ from typer.main import get_command
 import hchunk
 from hchunk.cli import app
 from hchunk.config.resolve import resolve
+from hchunk.runs.continuing import named_run
 from hchunk.sweeps.points import choices
 from tests.helpers import ROOT, prose
 
@@ -100,7 +101,7 @@ def check_command(arguments):
     if name == "sweep":
         check_sweep(config, words, given["trials"])
     else:
-        resolve(config, words)
+        resolve(run.path / "config.yaml" if name == "train" and (run := named_run(config)) else config, words)
 
 
 def check_sweep(config, grid, trials=None):

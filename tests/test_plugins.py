@@ -492,3 +492,44 @@ def test_a_class_from_a_script_can_be_compiled_in_a_child_process(monkeypatch):
     gate, h = registry.find("chunker", "gate")(ChunkerSpec(8, 0, 2, ChunkerConfig())), torch.randn(5, 8)
     compiled = torch.compile(lambda h: gate(torch.relu(h), None), backend="eager", fullgraph=True)
     assert torch.equal(compiled(h), h[:, 0].relu().sigmoid())
+
+
+def test_a_changed_plugin_is_refused_by_name_until_the_edit_is_accepted(config, tmp_path, crash_at):
+    builtin, run, stopped = dict(registry._classes), tmp_path / "run", tmp_path / "stopped"
+    keys = [*ONE_ARM, "arms.hnet.chunker.kind=gate", "flops=1e8", "checkpoint_every=1", "data.max_bytes=10000"]
+
+    def load(name, source):
+        registry._classes, registry._files = dict(builtin), []
+        (tmp_path / name).write_text(source)
+        registry.load_file(tmp_path / name)
+
+    load("secret-project.py", GUIDE)
+    hchunk.train(config, keys, out=run)
+    with crash_at(2):
+        hchunk.train(config, keys, out=stopped)
+    converted = [hchunk.convert(run / "hnet", out=tmp_path / to, to=to) for to in ("hchunk", "transformers")]
+    record, card = json.loads((run / "commands.jsonl").read_text()), (run / "hnet/README.md").read_text()
+    assert f"--plugin {tmp_path}/secret-project.py" in record["command"]
+    assert f"the chunker `gate` (hash `{record['plugins']['gate']}`)" in card
+    assert not [file for file in run.glob("hnet/*") if b"secret-project" in file.read_bytes()]
+
+    load("edited.py", edited := GUIDE.replace("/ self.temperature", "* self.temperature"))
+    for use in (
+        lambda: hchunk.load(run / "hnet"),
+        lambda: hchunk.load(converted[0]),
+        lambda: hchunk.convert(converted[1], out=tmp_path / "back"),
+        lambda: hchunk.evaluate(run),
+        lambda: hchunk.train(config, keys, out=run),
+        lambda: hchunk.train(config, keys, out=stopped),
+        lambda: hchunk.train(run, ["flops=2e8"], out=tmp_path / "more"),
+    ):
+        with pytest.raises(HchunkError, match='the chunker "gate" has changed since training') as refusal:
+            use()
+
+    line = str(refusal.value).rpartition("to Gate: ")[2]
+    load("accepted.py", accepted := edited.replace("class Gate(Router):", f"class Gate(Router):\n    {line}"))
+    hchunk.train(config, keys, out=stopped)
+    assert hchunk.load(run / "hnet").score("a").bits == hchunk.load(stopped / "hnet").score("a").bits
+    load("again.py", accepted.replace("* self.temperature", "- self.temperature"))
+    with pytest.raises(HchunkError, match="has changed since training"):
+        hchunk.load(run / "hnet")

@@ -50,6 +50,8 @@ def leaks(run, *files):
 
 def test_only_the_runs_own_files_hold_its_paths_groups_and_text(private):
     assert leaks(private, private / "report.html", *private.glob("*/*")) == []
+    assert {file.name for file in private.glob("*/*.safetensors")} == {"model.safetensors"}
+    assert FOLDER in (private / "commands.jsonl").read_text()
     assert {secret for _, secret in leaks(private, *private.glob("*.json*"))} == set(secrets(private))
 
 

@@ -72,3 +72,13 @@ def test_a_key_that_a_saved_config_lacks_has_the_default_of_its_time(version, ta
     tree = yaml.safe_load((STORED / f"format-{version}/config.yaml").read_text())
     del tree["arms"]["hnet"]["ngram_table"]
     assert resolve(tree).arms["hnet"].ngram_table == table
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_stored_run_is_continued_from_its_kept_checkpoints(tmp_path, count_steps):
+    stored, taken = STORED / "format-11", count_steps()
+    keys = {"flops": 1.1 * resolve(stored / "config.yaml").flops, "data.train": f"{stored}-unfinished/corpus.jsonl"}
+    arms = hchunk.train(shutil.copytree(stored, tmp_path / "first"), keys, out=tmp_path / "new").arms
+    assert 0 < len(taken) < 0.75 * sum(arm.steps for arm in arms.values())
+    for name, arm in json.loads((stored / "results.json").read_text())["arms"].items():
+        assert arms[name].bits_per_byte == pytest.approx(arm["bits_per_byte"], rel=0.05)

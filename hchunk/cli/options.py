@@ -7,12 +7,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Config = Annotated[
-    str,
-    Argument(
-        help="A YAML file, or a preset: auto, quickstart, small, small-2stage, large, large-2stage, vocabulary, "
-        "finetune."
-    ),
+_CONFIG = "A YAML file, or a preset: auto, quickstart, small, small-2stage, large, large-2stage, vocabulary, finetune."
+Config = Annotated[str, Argument(help=_CONFIG)]
+ConfigOrRun = Annotated[
+    str, Argument(help=f"{_CONFIG} Or a finished run's folder, to go on from it with a larger flops.")
 ]
 Overrides = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Such as data.train=corpus/ flops=1e15.")]
 ConfigAndOverrides = Annotated[

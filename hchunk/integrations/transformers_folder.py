@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 
 from hchunk import migrations
 from hchunk.config.base import validate
-from hchunk.errors import HchunkError
+from hchunk.errors import HchunkError, naming
 from hchunk.model.language_model import LanguageModel
-from hchunk.model.plugins.parts import with_options
+from hchunk.model.plugins.parts import plugins_of, with_options
+from hchunk.model.plugins.registry import hashes, require_unchanged
 from hchunk.model.storage.folder import CHECKED, WEIGHTS, ModelConfig, ModelFolder, with_weights
 from hchunk.model.storage.private_paths import without_paths
 from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, write_text
@@ -36,6 +37,7 @@ def save_for_transformers(folder: Path, model: LanguageModel) -> None:
         "hchunk_format": FORMAT_VERSION,
         "arm": without_paths({"arm": model.arm.model_dump()})["arm"],
         "context": context,
+        "plugins": hashes(plugins_of(model.arm)),
         "vocab_size": tokenizer.vocab_size + 1,
     }
     _write(folder / "config.json", config | special | {"checksums": ModelFolder(folder).checksums(config)})
@@ -50,7 +52,10 @@ def model_config(content: dict[str, Any], path: Path) -> ModelConfig:
     ours = {"format_version": content.get("hchunk_format"), "origin": None}
     ours |= {key: content.get(key) for key in ("arm", "context")}
     config = validate(ModelConfig, migrations.model(ours, path), str(path))
-    return config.model_copy(update={"arm": with_options(config.arm, f"{path}: arm.")})
+    arm = with_options(config.arm, f"{path}: arm.")
+    with naming(str(path)):
+        require_unchanged(content.get("plugins") or {})
+    return config.model_copy(update={"arm": arm})
 
 
 def check_saved(folder: Path) -> None:

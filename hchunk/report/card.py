@@ -6,13 +6,14 @@ warnings, which can quote that text. A source's path is cut to the fewest last p
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import yaml
 
 from hchunk.data.sources import hub
 from hchunk.evaluation.result_files import RunResults
+from hchunk.model.plugins.parts import named_parts, plugins_of
 from hchunk.model.storage.folder import ModelConfig, ModelFolder
 from hchunk.report.table import Table, markdown_text
 from hchunk.report.verdict import ARM_FIELDS, pair_sentences
@@ -78,8 +79,9 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
         "tags": ["hchunk", *tags],
         "model-index": [{"name": name, "results": [result]}],
     }
+    release = results.versions["hchunk"] + (f" (commit {origin.commit})" if origin.commit else "")
     about = (
-        f"{kind}, trained with hchunk {results.versions['hchunk']} for {origin.flops:.3g} FLOPs, with seed "
+        f"{kind}, trained with hchunk {release} for {origin.flops:.3g} FLOPs, with seed "
         f"{origin.seed}, on {trained} ({size(results.corpus.train.bytes)}). "
         f"It reads windows of up to {config.context:,} bytes, and takes {arm.bits_per_byte:.4f} bits per byte."
     )
@@ -92,6 +94,7 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
         f"# {markdown_text(name)}",
         markdown_text(about),
         "## Use",
+        *_about_plugins(config),
         _USE,
         "## Results",
         markdown_text(method),
@@ -101,6 +104,21 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
     if results.warnings:
         parts.append(f"Warnings, which are in the run's report and its results.json: {len(results.warnings):,}.")
     return "\n\n".join(parts) + "\n\n"
+
+
+def _about_plugins(config: ModelConfig) -> Iterator[str]:
+    """Name the plug-ins that the model needs. Their files' names are left out, since those may be private."""
+    hashes = config.origin.plugins if config.origin else {}
+    roles = {part.name: part.role for part in named_parts(config.arm)}
+    needed = [
+        f"the {roles[name]} `{name}`" + (f" (hash `{hashes[name]}`)" if hashes.get(name) else "")
+        for name in plugins_of(config.arm)
+    ]
+    if needed:
+        yield (
+            f"This model needs plug-in code, which is not in its folder: {', '.join(needed)}. "
+            "Get that code from the model's author, and import it first, or give a command `--plugin FILE`."
+        )
 
 
 def _listed(paths: Iterable[Parts]) -> str:

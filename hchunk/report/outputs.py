@@ -21,7 +21,7 @@ MODEL_FILES = (
 )
 RUN_FILES = (
     *("*.yaml", "results.json", "unfinished.json", "sweep.json", "study.json", "*.paths.json", "*.history.jsonl"),
-    *("report.html", "ranking.csv"),
+    *("report.html", "ranking.csv", "commands.jsonl"),
 )
 
 

@@ -1,17 +1,22 @@
 """Decides whether a plan may train in a folder, and keeps other runs out while it does."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from hchunk.errors import HchunkError
+from hchunk.errors import HchunkError, naming
+from hchunk.evaluation.pools import written
+from hchunk.model.plugins.parts import plugins_of
+from hchunk.model.plugins.registry import hashes, require_unchanged
 from hchunk.model.storage.folder import CONFIG, WEIGHTS, ModelFolder
 from hchunk.model.storage.private_paths import without_paths
+from hchunk.runs.commands import record_command, train_command
 from hchunk.runs.folder import RESULTS, RUN_CONFIG, UNFINISHED, RunFolder, locked, require_repairable
 from hchunk.runs.identity import Identity, TextHashes, arm_keys
 from hchunk.runs.planning import Plan
 from hchunk.support.warnings import warn
-from hchunk.training.checkpoint import checkpoints, prune
+from hchunk.training.checkpoint import checkpoints, plugins_in, prune
 
 log = logging.getLogger("hchunk")
 
@@ -20,10 +25,10 @@ RECORDS = ""  # the part of a run that belongs to no arm: its config, its marks 
 
 
 @contextmanager
-def claimed(run: RunFolder, plan: Plan) -> Iterator[None]:
+def claimed(run: RunFolder, plan: Plan, request: Mapping[str, Any]) -> Iterator[None]:
     """Lock the folder, and mark its run as unfinished. A run with every arm and its results stays finished."""
     with holding(run, [RECORDS, *plan.arms]):
-        begin(run, plan)
+        begin(run, plan, request)
         yield
         if all(run.model(name).exists for name in plan.arms):
             (run.path / UNFINISHED).unlink(missing_ok=True)
@@ -39,8 +44,11 @@ def holding(run: RunFolder, parts: Iterable[str], patience: float = 0) -> Iterat
         yield
 
 
-def begin(run: RunFolder, plan: Plan) -> None:
-    """Record the plan in a locked folder. A run that has begun there must be the same, but may gain arms."""
+def begin(run: RunFolder, plan: Plan, request: Mapping[str, Any] = {}) -> None:
+    """Record the plan in a locked folder. A run that has begun there must be the same, but may gain arms.
+
+    `request` says how the user asked for the training, for commands.jsonl.
+    """
     run.require_usable()
     wanted = plan.identity
     stored = run.identity([TextHashes.of(plan.corpus)]) if run.exists else wanted
@@ -49,9 +57,13 @@ def begin(run: RunFolder, plan: Plan) -> None:
         _require_same(run, stored, wanted)
         for name, arm in plan.arms.items():
             if (model := run.model(name)).exists:
-                _require_own(model, plan)
+                require_own(model, plan)
+                model.buildable_config()  # A plug-in that has changed is refused here.
                 for path in model.restore_tokenizers(arm.model):
                     log.warning(REBUILT, path)
+            elif run.has_work(name):
+                with naming(f"{model.path} cannot be resumed, though you can remove it to train the arm again"):
+                    require_unchanged(plugins_in(model.path))
         run.record_paths(wanted)
         if stored.config.data.paths != wanted.config.data.paths:
             log.info("The corpus has moved, and its hash is the same. %s now looks for it at its new place.", run.path)
@@ -60,12 +72,14 @@ def begin(run: RunFolder, plan: Plan) -> None:
     if run.is_finished and all(name in scored and run.model(name).exists for name in [*plan.arms, *scored]):
         return
     warn(*_about_lost_work(run, plan, scored))
-    setup = run.recorded_setup()
+    setup, code = run.recorded_setup(), hashes(plugins_of(*plan.config.arms.values()))
     for name in plan.arms:
-        if run.model(name).exists or stored.changes(wanted, [name]):
+        has_new_code = not run.has_work(name) and plugins_in(run.path / name).items() - code.items()
+        if run.model(name).exists or stored.changes(wanted, [name]) or has_new_code:
             prune(run.path / name)
     run.mark_unfinished(wanted, setup)
     run.write_config(plan.config)
+    record_command(run, plan.config, request)
 
 
 def _about_lost_work(run: RunFolder, plan: Plan, scored: list[str]) -> Iterator[str]:
@@ -78,7 +92,7 @@ def _about_lost_work(run: RunFolder, plan: Plan, scored: list[str]) -> Iterator[
             yield f"{run.path / name}: has no whole model, so {fate}."
 
 
-def _require_own(model: ModelFolder, plan: Plan) -> None:
+def require_own(model: ModelFolder, plan: Plan) -> None:
     """Raise `HchunkError` if the model came from another run, which its own checksums cannot show."""
     if CONFIG in (config := model.config()).accepted:
         return
@@ -108,6 +122,20 @@ def _require_same(run: RunFolder, stored: Identity, wanted: Identity) -> None:
         advice = f"To resume it or to add an arm, train {run.path / RUN_CONFIG}"
         if changed == ["corpus"]:
             advice = "Its text has changed, or is now read otherwise. Restore the text"
+        further = _how_to_raise(run, wanted.config.flops) if wanted.config.flops > stored.config.flops else ""
         raise HchunkError(
-            f"{run.path}: holds {state} differs in: {', '.join(changed)}. {advice}. Else choose another --out."
+            f"{run.path}: holds {state} differs in: {', '.join(changed)}. {advice}. Else choose another --out.{further}"
         )
+
+
+def _how_to_raise(run: RunFolder, flops: float) -> str:
+    """Give the command that trains a run's arms for a larger budget."""
+    source, how = run.path, "To go on from it at the same sizes" + " once it is finished" * run.is_unfinished
+    if not (run.can_continue or run.is_unfinished):
+        source, how = (
+            run.path / RUN_CONFIG,
+            "It has no checkpoint to go on from. To train the same sizes from the start",
+        )
+    named = run.path.resolve() if run.path.name in ("", "..") else run.path
+    new = named.with_name(f"{named.name}-{written(flops)}")
+    return f"\n{how}, run: {train_command(source, [f'flops={written(flops)}'], new)}"

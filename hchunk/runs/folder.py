@@ -24,7 +24,7 @@ from hchunk.model.storage.folder import CONFIG, WEIGHTS, ModelFolder
 from hchunk.runs.identity import Identity, TextHashes
 from hchunk.support.files import check_output_folder, holds_results, is_ours, read_plain_json, write_json, write_text
 from hchunk.support.locks import Lock
-from hchunk.training.checkpoint import DIVERGED, checkpoints
+from hchunk.training.checkpoint import DIVERGED, before_decay, checkpoints
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.metrics import about_gaps, read_metrics
 from hchunk.training.paths.setup import Setup
@@ -70,6 +70,11 @@ class RunFolder:
     @property
     def has_begun(self) -> bool:
         return self.is_finished or any(self.has_work(arm.name) for arm in self.path.glob("*/"))
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether the run is finished, and has kept a checkpoint from which a larger budget can go on."""
+        return self.is_finished and any(before_decay(model.path).exists() for model in self.models())
 
     def require_usable(self) -> None:
         check_output_folder(self.path, "--out", reusable=self.exists, holding="run to resume")

@@ -1,6 +1,7 @@
 """A whole run: plan it, train each arm, compare them, and write the results."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,9 @@ from hchunk.report.verdict import caveats, no_verdict
 from hchunk.report.views import results_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.claim import begin, claimed
-from hchunk.runs.folder import RunFolder
+from hchunk.runs.commands import train_command
+from hchunk.runs.continuing import Continuation, named_run
+from hchunk.runs.folder import RUN_CONFIG, RunFolder
 from hchunk.runs.plan import summarize
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.results import finished_results, needs_rival, write_results
@@ -40,7 +43,8 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
     """Train every arm to the same FLOPs, and compare them. Progress goes to the logger "hchunk".
 
     Args:
-        config: A preset's name, a YAML file, or a dict of what such a file would hold.
+        config: A preset's name, a YAML file, or a dict of what such a file would hold. Or a finished run's folder,
+            whose arms then go on to the larger `flops` in `overrides`. That run is not changed.
         overrides: Strings such as "flops=1e15", or a dict such as {"flops": 1e15, "training": {"batch_size": 4}}.
         out: The run's folder. Arms that it holds already are kept or resumed, and lost results are rebuilt.
         data: The training text, in place of `data.train`: a list or an iterable of strings, bytes or records, or a
@@ -51,10 +55,15 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
 
     Raises:
         HchunkError: If the config, the corpus or a plug-in has a fault, `out` holds another run or a damaged
-            model, or training diverges.
+            model, a plug-in has changed since training, the run in `config` cannot be continued, or training diverges.
     """
     require_posix()
-    settings, run = resolve(*run_arguments(config, overrides, data)), RunFolder(Path(out))
+    earlier, run = named_run(config), RunFolder(Path(out))
+    draft, changes = run_arguments(earlier.path / RUN_CONFIG if earlier else config, overrides, data)
+    settings, further = resolve(draft, changes), None
+    if earlier and earlier.path.resolve() != run.path.resolve():
+        further = Continuation.of(earlier, run, settings)
+        settings = further.config(settings)
     world, cluster = find_world(settings)
     check_loggers(settings.loggers)
     run.require_usable()
@@ -69,7 +78,9 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
             world.agree(shared, "The processes differ in their config, their corpus or a tokenizer.")
             with world.together():
                 if world.leads:
-                    claim.enter_context(claimed(run, plan))
+                    command = train_command(config, changes, run.path)
+                    request = {"command": command, "directory": os.getcwd(), "processes": world.size}
+                    claim.enter_context(further.claimed(plan, request) if further else claimed(run, plan, request))
             warn(*_plan_warnings(plan), *(run.about_records() if world.leads else ()))
             finished = run.is_finished
             found = [arm.name for arm in _untrained(plan, run)], finished
@@ -99,7 +110,7 @@ def _plan_warnings(plan: Plan) -> list[str]:
 def _train(plan: Plan, run: RunFolder, world: World) -> Setup:
     setup = settle_setup(plan, run, world)
     with setup.applied():
-        train_arms(_untrained(plan, run), run.path, world, setup)
+        train_arms(_untrained(plan, run), run.path, world, setup, keep=True)
     return setup
 
 

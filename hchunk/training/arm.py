@@ -27,7 +27,7 @@ from hchunk.tokenizers.dropout import Sampler
 log = logging.getLogger("hchunk")
 
 # The bytes that a table's n-grams are selected on, and the FLOPs from which each larger sample is taken. The sample
-# depends on the budget alone, so that every arm reads the same one.
+# depends on the first budget alone, so that every arm reads the same one.
 SELECTION_BYTES, LARGER_SELECTION_FROM = (3_000_000, 6_000_000, 12_000_000), (1e14, 1e15)
 MIN_RANKED = 50_000  # At least this many n-grams are cached, so that a study's tables of all sizes share them.
 
@@ -72,7 +72,7 @@ class ArmPlan:
     @property
     def selection_bytes(self) -> int:
         """The training text that a selected table's n-grams are counted in. It is 0 for any other table."""
-        size = SELECTION_BYTES[bisect(LARGER_SELECTION_FROM, self.run.flops)]
+        size = SELECTION_BYTES[bisect(LARGER_SELECTION_FROM, self.run.first_budget)]
         return min(size, self.corpus.train.total_bytes) if self.model.arm.selects_ngrams else 0
 
     def initial_model(self, max_selection_bytes: int = SELECTION_BYTES[-1]) -> LanguageModel:

@@ -1,7 +1,11 @@
-"""Checkpoints: each is one safetensors file that holds all it takes to carry on with an unfinished arm."""
+"""Checkpoints: each is one safetensors file that holds all it takes to carry on with an unfinished arm.
+
+The last one from before the learning rate decays outlives the training, so that a larger budget can go on from there.
+"""
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,7 @@ from torch import Tensor
 from hchunk import migrations
 from hchunk.errors import HchunkError
 from hchunk.model.language_model import LanguageModel
+from hchunk.model.storage.private_paths import beside
 from hchunk.support.files import FORMAT_VERSION, replacing, utf8_path, versioned
 from hchunk.support.hashing import hash_of
 from hchunk.training.trainer import Trainer, first_micro_batch
@@ -22,6 +27,7 @@ from hchunk.training.world import placed_like, whole
 log = logging.getLogger("hchunk")
 
 DIVERGED = "-diverged"
+_DAMAGE = SafetensorError, KeyError, TypeError, ValueError, RuntimeError
 
 
 @dataclass
@@ -35,6 +41,7 @@ class Progress:
     setups: list[str] = field(default_factory=list)
     shares: list[list[float]] = field(default_factory=list)  # what the capacity buckets remember
     micro_batch: int | None = None  # if it had to be halved
+    plugins: dict[str, str | None] = field(default_factory=dict)  # as in `Origin`
 
     def add(self, windows: int, size: int, flops: int) -> None:
         self.flops_per_byte = flops / size
@@ -47,6 +54,31 @@ class Progress:
 def checkpoints(folder: Path) -> list[Path]:
     """A folder's checkpoints, the newest first."""
     return sorted(folder.glob("checkpoint*.safetensors"), key=lambda path: path.stem, reverse=True)
+
+
+def checkpoint_file(folder: Path, steps: int, mark: str = "") -> Path:
+    return folder / f"checkpoint-{steps:010}{mark}.safetensors"
+
+
+def before_decay(folder: Path) -> Path:
+    """The checkpoint that a run keeps. It lies beside the model's folder, so that it is not shared with the model."""
+    return beside(folder, "before-decay.safetensors")
+
+
+def progress_in(path: Path, model: LanguageModel) -> Progress:
+    """Check a checkpoint of this arm, and return how far it had come. Raise `HchunkError` if it is damaged."""
+    try:
+        return _read(path, vocabulary_hash(model))[0]
+    except _DAMAGE as error:
+        raise HchunkError(f"{_about_damage(path, error)} Delete it to train this arm from the start.") from error
+
+
+def plugins_in(folder: Path) -> dict[str, str | None]:
+    """Return the plug-ins' hashes from the newest checkpoint whose header can be read."""
+    for path in checkpoints(folder):
+        with suppress(*_DAMAGE):
+            return Progress(**_header(path)["progress"]).plugins
+    return {}
 
 
 def prune(folder: Path, *spared: Path | None) -> None:
@@ -67,16 +99,24 @@ class Checkpoints:
         return f"The last good checkpoint is {self.last_good}." if self.last_good else "There is no checkpoint yet."
 
     def save(self, progress: Progress, mark: str = "") -> None:
-        """Write a checkpoint, unless a weight is not finite. A buffer may be infinite, as a mask is."""
+        """Write a checkpoint to resume from, and remove all others but the one before it."""
+        if self.write(progress, path := checkpoint_file(self.folder, progress.steps, mark)):
+            with self.trainer.world.together():
+                # Before a divergence the weights may have been going wrong for a while.
+                if self.trainer.world.leads and not mark:
+                    prune(self.folder, path, self.last_good)
+            self.last_good = path
+
+    def write(self, progress: Progress, path: Path) -> bool:
+        """Write a checkpoint, or return False if a weight is not finite. A buffer may be infinite, as a mask is."""
         trainer, tensors = self.trainer, {}
         buffers = {f"network/{name}" for name, _ in trainer.model.network.named_buffers()}
         for name, tensor in self._state().items():
             tensor = whole(tensor)
             if (tensor.isnan() if name in buffers else ~tensor.isfinite()).any():
-                return
+                return False
             if trainer.world.leads:
                 tensors[name] = tensor.cpu()
-        path = self.folder / f"checkpoint-{progress.steps:010}{mark}.safetensors"
         with trainer.world.together():
             if trainer.world.leads:
                 halved = trainer.micro_batch < first_micro_batch(trainer.settings, trainer.world)
@@ -89,9 +129,7 @@ class Checkpoints:
                         save_file(tensors, scratch, {"hchunk": json.dumps(header)})
                 except (OSError, SafetensorError) as error:
                     raise HchunkError(f"{path}: cannot be written ({error}). {self.fallback}") from error
-                if not mark:  # Before a divergence the weights may have been going wrong for a while.
-                    prune(self.folder, path, self.last_good)
-        self.last_good = path
+        return True
 
     def load(self) -> Progress | None:
         """Restore the newest checkpoint that is whole. None if there is no checkpoint."""
@@ -100,10 +138,10 @@ class Checkpoints:
             try:
                 progress, tensors = _read(path, vocabulary_hash(self.trainer.model))
                 self._restore(tensors)
-            except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            except _DAMAGE as error:
                 if "out of memory" in str(error):
                     raise
-                damaged.append(f"{path}: is damaged ({str(error).splitlines()[0]}).")
+                damaged.append(_about_damage(path, error))
                 continue
             for notice in damaged:
                 log.warning("%s Using %s instead.", notice, path.name)
@@ -140,9 +178,18 @@ def vocabulary_hash(model: LanguageModel) -> str:
     return hash_of(repr(model.tokenizer.pieces))
 
 
-def _read(path: Path, vocabulary: str) -> tuple[Progress, dict[str, Tensor]]:
+def _about_damage(path: Path, error: Exception) -> str:
+    return f"{path}: is damaged ({str(error).splitlines()[0]})."
+
+
+def _header(path: Path) -> dict[str, Any]:
     with utf8_path(path) as name, safe_open(name, "pt") as file:
-        header, tensors = json.loads(file.metadata()["hchunk"]), load_file(name)
+        return json.loads(file.metadata()["hchunk"])
+
+
+def _read(path: Path, vocabulary: str) -> tuple[Progress, dict[str, Tensor]]:
+    with utf8_path(path) as name:
+        header, tensors = _header(path), load_file(name)
     header = migrations.checkpoint(header, tensors, path)
     if (checksum := header.pop("checksum")) is not None and checksum != _checksum(header, tensors):
         raise ValueError("its checksum does not match")

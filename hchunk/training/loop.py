@@ -19,10 +19,12 @@ from hchunk.evaluation.scoring import tally
 from hchunk.model.devices import explaining_failures
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.checks import check_trained_plugins
-from hchunk.model.plugins.registry import raised_by_plugin
+from hchunk.model.plugins.parts import plugins_of
+from hchunk.model.plugins.registry import hashes, raised_by_plugin
 from hchunk.model.storage.folder import ModelFolder, Origin
+from hchunk.support.commit import commit
 from hchunk.training.arm import ArmPlan
-from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, prune
+from hchunk.training.checkpoint import DIVERGED, Checkpoints, Progress, before_decay, prune
 from hchunk.training.metrics import MetricsWriter, StepRecord, recording
 from hchunk.training.optimizer import schedule
 from hchunk.training.paths.regions import watching_compiles
@@ -42,8 +44,8 @@ REFERENCE_PATH = "compile=false, with HCHUNK_KERNELS=reference in the environmen
 Step = tuple[list[Encoded], Upcoming]  # a step's windows, and those that will probably follow them
 
 
-def train_arms(arms: Sequence[ArmPlan], out: Path, world: World, setup: Setup) -> None:
-    """Train each arm into its folder under `out`.
+def train_arms(arms: Sequence[ArmPlan], out: Path, world: World, setup: Setup, *, keep: bool = False) -> None:
+    """Train each arm into its folder under `out`. With `keep`, each keeps its last checkpoint from before the decay.
 
     All the arms are warmed up first, so that one which cannot run fails before any time is spent on the others.
     """
@@ -55,7 +57,7 @@ def train_arms(arms: Sequence[ArmPlan], out: Path, world: World, setup: Setup) -
             micro_batches.append(_warm_up(arm, world, setup))
     for arm, micro_batch in zip(arms, micro_batches, strict=True):
         with _working_on(arm.name):
-            _train_arm(arm, out / arm.name, world, setup, micro_batch)
+            _train_arm(arm, out / arm.name, world, setup, micro_batch, keep)
 
 
 @contextmanager
@@ -100,7 +102,7 @@ def _warn_if_halved(name: str, before: int, trainer: Trainer) -> None:
         log.warning(message, name, trainer.micro_batch, before)
 
 
-def _train_arm(arm: ArmPlan, folder: Path, world: World, setup: Setup, micro_batch: int) -> None:
+def _train_arm(arm: ArmPlan, folder: Path, world: World, setup: Setup, micro_batch: int, keep: bool) -> None:
     """Train into a model folder, carrying on from the folder's last good checkpoint, if there is one."""
     trainer = Trainer(arm.initial_model(), arm.settings, world, setup)
     saved = Checkpoints(folder, trainer)
@@ -111,10 +113,11 @@ def _train_arm(arm: ArmPlan, folder: Path, world: World, setup: Setup, micro_bat
         micro_batch = min(micro_batch, progress.micro_batch)
     trainer.micro_batch = int(world.gather([micro_batch]).min())
     progress.setups = list(dict.fromkeys([*progress.setups, trainer.description]))
+    progress.plugins = hashes(plugins_of(arm.model.arm))
     if progress.steps:
         log.info("Resuming %s after step %d", arm.name, progress.steps)
     try:
-        _Loop(arm, trainer, progress, saved).train()
+        _Loop(arm, trainer, progress, saved, keep).train()
     except NotFinite as error:
         saved.save(progress, DIVERGED)
         raise HchunkError(
@@ -133,8 +136,8 @@ def _train_arm(arm: ArmPlan, folder: Path, world: World, setup: Setup, micro_bat
 class _Loop:
     """One arm's steps, with the metrics, validation and checkpoints between them."""
 
-    def __init__(self, arm: ArmPlan, trainer: Trainer, progress: Progress, saved: Checkpoints) -> None:
-        self.arm, self.trainer, self.progress, self.saved = arm, trainer, progress, saved
+    def __init__(self, arm: ArmPlan, trainer: Trainer, progress: Progress, saved: Checkpoints, keep: bool) -> None:
+        self.arm, self.trainer, self.progress, self.saved, self.keep = arm, trainer, progress, saved, keep
         self.config, self.world = arm.run, trainer.world
         self.history: HistoryRecorder | None = None
         self.waited = 0.0  # the seconds spent waiting for token ids
@@ -146,6 +149,8 @@ class _Loop:
             with self.world.together():
                 if self.world.leads:
                     folder.mkdir(exist_ok=True)
+                    if not progress.steps:  # It would be of an earlier attempt, perhaps with other settings.
+                        before_decay(folder).unlink(missing_ok=True)
                     metrics = stack.enter_context(recording(folder, progress.steps, self.config.loggers))
                     if self.trainer.model.arm.chunker:
                         self.history = HistoryRecorder.resuming(folder, excerpt_of(self.arm.curve), progress.steps)
@@ -177,7 +182,7 @@ class _Loop:
             windows, upcoming = step
             size, before = sum(window.size for window in windows), progress.flops
             scale = schedule((before + size * progress.flops_per_byte / 2) / config.flops, self.trainer.settings)
-            micro_batch = self.trainer.micro_batch
+            micro_batch, was_before_decay = self.trainer.micro_batch, self._is_before_decay()
             with _seeded_step(self.arm, self.world, progress.steps):
                 outcome = self.trainer.step(windows, scale, stop, upcoming)
             _warn_if_halved(self.arm.name, micro_batch, self.trainer)
@@ -186,29 +191,37 @@ class _Loop:
 
             point = before * points // config.flops < min(progress.flops * points // config.flops, points - 1)
             validates, saves = point or not step, progress.steps % config.checkpoint_every == 0 or outcome.stop
-            if validates or saves:
+            keeps = self.keep and was_before_decay and not self._is_before_decay()
+            if pauses := validates or saves or keeps:
                 self.trainer.wait()
             now = self._clock()
             progress.seconds, clock = progress.seconds + now - clock, now
-            if validates or saves:
+            if pauses:
                 self.trainer.make_room()
             figures = scale, outcome.bits / size, size / outcome.positions[-1], self._validate() if validates else None
             if metrics:
                 row = StepRecord(progress.steps, progress.flops, progress.bytes, progress.seconds, *figures)
                 self._record(metrics, row, outcome.auxiliary)
-            if saves and step:
-                if metrics:
+                if saves or keeps:
                     metrics.sync()
+            if keeps:
+                self.saved.write(progress, before_decay(self.saved.folder))
+            if saves and step:
                 self.saved.save(progress)
                 if outcome.stop:
                     stop.signal = outcome.stop
                     log.info("Stopped. %s Repeat the command to resume.", self.saved.fallback)
                     return False
-            if validates or saves:
+            if pauses:
                 clock = self._clock()
         # A signal that reached only some processes during the last step must end them all.
         stop.signal = int(self.world.gather([stop.signal]).max())
         return True
+
+    def _is_before_decay(self) -> bool:
+        """Whether a whole step would end before the decay begins. A larger budget would then take the same step."""
+        progress, decay = self.progress, self.trainer.settings.decay
+        return progress.flops + self.arm.batch_bytes * progress.flops_per_byte <= (1 - decay) * self.config.flops
 
     def _clock(self) -> float:
         return time.perf_counter() - self.waited
@@ -235,6 +248,8 @@ class _Loop:
             seconds=progress.seconds,
             seed=self.config.seed,
             setups=tuple(progress.setups),
+            commit=commit(),
+            plugins=progress.plugins,
         )
 
     def _record(self, metrics: MetricsWriter, row: StepRecord, auxiliary: dict[str, float]) -> None:

@@ -6,19 +6,22 @@ installed its package.
 
 import importlib.util
 import inspect
+import json
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hchunk.errors import HchunkError
+from hchunk.model.plugins.code_hash import ACCEPTED, code_hash
 from hchunk.support.files import PathLike
 from hchunk.support.hashing import hash_of
+from hchunk.support.warnings import warn
 
 ENTRY_POINTS = "hchunk.plugins"
 
@@ -26,6 +29,7 @@ Class = TypeVar("Class", bound=type)
 
 _classes: dict[str, Any] = {}
 _files: list[Path] = []
+_carried_hashes: dict[type, str | None] = {}  # of the classes that a parent process has pickled by value
 
 
 def register(name: str) -> Callable[[Class], Class]:
@@ -57,6 +61,8 @@ def register(name: str) -> Callable[[Class], Class]:
         if renamed or taken.__module__ != part.__module__:
             raise HchunkError(f'register: the name "{name}" is taken by {taken.__module__}.{taken.__qualname__}.')
         _classes[name] = part
+        if is_plugin(part):
+            code_hash(part)  # This reads the source now, since its file may be edited later.
         return part
 
     return add
@@ -81,6 +87,30 @@ def is_plugin(part: type) -> bool:
     return not part.__module__.startswith("hchunk.")
 
 
+def hashes(names: Iterable[str]) -> dict[str, str | None]:
+    """Return the hash of each of these registered plug-ins, or None for one that has no source."""
+    classes = {name: _classes[name] for name in names}
+    return {
+        name: _carried_hashes[part] if part in _carried_hashes else code_hash(part) for name, part in classes.items()
+    }
+
+
+def require_unchanged(trained: Mapping[str, str | None]) -> None:
+    """Raise `HchunkError` if a registered plug-in has another hash than in training, and does not accept that edit."""
+    for name, now in hashes(name for name in trained if trained[name] and name in _classes).items():
+        part, before = _classes[name], trained[name]
+        accepted = edits if isinstance(edits := vars(part).get(ACCEPTED), dict) else {}
+        if now is None:
+            warn(f'The {part.role} "{name}" has no source here, so it may differ from the one that was trained.')
+        elif now not in (before, accepted.get(before)):
+            alike = [old for old, new in accepted.items() if new in (before, now)]
+            line = f"{ACCEPTED} = {json.dumps(dict.fromkeys([*alike, before], now))}"
+            raise HchunkError(
+                f'the {part.role} "{name}" has changed since training: its hash was {before}, and is now {now}. '
+                f"Restore its code. If you know that it computes the same, add this line to {part.__name__}: {line}"
+            )
+
+
 def load_file(file: PathLike) -> None:
     """Import a Python file for the classes that it registers. A second call does nothing."""
     if (path := Path(file).expanduser().resolve()) in _files:
@@ -93,6 +123,7 @@ def load_file(file: PathLike) -> None:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     _files.append(path)
+    hashes(known for known, part in _classes.items() if part.__module__ == name)  # for the code below each class
 
 
 def loaded_files() -> list[Path]:
@@ -116,6 +147,7 @@ class Bundle:
     files: tuple[Path, ...] = ()
     pickled: bytes = b""
     digest: str = ""  # changes when the plug-ins' code does
+    hashes: tuple[str | None, ...] = ()  # A child cannot read a notebook's source, so it is told these.
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "Bundle":
@@ -126,7 +158,7 @@ class Bundle:
         pickled = cloudpickle.dumps(classes)
         sources = (getattr(inspect.getmodule(part), "__file__", None) for part in classes.values())
         code = b"".join(Path(source).read_bytes() for source in sources if source and os.path.isfile(source))
-        return cls(tuple(_files), pickled, hash_of(pickled, code))
+        return cls(tuple(_files), pickled, hash_of(pickled, code), tuple(hashes(classes).values()))
 
     def install(self) -> None:
         """Register the plug-ins in this process."""
@@ -136,6 +168,9 @@ class Bundle:
             for file in self.files:
                 load_file(file)
             _classes.update(classes := cloudpickle.loads(self.pickled))
+            for part, known in zip(classes.values(), self.hashes, strict=True):
+                if getattr(sys.modules.get(part.__module__), part.__qualname__, None) is not part:
+                    _carried_hashes[part] = known
             # torch.compile looks for a function's globals in the module that it names, and a script's have none here.
             for part in classes.values():
                 for _, method in inspect.getmembers(part, inspect.isfunction):

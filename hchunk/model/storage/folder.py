@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
@@ -25,6 +26,7 @@ from hchunk.errors import HchunkError, naming
 from hchunk.model.chunkers import needs_rate
 from hchunk.model.language_model import BYTES, LanguageModel, ModelSize
 from hchunk.model.plugins.parts import with_options
+from hchunk.model.plugins.registry import require_unchanged
 from hchunk.model.storage.private_paths import save_paths, with_paths, without_paths
 from hchunk.support.files import (
     model_format,
@@ -59,6 +61,8 @@ class Origin(Section):
     seconds: float
     seed: int
     setups: tuple[str, ...] = ()  # the hardware and the precision; more than one if a resumed run changed them
+    commit: str | None = None  # hchunk's, if it is known
+    plugins: dict[str, str | None] = Field(default_factory=dict)  # the hash of each one's code, if it is known
 
     @property
     def precision(self) -> str:
@@ -109,10 +113,11 @@ class ModelFolder:
         return config
 
     def buildable_config(self) -> ModelConfig:
-        """Read config.json, and check that it leaves nothing open and that its plug-ins are registered."""
+        """Read config.json, and check that it leaves nothing open and that it has the plug-ins of its training."""
         config = self.config()
         with naming(str(self.path / CONFIG)):
             with_options(config.arm)
+            require_unchanged(config.origin.plugins if config.origin else {})
             if config.arm.layout.open or config.arm.ngram_rows == MATCH or needs_rate(config.arm):
                 raise HchunkError("the layout's depth, ngram_rows or the chunker's bytes_per_chunk is not filled in.")
         return config
