@@ -1,6 +1,7 @@
 """A user's chunker, block or loss works as ours do, and one that would give a wrong number is refused."""
 
 import json
+import linecache
 import random
 import re
 import shutil
@@ -533,3 +534,16 @@ def test_a_changed_plugin_is_refused_by_name_until_the_edit_is_accepted(config, 
     load("again.py", accepted.replace("* self.temperature", "- self.temperature"))
     with pytest.raises(HchunkError, match="has changed since training"):
         hchunk.load(run / "hnet")
+
+
+def test_a_child_process_is_told_the_hash_of_a_class_whose_source_it_lacks(monkeypatch, caplog):
+    cell = SCRIPT.partition("print")[0]
+    with monkeypatch.context() as notebook:
+        notebook.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(keepends=True), "<cell>"))
+        exec(compile(cell, "<cell>", "exec"), {"__name__": "__main__"})
+        known, bundle = registry.hashes(["gate"]), registry.Bundle.of(["gate"])
+    monkeypatch.setattr("hchunk.model.plugins.code_hash._first_seen", {})
+    registry.require_unchanged(known)
+    assert 'The chunker "gate" has no source here' in caplog.text
+    bundle.install()
+    assert registry.hashes(["gate"]) == known != {"gate": None}

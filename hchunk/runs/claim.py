@@ -79,7 +79,8 @@ def begin(run: RunFolder, plan: Plan, request: Mapping[str, Any] = {}) -> None:
             prune(run.path / name)
     run.mark_unfinished(wanted, setup)
     run.write_config(plan.config)
-    record_command(run, plan.config, request)
+    if not all(run.model(name).exists for name in plan.arms):
+        record_command(run, plan.config, request)
 
 
 def _about_lost_work(run: RunFolder, plan: Plan, scored: list[str]) -> Iterator[str]:

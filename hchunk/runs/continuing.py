@@ -65,7 +65,7 @@ class Continuation:
         if settings.flops <= stored.config.flops:
             fault = f"to continue it, give flops above its {written(stored.config.flops)}"
         elif not (earlier.can_continue or run.has_begun):
-            fault = "has no checkpoint from before the decay. A sweep, a study or an earlier release keeps none"
+            fault = "has no checkpoint from before the decay, which sweeps, studies and earlier releases do not keep"
         if fault:
             command = train_command(earlier.path / RUN_CONFIG, [f"flops={written(settings.flops)}"], run.path)
             raise HchunkError(f"{earlier.path}: {fault}. To train its arms from the start, run: {command}")

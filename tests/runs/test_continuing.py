@@ -75,6 +75,7 @@ def test_a_continued_run_resumes_and_goes_on_again_without_the_first(first, unbr
     assert ["continues" in record for record in commands(middle)] == [True, False]
 
 
+@pytest.mark.slow
 def test_an_arm_with_no_checkpoint_starts_again_and_ends_the_same(first, unbroken, tmp_path, caplog):
     earlier = shutil.copytree(first, tmp_path / "first")
     (kept := earlier / "hnet.before-decay.safetensors").write_bytes(kept.read_bytes()[:-4] + b"oops")
@@ -86,6 +87,7 @@ def test_an_arm_with_no_checkpoint_starts_again_and_ends_the_same(first, unbroke
     assert_same_run(tmp_path / "new", unbroken)
 
 
+@pytest.mark.slow
 def test_with_no_decay_the_short_last_step_is_not_kept(config, tmp_path):
     keys = [*FIRST, "arms.hnet=null", "training.decay=0", "training.warmup=0", "flops=1e8"]
     hchunk.train(config, keys, out=tmp_path / "first")
@@ -103,6 +105,7 @@ def test_an_arm_that_joins_later_gets_the_first_budgets_warm_up_and_sample(confi
     )
 
 
+@pytest.mark.slow
 def test_a_continued_run_is_no_seed_of_a_run_with_a_longer_warm_up(config, first, tmp_path):
     keys = ["arms.hnet=null", "flops=2.5e8"]
     hchunk.train(first, keys, out=tmp_path / "continued")
@@ -144,6 +147,7 @@ def test_raising_the_budget_in_place_prints_the_command_that_works(config, first
     assert yaml.safe_load((tmp_path / "my run-2.1e8/config.yaml").read_text())["first_flops"] == 2e8
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_corpus_is_continued_once_it_is_excluded(config, tmp_path):
     write_jsonl(tmp_path / "corpus.jsonl", [prose(seed, 60) for seed in range(60)])
     hchunk.train(config, [*SHALLOW, "arms.hnet=null", f"data.train={tmp_path}"], out=tmp_path / "runs/first")

@@ -21,16 +21,19 @@ def results_of(run):
 def test_a_run_holds_what_the_contract_lists(run):
     assert sorted(entry.name for entry in run.iterdir()) == [
         "bpe",
+        "bpe.before-decay.safetensors",
         "bpe.paths.json",
+        "commands.jsonl",
         "config.yaml",
         "hnet",
+        "hnet.before-decay.safetensors",
         "hnet.history.jsonl",
         "hnet.paths.json",
         "report.html",
         "results.json",
     ]
     results = results_of(run)
-    assert (results["format_version"], json.loads((run / "hnet/config.json").read_text())["format_version"]) == (1, 10)
+    assert (results["format_version"], json.loads((run / "hnet/config.json").read_text())["format_version"]) == (1, 11)
     assert {"comparisons", "warnings", "corpus", "versions", "hardware"} < set(results)
     assert results["hardware"].items() >= {"device_type": "cpu", "path": "kernels", "precision": "float32"}.items()
     for arm in results["arms"].values():

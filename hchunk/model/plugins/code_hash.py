@@ -16,11 +16,8 @@ from contextlib import suppress
 from copy import copy
 from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
-
-import numpy as np
-import torch
 
 from hchunk.support.hashing import hash_of, json_hash
 
@@ -28,8 +25,7 @@ DIGITS = 12
 ACCEPTED = "accepted_edits"  # the attribute in which a class lists the edits that changed nothing
 _NO_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}  # fields of a syntax tree
 _Function = ast.FunctionDef | ast.Lambda
-_METHOD = FunctionType | classmethod | staticmethod
-_OPTION = int | float | str | list | tuple | dict | None
+_OPTION = int, float, str, list, tuple, dict, NoneType  # what an option's default can be
 
 # What each piece of code and each container held when it was first seen, by its id. A file may be edited while its
 # code runs, and a dict may fill up as a cache. Each entry also holds the object, so that its id is not reused.
@@ -53,16 +49,17 @@ class _Walk:
         self.has_source = False
 
     def describe(self, value: Any) -> Any:
-        if value is None or isinstance(value, int | float | complex | str | bytes | range | torch.dtype):
-            return ascii(value.item() if isinstance(value, np.generic) else value)
+        # Arrays and dtypes are known without importing torch, which `hchunk --help` must not wait for.
+        if hasattr(type(value), "tolist"):
+            return _first(value, lambda array: hash_of(ascii(array.tolist())))
+        if isinstance(value, int | float | complex | str | bytes | range | None) or type(value).__name__ == "dtype":
+            return ascii(value)
         if isinstance(value, tuple):
             return list(map(self.describe, value))
         if isinstance(value, set | frozenset):
             return sorted(map(self.describe, _first(value, copy)), key=repr)
         if isinstance(value, re.Pattern):
             return self.describe((value.pattern, value.flags))
-        if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-            return _first(value, lambda array: hash_of(ascii(array.tolist())))
         if isinstance(value, property | cached_property):
             return self.describe(value.fget if isinstance(value, property) else value.func)
         if isinstance(value, partial):
@@ -99,7 +96,7 @@ class _Walk:
         return package not in ("hchunk", "torch") and (package in self.packages or not is_library)
 
     def _class(self, kind: type) -> Any:
-        methods = (inspect.unwrap(member) for member in vars(kind).values() if isinstance(member, _METHOD))
+        methods = map(inspect.unwrap, vars(kind).values())
         trees = [tree for method in methods if isinstance(method, FunctionType) for tree in _trees(method.__code__)]
         # What a method sets on the class itself, such as a count of calls, is state and not code.
         state = {
