@@ -16,6 +16,7 @@ import hchunk
 from hchunk.bench.benchmark import is_config
 from hchunk.cli import app
 from hchunk.config.resolve import resolve
+from hchunk.runs.continuing import named_run
 from hchunk.sweeps.points import choices
 from tests.helpers import ROOT, prose
 
@@ -103,7 +104,7 @@ def check_command(arguments):
     if name == "sweep":
         check_sweep(config, words, given["trials"])
     else:
-        resolve(config, words)
+        resolve(run.path / "config.yaml" if name == "train" and (run := named_run(config)) else config, words)
 
 
 def check_sweep(config, grid, trials=None):

@@ -1,6 +1,7 @@
 """A user's chunker, block or loss works as ours do, and one that would give a wrong number is refused."""
 
 import json
+import linecache
 import random
 import re
 import shutil
@@ -492,3 +493,57 @@ def test_a_class_from_a_script_can_be_compiled_in_a_child_process(monkeypatch):
     gate, h = registry.find("chunker", "gate")(ChunkerSpec(8, 0, 2, ChunkerConfig())), torch.randn(5, 8)
     compiled = torch.compile(lambda h: gate(torch.relu(h), None), backend="eager", fullgraph=True)
     assert torch.equal(compiled(h), h[:, 0].relu().sigmoid())
+
+
+def test_a_changed_plugin_is_refused_by_name_until_the_edit_is_accepted(config, tmp_path, crash_at):
+    builtin, run, stopped = dict(registry._classes), tmp_path / "run", tmp_path / "stopped"
+    keys = [*ONE_ARM, "arms.hnet.chunker.kind=gate", "flops=1e8", "checkpoint_every=1", "data.max_bytes=10000"]
+
+    def load(name, source):
+        registry._classes, registry._files = dict(builtin), []
+        (tmp_path / name).write_text(source)
+        registry.load_file(tmp_path / name)
+
+    load("secret-project.py", GUIDE)
+    hchunk.train(config, keys, out=run)
+    with crash_at(2):
+        hchunk.train(config, keys, out=stopped)
+    converted = [hchunk.convert(run / "hnet", out=tmp_path / to, to=to) for to in ("hchunk", "transformers")]
+    record, card = json.loads((run / "commands.jsonl").read_text()), (run / "hnet/README.md").read_text()
+    assert f"--plugin {tmp_path}/secret-project.py" in record["command"]
+    assert f"the chunker `gate` (hash `{record['plugins']['gate']}`)" in card
+    assert not [file for file in run.glob("hnet/*") if b"secret-project" in file.read_bytes()]
+
+    load("edited.py", edited := GUIDE.replace("/ self.temperature", "* self.temperature"))
+    for use in (
+        lambda: hchunk.load(run / "hnet"),
+        lambda: hchunk.load(converted[0]),
+        lambda: hchunk.convert(converted[1], out=tmp_path / "back"),
+        lambda: hchunk.evaluate(run),
+        lambda: hchunk.train(config, keys, out=run),
+        lambda: hchunk.train(config, keys, out=stopped),
+        lambda: hchunk.train(run, ["flops=2e8"], out=tmp_path / "more"),
+    ):
+        with pytest.raises(HchunkError, match='the chunker "gate" has changed since training') as refusal:
+            use()
+
+    line = str(refusal.value).rpartition("to Gate: ")[2]
+    load("accepted.py", accepted := edited.replace("class Gate(Router):", f"class Gate(Router):\n    {line}"))
+    hchunk.train(config, keys, out=stopped)
+    assert hchunk.load(run / "hnet").score("a").bits == hchunk.load(stopped / "hnet").score("a").bits
+    load("again.py", accepted.replace("* self.temperature", "- self.temperature"))
+    with pytest.raises(HchunkError, match="has changed since training"):
+        hchunk.load(run / "hnet")
+
+
+def test_a_child_process_is_told_the_hash_of_a_class_whose_source_it_lacks(monkeypatch, caplog):
+    cell = SCRIPT.partition("print")[0]
+    with monkeypatch.context() as notebook:
+        notebook.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(keepends=True), "<cell>"))
+        exec(compile(cell, "<cell>", "exec"), {"__name__": "__main__"})
+        known, bundle = registry.hashes(["gate"]), registry.Bundle.of(["gate"])
+    monkeypatch.setattr("hchunk.model.plugins.code_hash._first_seen", {})
+    registry.require_unchanged(known)
+    assert 'The chunker "gate" has no source here' in caplog.text
+    bundle.install()
+    assert registry.hashes(["gate"]) == known != {"gate": None}
