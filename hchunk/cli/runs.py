@@ -9,7 +9,16 @@ from typer import Argument, Option
 
 import hchunk
 from hchunk.cli import terminal
-from hchunk.cli.options import Config, ConfigAndOverrides, Json, Overrides, Overwrite, Plugins, config_and_overrides
+from hchunk.cli.options import (
+    Config,
+    ConfigAndOverrides,
+    ConfigOrRun,
+    Json,
+    Overrides,
+    Overwrite,
+    Plugins,
+    config_and_overrides,
+)
 from hchunk.report.progress import next_run_view
 
 app = typer.Typer()
@@ -24,7 +33,7 @@ Submit = Annotated[
 
 @app.command()
 def train(
-    config: Config,
+    config: ConfigOrRun,
     out: Annotated[Path, Option(help="The run's folder. A run in it is resumed, or gains the new arms.")],
     overrides: Overrides = None,
     plugin: Plugins = None,

@@ -27,6 +27,9 @@ class RunConfig(Section):
     flops: Positive
     """The training budget of each arm. With a table of `sizes`, it defaults to the budget that suits `parameters`, or
     else to 1e12."""
+    first_flops: Positive | None = None
+    """The budget that sets the warm-up's length and the sample that n-grams are selected on, if it is below `flops`.
+    Continuing a run sets it to that run's first budget."""
     context: Context = 4096
     """The longest window, in bytes."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
@@ -54,9 +57,14 @@ class RunConfig(Section):
     training: TrainingConfig = TrainingConfig()
     """The optimisation of every arm."""
 
+    @property
+    def first_budget(self) -> float:
+        return min(self.first_flops or self.flops, self.flops)
+
     def training_of(self, arm: ArmConfig) -> TrainingConfig:
-        """The run's training settings, with the arm's own on top."""
-        return self.training.model_copy(update=arm.training.model_dump(exclude_unset=True))
+        """The run's training settings, with the arm's own on top. Their `warmup` is a share of `flops`."""
+        own = self.training.model_copy(update=arm.training.model_dump(exclude_unset=True))
+        return own.model_copy(update={"warmup": own.warmup * (self.first_budget / self.flops)})
 
 
 class Config(RunConfig):

@@ -147,7 +147,10 @@ def _settings(folder: Path, config: ModelConfig, origin: Origin, run: Config | N
     if arm.tokenizer and arm.tokenizer.source:  # The same source can hold another vocabulary later.
         settings["vocabulary"] = json_checksum((folder / TOKENIZER).read_bytes())[:HASH_DIGITS]
     if run:
-        settings["training"] = run.training_of(arm).model_dump(exclude=EFFORT)
+        as_given = run.model_copy(update={"first_flops": None})  # `first_flops` would shorten the warm-up.
+        settings["training"] = as_given.training_of(arm).model_dump(exclude=EFFORT)
+        if run.first_budget < run.flops:
+            settings["first_flops"] = run.first_budget
     return dict(dotted(settings))
 
 

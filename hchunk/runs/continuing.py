@@ -73,12 +73,9 @@ class Continuation:
 
     def config(self, settings: Config) -> Config:
         """Return the new run's config, whose warm-up and n-grams stay those of the first budget."""
-        is_overridden = (
-            settings.first_flops != self.stored.config.first_flops
-        )  # It is then refused as any other key is.
-        return (
-            settings if is_overridden else settings.model_copy(update={"first_flops": self.stored.config.first_budget})
-        )
+        if settings.first_flops != self.stored.config.first_flops:
+            return settings  # The override is then refused, as any other changed key is.
+        return settings.model_copy(update={"first_flops": self.stored.config.first_budget})
 
     @contextmanager
     def claimed(self, plan: Plan, request: Mapping[str, Any]) -> Iterator[None]:

@@ -254,8 +254,8 @@ class _Loop:
 
     def _record(self, metrics: MetricsWriter, row: StepRecord, auxiliary: dict[str, float]) -> None:
         metrics.record(row, auxiliary)
-        state = f"step {row.step}, {row.train_bits_per_byte:.3f} bits per byte, {row.bytes_per_unit:.2f} bytes per unit"
-        log.info(state, extra={"task": f"training {self.arm.name}", "done": row.flops / self.config.flops})
+        task = {"task": f"training {self.arm.name}", "done": row.flops / self.config.flops}
+        log.info(str(metrics.recent), extra=task)
 
     def _validate(self) -> float:
         """Return the bits per byte on the curve's windows, which the processes share out. Record the boundaries too."""
