@@ -19,7 +19,6 @@ from hchunk.cli.options import (
     Plugins,
     config_and_overrides,
 )
-from hchunk.report.progress import next_run_view
 
 app = typer.Typer()
 
@@ -150,7 +149,7 @@ def study(
     if result.report and result.report.scaling and not as_json:
         terminal.show([f"Report: {out / 'report' / 'index.html'}. Every trial: {out / 'ranking.csv'}"])
     if result.next_run and not as_json:
-        terminal.show(next_run_view(result.next_run))
+        terminal.show_result(result.next_run)
     if any(point.error is not None for point in result.points or ()):
         raise SystemExit(1)
 

@@ -17,6 +17,8 @@ from hchunk.evaluation.fairness import PARAMETER_TOLERANCE
 from hchunk.evaluation.pools import written
 from hchunk.model.plugins import registry
 from hchunk.model.plugins.parts import named_parts
+from hchunk.report.display import view
+from hchunk.report.progress import next_run_view
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.support.files import write_text
 from hchunk.support.progress import only_news
@@ -35,6 +37,9 @@ class NextRun(Result):
     enlarged: list[str]  # the arms whose n-gram table had to grow for that
     command: str
     warnings: list[str]
+
+
+view.register(NextRun, next_run_view)
 
 
 def write_next_run(search: Search, study: Path, corpus: str, *, compiles: bool | None) -> NextRun:

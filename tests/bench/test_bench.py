@@ -148,5 +148,5 @@ def test_the_dense_transformer_computes_what_the_token_arm_computes():
 
 
 def test_kernels_are_timed_on_part_of_a_large_batch(config):
-    arm = plan_of(config, *SMALL, "training.batch_size=100000").arms["hnet"]
+    arm = plan_of(config, *SMALL, "training.batch_size=5000", "flops=1e12").arms["hnet"]
     assert _kernel_shape(arm, torch.device("cpu"), torch.float32).positions == KERNEL_POSITIONS
