@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hchunk
+from hchunk.bench import serving
 from hchunk.kernels import attention
 from hchunk.support import workers
 from hchunk.training.paths.graphs import GraphRecorder, Graphs
@@ -74,6 +75,36 @@ def test_the_main_commands_give_what_they_give_on_a_cpu(config, tmp_path, cli):
         assert bool(before.since().launches) == (device == H100)
     assert found[H100][0] == pytest.approx(found["cpu"][0], rel=1e-5)
     assert found[H100][1:] == found["cpu"][1:]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_plots", "no_triton", "inline_check")
+def test_a_cpus_run_is_continued_explained_and_costed_on_a_gpu_as_on_a_cpu(config, tmp_path, monkeypatch):
+    hchunk.train(config, TINY, out=(run := tmp_path / "run"))
+    hchunk.train(run, ["flops=3e8"], out=tmp_path / "on cpu")
+    before = Counts.now()
+    hchunk.train(run, ["flops=3e8", f"device={H100}", "compile=false"], out=tmp_path / "further")
+    assert before.since().launches
+    assert_same_curves(tmp_path / "further", tmp_path / "on cpu", 0.01)
+
+    # The null GPU's clock stands still.
+    monkeypatch.setattr(serving, "timed", lambda call, device: (1, call()))
+    monkeypatch.setattr(serving, "time_generation", lambda *_: {})
+    monkeypatch.setattr(serving, "repeat", lambda call, seconds: [call()])
+    monkeypatch.setattr(serving, "ROUNDS", 1)
+    found = {}
+    for device in "cpu", H100:
+        before, why = Counts.now(), hchunk.evaluate(run, why=True, device=device)
+        assert bool(before.since().launches) == (device == H100)
+        parts = [part.difference for split in why.comparisons[0].by.values() for part in split.values()]
+        ablated = [part.bits for part in why.arms["hnet"].by.without_main.values()]
+        costs = hchunk.benchmark(run, device=device).arms.values()
+        found[device] = [
+            *parts,
+            *ablated,
+            *(arm.cache_bytes_per_kilobyte + arm.forward_flops_per_byte for arm in costs),
+        ]
+    assert found[H100] == pytest.approx(found["cpu"], rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.usefixtures("no_plots", "inline_check")
