@@ -23,7 +23,7 @@ from hchunk.evaluation.result_files import RunResults
 from hchunk.model.storage.folder import CONFIG, WEIGHTS, ModelFolder
 from hchunk.runs.identity import Identity, TextHashes
 from hchunk.support.files import check_output_folder, holds_results, is_ours, read_plain_json, write_json, write_text
-from hchunk.support.locks import Lock
+from hchunk.support.locks import Lock, is_locked
 from hchunk.training.checkpoint import DIVERGED, before_decay, checkpoints
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.metrics import about_gaps, read_metrics
@@ -35,6 +35,7 @@ REPORT = "report.html"
 UNFINISHED = "unfinished.json"
 MODEL_CARD = "README.md"
 SWEEP = "sweep.json"
+LOCK = ".lock"  # of a sweep, or of a run's records. Each arm has its own too: see `arm_lock`.
 _SPENDING = ("flops", "steps", "bytes_trained", "seconds")
 
 
@@ -89,6 +90,13 @@ class RunFolder:
     def has_work(self, arm: str) -> bool:
         """Whether the arm has a model or a checkpoint. One that diverged before its first checkpoint has neither."""
         return self.model(arm).exists or any(DIVERGED not in path.name for path in checkpoints(self.path / arm))
+
+    def arms_in_training(self) -> list[str]:
+        """The unfinished arms that some process is working on now."""
+        left = [arm for arm in self.arm_names() if not self.model(arm).exists]
+        if is_locked(self.path / LOCK):  # `train` holds this lock throughout, and takes the arms in turn.
+            return left[:1]
+        return [arm for arm in left if is_locked(self.path / arm_lock(arm))]  # Each is a job of a sweep.
 
     def arm_names(self) -> list[str]:
         """The arms that the run should have, by the first of its records that can be read."""
@@ -244,7 +252,11 @@ def run_of(model: Path) -> Path | None:
     return run.path if run.is_marked else None  # An unmarked folder may be the user's own, with the corpus in it.
 
 
-def locked(out: Path, otherwise: str, patience: float = 0, name: str = ".lock") -> AbstractContextManager[object]:
+def arm_lock(arm: str) -> str:
+    return f".{arm}{LOCK}"
+
+
+def locked(out: Path, otherwise: str, patience: float = 0, name: str = LOCK) -> AbstractContextManager[object]:
     """Make the folder, and lock it. `patience` is the seconds to wait for whoever has the lock."""
     out.mkdir(parents=True, exist_ok=True)
     if not (lock := Lock.take(out / name, patience)):

@@ -217,8 +217,8 @@ def _kill(workers: dict[str, Worker | ClusterWorker]) -> None:
 
 
 def _record_outcome(schedule: Jobs, pace: Pace, job: ArmJob, error: str | None) -> None:
-    with pace.ending(job, has_failed=bool(error)):
-        schedule.end(job, error)
+    schedule.end(job, error)
+    pace.end(job, error)
     if error:
         log.warning("%s failed, and the others go on. %s", job, error)
     elif not schedule.is_waiting(job.point):

@@ -184,7 +184,11 @@ class Schedule:
         return sum(bool(self.errors(point)) for point in self._waiting)
 
     def trainings(self) -> list[list[list[Training]]]:
-        """List every model once, as the only round of the only search. See `Rounds.trainings`."""
+        """Give the models as the only round of the only search. See `Rounds.trainings`."""
+        return [[self.models()]]
+
+    def models(self) -> list[Training]:
+        """List every model once, though several points may share it."""
         found, active = dict[str, Training](), set(self._waiting) - self._failed.keys()
         for point, keys in self._keys.items():
             for arm, key in keys.items():
@@ -192,7 +196,7 @@ class Schedule:
                     is_over = key in self._trained or key in self._failed or point not in active
                     weight = self._seconds(point, arm)
                     found[key] = Training(point.config.flops, arm, weight, point.folder / arm, is_over)
-        return [[list(found.values())]]
+        return list(found.values())
 
     @property
     def is_over(self) -> bool:

@@ -3,9 +3,6 @@
 import glob
 import logging
 import re
-import shlex
-import sys
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from hchunk.config import ArmConfig, Config, DataConfig
@@ -15,10 +12,9 @@ from hchunk.config.trees import dump_yaml
 from hchunk.errors import HchunkError
 from hchunk.evaluation.fairness import PARAMETER_TOLERANCE
 from hchunk.evaluation.pools import written
-from hchunk.model.plugins import registry
-from hchunk.model.plugins.parts import named_parts
 from hchunk.report.display import view
 from hchunk.report.progress import next_run_view
+from hchunk.runs.commands import train_command
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.support.files import write_text
 from hchunk.support.progress import only_news
@@ -60,26 +56,19 @@ def write_next_run(search: Search, study: Path, corpus: str, *, compiles: bool |
             data, beside = data.model_copy(update={"exclude": exclude}), min(folders)
         out, file = beside.parent / f"{study.name}-{written(flops)}", study / f"next-{written(flops)}.yaml"
         config = config.model_copy(update={"data": data, "compile": compiles})
-        plan = _with_equal_parameters(own := make_plan(config, out), out)
+        unequal = make_plan(config, out)
+        plan = _with_equal_parameters(unequal, out)
     if plan.corpus.hash != corpus:
         raise HchunkError(f"It would read other text than the study did. Move {study} out of the corpus.")
     arms = {name: plan.config.arms[name] for name in settings}
     write_text(file, dump_yaml(plan.config.model_copy(update={"arms": arms}).model_dump()))
-    before, after = _parameters(own), _parameters(plan)
-    files, unnamed = _plugin_files(plan.config)
-    flags = [word for path in files for word in ("--plugin", str(path))]
+    before, after = _parameters(unequal), _parameters(plan)
     return NextRun(
         flops=flops,
         parameters=max(after.values()),
         enlarged=[name for name in arms if after[name] > (1 + PARAMETER_TOLERANCE) * before[name]],
-        command=shlex.join(["hchunk", "train", str(file), "--out", str(out), *flags]),
-        warnings=[
-            *(f"The next run will have no verdict. {cause}" for cause in plan.withheld),
-            *(
-                f'The next run needs the plug-in "{name}". Add --plugin with a file that registers it.'
-                for name in unnamed
-            ),
-        ],
+        command=train_command(file, (), out),
+        warnings=[f"The next run will have no verdict. {cause}" for cause in plan.withheld],
     )
 
 
@@ -101,7 +90,8 @@ def _parameters(plan: Plan) -> dict[str, int]:
 
 def _with_equal_parameters(plan: Plan, out: Path) -> Plan:
     """Enlarge the smaller arms' tables, which cost no FLOPs. One run has no verdict if its arms' parameters differ."""
-    arms, largest = plan.config.arms, max(plan.arms, key=_parameters(plan).__getitem__)
+    arms, counts = plan.config.arms, _parameters(plan)
+    largest = max(counts, key=lambda name: counts[name])  # It goes first, since tables are matched to the first arm.
     matched = {name: arm.model_copy(update={"ngram_rows": MATCH}) for name, arm in arms.items() if name != largest}
     return make_plan(plan.config.model_copy(update={"arms": {largest: arms[largest]} | matched}), out)
 
@@ -110,21 +100,3 @@ def _folders_around(study: Path, data: DataConfig) -> list[Path]:
     """Return those of the corpus's folders that hold the study. A glob counts as the folder before its wildcards."""
     folders = (Path(re.split(r"[^/]*[*?[]", path)[0]).resolve() for path in data.paths)
     return [folder for folder in folders if study.is_relative_to(folder)]
-
-
-def _plugin_files(config: Config) -> tuple[list[Path], list[str]]:
-    """Return the files that register the config's plug-ins, and the names of those that no file is known for."""
-    if files := registry.loaded_files():
-        return files, []
-    unnamed = []
-    for role, name in {(role, name): None for arm in config.arms.values() for _, role, name in named_parts(arm)}:
-        if registry.is_plugin(part := registry.find(role, name)) and not entry_points(
-            group=registry.ENTRY_POINTS, name=name
-        ):
-            module = sys.modules[part.__module__]
-            # A script would do its work again, and a package's module may not load alone.
-            if module.__name__ == "__main__" or module.__package__ or not module.__file__:
-                unnamed.append(name)
-            else:
-                files.append(Path(module.__file__).resolve())
-    return list(dict.fromkeys(files)), unnamed

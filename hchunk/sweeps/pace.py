@@ -1,9 +1,9 @@
 """Follows a sweep's jobs, revises the time left from their pace, and keeps that in the folder for `hchunk status`."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from time import monotonic
@@ -23,6 +23,7 @@ log = logging.getLogger("hchunk")
 
 SECONDS_BETWEEN_RECORDS, SECONDS_BETWEEN_LINES = 10, 300
 LEAST_SHARE = 0.02  # of its budget, that a running job must spend before its pace counts
+_NO_PLANNING = Task(0, {})  # The time that a round takes to plan is part of the jobs' overhead.
 
 
 class Jobs(Protocol):
@@ -62,19 +63,18 @@ class _Sample(NamedTuple):
     budget: float
     arm: str
     steps: float  # the seconds of a whole budget's steps, for each unit of the job's weight
-    overhead: float  # the seconds that went to anything else: starting, compiling, scoring, or a cluster's queue
+    overhead: float  # the seconds that went to anything else: queueing, compiling, scoring, or planning a round
 
 
 class Pace:
     """The progress of one command. The folder keeps its record unless the `with` block runs to its end."""
 
-    def __init__(self, out: Path, slots: int, expected: float | None = None, afterwards: float = 0) -> None:
+    def __init__(self, out: Path, slots: int, expected: float = 0, afterwards: float = 0) -> None:
         """`expected` is the time to give until a pace is known. `afterwards` are the seconds after the last job."""
         self._file, self._slots, self._expected, self._afterwards = out / PROGRESS, slots, expected, afterwards
         self._schedules: list[Jobs] = []
         self._running: dict[Path, _Running] = {}
         self._samples: list[_Sample] = []
-        self._planning, self._rounds_planned = 0.0, 0
         self._began = self._recorded = self._announced = monotonic()
 
     def __enter__(self) -> Self:
@@ -90,22 +90,20 @@ class Pace:
         self.announce()
 
     def begin(self, job: ArmJob) -> None:
-        if job.arm:
-            row = last_row(folder := job.point.folder / job.arm)
-            saved = (row["flops"] / job.point.config.flops, row["seconds"]) if row and checkpoints(folder) else ()
-            self._running[folder] = _Running(job, monotonic(), row, *saved)
+        if not job.arm:
+            return
+        folder = job.point.folder / job.arm
+        running = _Running(job, monotonic(), row := last_row(folder))
+        if row and checkpoints(folder):
+            running = running._replace(share=row["flops"] / job.point.config.flops, seconds=row["seconds"])
+        self._running[folder] = running
 
-    @contextmanager
-    def ending(self, job: ArmJob, *, has_failed: bool) -> Iterator[None]:
-        """Note how long the job took, and then time the block, in which a study may plan its next round."""
-        now, planned = monotonic(), self._count_planned()
+    def end(self, job: ArmJob, error: str | None) -> None:
+        """Note how long the job took."""
         if job.arm:
             running = self._running.pop(folder := job.point.folder / job.arm)
-            if not has_failed and (row := last_row(folder)):
+            if not error and (row := last_row(folder)):
                 self._samples.append(_sample(running, row))
-        yield
-        if self._count_planned() > planned:
-            self._planning, self._rounds_planned = self._planning + monotonic() - now, self._rounds_planned + 1
 
     def refresh(self) -> None:
         """Renew the record, or the progress line too, if it is due."""
@@ -127,7 +125,9 @@ class Pace:
 
     def progress(self) -> Progress:
         """Work out the share that is done, and the time left if the jobs keep their pace."""
-        shares, left, samples = dict[Path | None, float](), dict[Path, float](), [*self._samples]
+        shares: dict[Path | None, float] = {}  # of its budget, that each running job has spent
+        left: dict[Path, float] = {}  # the seconds of each running job that has shown its own pace
+        samples = [*self._samples]
         for folder, running in self._running.items():
             shares[folder] = running.share
             if (row := last_row(folder)) and row != running.row:
@@ -138,13 +138,17 @@ class Pace:
         searches = [search for schedule in self._schedules for search in schedule.trainings()]
         models = [model for search in searches for models in search for model in models]
         done = sum(model.weight * (1 if model.is_over else shares.get(model.folder, 0)) for model in models)
-        expected = self._expected and max(0, self._expected - (monotonic() - self._began))
+        seconds_left = None
+        if samples:
+            seconds_left = self._seconds_left(searches, samples, left)
+        elif (elapsed := monotonic() - self._began) < self._expected:
+            seconds_left = self._expected - elapsed
         return Progress(
             finished=sum(schedule.finished for schedule in self._schedules),
             failed=sum(schedule.failed for schedule in self._schedules),
             total=sum(schedule.total for schedule in self._schedules),
             done=done / sum(model.weight for model in models),
-            seconds_left=self._seconds_left(searches, samples, left) if samples else expected or None,
+            seconds_left=seconds_left,
         )
 
     def _seconds_left(
@@ -163,21 +167,20 @@ class Pace:
             steps, overhead = pace(model.budget, model.arm, model.is_compiled)
             return share * model.weight * steps + overhead
 
-        planning, rounds, begun = Task(self._planning / max(1, self._rounds_planned), {}), [], []
+        plays, begun = [], []
         for number, search in enumerate(searches):
-            first, *later = [todo for models in search if (todo := [one for one in models if not one.is_over])] or [[]]
-            tasks = [Task(0, {})]
-            for model in first:
+            rounds = [[model for model in models if not model.is_over] for models in search]
+            for model in chain.from_iterable(rounds):
                 if model.folder and (running := self._running.get(model.folder)):
                     guess = max(0, length(model, 1 - running.share) - (monotonic() - running.began))
                     begun.append((left.get(model.folder, guess), number))
-                else:
-                    tasks.append(Task(length(model), {}))
-            rounds.append([tasks, *([planning, *(Task(length(model), {}) for model in models)] for models in later)])
-        return play(rounds, self._slots, begun).seconds + self._afterwards
-
-    def _count_planned(self) -> int:
-        return sum(any(one.folder for one in models) for search in self._schedules[-1].trainings() for models in search)
+            tasks = [
+                [Task(length(model), {}) for model in models if model.folder not in self._running]
+                for models in rounds
+                if models
+            ]
+            plays.append([[_NO_PLANNING, *own] for own in tasks or [[]]])
+        return play(plays, self._slots, begun).seconds + self._afterwards
 
 
 def _sample(running: _Running, row: dict[str, float]) -> _Sample:

@@ -70,9 +70,9 @@ class Rounds:
         found = []
         for flops, track in self._tracks.items():
             point = [Training(flops, arm, seconds) for arm, seconds in track.budget.seconds_a_run.items()]
-            later = [1] * track.round.extensions + track.round.later if track.round else []
-            planned = [schedule.trainings()[0][0] for schedule in track.schedules]
-            rounds = [*planned, *(count * point for count in later)]
+            rounds = [schedule.models() for schedule in track.schedules]
+            if track.round:
+                rounds += [point] * track.round.extensions + [count * point for count in track.round.later]
             # The last two rounds change only the learning rates and the seed.
             found.append(rounds[:-2] + [[model._replace(is_compiled=True) for model in own] for own in rounds[-2:]])
         return found
