@@ -30,7 +30,8 @@ def progress_sentence(progress: Progress, unit: str = "points") -> str:
 
 
 def status_view(found: Status) -> View:
-    yield f"The {found.kind} is {found.state}: {progress_sentence(found, 'arms' if found.arms else 'points')}"
+    state = "in progress" if found.state == "running" else found.state
+    yield f"The {found.kind} is {state}: {progress_sentence(found, 'arms' if found.arms else 'points')}"
     silence = duration(found.seconds_since_update)
     if found.arms and found.failed:
         yield "The usual cause of diverging is too high a learning rate."

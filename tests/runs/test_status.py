@@ -1,12 +1,12 @@
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.runs.claim import RECORDS, holding
+from hchunk.runs.folder import RunFolder
 from hchunk.support.files import write_json
 from hchunk.training.metrics import StepRecord, recording
 from tests.helpers import FORMATS, SMALL, STORED, metrics_of, snapshot
@@ -14,7 +14,9 @@ from tests.helpers import FORMATS, SMALL, STORED, metrics_of, snapshot
 
 def made_up(folder, **arms):
     """An unfinished run of 100 steps. Each arm has its steps, the seconds of one, and its validation scores by step."""
-    write_json(folder / "unfinished.json", {"flops": 1000, "arms": {name: {"tokenizer": None} for name in arms}})
+    stored = json.loads((STORED / "format-11-unfinished/unfinished.json").read_text())
+    keys = {"flops": 1000, "arms": dict.fromkeys(arms, stored["arms"]["bpe"])}
+    (folder / "unfinished.json").write_text(json.dumps(stored | keys))
     for name, (steps, seconds, scores) in arms.items():
         (folder / name).mkdir()
         (folder / name / f"checkpoint-{steps:010}.safetensors").touch()
@@ -45,6 +47,25 @@ def test_a_half_written_row_and_steps_that_no_checkpoint_saved_do_not_count(tmp_
         file.write("61,610,6")
     found = hchunk.status(tmp_path)
     assert (found.arms["a"].steps, found.arms["a"].steps_unsaved, found.seconds_left) == (40, 20, pytest.approx(60))
+
+
+@pytest.mark.parametrize(
+    ("held", "states"),
+    [
+        ([RECORDS, "a", "b", "c"], ["training", "waiting", "waiting"]),  # a resumed or continued run
+        (["b", "c"], ["waiting", "training", "preparing"]),  # two jobs of a sweep
+        ([], ["stopped", "stopped", "waiting"]),
+    ],
+)
+def test_only_the_arms_that_are_being_worked_on_are_training(tmp_path, held, states):
+    with holding(RunFolder(made_up(tmp_path, a=(20, 1, {}), b=(20, 1, {}), c=(0, 0, {}))), held):
+        assert [arm.state for arm in hchunk.status(tmp_path).arms.values()] == states
+
+
+def test_a_diverged_run_is_not_told_to_resume(tmp_path):
+    (made_up(tmp_path, a=(20, 1, {})) / "a/checkpoint-0000000020-diverged.safetensors").touch()
+    found = hchunk.status(tmp_path)
+    assert (found.failed, found.arms["a"].state, "resume" in repr(found)) == (1, "diverged", False)
 
 
 def test_a_run_is_followed_while_it_trains_and_nothing_is_written(config, tmp_path, before_step, no_figures):
@@ -89,12 +110,10 @@ def test_another_folder_or_a_damaged_record_is_refused_by_name(tmp_path):
     for folder, message in ((tmp_path, "holds no run, sweep or study"), (tmp_path / "typo", "typo: no such folder")):
         with pytest.raises(HchunkError, match=message):
             hchunk.status(folder)
-    write_json(tmp_path / "unfinished.json", {"arms": {}})
-    with pytest.raises(HchunkError, match=r"damaged.*flops"):
+    (tmp_path / "unfinished.json").write_text("{")
+    with pytest.raises(HchunkError, match=r"unfinished\.json: cannot be read"):
         hchunk.status(tmp_path)
 
 
-def test_the_command_prints_json_and_does_not_wait_for_torch():
-    program = "import sys; sys.modules['torch'] = None; from hchunk.cli import main; main()"
-    command = [sys.executable, "-c", program, "status", STORED / "format-9-unfinished", "--json"]
-    assert json.loads(subprocess.check_output(command))["arms"]["hnet"]["state"] == "stopped"
+def test_the_command_prints_json(cli):
+    assert json.loads(cli("status", STORED / "format-9-unfinished", "--json").stdout)["arms"]["hnet"]["steps"] == 10

@@ -19,7 +19,7 @@ def test_eight_hours_on_one_card_reach_a_large_budget_and_take_about_the_estimat
     assert machine.now <= 3600 * HOURS
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_eight_cards_take_training_steps_for_three_quarters_of_the_hours(monkeypatch, tmp_path, seed):
     machine = Machine(cards=8, cores=64, seed=seed)
     result = machine.study(monkeypatch, tmp_path / "out", hours=HOURS)
@@ -40,6 +40,7 @@ def test_a_plan_compiles_each_arm_at_most_twice_and_allows_for_few_cores(monkeyp
     assert few.budgets[-1].flops < many.budgets[-1].flops
 
 
+@pytest.mark.slow
 def test_a_short_study_gives_up_its_fourth_budget_and_says_what_a_little_more_time_would_buy(monkeypatch, tmp_path):
     machine = Machine(cards=1, cores=8)
     result = machine.study(monkeypatch, tmp_path / "out", hours=2)
@@ -67,7 +68,7 @@ def test_status_gives_the_progress_that_the_study_last_showed(monkeypatch, tmp_p
     with pytest.raises(PowerCut):
         machine.study(monkeypatch, tmp_path / "out", *SHORT, hours=HOURS)
     found = hchunk.status(tmp_path / "out")
-    assert repr(found).splitlines()[0] == f"Stopped: {caplog.messages[-1]}"
+    assert repr(found).splitlines()[0] == f"The study is stopped: {caplog.messages[-1]}"
     assert 0 < found.finished == sum(run.is_finished for run in machine.runs.values()) < found.total
 
 

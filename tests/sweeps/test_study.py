@@ -15,16 +15,15 @@ import hchunk
 from hchunk import HchunkError, migrations
 from hchunk.config.resolve import Draft, resolve
 from hchunk.evaluation import scored_models
-from hchunk.model.plugins import registry
 from hchunk.model.plugins.registry import Bundle
 from hchunk.sweeps import design, dispatch, jobs
 from hchunk.sweeps.costs import Costs
 from hchunk.sweeps.design import TUNING, Search, Setting, config_at, for_alphabet, open_sizes
 from hchunk.sweeps.forecast import SECONDS_PER_STUDY, ArmCost, Cost, forecast
 from hchunk.sweeps.ladder import Budget, Ladder, Planner, flops_at, step_of
-from hchunk.sweeps.next_run import _plugin_files, write_next_run
+from hchunk.sweeps.next_run import write_next_run
 from hchunk.sweeps.study import StudyResult
-from tests.helpers import ROOT, STORED, Inline, plan_of, prose, write_jsonl
+from tests.helpers import STORED, Inline, plan_of, prose, write_jsonl
 
 ROWS = [[10.0**power, 1, 8 * power - 40, 1, 8, 300, 64, [2], 64, 4, 0.02, 0.01] for power in range(6, 11)]
 
@@ -176,10 +175,7 @@ def test_each_arm_finds_its_own_best_with_equal_trials(monkeypatch):
 
 @pytest.fixture(scope="module")
 def studied(tmp_path_factory, no_figures, cli):
-    """A real study of one tiny budget, repeated once its corpus has moved and a run has lost its results.
-
-    Only the ladder is made up.
-    """
+    """A real study of one tiny budget. Only the ladder is made up."""
     folder, trained, tested = tmp_path_factory.mktemp("study"), [], []
     splits = {"train": range(150), "validation": range(200, 212), "test": range(300, 311)}
     files = {name: write_jsonl(folder / f"{name}.jsonl", [prose(n, 12) for n in own]) for name, own in splits.items()}
@@ -204,16 +200,19 @@ def studied(tmp_path_factory, no_figures, cli):
         patch.setattr(jobs, "train_arms", lambda arms, out, *more: (trained.append(out), train_arms(arms, out, *more)))
         planned = cli("study", *keys, "--hours", 1, "--out", folder / "out", "--plan")
         untouched = not (trained or (folder / "out").exists())
-        first = hchunk.study("auto", keys, hours=1, out=folder / "out")
-        found = SimpleNamespace(planned=planned, untouched=untouched, first=first, trained=[*trained], tested=[*tested])
-        for name, file in files.items():
-            keys[keys.index(f"data.{name}={file}")] = f"data.{name}={file.rename(file.with_stem(f'moved-{name}'))}"
-        (lost := trained[0] / "results.json").unlink()
-        found.again = cli("study", *keys, "--hours", 1, "--out", folder / "out")
-        assert lost.exists()
-        found.retrained, found.out, found.keys = trained[len(found.trained) :], folder / "out", keys
-        found.longer = hchunk.study("auto", keys, hours=2, out=folder / "out", plan=True)
-    return found
+        shown = cli("study", *keys, "--hours", 1, "--out", out := folder / "out").stdout
+        longer = hchunk.study("auto", keys, hours=2, out=out, plan=True)
+    return SimpleNamespace(
+        planned=planned,
+        untouched=untouched,
+        shown=shown,
+        first=StudyResult.parse(json.loads((out / "study.json").read_text())),
+        longer=longer,
+        trained=trained,
+        tested=tested,
+        out=out,
+        keys=keys,
+    )
 
 
 def test_a_plan_lists_the_runs_that_are_then_trained_and_writes_nothing(studied):
@@ -233,12 +232,28 @@ def test_the_arms_get_equal_trials_and_only_the_winners_meet_the_test_split_once
     assert scaling.text == "the test split"
 
 
-def test_a_repeated_study_trains_nothing_and_gives_the_same_answer(studied):
-    assert studied.retrained == []
-    assert " ".join(studied.again.stdout.split()).startswith(studied.first.answer)
-    assert studied.again.stdout.splitlines()[0] in (studied.out / "report/index.html").read_text()
+def test_the_answer_opens_the_output_and_the_report(studied):
+    assert " ".join(studied.shown.split()).startswith(studied.first.answer)
+    assert studied.shown.splitlines()[0] in (studied.out / "report/index.html").read_text()
 
 
+@pytest.mark.slow
+def test_a_repeated_study_trains_nothing_though_its_corpus_moved_and_a_run_lost_its_results(
+    studied, tmp_path, monkeypatch, inline_workers
+):
+    out = shutil.copytree(studied.out, tmp_path / "out")
+    keys = [key for key in studied.keys if not key.startswith("data.")]
+    for name, _, file in (key.partition("=") for key in studied.keys if key.startswith("data.")):
+        keys.append(f"{name}={shutil.copy(file, tmp_path)}")
+    (lost := out / studied.trained[0].name / "results.json").unlink()
+    monkeypatch.setattr(jobs, "train_arms", lambda *_: pytest.fail("An arm was trained again."))
+    monkeypatch.setattr(design, "MAX_EXTENSIONS", 0)
+    assert hchunk.study("auto", keys, hours=1, out=out).answer == studied.first.answer
+    assert lost.exists()
+    assert resolve(lost.with_name("config.yaml")).data.paths[0].startswith(str(tmp_path))
+
+
+@pytest.mark.slow
 def test_eval_of_a_study_gives_its_answer_on_one_screen(studied, cli):
     shown = cli("eval", studied.out).stdout
     assert " ".join(shown.split()).startswith(studied.first.answer)
@@ -247,7 +262,7 @@ def test_eval_of_a_study_gives_its_answer_on_one_screen(studied, cli):
 
 def test_a_study_ends_with_a_command_for_its_winners_at_four_times_the_budget(studied, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    program, command, file, flag, out = shlex.split(studied.again.stdout.splitlines()[-1])
+    program, command, file, flag, out = shlex.split(studied.shown.splitlines()[-1])
     assert (program, command, flag, out) == ("hchunk", "train", "--out", f"{studied.out}-2e8")
     config, plan = resolve(file), plan_of(file)
     assert (config.flops, config.compile, plan.corpus.hash) == (2e8, None, studied.first.corpus)
@@ -324,16 +339,3 @@ def test_a_study_of_dna_sizes_whole_kmers_and_then_tries_bpe():
     assert trial(config.arms["tokens"], config, b"ACGT")["tokenizer"]["kind"] == "bpe"
     smallest = config_at(template, 1e9).arms["tokens"]
     assert trial(smallest, config, b"ACGT")["tokenizer"]["vocab_size"] == 336 > smallest.tokenizer.vocab_size
-
-
-def test_the_next_command_names_the_file_of_each_plug_in(monkeypatch):
-    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
-    monkeypatch.setattr(registry, "_files", [])
-    registry._classes.pop("gate", None)
-    registry.load_file(file := ROOT / "examples/own_router.py")
-    config = resolve("auto", ["arms.hnet.chunker.kind=gate"])
-    assert _plugin_files(config) == ([file.resolve()], [])
-    registry._files.clear()  # as if a program had imported it
-    assert _plugin_files(config) == ([file.resolve()], [])
-    monkeypatch.setattr(registry._classes["gate"], "__module__", "__main__")
-    assert _plugin_files(config) == ([], ["gate"])

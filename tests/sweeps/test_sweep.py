@@ -125,6 +125,16 @@ def test_the_corpus_is_announced_once_and_status_tells_of_the_finished_sweep(gro
     assert (found.state, found.finished, found.total) == ("finished", 3, 4)  # The first grid's failure is left.
 
 
+def test_status_of_a_stopped_sweep_pools_seeds_as_the_ranking_does(grown, tmp_path):
+    out = shutil.copytree(grown.out, tmp_path / "out")
+    os.utime(out / "sweep.json", (0, 0))  # A copy need not keep the files' times.
+    finished = hchunk.status(out)
+    (out / "sweep.json").write_text('{"format_version": 1}')
+    stopped = hchunk.status(out)
+    assert (finished.state, stopped.state) == ("finished", "stopped")
+    assert stopped.standings == [pytest.approx(row) for row in finished.standings]
+
+
 def test_the_result_is_what_the_folder_holds(grown):
     assert json.loads((grown.out / "sweep.json").read_text()) == grown.second
     assert list(grown.second) == [
@@ -404,6 +414,7 @@ def test_a_sweep_starts_its_longest_jobs_first(config, tmp_path, monkeypatch, in
     assert started == [4e8, 2e8, 1e8]
 
 
+@pytest.mark.slow
 def test_lists_can_be_swept_over_texts_from_python(config, tmp_path, no_figures, inline_workers):
     grid = {"flops": 1e8, "curve.points": 1, "arms.hnet": None, "arms.bpe": {"layout": [["T1"]], "width": [[8], [16]]}}
     tree = yaml.safe_load(config.read_text()) | {"data": {}}
@@ -420,6 +431,7 @@ def test_any_string_in_a_dict_stays_that_string(text):
     assert overridden({}, choice.overrides) == {"key": [text, text]}
 
 
+@pytest.mark.slow
 def test_a_way_of_reading_can_be_swept_but_never_changes_unasked(config, tmp_path, inline_workers, no_figures):
     letters = random.Random(0)
     (dna := tmp_path / "a.fa").write_text(
