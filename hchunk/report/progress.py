@@ -69,7 +69,7 @@ def _run_view(found: Status, arms: dict[str, ArmStatus]) -> View:
         if arm.state == "preparing":
             yield f"{name} has taken no step yet. The run first selects n-grams, checks its kernels, and may compile."
         if arm.steps_unsaved:
-            yield f"{name} took {arm.steps_unsaved:,} more steps that no checkpoint saved, and will repeat them."
+            yield f"{name} had reached step {arm.steps + arm.steps_unsaved:,}, but resumes from step {arm.steps:,}."
     unknown = [name for name, arm in arms.items() if not (arm.done or arm.steps_unsaved)]
     if found.seconds_left and unknown:
         yield f"The time left takes {', '.join(unknown)} to be as fast as the slowest arm so far."
