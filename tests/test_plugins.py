@@ -1,7 +1,6 @@
 """A user's chunker, block or loss works as ours do, and one that would give a wrong number is refused."""
 
 import json
-import linecache
 import random
 import re
 import shutil
@@ -536,13 +535,27 @@ def test_a_changed_plugin_is_refused_by_name_until_the_edit_is_accepted(config, 
         hchunk.load(run / "hnet")
 
 
+@pytest.mark.slow
+def test_an_arm_that_diverged_starts_again_once_its_plugin_is_edited(config, tmp_path, caplog):
+    caplog.set_level("INFO", "hchunk")
+    builtin, keys = dict(registry._classes), [*ONE_ARM, "arms.hnet.chunker.kind=gate", "training.adamw_lr=1e30"]
+    for number, (sign, resumes) in enumerate([("/", False), ("/", True), ("*", False)]):
+        registry._classes = dict(builtin)
+        (file := tmp_path / f"{number}.py").write_text(GUIDE.replace("/ self.temperature", f"{sign} self.temperature"))
+        registry.load_file(file)
+        caplog.clear()
+        with pytest.raises(HchunkError, match="is not finite at step"):
+            hchunk.train(config, keys, out=tmp_path / "run")
+        assert ("Resuming hnet" in caplog.text) == resumes
+
+
 def test_a_child_process_is_told_the_hash_of_a_class_whose_source_it_lacks(monkeypatch, caplog):
     cell = SCRIPT.partition("print")[0]
     with monkeypatch.context() as notebook:
-        notebook.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(keepends=True), "<cell>"))
-        exec(compile(cell, "<cell>", "exec"), {"__name__": "__main__"})
+        notebook.setattr(sys.modules["__main__"], "_ih", [cell], raising=False)
+        exec(cell, {"__name__": "__main__"})
         known, bundle = registry.hashes(["gate"]), registry.Bundle.of(["gate"])
-    monkeypatch.setattr("hchunk.model.plugins.code_hash._first_seen", {})
+    monkeypatch.setattr(registry, "_hashes", {})
     registry.require_unchanged(known)
     assert 'The chunker "gate" has no source here' in caplog.text
     bundle.install()

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hchunk.errors import HchunkError
-from hchunk.model.plugins.code_hash import ACCEPTED, code_hash
+from hchunk.model.plugins.code_hash import ACCEPTED, code_hash, is_in_notebook
 from hchunk.support.files import PathLike
 from hchunk.support.hashing import hash_of
 from hchunk.support.warnings import warn
@@ -29,7 +29,7 @@ Class = TypeVar("Class", bound=type)
 
 _classes: dict[str, Any] = {}
 _files: list[Path] = []
-_carried_hashes: dict[type, str | None] = {}  # of the classes that a parent process has pickled by value
+_hashes: dict[type, str | None] = {}  # taken when a class is registered, since its file may be edited later
 
 
 def register(name: str) -> Callable[[Class], Class]:
@@ -61,8 +61,8 @@ def register(name: str) -> Callable[[Class], Class]:
         if renamed or taken.__module__ != part.__module__:
             raise HchunkError(f'register: the name "{name}" is taken by {taken.__module__}.{taken.__qualname__}.')
         _classes[name] = part
-        if is_plugin(part):
-            code_hash(part)  # This reads the source now, since its file may be edited later.
+        if is_plugin(part) and part not in _hashes:
+            _hashes[part] = code_hash(part)
         return part
 
     return add
@@ -90,9 +90,8 @@ def is_plugin(part: type) -> bool:
 def hashes(names: Iterable[str]) -> dict[str, str | None]:
     """Return the hash of each of these registered plug-ins, or None for one that has no source."""
     classes = {name: _classes[name] for name in names}
-    return {
-        name: _carried_hashes[part] if part in _carried_hashes else code_hash(part) for name, part in classes.items()
-    }
+    _hashes.update({part: code_hash(part) for part in classes.values() if is_in_notebook(part)})
+    return {name: _hashes.get(part) for name, part in classes.items()}
 
 
 def require_unchanged(trained: Mapping[str, str | None]) -> None:
@@ -123,7 +122,6 @@ def load_file(file: PathLike) -> None:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     _files.append(path)
-    hashes(known for known, part in _classes.items() if part.__module__ == name)  # for the code below each class
 
 
 def loaded_files() -> list[Path]:
@@ -169,8 +167,7 @@ class Bundle:
                 load_file(file)
             _classes.update(classes := cloudpickle.loads(self.pickled))
             for part, known in zip(classes.values(), self.hashes, strict=True):
-                if getattr(sys.modules.get(part.__module__), part.__qualname__, None) is not part:
-                    _carried_hashes[part] = known
+                _hashes.setdefault(part, known)
             # torch.compile looks for a function's globals in the module that it names, and a script's have none here.
             for part in classes.values():
                 for _, method in inspect.getmembers(part, inspect.isfunction):
