@@ -155,6 +155,7 @@ def test_a_run_follows_its_corpus_when_it_gains_an_arm_and_when_it_is_finished(t
     assert hchunk.train(out / "config.yaml", out=out).comparisons == expected
 
 
+@pytest.mark.slow
 def test_a_sweep_follows_its_corpus_rebuilds_its_runs_and_misses_a_lost_one(tmp_path, inline_workers, count_steps):
     first, out, alone = write_corpus(tmp_path / "first"), tmp_path / "out", "arms.hnet=null"
     ranking = hchunk.sweep(CONFIG, [*keys(first), alone, "seed=0,1,2"], out=out).ranking
@@ -187,6 +188,7 @@ def test_models_and_results_that_do_not_belong_together_are_noticed(corpus, out)
     assert "not the models that its results.json describes: bpe, hnet" in hchunk.evaluate(out).warnings[0]
 
 
+@pytest.mark.slow
 def test_a_ranking_knows_of_an_accepted_edit(corpus, tmp_path, inline_workers):
     grid = [*keys(corpus), "arms.hnet=null", "training.muon_lr=0.01,0.02"]
     (edited,), (kept,) = (row.models for row in hchunk.sweep(CONFIG, grid, out=tmp_path).ranking)

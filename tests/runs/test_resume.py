@@ -232,6 +232,7 @@ def test_a_loss_that_is_not_finite_is_not_learned_from(config, whole, broken, mo
     assert_same_run(broken, whole)
 
 
+@pytest.mark.slow
 def test_early_divergence_leaves_the_folder_free_for_other_settings(config, whole, tmp_path, caplog):
     caplog.set_level("INFO", "hchunk")
     for resumed in (False, True):
@@ -330,7 +331,9 @@ def test_two_runs_cannot_share_a_folder(config, tmp_path):
         hchunk.train(config, out=tmp_path / "run")
 
 
-@pytest.mark.parametrize("version", FORMATS)
+@pytest.mark.parametrize(
+    "version", [pytest.param(one, marks=pytest.mark.slow) if one in (2, 4, 5, 7, 8) else one for one in FORMATS]
+)
 def test_a_run_that_an_earlier_release_left_unfinished_resumes(version, tmp_path, monkeypatch):
     if version < 8:  # Its figures are those of each window's own tokens.
         monkeypatch.setattr("hchunk.evaluation.scoring.as_arm", lambda model: model)

@@ -117,7 +117,7 @@ def test_the_tokenizer_never_sees_validation_text(config, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        ["device=cpu"],
+        pytest.param(["device=cpu"], marks=pytest.mark.slow),
         pytest.param(["device=cpu", "precision=bfloat16"], marks=pytest.mark.slow),
         pytest.param(["device=cuda"], marks=pytest.mark.gpu),
         pytest.param(["device=cuda", "compile=false", "precision=float32"], marks=pytest.mark.gpu),
