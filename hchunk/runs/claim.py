@@ -74,7 +74,8 @@ def begin(run: RunFolder, plan: Plan, request: Mapping[str, Any] = {}) -> None:
     warn(*_about_lost_work(run, plan, scored))
     setup, code = run.recorded_setup(), hashes(plugins_of(*plan.config.arms.values()))
     for name in plan.arms:
-        has_new_code = not run.has_work(name) and plugins_in(run.path / name).items() - code.items()
+        # An arm with no work may still have the checkpoint at which it diverged. Any remedy makes that one stale.
+        has_new_code = not run.has_work(name) and not plugins_in(run.path / name).items() <= code.items()
         if run.model(name).exists or stored.changes(wanted, [name]) or has_new_code:
             prune(run.path / name)
     run.mark_unfinished(wanted, setup)
@@ -131,12 +132,14 @@ def _require_same(run: RunFolder, stored: Identity, wanted: Identity) -> None:
 
 def _how_to_raise(run: RunFolder, flops: float) -> str:
     """Give the command that trains a run's arms for a larger budget."""
-    source, how = run.path, "To go on from it at the same sizes" + " once it is finished" * run.is_unfinished
-    if not (run.can_continue or run.is_unfinished):
-        source, how = (
-            run.path / RUN_CONFIG,
-            "It has no checkpoint to go on from. To train the same sizes from the start",
-        )
+    source = run.path
+    if run.is_unfinished:
+        how = "To go on from it at the same sizes once it is finished"
+    elif run.can_continue:
+        how = "To go on from it at the same sizes"
+    else:
+        source = run.path / RUN_CONFIG
+        how = "It has no checkpoint to go on from. To train the same sizes from the start"
     named = run.path.resolve() if run.path.name in ("", "..") else run.path
     new = named.with_name(f"{named.name}-{written(flops)}")
     return f"\n{how}, run: {train_command(source, [f'flops={written(flops)}'], new)}"

@@ -25,18 +25,21 @@ def train_command(config: ConfigSource, overrides: Iterable[Override], out: Path
     """Write a call of `train` as a command. A config that was given as a dict is named by its copy in `out`."""
     if isinstance(config, Mapping):
         config, overrides = out / RUN_CONFIG, ()
-    name = f"./{config}" if isinstance(config, Path) and config.is_dir() and str(config) in presets() else config
+    name = os.fspath(config)
+    if isinstance(config, Path) and config.is_dir() and name in presets():
+        name = f"./{name}"  # The bare name would mean the preset.
     keys = [one if isinstance(one, str) else f"{one[0]}={as_text(one[1], one[0])}" for one in overrides]
     files = [word for file in registry.loaded_files() for word in ("--plugin", str(file))]
-    return shlex.join(["hchunk", "train", os.fspath(name), *keys, *files, "--out", str(out)])
+    return shlex.join(["hchunk", "train", name, *keys, *files, "--out", str(out)])
 
 
 def record_command(run: RunFolder, config: Config, request: Mapping[str, Any]) -> None:
     """Add a line with the `request` and the code's versions, unless the last line says all of that already."""
     plugins = registry.hashes(plugins_of(*config.arms.values()))
     entry = versioned({**request, "hchunk": __version__, "commit": commit(), "plugins": plugins})
-    lines = path.read_text("utf-8", "replace").splitlines() if (path := run.path / COMMANDS).exists() else []
-    with suppress(IndexError, ValueError, TypeError):
-        if (last := json.loads(lines[-1])) | entry == last:
+    path = run.path / COMMANDS
+    lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
+    with suppress(IndexError, ValueError, AttributeError):  # There is no last line, or it is damaged.
+        if entry.items() <= json.loads(lines[-1]).items():
             return
     write_text(path, "\n".join([*lines, json.dumps(entry), ""]))

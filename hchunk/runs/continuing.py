@@ -7,7 +7,7 @@ arm of the new run begins with the checkpoint that the earlier run kept from the
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 from hchunk.boundaries.history import history_file
 from hchunk.config import Config
 from hchunk.config.resolve import ConfigSource, presets
+from hchunk.config.trees import Override
 from hchunk.errors import HchunkError
 from hchunk.evaluation.pools import written
 from hchunk.runs.claim import claimed, require_own
@@ -24,7 +25,6 @@ from hchunk.runs.folder import RUN_CONFIG, RunFolder
 from hchunk.runs.identity import Identity
 from hchunk.runs.planning import Plan
 from hchunk.support.files import replacing
-from hchunk.support.warnings import warn
 from hchunk.training.checkpoint import Progress, before_decay, checkpoint_file, progress_in
 from hchunk.training.metrics import FILE as METRICS
 from hchunk.training.metrics import recording
@@ -45,31 +45,35 @@ def named_run(config: ConfigSource) -> RunFolder | None:
 
 @dataclass(frozen=True)
 class Continuation:
-    """An earlier run, which is only read, and the run that goes on from it."""
+    """An earlier run that a larger budget goes on from. It is only read."""
 
     earlier: RunFolder
-    stored: Identity  # the earlier run's
-    run: RunFolder
+    stored: Identity
 
     @classmethod
-    def of(cls, earlier: RunFolder, run: RunFolder, settings: Config) -> "Continuation":
-        """Make the checks that need no corpus, and raise `HchunkError` if one fails."""
-        if run.path.resolve().is_relative_to(earlier.path.resolve()):
+    def of(
+        cls, earlier: RunFolder, settings: Config, overrides: list[Override], run: RunFolder | None = None
+    ) -> "Continuation":
+        """Make the checks that need no corpus, and raise `HchunkError` if one fails. A plan has no `run` yet."""
+        if run and run.path.resolve().is_relative_to(earlier.path.resolve()):
             raise HchunkError(f"{run.path}: is inside {earlier.path}, which is never changed. Choose another --out.")
         if not (earlier.is_finished and earlier.results()):
             command = train_command(earlier.path, (), earlier.path)
             raise HchunkError(f"{earlier.path}: only a finished run can be continued. Finish it with: {command}")
         for model in earlier.models():
             model.buildable_config()  # A plug-in that is missing or has changed is refused here.
-        stored, fault = earlier.identity(), ""
+        stored = earlier.identity()
         if settings.flops <= stored.config.flops:
             fault = f"to continue it, give flops above its {written(stored.config.flops)}"
-        elif not (earlier.can_continue or run.has_begun):
-            fault = "has no checkpoint from before the decay, which sweeps, studies and earlier releases do not keep"
-        if fault:
-            command = train_command(earlier.path / RUN_CONFIG, [f"flops={written(settings.flops)}"], run.path)
-            raise HchunkError(f"{earlier.path}: {fault}. To train its arms from the start, run: {command}")
-        return cls(earlier, stored, run)
+        elif not (earlier.can_continue or (run and run.has_begun)):
+            fault = (
+                "has no checkpoint from before the decay (ARM.before-decay.safetensors). "
+                "Sweeps, studies and earlier releases keep none"
+            )
+        else:
+            return cls(earlier, stored)
+        command = train_command(earlier.path / RUN_CONFIG, overrides, run.path if run else Path("NEW"))
+        raise HchunkError(f"{earlier.path}: {fault}. To train its arms from the start, run: {command}")
 
     def config(self, settings: Config) -> Config:
         """Return the new run's config, whose warm-up and n-grams stay those of the first budget."""
@@ -78,20 +82,40 @@ class Continuation:
         return settings.model_copy(update={"first_flops": self.stored.config.first_budget})
 
     @contextmanager
-    def claimed(self, plan: Plan, request: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self, run: RunFolder, plan: Plan, request: Mapping[str, Any]) -> Iterator[None]:
         """Claim the new run's folder, record where its arms come from, and put their checkpoints in it."""
-        starts = self._starts(plan)
+        waiting = [name for name in plan.arms if not run.has_work(name)]
+        starts = self.starts(plan, waiting)
         arms = {name: {"steps": start.steps, "flops": start.flops} for name, start in starts.items()}
         source = {"run": str(self.earlier.path.resolve()), "flops": self.stored.config.flops, "arms": arms}
-        with claimed(self.run, plan, {**request, "continues": source} if starts else request):
-            for name, start in starts.items():
-                _copy_arm(self.earlier.path / name, self.run.path / name, start.steps)
-                message = "%s goes on from %s, with %.3g of its %.3g FLOPs left to spend."
-                log.info(message, name, self.earlier.path, plan.config.flops - start.flops, plan.config.flops)
+        with claimed(run, plan, {**request, "continues": source} if starts else request):
+            for name in waiting:
+                log.info("%s", self.about(name, starts.get(name), plan.config.flops))
+                if name in starts:
+                    _copy_arm(self.earlier.path / name, run.path / name, starts[name].steps)
             yield
 
-    def _starts(self, plan: Plan) -> dict[str, Progress]:
-        """Return where each arm that has not begun will start. Raise `HchunkError` if more than `flops` has changed."""
+    def about(self, name: str, start: Progress | None, flops: float) -> str:
+        """Say how much of its budget an arm has yet to spend."""
+        if not start:
+            return f"{name} is trained from the start, since {self.earlier.path} has no checkpoint of it."
+        return (
+            f"{name} goes on from step {start.steps:,} of {self.earlier.path}, and has "
+            f"{1 - start.flops / flops:.0%} of its {written(flops)} FLOPs left to spend."
+        )
+
+    def starts(self, plan: Plan, arms: Iterable[str]) -> dict[str, Progress]:
+        """Return where each of these arms goes on from, if it can. Raise `HchunkError` if more than `flops` differs."""
+        self._require_same(plan)
+        starts = {}
+        for name in arms:
+            model = self.earlier.model(name)
+            if name in self.stored.config.arms and model.exists and (path := before_decay(model.path)).exists():
+                require_own(model, replace(plan, config=self.stored.config))
+                starts[name] = progress_in(path, plan.arms[name].model)
+        return starts
+
+    def _require_same(self, plan: Plan) -> None:
         shared = [name for name in plan.arms if name in self.stored.config.arms]
         # The earlier run may lie among the corpus's files, so `exclude` may change. The hash still covers the text.
         data = self.stored.config.data.model_copy(update={"exclude": plan.config.data.exclude})
@@ -104,15 +128,6 @@ class Continuation:
                 f"{self.earlier.path}: is continued with its own settings and text, but these differ: "
                 f"{', '.join(changed)}. {advice}."
             )
-        starts = {}
-        for name in (name for name in plan.arms if not self.run.has_work(name)):
-            model = self.earlier.model(name)
-            if name in shared and model.exists and (path := before_decay(model.path)).exists():
-                require_own(model, replace(plan, config=self.stored.config))
-                starts[name] = progress_in(path, plan.arms[name].model)
-            else:
-                warn(f"{name} is trained from the start, since {self.earlier.path} has no checkpoint of it.")
-        return starts
 
 
 def _copy_arm(source: Path, target: Path, steps: int) -> None:

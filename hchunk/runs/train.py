@@ -62,7 +62,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
     draft, changes = run_arguments(earlier.path / RUN_CONFIG if earlier else config, overrides, data)
     settings, further = resolve(draft, changes), None
     if earlier and earlier.path.resolve() != run.path.resolve():
-        further = Continuation.of(earlier, run, settings)
+        further = Continuation.of(earlier, settings, changes, run)
         settings = further.config(settings)
     world, cluster = find_world(settings)
     check_loggers(settings.loggers)
@@ -80,7 +80,7 @@ def train(config: ConfigSource, overrides: Overrides = (), *, out: PathLike, dat
                 if world.leads:
                     command = train_command(config, changes, run.path)
                     request = {"command": command, "directory": os.getcwd(), "processes": world.size}
-                    claim.enter_context(further.claimed(plan, request) if further else claimed(run, plan, request))
+                    claim.enter_context((further.claimed if further else claimed)(run, plan, request))
             warn(*_plan_warnings(plan), *(run.about_records() if world.leads else ()))
             finished = run.is_finished
             found = [arm.name for arm in _untrained(plan, run)], finished

@@ -120,12 +120,12 @@ def _train_arm(arm: ArmPlan, folder: Path, world: World, setup: Setup, micro_bat
         _Loop(arm, trainer, progress, saved, keep).train()
     except NotFinite as error:
         saved.save(progress, DIVERGED)
+        overflow = " In float16, a value may also have overflowed, which precision=float32 rules out."
         raise HchunkError(
             f"{arm.name}: the {error} is not finite at step {progress.steps + 1}, which was not taken. "
             f"{saved.fallback} The usual cause is too high a learning rate: "
             f"lower muon_lr and adamw_lr, under training or arms.{arm.name}.training."
-            + " In float16, a value may also have overflowed, which precision=float32 rules out."
-            * (setup.precision == "float16")
+            + (overflow if setup.precision == "float16" else "")
         ) from None
     except (OSError, SafetensorError) as error:
         if raised_by_plugin(error):

@@ -10,6 +10,7 @@ import yaml
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.evaluation.pools import find_pools
 from hchunk.training import arm as arm_plan
 from tests.helpers import SHALLOW, STORED, assert_same_run, metrics_of, plan_of, prose, snapshot, write_jsonl
 
@@ -82,6 +83,7 @@ def test_an_arm_with_no_checkpoint_starts_again_and_ends_the_same(first, unbroke
     with pytest.raises(HchunkError, match=r"hnet\.before-decay\.safetensors: is damaged"):
         hchunk.train(earlier, ["flops=4e8"], out=tmp_path / "new")
     kept.unlink()
+    caplog.set_level("INFO", "hchunk")
     hchunk.train(earlier, ["flops=4e8"], out=tmp_path / "new")
     assert "hnet is trained from the start" in caplog.text
     assert_same_run(tmp_path / "new", unbroken)
@@ -105,18 +107,34 @@ def test_an_arm_that_joins_later_gets_the_first_budgets_warm_up_and_sample(confi
     )
 
 
+def test_models_are_pooled_only_if_their_first_budget_is_the_same(first, tmp_path):
+    for name, first_flops in {"unbroken": None, "as given": 2e8, "half": 1e8, "half too": 1e8, "less": 5e7}.items():
+        path = shutil.copytree(first, tmp_path / name) / "config.yaml"
+        path.write_text(
+            yaml.safe_dump(yaml.safe_load(path.read_text()) | {"first_flops": first_flops}, sort_keys=False)
+        )
+    pools = find_pools({model.parent.name: model for model in tmp_path.glob("*/bpe")}).values()
+    assert sorted(sorted(pool.all_models) for pool in pools) == [
+        ["as given", "unbroken"],
+        ["half", "half too"],
+        ["less"],
+    ]
+
+
 @pytest.mark.slow
-def test_a_continued_run_is_no_seed_of_a_run_with_a_longer_warm_up(config, first, tmp_path):
+def test_continued_runs_are_seeds_of_each_other_but_not_of_a_run_with_a_longer_warm_up(config, first, tmp_path):
     keys = ["arms.hnet=null", "flops=2.5e8"]
     hchunk.train(first, keys, out=tmp_path / "continued")
-    hchunk.train(config, [*FIRST, *keys, "seed=1"], out=tmp_path / "other")
-    assert len(hchunk.evaluate([tmp_path / "continued", tmp_path / "other"]).arms) == 2
+    hchunk.train(config, [*FIRST, *keys, "seed=1", "first_flops=2e8"], out=tmp_path / "alike")
+    hchunk.train(config, [*FIRST, *keys, "seed=2"], out=tmp_path / "unbroken")
+    pools = find_pools({name: tmp_path / name / "bpe" for name in ("continued", "alike", "unbroken")})
+    assert [pool.members for pool in pools.values()] == [["continued", "alike"], ["unbroken"]]
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ([], r"give flops above its 2e8\. .* from the start, run: hchunk train \S+config\.yaml flops=2e8"),
+        (["seed=1"], r"give flops above its 2e8\. .* from the start, run: hchunk train \S+config\.yaml seed=1 --out"),
         (["flops=1e8"], "give flops above its 2e8"),
         (["flops=4e8", "seed=1"], r"these differ: seed \(was 0, now 1\)\."),
         (["flops=4e8", "arms.bpe.training.decay=0.1"], r"these differ: arms\.bpe\.training\.decay"),
