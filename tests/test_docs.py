@@ -104,7 +104,8 @@ def check_command(arguments):
     if name == "sweep":
         check_sweep(config, words, given["trials"])
     else:
-        resolve(run.path / "config.yaml" if name == "train" and (run := named_run(config)) else config, words)
+        run = named_run(config) if name in ("train", "plan") else None
+        resolve(run.path / "config.yaml" if run else config, words)
 
 
 def check_sweep(config, grid, trials=None):

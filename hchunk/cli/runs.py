@@ -48,7 +48,7 @@ def train(
 
 @app.command()
 def plan(
-    config: Config,
+    config: ConfigOrRun,
     overrides: Overrides = None,
     timed: Annotated[bool, Option(help="Time a few steps, for the expected time and memory on this machine.")] = True,
     on: Annotated[

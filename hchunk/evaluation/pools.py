@@ -23,7 +23,7 @@ STUDY = "study.json"
 # The keys that tune an arm, such as sizes and rates. Pools that differ only in these are settings of one arm, and the
 # best of them represents it. A difference in any other key is another method, which makes another arm.
 TUNED = re.compile(
-    r"(flops|context|text|shares|precision|vocabulary|width|heads|mlp_\w+|ngram_(rows|slices)|attention_window"
+    r"((first_)?flops|context|text|shares|precision|vocabulary|width|heads|mlp_\w+|ngram_(rows|slices)|attention_window"
     r"|state_size|expansion|level_multipliers|start_from\.flops|training\.(?!optimizer)\w+"
     r"|tokenizer\.(vocab_size|max_bytes|cut_to|transition|k)"
     r"|chunker\.(bytes_per_chunk|max_length|entropy_model\.\w+))$"

@@ -12,7 +12,7 @@ from hchunk.model.plugins.registry import hashes, require_unchanged
 from hchunk.model.storage.folder import CONFIG, WEIGHTS, ModelFolder
 from hchunk.model.storage.private_paths import without_paths
 from hchunk.runs.commands import record_command, train_command
-from hchunk.runs.folder import RESULTS, RUN_CONFIG, UNFINISHED, RunFolder, locked, require_repairable
+from hchunk.runs.folder import LOCK, RESULTS, RUN_CONFIG, UNFINISHED, RunFolder, arm_lock, locked, require_repairable
 from hchunk.runs.identity import Identity, TextHashes, arm_keys
 from hchunk.runs.planning import Plan
 from hchunk.support.warnings import warn
@@ -38,7 +38,7 @@ def claimed(run: RunFolder, plan: Plan, request: Mapping[str, Any]) -> Iterator[
 def holding(run: RunFolder, parts: Iterable[str], patience: float = 0) -> Iterator[None]:
     """Lock some parts of a run: arms by their names, or its RECORDS. A sweep trains a run's arms at the same time."""
     with ExitStack() as stack:
-        for name in (f".{part}.lock" if part else ".lock" for part in parts):
+        for name in (arm_lock(part) if part else LOCK for part in parts):
             stack.enter_context(locked(run.path, "another run is training in this folder.", patience, name))
             stack.callback((run.path / name).unlink, missing_ok=True)
         yield

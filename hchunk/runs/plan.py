@@ -21,7 +21,9 @@ from hchunk.report.outputs import is_read, writable
 from hchunk.report.views import plan_view, prepared_view
 from hchunk.runs.arguments import Overrides, run_arguments
 from hchunk.runs.cards import CARDS, Card, parse_cards
+from hchunk.runs.continuing import Continuation, named_run
 from hchunk.runs.cost import CARDS_PER_MACHINE, NETWORK, step_cost
+from hchunk.runs.folder import RUN_CONFIG
 from hchunk.runs.planning import Plan, make_plan
 from hchunk.runs.speed import measure
 from hchunk.support.arguments import public
@@ -29,6 +31,7 @@ from hchunk.support.files import PathLike, write_text
 from hchunk.support.results import Result
 from hchunk.support.text import counted, size
 from hchunk.training.arm import ArmPlan
+from hchunk.training.checkpoint import Progress
 from hchunk.training.paths.setup import REPAYS_ON_GPU, setup_for, unavailable, unwanted
 from hchunk.training.world import World
 
@@ -101,7 +104,7 @@ def plan(
     """Size each arm, as `hchunk plan` does. Only tokenizers are trained.
 
     Args:
-        config, overrides, data: As for `train`.
+        config, overrides, data: As for `train`. For a run that goes on, the times are those of the remaining steps.
         timed: Whether to time a few steps of each arm, for the expected seconds and peak memory on this machine.
         on: GPUs to estimate the time and memory for, such as "T4" or "8xH100". Nothing is timed then.
         out: A YAML file to write the config to, with every key filled in. `train` takes it.
@@ -115,18 +118,27 @@ def plan(
             written.
     """
     cards = None if on is None else parse_cards(on)
+    if earlier := named_run(config):
+        config = earlier.path / RUN_CONFIG
     draft, changes = run_arguments(config, overrides, data)
     draft = draft.changed(changes)
-    settings = resolve(draft)
+    settings, further = resolve(draft), None
+    if earlier and settings.flops > earlier.identity().config.flops:
+        further = Continuation.of(earlier, settings, changes)
+        settings = further.config(settings)
     if cards and cards[0] > 1 and settings.strategy == "single":
         raise HchunkError(f"strategy: single trains on one card, and --on names {cards[0]:,}. Use auto, ddp or fsdp.")
     path = _config_file(out, config, settings, overwrite=overwrite)
     planned = make_plan(settings)
-    summary = summarize(planned)
+    summary, starts = summarize(planned), further.starts(planned, planned.arms) if further else {}
     if cards:
         summary = _on_cards(summary, planned, *cards)
     elif timed:
         summary = _with_estimates(summary, planned)
+    if further:
+        _leave_out_spent(summary, starts)
+        about_arms = [further.about(name, starts.get(name), summary.flops) for name in summary.arms]
+        summary.notes = [*about_arms, *(summary.notes or ())]
     if "sizes" in draft.tree and (unmeasured := draft.size_table().unmeasured):
         summary.notes = [*(summary.notes or ()), unmeasured]
     if path:
@@ -185,6 +197,16 @@ def summarize(plan: Plan) -> PlanSummary:
         arms=arms,
         warnings=warnings,
     )
+
+
+def _leave_out_spent(summary: PlanSummary, starts: dict[str, Progress]) -> None:
+    """Take from the estimates the time of the steps that a continued run does not repeat."""
+    for name, start in starts.items():
+        arm = summary.arms[name]
+        if arm.seconds_estimated and summary.seconds_estimated:
+            spent = arm.seconds_estimated * start.flops / summary.flops
+            arm.seconds_estimated -= spent
+            summary.seconds_estimated -= spent
 
 
 def _config_file(out: PathLike | None, config: ConfigSource, settings: Config, *, overwrite: bool) -> Path | None:

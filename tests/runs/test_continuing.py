@@ -107,6 +107,17 @@ def test_an_arm_that_joins_later_gets_the_first_budgets_warm_up_and_sample(confi
     )
 
 
+def test_a_plan_of_a_continued_run_counts_only_the_time_of_its_remaining_steps(first):
+    further = hchunk.plan(first, ["flops=4e8"], on="T4")
+    anew = hchunk.plan(first / "config.yaml", ["flops=4e8"], on="T4")
+    # The checkpoints lie just before 40% of half the budget.
+    assert 0.8 <= further.seconds_estimated / anew.seconds_estimated < 0.85
+    assert further.seconds_estimated == pytest.approx(sum(arm.seconds_estimated for arm in further.arms.values()))
+    assert further.notes[0].startswith("bpe goes on from step")
+    with pytest.raises(HchunkError, match="these differ: seed"):
+        hchunk.plan(first, ["flops=4e8", "seed=1"])
+
+
 def test_models_are_pooled_only_if_their_first_budget_is_the_same(first, tmp_path):
     for name, first_flops in {"unbroken": None, "as given": 2e8, "half": 1e8, "half too": 1e8, "less": 5e7}.items():
         path = shutil.copytree(first, tmp_path / name) / "config.yaml"
@@ -114,6 +125,7 @@ def test_models_are_pooled_only_if_their_first_budget_is_the_same(first, tmp_pat
             yaml.safe_dump(yaml.safe_load(path.read_text()) | {"first_flops": first_flops}, sort_keys=False)
         )
     pools = find_pools({model.parent.name: model for model in tmp_path.glob("*/bpe")}).values()
+    assert {pool.arm for pool in pools} == {"bpe"}  # A run and its continuation lie on one curve over budgets.
     assert sorted(sorted(pool.all_models) for pool in pools) == [
         ["as given", "unbroken"],
         ["half", "half too"],
