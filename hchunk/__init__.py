@@ -12,6 +12,7 @@ from hchunk.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hchunk.bench.benchmark import benchmark as benchmark
+    from hchunk.bench.serving import serving_costs as serving_costs
     from hchunk.boundaries.compare_boundaries import compare_boundaries as compare_boundaries
     from hchunk.boundaries.export_boundaries import export_boundaries as export_boundaries
     from hchunk.data.pruning import list_cache as list_cache
@@ -56,6 +57,7 @@ _MODULES = {
     "prepare": "runs.plan",
     "prune_cache": "data.pruning",
     "register": "model.plugins.registry",
+    "serving_costs": "bench.serving",
     "status": "runs.status",
     "study": "sweeps.study",
     "sweep": "sweeps.sweep",

@@ -228,8 +228,18 @@ def compare(
     with collecting() as warnings:
         warn(*found.warnings)
         metrics, of_items = _unseen_metrics(found, loaded, samples)
-    verdict = judge_tasks(metrics, arms, contenders.pools, causes + of_items)
+        verdict = judge_tasks(metrics, arms, contenders.pools, causes + of_items)
+        if verdict.winner and _lacks_rival(found, arms[verdict.winner][0]):
+            warn(
+                f"{verdict.winner} met no Unigram or k-mer arm, which can beat BPE. Add one before you publish."
+            )
     return verdict.replace(warnings=verdict.warnings + warnings)
+
+
+def _lacks_rival(models: Models, winner: str) -> bool:
+    """Return True if a byte model beat no strong token arm. A run that it lost in bits per byte trained no rival."""
+    kinds = {config.arm.tokenizer.kind for config in models.configs.values() if config.arm.tokenizer}
+    return bool(kinds) and kinds.isdisjoint({"unigram", "kmer"}) and not models.configs[winner].arm.tokenizer
 
 
 def _unfairness(names: list[str], pools: dict[str, Pool], device: str, precision: str) -> list[str]:

@@ -13,8 +13,8 @@ import typer
 from typer.main import get_command
 
 import hchunk
-from hchunk.bench.benchmark import is_config
 from hchunk.cli import app
+from hchunk.cli.bench import is_config
 from hchunk.config.resolve import resolve
 from hchunk.runs.continuing import named_run
 from hchunk.sweeps.points import choices

@@ -1,33 +1,26 @@
-"""`hchunk bench`: times a config's steps, generation and kernels in one process. serving.py takes trained models."""
+"""`hchunk bench CONFIG`: times steps, generation and kernels in one process, and works out their ratios."""
 
 import gc
 import logging
-import os
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Unpack
 
 import torch
 
 from hchunk.bench.generation import GenerationFigures, time_generation
 from hchunk.bench.operations import CASES, CaseShape, KernelFigures, time_operation
-from hchunk.bench.serving import Serving, serving_costs
 from hchunk.bench.steps import StepFigures, dense_flops_per_second, time_arm
 from hchunk.config.layout import blocks
-from hchunk.config.resolve import ConfigSource, presets
-from hchunk.data.arguments import Data, ReadingOptions, given_keys
+from hchunk.config.resolve import ConfigSource
 from hchunk.errors import HchunkError
 from hchunk.model.devices import Hardware, describe, explaining_failures, pick_device
 from hchunk.report.display import view
-from hchunk.report.views import bench_sections, serving_view
+from hchunk.report.views import bench_sections
 from hchunk.runs.arguments import Overrides
 from hchunk.runs.cards import card_named
 from hchunk.runs.check import config_for_machine
 from hchunk.runs.planning import make_plan
-from hchunk.support.arguments import listed, public
-from hchunk.support.files import PathLike
+from hchunk.support.arguments import public
 from hchunk.support.results import Result, Versioned
 from hchunk.training.arm import ArmPlan
 from hchunk.training.loop import LESS_MEMORY, REFERENCE_PATH
@@ -85,58 +78,22 @@ class Benchmark(Versioned):
 
 
 view.register(Benchmark, lambda figures: chain.from_iterable(bench_sections(figures)))
-view.register(Serving, serving_view)
 
 
 @public
-def benchmark(
-    config: ConfigSource | Iterable[PathLike] | None = None,
-    overrides: Overrides = (),
-    *,
-    data: Data = (),
-    device: str | None = None,
-    precision: str | None = None,
-    **reading: Unpack[ReadingOptions],
-) -> Benchmark | Serving:
-    """Measure what trained models cost to serve, or time a config's training steps, generation and kernels.
+def benchmark(config: ConfigSource | None = None, overrides: Overrides = ()) -> Benchmark:
+    """Time each arm's steps, its generation and each kernel at a config's shapes. `serving_costs` takes trained models.
 
     Args:
-        config: One or more run, model, sweep or study folders, or names on the Hub. Or else a config, as for `train`.
-            The default is the config `small` on a GPU, and `quickstart` on a CPU.
-        overrides: For a config, as for `train`.
-        data: For trained models, the text to read, as for `evaluate`. The default is the runs' own held-out text.
-        device, precision: For trained models, as for `load`.
-        **reading: How to read `data`, as for `evaluate`.
+        config: As for `train`. The default is `small` on a GPU, and `quickstart` on a CPU.
+        overrides: As for `train`.
 
     Returns:
-        The figures that `hchunk bench --json` prints. For trained models, each of the `arms` has its
-        `forward_flops_per_byte`, `prompt_ms`, `generated_per_second_1` and `_32`, and `cache_bytes_per_kilobyte`.
+        The figures that `hchunk bench CONFIG --json` prints.
 
     Raises:
-        HchunkError: If a model or a text cannot be read, the config is invalid or does not fit the device, a kernel
-            gives wrong results, or the arguments do not go together.
+        HchunkError: If the config is invalid or does not fit the device, or a kernel gives wrong results.
     """
-    if config is None or isinstance(config, Mapping) or (isinstance(config, str | os.PathLike) and is_config(config)):
-        if not isinstance(data, tuple) or data or device or precision or given_keys(reading):
-            raise HchunkError(
-                "--data, its options, --device and --precision are for trained models. "
-                "With a config, set its keys, such as data.train=corpus/ device=cpu."
-            )
-        return _time_config(config, overrides)
-    if overrides:
-        raise HchunkError("A trained model takes no KEY=VALUE. Its options are --data, --device and --precision.")
-    return serving_costs(listed(config), data, reading, device or "auto", precision or "float32")
-
-
-def is_config(argument: PathLike) -> bool:
-    """Return True unless the argument is a folder, or reads like the name of one or of a model on the Hub."""
-    name, path = os.fspath(argument), Path(argument)
-    if name in presets() or path.is_file():
-        return True
-    return not path.is_dir() and (path.suffix in (".yaml", ".yml") or not {"/", ":"} & set(name))
-
-
-def _time_config(config: ConfigSource | None, overrides: Overrides) -> Benchmark:
     config_name, settings = config_for_machine(config, overrides)
     if (device := pick_device(settings.device)).type == "mps":
         raise HchunkError('device: bench has no timer for "mps".')

@@ -4,6 +4,7 @@ import logging
 import statistics
 from dataclasses import replace
 from itertools import product
+from typing import Unpack
 
 import numpy as np
 
@@ -21,11 +22,13 @@ from hchunk.model.devices import Hardware, describe, pick_device
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.stepping import FusedStepper, fastest_stepper
 from hchunk.model.storage.folder import ModelFolder
+from hchunk.report.display import view
+from hchunk.report.views import serving_view
 from hchunk.runs.stored.contenders import find_contenders
 from hchunk.runs.stored.models import Models
 from hchunk.runs.stored.scored_text import EvalReading
 from hchunk.runs.stored.text import held_out
-from hchunk.support.arguments import PRECISIONS, one_of
+from hchunk.support.arguments import PRECISIONS, OneOrMore, listed, one_of, public
 from hchunk.support.results import Versioned
 from hchunk.support.warnings import collecting, warn
 from hchunk.training.timing import repeat, timed
@@ -44,7 +47,9 @@ class ServingFigures(GenerationFigures):
     bytes_per_unit: float
     forward_flops_per_byte: float
     prompt_ms: float
-    cache_bytes_per_kilobyte: float
+    cache_bytes: float  # after a prompt: attention's keys and values, and the other layers' states
+    cache_bytes_per_kilobyte: float  # how fast the cache grows over a prompt's second half
+    copying_bytes: float  # after a prompt: the hashes that speed up copying, which are no part of the cache
     weight_bytes: int
     cpu_kernels: bool  # whether the C++ kernels cover the model
 
@@ -61,11 +66,37 @@ class Serving(Versioned):
     warnings: list[str]
 
 
-def serving_costs(names: list[str], data: Data, reading: ReadingOptions, device: str, precision: str) -> Serving:
-    """Measure each arm's first seed on the same prompts. The arguments are those of `benchmark`."""
+view.register(Serving, serving_view)
+
+
+@public
+def serving_costs(
+    models: OneOrMore,
+    data: Data = (),
+    *,
+    device: str = "auto",
+    precision: str = "float32",
+    **reading: Unpack[ReadingOptions],
+) -> Serving:
+    """Measure what trained models cost to serve, all on the same prompts, as `hchunk bench RUN --json` does.
+
+    Args:
+        models: Run, model, sweep or study folders, or names on the Hub. Of an arm's seeds, the first is measured.
+        data: The text to read, as for `evaluate`. The default is the runs' own held-out text.
+        device, precision: As for `load`.
+        **reading: How to read `data`, as for `evaluate`.
+
+    Returns:
+        For each of the `arms`, its `forward_flops_per_byte`, `prompt_ms`, `generated_per_second_1` and `_32`,
+        `cache_bytes` and `cache_bytes_per_kilobyte`.
+
+    Raises:
+        HchunkError: A model or a text cannot be read.
+    """
     one_of(PRECISIONS, "precision", precision)
-    contenders = find_contenders(names, chosen := pick_device(device))
-    found, firsts = contenders.models, {arm: models[0] for arm, models in contenders.arms.items()}
+    chosen = pick_device(device)
+    contenders = find_contenders(listed(models), chosen)
+    found, firsts = contenders.models, {arm: seeds[0] for arm, seeds in contenders.arms.items()}
     with collecting() as warnings:
         warn(*found.warnings)
         context = min(MAX_WINDOW_BYTES, *(found.configs[model].context for model in firsts.values()))
@@ -90,7 +121,9 @@ def serving_costs(names: list[str], data: Data, reading: ReadingOptions, device:
 
 
 def _medians(rounds: list[ServingFigures]) -> ServingFigures:
-    return rounds[0] | {key: statistics.median_low(one[key] for one in rounds if key in one) for key in rounds[0]}
+    """Take each figure's median. Only the times differ between rounds."""
+    medians = {key: statistics.median_low(one[key] for one in rounds if key in one) for key in rounds[0]}
+    return rounds[0].replace(**medians)
 
 
 def _prompts(found: Models, data: Data, reading: ReadingOptions, context: int) -> tuple[str, list[bytes]]:
@@ -119,7 +152,11 @@ def measure(model: LanguageModel, prompts: list[bytes], precision: str) -> Servi
     levels = [np.concatenate(lengths) for lengths in zip(*batches, strict=True)]
     flops = network.training_flops(levels) / 3 - sum(loss.flops(levels[0]) for loss in network.losses)
     with generating(model, precision):
-        cache, stepper = sum(cache_bytes(model, prompt) for prompt in prompts), fastest_stepper(network)
+        cache, copying = np.sum([state_bytes(model, prompt) for prompt in prompts], axis=0).tolist()
+        # A sliding window or a recurrent state stops growing, so the cache is not in proportion to the prompt.
+        halves = [prompt[: len(prompt) // 2] for prompt in prompts]
+        growth = cache - sum(state_bytes(model, half)[0] for half in halves)
+        stepper = fastest_stepper(network)
 
         def read() -> None:
             for prompt in prompts:
@@ -133,14 +170,26 @@ def measure(model: LanguageModel, prompts: list[bytes], precision: str) -> Servi
         bytes_per_unit=size / int(levels[-1].sum()),
         forward_flops_per_byte=flops / size,
         prompt_ms=1000 * seconds / len(prompts),
-        cache_bytes_per_kilobyte=1000 * cache / size,
+        cache_bytes=cache / len(prompts),
+        cache_bytes_per_kilobyte=1000 * growth / (size - sum(map(len, halves))),
+        copying_bytes=copying / len(prompts),
         weight_bytes=sum(tensor.nbytes for tensor in network.state_dict().values()),
         cpu_kernels=isinstance(stepper, FusedStepper),
     )
 
 
-def cache_bytes(model: LanguageModel, prompt: bytes) -> int:
-    """Return the size of all that the model keeps to continue the prompt, with no spare capacity."""
+def state_bytes(model: LanguageModel, prompt: bytes) -> tuple[int, int]:
+    """Return the sizes of the cache and of the copier's state after a prompt, with no spare capacity.
+
+    The copier keeps hashes that the text alone determines. In a small byte model they outweigh the keys and values.
+    """
     state = replace(DecodingState.empty(1, model.device), growth=1)
     prefill(model, model.tokenizer.encode([prompt]), state)
-    return sum(tensor.nbytes for tensor in state.tensors.values())
+    cache = copying = 0
+    for key, tensor in state.tensors.items():
+        owner = key[0] if isinstance(key, tuple) else key
+        if owner is model.network.copier:
+            copying += tensor.nbytes
+        else:
+            cache += tensor.nbytes
+    return cache, copying

@@ -144,7 +144,7 @@ class Estimates:
     def over_seeds(self, weights: Mapping[str, float]) -> float:
         """Return the weighted sum's 95% half-width over seeds. A name with one seed gets `seed_spread`."""
         single = {name: min(self._models[name].values()) for name in weights if len(self._models[name]) == 1}
-        spreads = (weights[name] * self.value(name) * self._spreads.get(model, 0) for name, model in single.items())
+        spreads = (weights[name] * self._scale(name) * self._spreads.get(model, 0) for name, model in single.items())
         several = [name for name in weights if name not in single]
         terms = [weights[name] * self.by_seed(name) for name in several]
         # A seed gives every arm the same order of text, so pools that have the same seeds are paired by seed.
@@ -152,6 +152,10 @@ class Estimates:
             terms = [np.sum(terms, axis=0)]
         measured = (student_t(0.975, len(term) - 1) * _standard_error(term) for term in terms)
         return math.hypot(1.96 * math.hypot(*spreads), *measured)
+
+    def _scale(self, name: str) -> float:
+        """The figure of which `seed_spread` is a share. For a loss, it is the score itself."""
+        return self.value(name)
 
     def seed_error(self, weights: Mapping[str, float]) -> float:
         """The weighted sum's standard error over seeds, taking the pools as independent."""

@@ -110,6 +110,11 @@ class Difference(Result):
     high: float | None
     covers: str
 
+    @property
+    def is_clear(self) -> bool:
+        """True if the interval excludes zero. Every verdict names its winner by this."""
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
     def negated(self) -> Self:
         low, high = (None if end is None else -end for end in (self.high, self.low))
         return self.replace(difference=-self.difference, low=low, high=high)
@@ -139,7 +144,7 @@ class Comparison(Difference, ArmPair):
     @property
     def leader(self) -> str | None:
         """The arm with the lower score, if the interval excludes zero. The comparison may still be unfair."""
-        if self.low is None or self.high is None or self.low <= 0 <= self.high:
+        if not self.is_clear:
             return None
         return self.b if self.difference > 0 else self.a
 

@@ -3,7 +3,6 @@
 Among many tasks and metrics, some interval excludes zero by chance. So only the mean names a winner.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -11,7 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from hchunk.data.corpus.holdout import FEW_DOCUMENTS
-from hchunk.evaluation.intervals import MAX_CLUSTERS, Estimates, seed_spread
+from hchunk.evaluation.intervals import MAX_CLUSTERS, Estimates
 from hchunk.evaluation.pools import Pool
 from hchunk.evaluation.results import ArmPair, Difference
 from hchunk.evaluation.scoring import Floats
@@ -77,7 +76,8 @@ class TaskScores(Result):
     def level(self) -> list[str]:
         """The arms whose interval against the best of a mean holds zero."""
         best, *others = self.ranked
-        return [name for name in others if not _excludes_zero(self.between(best, name))]
+        pairs = {name: self.between(best, name) for name in others}
+        return [name for name, pair in pairs.items() if not (pair and pair.is_clear)]
 
 
 class TaskVerdict(Versioned):
@@ -94,17 +94,10 @@ class TaskVerdict(Versioned):
 
 
 class _Accuracies(Estimates):
-    """Estimates whose allowance for seeds is in points of accuracy. That of `Estimates` suits only a loss."""
+    """Estimates whose allowance for seeds is in points of accuracy, whatever the score."""
 
-    def __init__(self, values: Mapping[str, Floats], sizes: Ids, cluster: Ids, pools: Mapping[str, Pool]) -> None:
-        super().__init__(values, sizes, cluster, pools)
-        self.single = {name: pool for name, pool in pools.items() if len(pool.models) == 1}
-
-    def over_seeds(self, weights: Mapping[str, float]) -> float:
-        own = [(weight, self.single[name]) for name, weight in weights.items() if name in self.single]
-        spreads = (weight * seed_spread(pool.steps, reads_tokens=pool.reads_tokens) for weight, pool in own)
-        measured = super().over_seeds({name: weight for name, weight in weights.items() if name not in self.single})
-        return math.hypot(1.96 * ACCURACY_SPREAD * math.hypot(*spreads), measured)
+    def _scale(self, name: str) -> float:
+        return ACCURACY_SPREAD
 
 
 def judge_tasks(
@@ -129,7 +122,7 @@ def judge_tasks(
         scores = {model: float(values.sum() / joined.sizes.sum()) for model, values in joined.values.items()}
         mean = _scores(Metric("mean", kind, len(joined.sizes), scores, joined), arms, pools).replace(inconclusive=None)
     withheld = causes if len(arms) > 1 else []
-    winner = mean.ranked[0] if mean and len(arms) > 1 and not (withheld or mean.level) else None
+    winner = mean.ranked[0] if mean and mean.comparisons and not mean.level and not withheld else None
     return TaskVerdict(winner=winner, withheld=withheld, mean=mean, tasks=rows, models=arms, warnings=list(causes))
 
 
@@ -145,10 +138,11 @@ def _scores(metric: Metric, arms: dict[str, list[str]], pools: Mapping[str, Pool
     row.chance = estimates.value(_GUESS)
     row.comparisons = [TaskDifference(a=a, b=b, **estimates.difference(a, b)) for b, a in combinations(arms, 2)]
     # The arms' average is held against chance. The best arm's score would pick out tasks on which one arm was lucky.
-    lead = (float(np.mean(list(scores.values()))) - row.chance) * (1 if items.kind == ACCURACY else -1)
+    lead = float(np.mean(list(scores.values()))) - row.chance
+    half_width = estimates.over_sample(dict.fromkeys(arms, 1 / len(arms)) | {_GUESS: -1}) or 0
     if len(distinct) < FEW_DOCUMENTS:
         row.inconclusive = FEW_ITEMS
-    elif lead <= (estimates.over_sample(dict.fromkeys(arms, 1 / len(arms)) | {_GUESS: -1}) or 0) + 1e-9:
+    elif (lead if items.kind == ACCURACY else -lead) <= half_width + 1e-9:
         row.inconclusive = NEAR_CHANCE
     return row
 
@@ -162,7 +156,3 @@ def _joined(tasks: list[Items]) -> Items:
     values = {model: weighted([task.values[model] for task in tasks]) for model in tasks[0].values}
     guess, sizes = weighted([task.guess for task in tasks]), weighted([task.sizes for task in tasks])
     return Items(tasks[0].kind, values, guess, sizes, np.concatenate([task.labels for task in tasks]))
-
-
-def _excludes_zero(pair: Difference | None) -> bool:
-    return pair is not None and pair.low is not None and pair.high is not None and not pair.low <= 0 <= pair.high

@@ -23,10 +23,10 @@ UNLIKELY = -100.0  # the log probability that a guess gives to the choices that 
 def item_text(task: Any, sample: Sample) -> str:
     """Return an item's own text, with no few-shot examples: its question, and its choices or its answer."""
     document = sample["doc"]
-    if task.OUTPUT_TYPE != "multiple_choice":
-        answers = [sample["target"]]
-    else:  # Where the choices are contexts, as in WinoGrande, the target is their shared ending.
-        answers = [*task.doc_to_choice(document), *[sample["target"]] * bool(getattr(task, "multiple_input", False))]
+    answers = list(task.doc_to_choice(document)) if task.OUTPUT_TYPE == "multiple_choice" else []
+    # Where the choices are contexts, as in WinoGrande, the target is their shared ending.
+    if not answers or getattr(task, "multiple_input", False):
+        answers.append(sample["target"])
     return " ".join(map(str, [task.doc_to_text(document), *answers])).strip() or "(blank)"
 
 

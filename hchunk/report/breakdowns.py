@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from hchunk.evaluation.results import Comparison, NoisyScore, PartLoss, RetokenizedScore, Verdict, Verdicts
 from hchunk.report.table import Column, Table
 from hchunk.report.verdict import interval
-from hchunk.report.why import SPLITS, chunk_table, cost_table, deciding_pair, gap_table
+from hchunk.report.why import SPLITS, chunk_table, cost_table, explained_pair, gap_table
 from hchunk.support.text import size
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 MAX_PARTS = 50  # sources or groups in a table
 LONGEST_NAME = 60
-PARTITIONS = {by: heading for by, (heading, _) in SPLITS.items()} | {"position": "position in the word"}
+PARTITIONS = SPLITS | {"position": "position in the word"}
 
 Loss = TypeVar("Loss")  # a model's figures on one part of a breakdown
 
@@ -77,7 +77,7 @@ def mixture_table(mixture: Sequence["MixedSource"]) -> Table:
 def loss_tables(results: Verdict) -> Iterator[Table]:
     """Yield the tables for each kind of `--by` that the arms have. With `--why`, one table has all of `SPLITS`."""
     found = [arm.by for arm in results.arms.values() if arm.by is not None]
-    pair = deciding_pair(results) if "why" in results else None
+    pair = explained_pair(results) if "why" in results else None
     if any(arm.parts for arm in results.arms.values()):
         yield cost_table(results)
     if any(breakdown.chunk for breakdown in found):

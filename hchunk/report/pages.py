@@ -28,7 +28,7 @@ from hchunk.report.verdict import (
     standings,
     worse_first,
 )
-from hchunk.report.why import deciding_pair, gap_parts
+from hchunk.report.why import explained_pair, gap_parts
 from hchunk.support.files import RESULTS_VERSION, check_output_folder, holds_results, replacing, write_json, write_text
 from hchunk.support.local_paths import shareable
 
@@ -111,7 +111,7 @@ def write_report(
         write_csv(out / f"{name}.csv", table.values)
         write_text(out / f"{name}.tex", table.latex())
     figures = plots.scaling_plots(results, scaling, series)
-    if results.why and (pair := deciding_pair(at_top_budget(by_pool(results), scaling))) and any(gap_parts(pair)):
+    if results.why and (pair := explained_pair(at_top_budget(by_pool(results), scaling))) and any(gap_parts(pair)):
         figures = {"why": ("Where the gap lies", plots.why_plot(pair))} | figures
     for name, (title, figure) in figures.items():
         images[title] = plots.svg(figure)

@@ -227,15 +227,15 @@ def why_plot(pair: Comparison) -> Figure:
     """Plot what each part of the text adds to a gap, beside what it would add if the gap were spread evenly."""
     parts, (a, b) = list(gap_parts(pair)), map(_plain_label, shareable([pair.a, pair.b]))
     figure, axes = _new_plot(f"{a} - {b}, bits per byte", "", (5.2, 1.4 + 0.19 * len(parts)))
-    splits = list(dict.fromkeys(by for by, *_ in parts))
-    rows = [number + 0.6 * splits.index(by) for number, (by, *_) in enumerate(parts)]
-    for row, (by, _, _, part) in zip(rows, parts, strict=True):
-        half = None if part.high is None else part.high - part.difference
-        style: dict[str, Any] = {"color": _colour(splits.index(by)), "ecolor": GREY, "label": SPLITS[by][0]}
-        axes.barh(row, part.difference, xerr=half, error_kw={"linewidth": 1}, **style)
-    axes.plot([share * pair.difference for _, _, share, _ in parts], rows, "kD", ms=3, label="if spread evenly")
+    splits = list(dict.fromkeys(part.by for part in parts))
+    rows = [number + 0.6 * splits.index(part.by) for number, part in enumerate(parts)]
+    for row, (by, _, _, gap) in zip(rows, parts, strict=True):
+        half = None if gap.high is None else gap.high - gap.difference
+        style: dict[str, Any] = {"color": _colour(splits.index(by)), "ecolor": GREY, "label": SPLITS[by]}
+        axes.barh(row, gap.difference, xerr=half, error_kw={"linewidth": 1}, **style)
+    axes.plot([part.share * pair.difference for part in parts], rows, "kD", ms=3, label="if spread evenly")
     axes.axvline(0, color=GREY, linewidth=1)
-    axes.set_yticks(rows, [name for _, name, *_ in parts], fontsize="small")
+    axes.set_yticks(rows, [part.name for part in parts], fontsize="small")
     axes.locator_params("x", nbins=5)
     axes.invert_yaxis()
     handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 from typing import TYPE_CHECKING
 
 from hchunk.report.display import View, warned
 from hchunk.report.table import Column, Table, amount
 from hchunk.report.verdict import about_intervals, caveats, no_verdict
-from hchunk.report.views import SCREEN_WIDTH
+from hchunk.report.views import wrapped
 from hchunk.support.text import counted
 
 if TYPE_CHECKING:
@@ -16,26 +15,33 @@ if TYPE_CHECKING:
 
 
 def tasks_view(verdict: TaskVerdict) -> View:
-    mean, in_mean = verdict.mean, [row for row in verdict.tasks if row.in_mean]
-    best, *others = mean.ranked if mean else verdict.models
-    lines = no_verdict(verdict.withheld) or [_sentence(verdict, in_mean)] * bool(others)
-    yield from [*lines[:1], *(textwrap.fill(line, SCREEN_WIDTH) for line in lines[1:])]
+    in_mean, lines = [row for row in verdict.tasks if row.in_mean], no_verdict(verdict.withheld)
+    if not lines and len(verdict.models) > 1:
+        lines = [_sentence(verdict, in_mean)]
+    yield from [*lines[:1], *map(wrapped, lines[1:])]
+    yield _table(verdict, in_mean)
+    yield from map(wrapped, warned(caveats(verdict)))
+
+
+def _table(verdict: TaskVerdict, in_mean: list[TaskScores]) -> Table:
+    arms = verdict.mean.ranked if verdict.mean else list(verdict.models)
+    best, *others = arms
     columns = [Column("task"), Column("metric"), Column("items", ","), Column("chance", ".3f")]
-    columns += [
-        Column(name, lambda score: f"{score:.4f}" if score < 100 else amount(score)) for name in [best, *others]
-    ]
+    columns += [Column(name, lambda score: f"{score:.4f}" if score < 100 else amount(score)) for name in arms]
     columns += [Column(f"{name} - {best}, 95% interval", str) for name in others]
+    has_stars = bool(others and in_mean) and len(verdict.tasks) > 1
     records = []
-    for row in [*verdict.tasks, *([mean] if mean and len(in_mean) > 1 else [])]:
-        task = row.task + " *" * (row.in_mean and len(verdict.tasks) > 1)
+    for row in [*verdict.tasks, verdict.mean] if verdict.mean and len(in_mean) > 1 else verdict.tasks:
+        task = f"{row.task} *" if has_stars and row.in_mean else row.task
         gaps = [_gap(row, name, best, is_withheld=bool(verdict.withheld)) for name in others]
-        records.append([task, row.metric, row.count, row.chance, *map(row.scores.get, [best, *others]), *gaps])
-    note = "Only the mean of the rows with * names a winner: among many rows, some differ by luck. "
-    note *= bool(in_mean and len(verdict.tasks) > 1)
-    covered = {pair.covers for row in verdict.tasks if not row.inconclusive for pair in row.comparisons}
-    note += "" if verdict.withheld else about_intervals(covered)
-    yield Table(columns, records, note=textwrap.fill(note, SCREEN_WIDTH) if others else "")
-    yield from (textwrap.fill(warning, SCREEN_WIDTH) for warning in warned(caveats(verdict)))
+        records.append([task, row.metric, row.count, row.chance, *(row.scores[name] for name in arms), *gaps])
+    note = (
+        "Only the mean of the rows with * names a winner: among many rows, some differ by luck. " if has_stars else ""
+    )
+    if not verdict.withheld:
+        covered = {pair.covers for row in verdict.tasks if not row.inconclusive for pair in row.comparisons}
+        note += about_intervals(covered)
+    return Table(columns, records, note=wrapped(note))
 
 
 def _sentence(verdict: TaskVerdict, in_mean: list[TaskScores]) -> str:

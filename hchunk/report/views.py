@@ -59,13 +59,13 @@ def evaluation_view(results: Evaluation) -> View:
 
 def _verdict_view(results: Verdicts, lines: list[str], main: Table) -> View:
     """Show the answer, the main table, any tables by source, group or `--by`, and the notes and warnings."""
-    yield from [*lines[:1], *map(_wrapped, lines[1:])]  # People quote the first line, so it is never broken.
+    yield from [*lines[:1], *map(wrapped, lines[1:])]  # People quote the first line, so it is never broken.
     for table in (main, *breakdowns(results), *loss_tables(results)):
-        yield _narrowed(table)._replace(note=_wrapped(table.note))
+        yield _narrowed(table)._replace(note=wrapped(table.note))
     warnings = list(warned(caveats(results)))
     if len(warnings) > MAX_WARNINGS + 1:
         warnings[MAX_WARNINGS:] = [f"The JSON has {len(warnings) - MAX_WARNINGS:,} more warnings."]
-    yield from map(_wrapped, [*results.notes, *warnings])
+    yield from map(wrapped, [*results.notes, *warnings])
 
 
 def _narrowed(table: Table) -> Table:
@@ -76,7 +76,7 @@ def _narrowed(table: Table) -> Table:
     return table
 
 
-def _wrapped(paragraph: str) -> str:
+def wrapped(paragraph: str) -> str:
     return textwrap.fill(paragraph, SCREEN_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
@@ -141,7 +141,7 @@ def plan_view(summary: PlanSummary) -> View:
         yield f"Expect about {duration(summary.seconds_estimated)} in all, and {size(summary.peak_memory)} of memory."
     if summary.rival:
         yield f"If a byte arm is ahead or level, the run also trains {summary.rival}, the strongest stock rival."
-    yield from [*map(_wrapped, summary.notes or ()), *warned(caveats(summary))]
+    yield from [*map(wrapped, summary.notes or ()), *warned(caveats(summary))]
 
 
 def prepared_view(summary: Prepared) -> View:
@@ -263,7 +263,9 @@ _SERVING_FIELDS = [
     Column("forward FLOPs per byte", amount, "forward_flops_per_byte"),
     Column("ms to read a prompt", amount, "prompt_ms"),
     *(Column(f"bytes generated per second, batch {n}", amount, f"generated_per_second_{n}") for n in (1, 32)),
-    Column("cache per kB of context", size, "cache_bytes_per_kilobyte"),
+    Column("cache after a prompt", size, "cache_bytes"),
+    Column("its growth per kB of context", size, "cache_bytes_per_kilobyte"),
+    Column("hashes kept for copying", size, "copying_bytes"),
     Column("weights", size, "weight_bytes"),
 ]
 
@@ -271,23 +273,22 @@ _SERVING_FIELDS = [
 def serving_view(costs: Serving) -> View:
     (first, baseline), *others = costs.arms.items()
     unlike = [(name, arm) for name, arm in others if arm.reads_tokens != baseline.reads_tokens]
-    for name, arm in (unlike or others)[:1]:
-        yield _wrapped(f"Against {first}, {name} {_serving_ratios(arm, baseline)}.")
+    if others:
+        name, arm = (unlike or others)[0]
+        yield wrapped(f"Against {first}, {name} {_serving_ratios(arm, baseline)}.")
     hardware = costs.hardware
-    threads = f" with {counted(hardware.threads, 'thread')}" * hardware.device.endswith("CPU")
+    threads = f" with {counted(hardware.threads, 'thread')}" if hardware.device.endswith("CPU") else ""
     note = (
         f"Every arm read the same {counted(costs.prompts, 'prompt')} of {costs.text}, "
         f"of {costs.prompt_bytes:,.0f} bytes on average. Timed on {hardware.device}{threads}, in {costs.precision}."
     )
-    yield Table.side_by_side(costs.arms, _SERVING_FIELDS)._replace(note=_wrapped(note))
-    yield from map(_wrapped, warned(costs.warnings))
+    yield Table.side_by_side(costs.arms, _SERVING_FIELDS)._replace(note=wrapped(note))
+    yield from map(wrapped, warned(costs.warnings))
 
 
 def _serving_ratios(arm: ServingFigures, other: ServingFigures) -> str:
-    flops, prompt, cache = (
-        arm[key] / other[key] for key in ("forward_flops_per_byte", "prompt_ms", "cache_bytes_per_kilobyte")
-    )
-    times = f"{prompt:.1f} times as long to read a prompt"
+    flops, cache = arm.forward_flops_per_byte / other.forward_flops_per_byte, arm.cache_bytes / other.cache_bytes
+    times = f"{arm.prompt_ms / other.prompt_ms:.1f} times as long to read a prompt"
     if arm.generated_per_second_1 and other.generated_per_second_1:
         slower = other.generated_per_second_1 / arm.generated_per_second_1
         times += f" and {slower:.1f} times as long to generate a byte"

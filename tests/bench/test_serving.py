@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import hchunk
 from hchunk import HchunkError
 from hchunk.bench import generation, serving
-from hchunk.bench.benchmark import is_config
+from hchunk.cli.bench import is_config
 from hchunk.model.sequences import pack
 from hchunk.training import timing
 from tests.helpers import STORED_RUN, arm_keys, prose, random_model
@@ -36,17 +36,29 @@ def test_a_transformers_cache_is_its_keys_and_values(size):
     model = random_model(layout=["T2W1"], width=[16], ngrams=[], tokenizer={})
     positions = 1 + len(model.tokenizer.encode([TEXT[:size]])[0])
     with serving.generating(model, "float32"):
-        found = serving.cache_bytes(model, TEXT[:size])
-    assert (
-        found == 2 * 16 * 4 * (2 * positions + min(positions, 5)) + 8
-    )  # The window is 5, and 8 bytes count positions.
+        found, _ = serving.state_bytes(model, TEXT[:size])
+    # The window is 5, and 8 bytes count the positions.
+    assert found == 2 * 16 * 4 * (2 * positions + min(positions, 5)) + 8
+
+
+@pytest.mark.parametrize(("layout", "growth"), [("T2", 2 * 2 * 16 * 4), ("W1M1", 0)])
+def test_the_growth_of_the_cache_leaves_out_fixed_states_and_the_hashes_for_copying(layout, growth, monkeypatch):
+    monkeypatch.setattr(serving, "time_generation", lambda *_: {})
+    plain, copying = (
+        serving.measure(random_model(layout=[layout], width=[16], copy_orders=orders), [TEXT[:41]], "float32")
+        for orders in ([], [2, 3])
+    )
+    assert plain.cache_bytes_per_kilobyte == copying.cache_bytes_per_kilobyte == 1000 * growth
+    assert plain.cache_bytes == copying.cache_bytes > 41 * growth
+    # Each of the 42 positions has two hashes and an id, and the last two ids are kept again.
+    assert (plain.copying_bytes, copying.copying_bytes) == (0, 8 * (42 * 3 + 2))
 
 
 @pytest.mark.parametrize(("precision", "number"), [("float32", 4), ("bfloat16", 2)])
 def test_an_hnets_cache_grows_by_the_chunks_that_its_router_starts(precision, number):
     model = random_model(**arm_keys("C", 1) | {"layout": ["C1", ["T2"], "C1"]})
     with serving.generating(model, precision):
-        caches = [serving.cache_bytes(model, TEXT[:size]) for size in (10, 90)]
+        caches = [serving.state_bytes(model, TEXT[:size])[0] for size in (10, 90)]
         chunks = [
             int((model.start_probabilities([model.tokenizer.encode([TEXT[:n]])[0]])[0] > 0.5).sum()) for n in (10, 90)
         ]
@@ -98,14 +110,14 @@ def test_one_slow_round_does_not_change_an_arms_time(monkeypatch):
     times, fixed = iter([1, 2, 90, 2, 1, 70]), serving.ServingFigures({"cpu_kernels": False})
     monkeypatch.setattr(serving, "ROUNDS", 3)
     monkeypatch.setattr(serving, "measure", lambda *_: fixed.replace(prompt_ms=next(times)))
-    costs = hchunk.benchmark(STORED_RUN, data=[b"to be"], device="cpu")
+    costs = hchunk.serving_costs(STORED_RUN, data=[b"to be"], device="cpu")
     assert [arm.prompt_ms for arm in costs.arms.values()] == [1, 2]
 
 
 def test_a_model_outside_its_run_is_timed_on_the_given_text(tmp_path):
     model = shutil.copytree(STORED_RUN / "hnet", tmp_path / "flops=1")
     (tmp_path / "text.txt").write_text("to be or not")
-    costs = hchunk.benchmark([model], data=tmp_path / "text.txt", device="cpu")
+    costs = hchunk.serving_costs([model], data=tmp_path / "text.txt", device="cpu")
     assert (list(costs.arms), costs.prompts, costs.prompt_bytes) == (["flops=1"], 1, 12)
 
 

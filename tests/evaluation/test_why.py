@@ -13,8 +13,9 @@ from hchunk.evaluation.scoring import tally
 from hchunk.evaluation.spans import prefix_bits
 from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import ModelFolder
-from hchunk.report.why import SPLITS, _sentence
+from hchunk.report.why import SPLITS, _sentence, explained_pair
 from tests.helpers import arm_keys, prose, random_model, write_jsonl
+from tests.report.test_verdict import controlled
 
 TEXTS = [prose(seed, 8)[:40] + " 12, zzzzzzzz é" for seed in range(500, 512)]
 
@@ -133,7 +134,7 @@ def test_a_text_without_words_shows_only_the_splits_that_say_something(run, tmp_
     random = np.random.default_rng(0)
     reads = write_jsonl(tmp_path / "a.jsonl", ["".join(random.choice(list("etao"), 50)) for _ in range(12)])
     shown = cli("eval", run, "--data", reads, "--why").stdout
-    assert [heading in shown for heading, _ in SPLITS.values()] == [False, False, False, True, True]
+    assert [heading in shown for heading in SPLITS.values()] == [False, False, False, True, True]
 
 
 @pytest.mark.slow
@@ -147,12 +148,25 @@ def test_the_report_has_the_sentence_the_tables_and_the_plot(run, text, tmp_path
 @pytest.mark.parametrize(
     ("gaps", "half", "said"),
     [
-        ((0.02, 0.08), 0.01, "a is 0.1000 bits per byte behind b, and 80% of that lies in digits (10% of the text)."),
-        ((-0.05, 0.15), 0.01, "all of that lies in digits (10% of the text), while it is ahead on letters (90% of"),
-        ((0.09, 0.01), 0.001, "no one part of the text stands out"),
-        ((0.05, 0.05), 0.06, "no one part of the text stands out"),
-        ((-0.05, 0.05), 0.01, "level overall, but b is ahead on digits (10% of the text) and a is ahead on letters"),
-        ((0.001, 0.001), 0.01, "level overall, and in each part."),
+        (
+            (0.02, 0.08),
+            0.01,
+            "behind b. It loses 0.0800 on digits (10% of the text), which is more than that part's share.",
+        ),
+        ((-0.05, 0.15), 0.01, "part's share. It gains 0.0500 on letters (90% of the text)."),
+        (
+            (0.07, 0.03),
+            0.025,
+            "It loses 0.0300 on digits (10% of the text), which is more than that part's share, though not clearly.",
+        ),
+        ((0.09, 0.01), 0.001, "a is 0.1000 bits per byte behind b, and no one part of the text stands out."),
+        ((0.05, 0.05), 0.06, "no one part of the text stands out."),
+        (
+            (-0.05, 0.05),
+            0.01,
+            "level with b overall. It loses 0.0500 on digits (10% of the text). It gains 0.0500 on letters",
+        ),
+        ((0.001, 0.001), 0.01, "a is level with b, in each part too."),
     ],
 )
 def test_the_sentence_names_a_part_only_if_it_clearly_holds_more_than_its_share(gaps, half, said):
@@ -163,4 +177,17 @@ def test_the_sentence_names_a_part_only_if_it_clearly_holds_more_than_its_share(
     by = {"kind": {name: PartDifference(**figures(gap), bytes=size) for name, gap, size in parts}}
     pair = Comparison(a="a", b="b", by=by, **figures(sum(gaps)))
     assert said in _sentence(pair)
-    assert _sentence(pair.replace(withheld=True)).startswith("The comparison is not fair")
+
+
+def test_an_unfair_pair_is_explained_but_called_no_verdict(results):
+    assert explained_pair(results).withheld
+    assert results.why.endswith("so this is no verdict.")
+
+
+@pytest.mark.parametrize(
+    ("scores", "pair"),
+    [((1.6, 2.2, 2.4, 2), ("hnet", "bpe")), ((2.1, 2.2, 2.2, 2), ("hnet", "bpe")), ((2.3, 2.2, 2, 2), ("bpe", "hnet"))],
+)
+def test_the_hnet_is_explained_even_if_a_control_is_ahead_of_it(scores, pair):
+    found = explained_pair(controlled(*scores))
+    assert (found.a, found.b) == pair
