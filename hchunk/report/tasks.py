@@ -19,29 +19,39 @@ def tasks_view(verdict: TaskVerdict) -> View:
     if not lines and len(verdict.models) > 1:
         lines = [_sentence(verdict, in_mean)]
     yield from [*lines[:1], *map(wrapped, lines[1:])]
-    yield _table(verdict, in_mean)
+    yield from _tables(verdict, in_mean)
     yield from map(wrapped, warned(caveats(verdict)))
 
 
-def _table(verdict: TaskVerdict, in_mean: list[TaskScores]) -> Table:
+def _tables(verdict: TaskVerdict, in_mean: list[TaskScores]) -> list[Table]:
+    """Tabulate the scores, and each arm's interval against the best. With over two arms, they need a table each."""
     arms = verdict.mean.ranked if verdict.mean else list(verdict.models)
     best, *others = arms
-    columns = [Column("task"), Column("metric"), Column("items", ","), Column("chance", ".3f")]
-    columns += [Column(name, lambda score: f"{score:.4f}" if score < 100 else amount(score)) for name in arms]
-    columns += [Column(f"{name} - {best}, 95% interval", str) for name in others]
     has_stars = bool(others and in_mean) and len(verdict.tasks) > 1
-    records = []
+    score_columns = [Column("items", ","), Column("chance", ".3f"), *(Column(name, _score) for name in arms)]
+    gap_columns = [Column(f"{name} - {best}", str) for name in others]
+    columns, records = [Column("task"), Column("metric"), *score_columns, *gap_columns], []
     for row in [*verdict.tasks, verdict.mean] if verdict.mean and len(in_mean) > 1 else verdict.tasks:
         task = f"{row.task} *" if has_stars and row.in_mean else row.task
         gaps = [_gap(row, name, best, is_withheld=bool(verdict.withheld)) for name in others]
         records.append([task, row.metric, row.count, row.chance, *(row.scores[name] for name in arms), *gaps])
-    note = (
-        "Only the mean of the rows with * names a winner: among many rows, some differ by luck. " if has_stars else ""
-    )
+    note = "Each difference is given as its 95% interval. " if others else ""
+    if has_stars:
+        note += "Only the mean of the rows with * names a winner: among many rows, some differ by luck. "
     if not verdict.withheld:
         covered = {pair.covers for row in verdict.tasks if not row.inconclusive for pair in row.comparisons}
         note += about_intervals(covered)
-    return Table(columns, records, note=wrapped(note))
+    if len(others) < 2:
+        return [Table(columns, records, note=wrapped(note))]
+    cut = -len(others)
+    return [
+        Table(columns[:cut], [record[:cut] for record in records]),
+        Table(columns[:2] + gap_columns, [record[:2] + record[cut:] for record in records], note=wrapped(note)),
+    ]
+
+
+def _score(score: float) -> str:
+    return f"{score:.4f}" if score < 100 else amount(score)
 
 
 def _sentence(verdict: TaskVerdict, in_mean: list[TaskScores]) -> str:

@@ -114,10 +114,9 @@ def _sentence(pair: Comparison) -> str:
     if not standing_out:
         return f"{behind}, and no one part of the text stands out.{gain}"
     worst = max(standing_out, key=lambda part: (is_certain(part), excess(part)))
-    more = "which is more than that part's share"
-    if not is_certain(worst):
-        more += ", though not clearly"
-    return f"{behind}. It loses {worst.gap.difference:.4f} on {worst.phrase}, {more}.{gain}"
+    doubt = "" if is_certain(worst) else " That excess could be luck."
+    even = f"where an even spread would put {worst.share * gap:.4f}"
+    return f"{behind}. It loses {worst.gap.difference:.4f} on {worst.phrase}, {even}.{doubt}{gain}"
 
 
 def _shown_arms(results: Verdict) -> list[str]:
@@ -162,7 +161,7 @@ def chunk_table(results: Verdict) -> Table:
             both = zip(arm.by.chunk.values(), arm.by.without_main.values(), strict=True)
             places = [(part.bytes, part.bits, without.bits) for part, without in both]
             totals = [sum(figures) for figures in zip(*places, strict=True)]
-            shares, costs, rises = [name, "share of the text"], ["", "bits per byte"], ["", "rise without main network"]
+            shares, costs, rises = [name, "share of the text"], ["", "bits per byte"], ["", "rise without main"]
             for size, bits, without in [*places, totals]:
                 shares.append(f"{size / arm.bytes_scored:.0%}" if size else "")
                 costs.append(f"{bits / size:.2f}" if size else "")

@@ -58,6 +58,7 @@ def test_bench_reports_every_arm_and_kernel(config, keys, cli, monkeypatch):
     assert (arms[0], kernels[0][1:], len(profiles)) == (["", "bpe", "hnet"], list(CASES), 2)
 
 
+@pytest.mark.slow
 def test_an_arm_that_is_three_times_slower_for_a_flop_is_reported_so(config, monkeypatch):
     """The clock is a fake. It runs a second for every 3e9 FLOPs of the BPE arm, and every 1e9 of the H-Net."""
     clock, step = SimpleNamespace(now=0.0), Trainer.step

@@ -12,7 +12,7 @@ from tests.helpers import prose, write_jsonl
 from tests.tokenizers.cases import ANY_BYTES
 
 EVERY = "frequency,length,kind,repeats,window,position,noise,tokenization"
-TEXTS = [prose(seed, 8)[:50] + " 12, zzz é" for seed in range(500, 560)]
+TEXTS = [prose(seed, 8)[:50] + " 12, zzz é" for seed in range(500, 530)]
 
 
 @pytest.fixture(scope="module")

@@ -47,6 +47,7 @@ def test_a_group_or_a_source_gets_the_scores_that_it_would_get_alone(run, tmp_pa
     assert "<b>\\x1b" in shown
 
 
+@pytest.mark.slow
 def test_every_format_and_standard_input_give_the_same_score(run, tmp_path, cli):
     files, frame = {name: tmp_path / name for name in ("a.jsonl", "excel.csv", "a.parquet")}, pd.DataFrame(RECORDS[:4])
     frame.to_json(files["a.jsonl"], orient="records", lines=True)

@@ -83,7 +83,9 @@ def test_with_like_documents_it_is_the_textbook_paired_interval_over_seeds():
     assert found.difference("a", "0/b")["covers"] == "held-out sample and an allowance for seeds"
 
 
-@pytest.mark.parametrize("of_seeds", [0.002, 0.01, 0.05])
+@pytest.mark.parametrize(
+    "of_seeds", [0.05, *(pytest.param(spread, marks=pytest.mark.slow) for spread in (0.002, 0.01))]
+)
 @pytest.mark.parametrize(("ours", "theirs"), [((0, 1), (0, 1)), ((0, 1, 2), (0, 1, 2)), ((0, 1), (1, 2, 3, 4))])
 def test_the_interval_covers_the_truth_95_times_in_100_or_more(ours, theirs, of_seeds, monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 100)

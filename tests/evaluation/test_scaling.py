@@ -129,7 +129,9 @@ def coverage(case, draws, start=1.9):
     return np.mean(held, axis=0)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [next(iter(CASES)), *(pytest.param(case, marks=pytest.mark.slow) for case in list(CASES)[1:])]
+)
 def test_the_intervals_hold_the_truth(case, monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 100)
     assert min(coverage(case, 20)) >= 0.85

@@ -68,6 +68,12 @@ def test_an_unfair_run_gets_no_winner_and_shows_no_interval():
     assert " to -0." not in shown
 
 
+def test_five_arms_fit_on_the_screen():
+    shown = as_text(tasks_view(judged(metric("t", {f"{arm}0": hits(ord(arm), 0.6) for arm in "abcde"}))))
+    assert shown.count(" to +") + shown.count(" to -") == 4
+    assert max(map(len, shown.splitlines()[1:])) <= 100
+
+
 def test_always_giving_the_commoner_answer_wins_nothing():
     yes = hits(0, 0.62)
     verdict = judged(metric("t", {"a0": yes, "b0": ~yes}, guess=yes.mean()))
@@ -99,6 +105,7 @@ def test_copies_of_an_item_are_no_new_evidence():
     assert (judged(few).winner, judged(few).tasks[0].inconclusive) == (None, "too few items")
 
 
+@pytest.mark.slow
 def test_equal_arms_seldom_get_a_winner_however_many_tasks_there_are(monkeypatch):
     monkeypatch.setattr(intervals, "RESAMPLES", 100)
     random, winners, rows = np.random.default_rng(0), 0, 0

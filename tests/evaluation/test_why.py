@@ -64,7 +64,7 @@ def test_a_token_model_pays_at_each_edge_what_it_would_pay_if_the_window_ended_t
     assert (hchunk.load(run / "bpe").score(window).bits.cumsum() - found).max() > 0.1
 
 
-@pytest.mark.parametrize("pair", [("hnet", "bpe"), ("tokens", "bpe")])
+@pytest.mark.parametrize("pair", [("hnet", "bpe"), pytest.param(("tokens", "bpe"), marks=pytest.mark.slow)])
 def test_a_part_of_the_gap_is_that_of_a_plain_loop_over_shared_spans(folders, results, pair):
     models, expected, spans = [ModelFolder(folders[name]).load("cpu") for name in pair], np.zeros((2, 5)), 0
     for window in map(str.encode, TEXTS):
@@ -93,7 +93,7 @@ def test_every_split_of_every_pair_adds_up_and_no_score_changes(folders, text, r
     assert type(results).parse(json.loads(json.dumps(results))).arms["hnet"].parts["router"].parameters == 2 * 16 * 16
 
 
-@pytest.mark.parametrize("name", ["hnet", "deep"])
+@pytest.mark.parametrize("name", [pytest.param("hnet", marks=pytest.mark.slow), "deep"])
 def test_byte_1_is_the_first_that_a_step_of_the_main_network_can_change(folders, results, name):
     model = ModelFolder(folders[name]).load("cpu")
     main, arm = list(model.network.stages())[-1].inner, results.arms[folders[name].name]
@@ -151,13 +151,13 @@ def test_the_report_has_the_sentence_the_tables_and_the_plot(run, text, tmp_path
         (
             (0.02, 0.08),
             0.01,
-            "behind b. It loses 0.0800 on digits (10% of the text), which is more than that part's share.",
+            "behind b. It loses 0.0800 on digits (10% of the text), where an even spread would put 0.0100.",
         ),
-        ((-0.05, 0.15), 0.01, "part's share. It gains 0.0500 on letters (90% of the text)."),
+        ((-0.05, 0.15), 0.01, "put 0.0100. It gains 0.0500 on letters (90% of the text)."),
         (
             (0.07, 0.03),
             0.025,
-            "It loses 0.0300 on digits (10% of the text), which is more than that part's share, though not clearly.",
+            "where an even spread would put 0.0100. That excess could be luck.",
         ),
         ((0.09, 0.01), 0.001, "a is 0.1000 bits per byte behind b, and no one part of the text stands out."),
         ((0.05, 0.05), 0.06, "no one part of the text stands out."),

@@ -45,7 +45,7 @@ def tasks(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("arm", ["hnet", "bpe"])
+@pytest.mark.parametrize("arm", ["hnet", pytest.param("bpe", marks=pytest.mark.slow)])
 def test_the_harness_runs_all_three_types_of_request(tasks, arm, cli):
     options = ["--include_path", tasks, "--tasks", "choose,read,write", "-o", tasks / "out", "--log_samples"]
     done = cli("harness", STORED_RUN / arm, "--device", "cpu", *options)
@@ -182,6 +182,7 @@ def test_a_missing_extra_is_named(monkeypatch, cli):
     assert "pip install 'hchunk[harness]'" in cli("harness", STORED_RUN / "hnet", "--tasks", "read").stderr
 
 
+@pytest.mark.slow
 def test_the_harness_takes_a_converted_official_model(tasks, cli):
     model = STORED_RUN.with_name("format-6-converted") / "official"
     done = cli("harness", model, "--device", "cpu", "--include_path", tasks, "--tasks", "choose,read,write")
@@ -190,7 +191,11 @@ def test_the_harness_takes_a_converted_official_model(tasks, cli):
 
 
 @pytest.mark.parametrize("arm", ["hnet", "bpe"])
-@pytest.mark.parametrize("keys", [{}, {"batch_size": 3}, {"add_bos_token": False}], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [{}, *(pytest.param(keys, marks=pytest.mark.slow) for keys in ({"batch_size": 3}, {"add_bos_token": False}))],
+    ids=str,
+)
 def test_the_harnesss_own_model_type_gives_our_numbers(arm, keys, tmp_path):
     from lm_eval.models.huggingface import HFLM
 

@@ -23,8 +23,8 @@ def test_attention_costs_four_times_the_width_for_each_visible_pair(window, slid
 
 
 @pytest.mark.parametrize("block", "TWmMC")
-@pytest.mark.parametrize("stages", [0, 2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3))])
-@pytest.mark.parametrize("keys", [{}, {"recipe": "paper"}, {"chunker": "space"}])
+@pytest.mark.parametrize("stages", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (0, 1, 3))])
+@pytest.mark.parametrize("keys", [{}, {"recipe": "paper"}, pytest.param({"chunker": "space"}, marks=pytest.mark.slow)])
 def test_a_model_counts_what_torch_counts_in_its_linear_layers(block, stages, keys, monkeypatch):
     # With the two mixers out of the way, every product that torch sees is a linear layer's.
     monkeypatch.setattr(attention, "attend", lambda q, k, v, *_: q + k + v)

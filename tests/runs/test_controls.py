@@ -51,8 +51,8 @@ def space_rate(windows, longest):
     "changes",
     [
         ["arms.hnet.chunker={bytes_per_chunk: 3.4, pooling: max, guidance: 0.5}", "arms.hnet.training.muon_lr=0.011"],
-        ["recipe=lookup"],
-        [TWO_STAGES],
+        pytest.param(["recipe=lookup"], marks=pytest.mark.slow),
+        pytest.param([TWO_STAGES], marks=pytest.mark.slow),
     ],
 )
 def test_a_control_is_the_hnet_but_for_its_chunker_and_a_saved_config_needs_no_key(keys, changes, tmp_path):
@@ -71,7 +71,7 @@ def test_a_control_is_the_hnet_but_for_its_chunker_and_a_saved_config_needs_no_k
     assert (again.config.model_dump(), again.warnings) == (plan.config.model_dump(), [])
 
 
-@pytest.mark.parametrize("rate", [2.5, 3.9, 5.5])
+@pytest.mark.parametrize("rate", [3.9, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (2.5, 5.5))])
 def test_the_space_rule_cuts_words_no_more_than_it_must_to_come_near_the_rate(keys, rate):
     plan = planned(keys["prose"], f"arms.hnet.chunker.bytes_per_chunk={rate}")
     rates = [space_rate(plan.corpus.sample, longest) for longest in range(2, 12)]
@@ -85,6 +85,7 @@ def test_space_is_left_out_where_it_finds_no_words_and_the_plan_says_so(keys, te
     assert any("hnet gets no space control" in warning and reason in warning for warning in plan.warnings)
 
 
+@pytest.mark.slow
 def test_hnets_share_controls_if_only_their_routers_differ_and_a_taken_name_is_left_alone(keys):
     others = ["arms.guided.chunker.guidance=0.5", "arms.short.chunker.bytes_per_chunk=3"]
     arms = planned(keys["prose"], *others, "arms.Stride.chunker={kind: stride, bytes_per_chunk: 3}").config.arms
@@ -92,6 +93,7 @@ def test_hnets_share_controls_if_only_their_routers_differ_and_a_taken_name_is_l
     assert [arms[name].chunker.bytes_per_chunk for name in ("Stride", "hnet-stride")] == [3, 5]
 
 
+@pytest.mark.slow
 def test_controls_that_cannot_be_fair_are_refused(keys, monkeypatch):
     with pytest.raises(HchunkError, match=r"controls: no arm has chunker\.kind=learned"):
         planned(keys["prose"], "arms.hnet=null")
