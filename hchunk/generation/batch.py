@@ -14,7 +14,6 @@ from hchunk.generation.prediction import (
     Settings,
     TokenPrefix,
     choose,
-    narrowed,
     prefill,
     prefix_log_probabilities,
     token_prefixes,
@@ -120,8 +119,8 @@ class Generation:
             row.window = window(row.window, model.network.context)
             prefixes, log_p = prefixes_of(row.window)
             prefix = prefixes[0]
-            if log_p is not None:  # Token healing: draw one of the text's token prefixes, with its last token.
-                prefix = narrowed(prefixes, *choose(log_p, [row.random.random()], self.settings))
+            if log_p is not None:  # Token healing: draw one of the token prefixes. `advance` draws its last token.
+                prefix = prefixes[choose(log_p, [row.random.random()], self.settings)[0]]
             row.stale, row.overlap = False, prefix.overlap
             row.last = model.tokenizer.pieces[prefix.ids[-1]][-1:] if len(prefix.ids) else b""
             chosen.append(prefix)
@@ -132,11 +131,17 @@ class Generation:
             self._logits[at].fill_(-torch.inf)[tokens] = row_logits[tokens]
 
     def _prefixes(self, text: bytes) -> tuple[list[TokenPrefix], Tensor | None]:
-        """The text's token prefixes, with their log probabilities if there is a choice."""
+        """The text's token prefixes, with their log probabilities if there is a choice.
+
+        Each is summed over its last tokens. Otherwise a low temperature would favour " their" over " the" and a next
+        word, merely because that is one token and not two.
+        """
         prefixes = token_prefixes(self.model.tokenizer, text)
         if len(prefixes) <= 1:
             return prefixes, None
-        return prefixes, prefix_log_probabilities(self.model, self._stepper, prefixes)[None]
+        log_p = prefix_log_probabilities(self.model, self._stepper, prefixes)
+        by_prefix = log_p.split([len(prefix.tokens) for prefix in prefixes])
+        return prefixes, torch.stack([own.logsumexp(0) for own in by_prefix])[None]
 
     def _append(self, row: _Row, unit: int, stages: int) -> None:
         """Add a unit's bytes to a row, less any prefix space and any bytes that the window already holds."""

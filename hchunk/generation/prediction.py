@@ -107,15 +107,6 @@ def token_prefixes(codec: Codec, text: bytes) -> list[TokenPrefix]:
     return prefixes
 
 
-def narrowed(prefixes: list[TokenPrefix], index: int) -> TokenPrefix:
-    """Pick one last token, by its index in all the prefixes' `tokens` joined. Return its prefix, with it alone."""
-    for prefix in prefixes:
-        if index < len(prefix.tokens):
-            break
-        index -= len(prefix.tokens)
-    return TokenPrefix(prefix.ids, prefix.overlap, prefix.tokens[index, None], prefix.next_bytes[index, None])
-
-
 def _beginnings(codec: Codec, stem: bytes) -> list[tuple[Ids, bytes]]:
     """Wherever the next byte's token can start, list the tokenizations up to there, each with the bytes left over."""
     first = max(0, len(stem) + 1 - codec.longest)

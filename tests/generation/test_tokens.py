@@ -95,6 +95,16 @@ def test_healing_draws_each_text_as_often_as_the_model_believes_it(oracle):
     assert {text: count / 400 for text, count in drawn.items()} == pytest.approx(shares, abs=0.06)
 
 
+@pytest.mark.parametrize("oracle", ["bpe"], indirect=True)
+def test_greedy_healing_keeps_a_word_that_is_likelier_complete(oracle, monkeypatch):
+    """The longer token is likelier than any one token after the word, but less likely than all of them."""
+    prompt, inner = b"%b %b" % (A, B[:-1]), oracle._inner
+    texts = {prompt + b"!": 3, prompt + b"?": 2, prompt + b",": 2, prompt + B[-1:] + b".": 4}
+    monkeypatch.setattr(f"{__name__}.TEXTS", texts)
+    model = Model(LanguageModel(inner.arm, Oracle(inner.tokenizer), inner.tokenizer), "float32")
+    assert model.generate(prompt, 1, temperature=0) == b"!"
+
+
 @pytest.mark.parametrize("oracle", ["bpe", "lines"], indirect=True)
 def test_a_stream_marks_the_tokens_that_start_after_the_prompt(oracle):
     text = b"%b   %b\n\n%b" % (A, B, C)
