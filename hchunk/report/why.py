@@ -106,8 +106,9 @@ def _sentence(pair: Comparison) -> str:
         return part.gap.difference - part.share * gap
 
     def is_certain(part: GapPart) -> bool:
-        """Among so many parts, some hold more than their share by luck. So the interval must exclude that share."""
-        return part.gap.low is not None and part.gap.low > part.share * gap
+        """Some part exceeds its share by luck. So its interval, or that of the rest, must exclude an even spread."""
+        rest = sum(other.high or 0 for name, other in (pair.by or {})[part.by].items() if name != part.name)
+        return (part.gap.low or 0) > part.share * gap or rest < (1 - part.share) * gap
 
     behind = f"{a} is {gap:.4f} bits per byte behind {b}"
     standing_out = [part for part in lost if excess(part) >= STANDS_OUT * gap]
@@ -191,8 +192,10 @@ def gap_table(results: Verdict, pair: Comparison) -> Table:
     records.append(["all", "", 1, pair.difference, pair, *(other.difference for other in others)])
     note = (
         "What each part adds to the gap, in bits per byte, with its 95% interval. Each split adds up to the whole, "
-        "but for tiny parts that only the JSON has. A token is never divided, so most spaces count with the next word."
+        "but for tiny parts that only the JSON has."
     )
+    if "frequency" in (pair.by or {}):
+        note += " A word includes the space before it."
     if others:
         note += f" The further columns are other arms' gaps to {pair.b}."
     return Table(columns, records, "Where the gap lies", note)

@@ -179,6 +179,16 @@ def test_the_sentence_names_a_part_only_if_it_clearly_holds_more_than_its_share(
     assert said in _sentence(pair)
 
 
+def test_a_large_parts_excess_is_no_luck_if_the_rest_is_clearly_under_its_share():
+    def part(gap, half, size=None):
+        return {"difference": gap, "low": gap - half, "high": gap + half, "covers": "", "bytes": size}
+
+    for half, is_doubted in ((0.005, False), (0.05, True)):
+        kinds = {"letters": PartDifference(part(0.11, 0.04, 80)), "digits": PartDifference(part(-0.01, half, 20))}
+        pair = Comparison(part(0.1, 0.04) | {"a": "a", "b": "b", "by": {"kind": kinds}})
+        assert ("could be luck" in _sentence(pair)) == is_doubted
+
+
 def test_an_unfair_pair_is_explained_but_called_no_verdict(results):
     assert explained_pair(results).withheld
     assert results.why.endswith("so this is no verdict.")
