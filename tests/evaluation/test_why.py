@@ -13,8 +13,9 @@ from hchunk.evaluation.scoring import tally
 from hchunk.evaluation.spans import prefix_bits
 from hchunk.model.sequences import pack
 from hchunk.model.storage.folder import ModelFolder
-from hchunk.report.why import SPLITS, _sentence
+from hchunk.report.why import SPLITS, _sentence, explained_pair
 from tests.helpers import arm_keys, prose, random_model, write_jsonl
+from tests.report.test_verdict import controlled
 
 TEXTS = [prose(seed, 8)[:40] + " 12, zzzzzzzz é" for seed in range(500, 512)]
 
@@ -63,7 +64,7 @@ def test_a_token_model_pays_at_each_edge_what_it_would_pay_if_the_window_ended_t
     assert (hchunk.load(run / "bpe").score(window).bits.cumsum() - found).max() > 0.1
 
 
-@pytest.mark.parametrize("pair", [("hnet", "bpe"), ("tokens", "bpe")])
+@pytest.mark.parametrize("pair", [("hnet", "bpe"), pytest.param(("tokens", "bpe"), marks=pytest.mark.slow)])
 def test_a_part_of_the_gap_is_that_of_a_plain_loop_over_shared_spans(folders, results, pair):
     models, expected, spans = [ModelFolder(folders[name]).load("cpu") for name in pair], np.zeros((2, 5)), 0
     for window in map(str.encode, TEXTS):
@@ -92,7 +93,7 @@ def test_every_split_of_every_pair_adds_up_and_no_score_changes(folders, text, r
     assert type(results).parse(json.loads(json.dumps(results))).arms["hnet"].parts["router"].parameters == 2 * 16 * 16
 
 
-@pytest.mark.parametrize("name", ["hnet", "deep"])
+@pytest.mark.parametrize("name", [pytest.param("hnet", marks=pytest.mark.slow), "deep"])
 def test_byte_1_is_the_first_that_a_step_of_the_main_network_can_change(folders, results, name):
     model = ModelFolder(folders[name]).load("cpu")
     main, arm = list(model.network.stages())[-1].inner, results.arms[folders[name].name]
@@ -133,7 +134,7 @@ def test_a_text_without_words_shows_only_the_splits_that_say_something(run, tmp_
     random = np.random.default_rng(0)
     reads = write_jsonl(tmp_path / "a.jsonl", ["".join(random.choice(list("etao"), 50)) for _ in range(12)])
     shown = cli("eval", run, "--data", reads, "--why").stdout
-    assert [heading in shown for heading, _ in SPLITS.values()] == [False, False, False, True, True]
+    assert [heading in shown for heading in SPLITS.values()] == [False, False, False, True, True]
 
 
 @pytest.mark.slow
@@ -147,12 +148,25 @@ def test_the_report_has_the_sentence_the_tables_and_the_plot(run, text, tmp_path
 @pytest.mark.parametrize(
     ("gaps", "half", "said"),
     [
-        ((0.02, 0.08), 0.01, "a is 0.1000 bits per byte behind b, and 80% of that lies in digits (10% of the text)."),
-        ((-0.05, 0.15), 0.01, "all of that lies in digits (10% of the text), while it is ahead on letters (90% of"),
-        ((0.09, 0.01), 0.001, "no one part of the text stands out"),
-        ((0.05, 0.05), 0.06, "no one part of the text stands out"),
-        ((-0.05, 0.05), 0.01, "level overall, but b is ahead on digits (10% of the text) and a is ahead on letters"),
-        ((0.001, 0.001), 0.01, "level overall, and in each part."),
+        (
+            (0.02, 0.08),
+            0.01,
+            "behind b. It loses 0.0800 on digits (10% of the text), where an even spread would put 0.0100.",
+        ),
+        ((-0.05, 0.15), 0.01, "put 0.0100. It gains 0.0500 on letters (90% of the text)."),
+        (
+            (0.07, 0.03),
+            0.025,
+            "where an even spread would put 0.0100. That excess could be luck.",
+        ),
+        ((0.09, 0.01), 0.001, "a is 0.1000 bits per byte behind b, and no one part of the text stands out."),
+        ((0.05, 0.05), 0.06, "no one part of the text stands out."),
+        (
+            (-0.05, 0.05),
+            0.01,
+            "level with b overall. It loses 0.0500 on digits (10% of the text). It gains 0.0500 on letters",
+        ),
+        ((0.001, 0.001), 0.01, "a is level with b, in each part too."),
     ],
 )
 def test_the_sentence_names_a_part_only_if_it_clearly_holds_more_than_its_share(gaps, half, said):
@@ -163,4 +177,27 @@ def test_the_sentence_names_a_part_only_if_it_clearly_holds_more_than_its_share(
     by = {"kind": {name: PartDifference(**figures(gap), bytes=size) for name, gap, size in parts}}
     pair = Comparison(a="a", b="b", by=by, **figures(sum(gaps)))
     assert said in _sentence(pair)
-    assert _sentence(pair.replace(withheld=True)).startswith("The comparison is not fair")
+
+
+def test_a_large_parts_excess_is_no_luck_if_the_rest_is_clearly_under_its_share():
+    def part(gap, half, size=None):
+        return {"difference": gap, "low": gap - half, "high": gap + half, "covers": "", "bytes": size}
+
+    for half, is_doubted in ((0.005, False), (0.05, True)):
+        kinds = {"letters": PartDifference(part(0.11, 0.04, 80)), "digits": PartDifference(part(-0.01, half, 20))}
+        pair = Comparison(part(0.1, 0.04) | {"a": "a", "b": "b", "by": {"kind": kinds}})
+        assert ("could be luck" in _sentence(pair)) == is_doubted
+
+
+def test_an_unfair_pair_is_explained_but_called_no_verdict(results):
+    assert explained_pair(results).withheld
+    assert results.why.endswith("so this is no verdict.")
+
+
+@pytest.mark.parametrize(
+    ("scores", "pair"),
+    [((1.6, 2.2, 2.4, 2), ("hnet", "bpe")), ((2.1, 2.2, 2.2, 2), ("hnet", "bpe")), ((2.3, 2.2, 2, 2), ("bpe", "hnet"))],
+)
+def test_the_hnet_is_explained_even_if_a_control_is_ahead_of_it(scores, pair):
+    found = explained_pair(controlled(*scores))
+    assert (found.a, found.b) == pair

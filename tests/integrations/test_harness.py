@@ -45,7 +45,7 @@ def tasks(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("arm", ["hnet", "bpe"])
+@pytest.mark.parametrize("arm", ["hnet", pytest.param("bpe", marks=pytest.mark.slow)])
 def test_the_harness_runs_all_three_types_of_request(tasks, arm, cli):
     options = ["--include_path", tasks, "--tasks", "choose,read,write", "-o", tasks / "out", "--log_samples"]
     done = cli("harness", STORED_RUN / arm, "--device", "cpu", *options)
@@ -111,6 +111,17 @@ def test_items_that_were_trained_on_are_left_out_and_unfair_arms_get_no_verdict(
     assert repr(verdict).startswith("No verdict: official was converted")
 
 
+def test_a_byte_arm_that_wins_on_tasks_without_a_rival_gets_a_warning(tasks, run, monkeypatch):
+    from hchunk import harness
+
+    judge = harness.judge_tasks
+    monkeypatch.setattr(harness, "_unfairness", lambda *_: [])
+    for winner, is_warned in (("hnet", True), ("bpe", False)):
+        monkeypatch.setattr(harness, "judge_tasks", lambda *given, winner=winner: judge(*given).replace(winner=winner))
+        verdict = harness.compare(run, "choose", include_path=tasks, limit=1, device="cpu")
+        assert ("met no Unigram" in repr(verdict)) == is_warned
+
+
 def test_tasks_do_not_choose_among_an_arms_settings(tasks, run):
     from hchunk.harness import compare
 
@@ -171,6 +182,7 @@ def test_a_missing_extra_is_named(monkeypatch, cli):
     assert "pip install 'hchunk[harness]'" in cli("harness", STORED_RUN / "hnet", "--tasks", "read").stderr
 
 
+@pytest.mark.slow
 def test_the_harness_takes_a_converted_official_model(tasks, cli):
     model = STORED_RUN.with_name("format-6-converted") / "official"
     done = cli("harness", model, "--device", "cpu", "--include_path", tasks, "--tasks", "choose,read,write")
@@ -179,7 +191,11 @@ def test_the_harness_takes_a_converted_official_model(tasks, cli):
 
 
 @pytest.mark.parametrize("arm", ["hnet", "bpe"])
-@pytest.mark.parametrize("keys", [{}, {"batch_size": 3}, {"add_bos_token": False}], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [{}, *(pytest.param(keys, marks=pytest.mark.slow) for keys in ({"batch_size": 3}, {"add_bos_token": False}))],
+    ids=str,
+)
 def test_the_harnesss_own_model_type_gives_our_numbers(arm, keys, tmp_path):
     from lm_eval.models.huggingface import HFLM
 
