@@ -1,14 +1,10 @@
 """Measures how an accuracy varies over seeds, and how often two seeds of one arm would get a winner.
 
-    python benchmarks/task_seeds.py held-out.jsonl runs/seed0 runs/seed1 ...
+    python -m benchmarks.task_seeds held-out.jsonl runs/seed0 runs/seed1 ...
 
-The three tasks are made from the text's sentences: choose the next word, choose the order of three words, and give
-the next word exactly.
+examples/tasks_from_text.py makes the three tasks from the text's sentences.
 """
 
-import json
-import random
-import re
 import sys
 from dataclasses import replace
 from itertools import combinations
@@ -17,42 +13,18 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
-import yaml
 
+from examples.tasks_from_text import write_tasks
 from hchunk import harness
 from hchunk.config import Reading
 from hchunk.data.corpus.documents import read_documents
 from hchunk.evaluation.task_verdicts import judge_tasks
 
-ITEMS = 400
-
-
-def write_tasks(text: str, folder: Path) -> list[str]:
-    draw = random.Random(0)
-    sentences = (re.split(r"(?<=[.!?])\s+", one.text.decode()) for one in read_documents([text], Reading()))
-    words = draw.sample([one.split() for own in sentences for one in own if len(one.split()) >= 10], ITEMS)
-    tasks = {
-        "word": [[own[7], *(draw.choice(words)[7] for _ in range(3))] for own in words],
-        "order": [[" ".join(own[7:10]), " ".join([own[8], own[7], own[9]])] for own in words],
-        "exact": [[f" {own[7]}"] for own in words],
-    }
-    for name, answers in tasks.items():
-        with (file := folder / f"{name}.jsonl").open("w") as out:
-            for own, choices in zip(words, answers, strict=True):
-                item = {"text": " ".join(own[:7]), "choices": draw.sample(choices, len(choices)), "gold": choices[0]}
-                print(json.dumps(item), file=out)
-        kind = {"output_type": "multiple_choice", "doc_to_choice": "choices"}
-        task = {"task": name, "dataset_path": "json", "test_split": "test", "metric_list": [{"metric": "acc"}]}
-        task |= {"dataset_kwargs": {"data_files": {"test": str(file)}, "cache_dir": str(folder / "cache")}}
-        task |= {"doc_to_text": "text", "doc_to_target": "gold"}
-        task |= {"output_type": "loglikelihood"} if name == "exact" else kind
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump(task))
-    return list(tasks)
-
 
 def main(text: str, *runs: str) -> None:
+    texts = (document.text.decode() for document in read_documents([text], Reading()))
     with TemporaryDirectory() as folder, patch.object(harness, "judge_tasks", wraps=judge_tasks) as judge:
-        print(harness.compare(runs, write_tasks(text, Path(folder)), include_path=folder))
+        print(harness.compare(runs, write_tasks(texts, Path(folder)), include_path=folder))
     metrics, _, pools, _ = judge.call_args.args
     for name, pool in pools.items():
         for metric in metrics:

@@ -230,9 +230,7 @@ def compare(
         metrics, of_items = _unseen_metrics(found, loaded, samples)
         verdict = judge_tasks(metrics, arms, contenders.pools, causes + of_items)
         if verdict.winner and _lacks_rival(found, arms[verdict.winner][0]):
-            warn(
-                f"{verdict.winner} met no Unigram or k-mer arm, which can beat BPE. Add one before you publish."
-            )
+            warn(f"{verdict.winner} met no Unigram or k-mer arm, which can beat BPE. Add one before you publish.")
     return verdict.replace(warnings=verdict.warnings + warnings)
 
 

@@ -98,7 +98,7 @@ def test_a_cpus_run_is_continued_explained_and_costed_on_a_gpu_as_on_a_cpu(confi
         assert bool(before.since().launches) == (device == H100)
         parts = [part.difference for split in why.comparisons[0].by.values() for part in split.values()]
         ablated = [part.bits for part in why.arms["hnet"].by.without_main.values()]
-        costs = hchunk.benchmark(run, device=device).arms.values()
+        costs = hchunk.serving_costs(run, device=device).arms.values()
         found[device] = [
             *parts,
             *ablated,
