@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -140,9 +141,10 @@ def check_yaml(text):
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch, run):
-    """The working directory of a reader who has a checkout, and a finished run in runs/first."""
+    """The working directory of a reader who has a checkout, and a finished run in runs/first and runs/books."""
     (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     shutil.copytree(run, tmp_path / "runs/first")
+    (tmp_path / "runs/books").symlink_to("first")
     monkeypatch.chdir(tmp_path)
 
 
@@ -232,13 +234,23 @@ def test_the_tutorial_runs(tmp_path, monkeypatch, run_hchunk):
     hchunk.train_tokenizer("books", ["vocab_size=400"], out="openai-community/gpt2/tokenizer.json")
 
     printed = ""
-    for line in map(with_tiny_budget, shell_lines(DOCS / "tutorial.md")):
+    for line in shell_lines(DOCS / "tutorial.md"):
+        line = re.sub(r"flops=(\d)e\d+", r"flops=\1e9", line)  # A continued run's budget stays the larger.
         if arguments := next(commands([line]), None):
             printed += run_hchunk(arguments + ["--plan"] * (arguments[0] == "study"))
         else:
-            subprocess.run(line, shell=True, check=True)
+            subprocess.run(line.replace("python examples", f"{sys.executable} {ROOT}/examples"), shell=True, check=True)
 
-    assert list(json.loads(Path("runs/books/results.json").read_text())["arms"]) == ["bpe", "hnet", "unigram"]
+    for run in "books", "further":
+        arms = json.loads(Path("runs", run, "results.json").read_text())["arms"]
+        assert list(arms)[:4] == ["bpe", "hnet", "unigram", "stride"]
+    for phrase in (
+        "The run is finished",
+        "part of the network",
+        "ms to read a prompt",
+        "exact",
+    ):
+        assert phrase in printed
     assert "your tokens" in printed
     assert Path("line.txt").read_text() in printed.replace("¦", "")
     exported = pyarrow.parquet.read_table("chunks.parquet")["chunks"].to_pylist()

@@ -27,7 +27,7 @@ from hchunk.evaluation.scoring import Tally
 from hchunk.model.chunkers import config_keys
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.storage.private_paths import HIDDEN
-from hchunk.support.text import invalid_bytes
+from hchunk.support.text import counted, invalid_bytes
 
 MANY_EPOCHS = 4
 FEW_STEPS = 50
@@ -90,7 +90,8 @@ def _enough_training(arms: Mapping[str, ArmTraining]) -> Iterator[str]:
         yield f"{name} trains for {epochs:,.1f} epochs, so overfitting may decide. Lower flops, or add text."
     name = min(arms, key=lambda name: arms[name].steps)
     if (steps := arms[name].steps) < FEW_STEPS:
-        yield f"{name} takes only {steps} steps, and needs {FEW_STEPS}. Raise flops, or lower training.batch_size."
+        taken = counted(steps, "step")
+        yield f"{name} takes only {taken}, and needs {FEW_STEPS}. Raise flops, or lower training.batch_size."
 
 
 def _same_text(arms: Mapping[str, ArmTraining]) -> Iterator[str]:

@@ -26,7 +26,7 @@ from hchunk.model.copying import Copier, Match
 from hchunk.model.embedding import Embedding
 from hchunk.model.fused_checks import agrees_with_reference, is_plain
 from hchunk.model.network import Network
-from hchunk.model.sequences import START, Sequences
+from hchunk.model.sequences import START, Chunks, Sequences
 from hchunk.model.stage import Innermost, PadOrSlice, Stage
 from hchunk.tokenizers import Ids
 
@@ -139,6 +139,15 @@ class FusedNetwork:
         assert self.trains
         return self._run(Keep.INPUTS if recompute else Keep.EVERYTHING, ids, targets)
 
+    def _chunks_by_rule(self, ids: Tensor) -> list[Chunks]:
+        """Apply the fixed rules on one thread. torch's other threads would spin on, and take the kernels' cores."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return self.network.expected_chunks(Sequences.of(ids, ids == START, len(ids)))
+        finally:
+            torch.set_num_threads(threads)
+
     def _run(self, keep: Keep, ids: Tensor, targets: Tensor | None) -> FusedOutput:
         size, stages, (vocabulary, width) = len(ids), len(self.stages), self.network.head.weight.shape
         symbols, firsts = ids.numpy(), (ids.numpy() == START).nonzero()[0]
@@ -154,7 +163,7 @@ class FusedNetwork:
         p, nats = torch.empty(stages, size, **floats), torch.empty(size, **floats)
         lengths = ids.new_empty(1 + stages, len(firsts))
         if stages and isinstance(self.stages[0].chunker, Space | Stride):
-            for row, chunks in zip(p, self.network.expected_chunks(Sequences.of(ids, ids == START, size)), strict=True):
+            for row, chunks in zip(p, self._chunks_by_rule(ids), strict=True):
                 row[: len(chunks.p)] = chunks.p
         scores = keep == Keep.NOTHING and targets is not None
         x, found = (torch.empty(size, width, **floats), ids.new_empty(2, size)) if scores else (None, None)

@@ -207,6 +207,8 @@ class _ComputePlot:
         axes = self.axes
         axes.set_xscale("log")
         left, right = axes.get_xlim()
+        if right < 1.1 * left:  # The arms of one budget differ only by rounding, which the axis must not magnify.
+            left, right = left / 2.2, right * 2.2
         for arm, at, crossover in self.crossovers:
             whose = f" of {_arm_label(self.scaling, arm)}" if len(self.curves) > 2 else ""
             label = f"crossover{whose}: {amount(at)}"

@@ -143,6 +143,8 @@ def test_the_report_has_the_sentence_the_tables_and_the_plot(run, text, tmp_path
     page = (tmp_path / "report/index.html").read_text()
     assert all(part in page for part in (results.why[:30], "By place in the chunk", 'alt="Where the gap lies"'))
     assert (tmp_path / "report/why.pdf").exists()
+    # The arms have one budget, so the axis must reach past it.
+    assert all(tick in (tmp_path / "report/flops.svg").read_text() for tick in ("5e9", "2e10"))
 
 
 @pytest.mark.parametrize(

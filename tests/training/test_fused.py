@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from hchunk.config import TrainingConfig
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.fused import FusedNetwork, not_covered
+from hchunk.model.sequences import pack
 from hchunk.training.micro_batches import MicroBatch
 from hchunk.training.trainer import NotFinite, Trainer
 from hchunk.training.world import World
@@ -192,3 +193,15 @@ def test_a_weight_that_is_not_finite_stops_the_step_wherever_it_is(value):
 )
 def test_what_the_kernels_lack_is_named(arm, part):
     assert part in not_covered(random_model(**arm).network)
+
+
+def test_a_fixed_rule_is_applied_on_one_thread_and_the_others_come_back(monkeypatch):
+    network, seen = random_model(**arm_keys("C", 1, "stride")).network, []
+    apply = network.expected_chunks
+    monkeypatch.setattr(network, "expected_chunks", lambda level: seen.append(torch.get_num_threads()) or apply(level))
+    torch.set_num_threads(2)
+    try:
+        FusedNetwork(network).route(pack([np.arange(20)]))
+        assert (seen, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(1)
