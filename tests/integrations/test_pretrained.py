@@ -136,7 +136,7 @@ def test_why_compares_it_with_ours_and_says_that_this_is_not_fair(tiny, tmp_path
     (pair,) = results.comparisons
     assert sum(part.difference for part in pair.by["length"].values()) == pytest.approx(pair.difference)
     assert min(part.bits for part in results.arms[name].by.length.values()) >= 0
-    assert results.why.startswith("The comparison is not fair")
+    assert results.why.endswith("cannot be compared fairly, so this is no verdict.")
     assert "cannot count the parts of" in " ".join(repr(results).split())
 
 
