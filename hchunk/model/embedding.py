@@ -53,15 +53,22 @@ def most_informative(windows: Sequence[Ids], orders: Sequence[int], count: int) 
     """
     ids, following = pack(windows), np.concatenate(windows, dtype=np.int64)
     position = Sequences.of(ids, ids == START, len(ids)).position
-    uses = np.bincount(following)
-    p, found, gains = uses[following] / len(following), [], []
-    for order in (1, *orders):
-        hashed = hashes(ids, position, [order])[0].numpy()
-        distinct, which, seen = np.unique(hashed, return_inverse=True, return_counts=True)
-        _, pair, followed = np.unique(which * len(uses) + following, return_inverse=True, return_counts=True)
-        shorter, p = p, (followed[pair] - 1 + PRIOR_COUNT * p) / (seen[which] - 1 + PRIOR_COUNT)
+    hashed = hashes(ids, position, [1, *orders]).numpy()
+    # With the positions in the order of their next units, one sort groups them by n-gram and then by that unit.
+    by_following = np.argsort(following, kind="stable")
+    following = following[by_following]
+    p, found, gains = np.bincount(following)[following] / len(following), [], []
+    for order, own in zip((1, *orders), hashed, strict=True):
+        # Each hash carries its position in its low bits, since `sort` is several times as fast as `argsort`.
+        keys = np.sort(own[by_following] << 32 | np.arange(len(own)))
+        at, is_new = keys & 2**32 - 1, np.diff(keys >> 32, prepend=-1) != 0
+        distinct, which = keys[is_new] >> 32, is_new.cumsum() - 1
+        pair = (is_new | (np.diff(following[at], prepend=-1) != 0)).cumsum()
+        shorter = p[at]
+        longer = (np.bincount(pair)[pair] - 1 + PRIOR_COUNT * shorter) / (np.bincount(which)[which] - 1 + PRIOR_COUNT)
+        p[at] = longer
         # Rounded, so that a tie falls the same way whichever logarithm the machine has.
-        gain = np.bincount(which, np.log(p / shorter)).round(6)
+        gain = np.bincount(which, np.log(longer / shorter)).round(6)
         best = np.argsort(-gain, kind="stable")[: count if order > 1 else 0]  # Single units have the embedding.
         found.append(distinct[best])
         gains.append(gain[best])
