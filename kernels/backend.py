@@ -77,7 +77,7 @@ def strips(length: int, width: int, strip: int) -> tuple[Work, dict[str, int]]:
 
     Such a kernel loops with `num_stages=STAGES`, which prefetches the next rows.
     """
-    columns = min(max(power_of_two(width), 8), 256)
+    columns = min(max(power_of_two(width), 16), 256)  # With 8 columns of bfloat16, Triton's compiler fails.
     count = 1024 // columns
     work = (length, count * strip), (width, columns)
     return work, {"WIDTH": width, "STRIP": strip, "STRIPS": count, "COLUMNS": columns}

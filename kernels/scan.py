@@ -37,8 +37,9 @@ def scan(
     """
     head_width = (inputs.shape[1] - 2 * state_size) // step.shape[1]
     if kernels and uses_triton(inputs.device) and head_width in HEAD_WIDTHS and state_size <= LARGEST_STATE:
-        # Without tensor cores, a product's operands must fit in registers.
-        span = 32 if inputs.dtype == torch.float32 else 64
+        # Without tensor cores, a product's operands must fit in registers. And ptxas 12.8 miscompiles narrow heads with
+        # Hopper's own matrix instructions, which Triton uses only for 64 rows or more.
+        span = 32 if inputs.dtype == torch.float32 or head_width < 64 else 64
         return operator(inputs, *factors(step, rate, direct, position, span), position, state_size)[0]
     return reference(inputs, *factors(step, rate, direct, position, 64), position, state_size, longest)
 

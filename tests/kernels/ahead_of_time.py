@@ -27,11 +27,13 @@ FEW = [
     ("biased", torch.bfloat16, 256),
     ("scan", torch.bfloat16, 32, 64, 128),
 ]
+# These need not be fast. Triton's compiler has failed on the first, and miscompiled the second.
+AWKWARD = [("mean", torch.bfloat16, 8), ("scan", torch.bfloat16, 1, 32, 64)]
 DTYPES = torch.bfloat16, torch.float32
-ALL = [(name, dtype, width) for name in OPERATIONS for dtype in DTYPES for width in (24, 1024)]
+ALL = [(name, dtype, width) for name in OPERATIONS for dtype in DTYPES for width in (8, 24, 1024)]
 ALL += [("scan", dtype, *sizes) for dtype in DTYPES for sizes in [(1, 16, 4), (3, 32, 100), (8, 64, 64), (32, 64, 128)]]
 # These take more shared memory than their neighbours above.
-ALL += [("spread", torch.float32, 8), ("gated", torch.float32, 128), ("scan", torch.float32, 8, 64, 127)]
+ALL += [("gated", torch.float32, 128), ("scan", torch.float32, 8, 64, 127)]
 
 
 class NoGpu:
@@ -48,11 +50,29 @@ class NoGpu:
         return 0
 
 
+def read_unset(code):
+    """List the uniform registers that the machine code reads before any line has written them.
+
+    ptxas 12.8 has built a matrix product's descriptor from such a register, which gave wrong results on an H100.
+    """
+    written, unset = set(), set()
+    for name, operands in re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]*) ([^;]*);", code):
+        read, target = [int(number) for number in re.findall(r"\bUR(\d+)", operands)], []
+        if re.match(r"(U?P\w+, )?UR\d", operands):
+            first = read.pop(0)
+            target = range(first, first + (4 if ".128" in name else 2 if ".64" in name or "WIDE" in name else 1))
+        if not name.startswith("HGMMA"):  # It names four registers by the first, and may use only the last two.
+            unset |= set(read) - written
+        written.update(target)
+    return sorted(unset)
+
+
 def describe(compiled):
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
     ptx = compiled.asm["ptx"]
     return {
         "target": re.search(r"\.target (\w+)", ptx)[1],
@@ -62,6 +82,7 @@ def describe(compiled):
         "wide_loads": "ld.global.v4" in ptx or "cp.async.cg" in ptx,  # Both move 16 bytes a thread.
         "wgmma": "wgmma.mma_async" in ptx,
         "tf32": "inputPrecision = tf32" in compiled.asm["ttir"],
+        "read_unset": read_unset(code),
     }
 
 
@@ -87,9 +108,7 @@ if __name__ == "__main__":
     os.environ["HCHUNK_KERNELS"] = "triton"
     for capability in [int(word) for word in sys.argv[1:] if word != "--all"] or SHARED_MEMORY:
         triton.runtime.driver.set_active(NoGpu(capability))
-        for settings in ALL if "--all" in sys.argv else FEW:
+        for settings in (ALL if "--all" in sys.argv else FEW) + AWKWARD:
+            about = {"case": " ".join(map(str, settings)), "awkward": settings in AWKWARD}
             for kernel, compiled in compile_case(*settings):
-                print(
-                    json.dumps({"case": " ".join(map(str, settings)), "kernel": kernel} | describe(compiled)),
-                    flush=True,
-                )
+                print(json.dumps(about | {"kernel": kernel} | describe(compiled)), flush=True)

@@ -120,6 +120,15 @@ def test_the_scan_matches_its_reference_at_training_sizes(shape, dtype, toleranc
     assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), tolerance)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_size", [8, 32, 64, 128])
+@pytest.mark.parametrize("head_width", scan.HEAD_WIDTHS)
+def test_the_scan_matches_its_reference_with_heads_in_groups_of_one(head_width, state_size, monkeypatch):
+    """Such kernels have no loop over heads, and so other machine code."""
+    function, inputs = scan_case([300, 64, 1, 170], 3, head_width, state_size, torch.bfloat16, "cuda")
+    assert_both_paths_agree(monkeypatch, lambda: values_and_gradients(function, inputs), 3e-2)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "name",
@@ -188,7 +197,7 @@ def compiled_for(capability, *flags):
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     assert {report["kernel"] for report in reports} == KERNELS
     assert {report["target"].removesuffix("a") for report in reports} == {f"sm_{capability}"}
-    assert not [report for report in reports if report["tf32"]]
+    assert not [report for report in reports if report["tf32"] or report["read_unset"]]
     return reports
 
 
@@ -199,6 +208,8 @@ def test_kernels_compile_ahead_of_time(capability):
     for report in compiled_for(capability):
         # The least of any target, so that the one that is compiled by default warns for the others.
         assert report["shared"] <= min(SHARED_MEMORY.values()) * 1024, report
+        if report["awkward"]:
+            continue
         assert report["wide_loads"], report
         if capability == 90:
             assert report["spilled"] == 0, report
