@@ -228,9 +228,13 @@ def compare(
     with collecting() as warnings:
         warn(*found.warnings)
         metrics, of_items = _unseen_metrics(found, loaded, samples)
-        verdict = judge_tasks(metrics, arms, contenders.pools, causes + of_items)
-        if verdict.winner and _lacks_rival(found, arms[verdict.winner][0]):
-            warn(f"{verdict.winner} met no Unigram or k-mer arm, which can beat BPE. Add one before you publish.")
+    verdict = judge_tasks(metrics, arms, contenders.pools, causes + of_items)
+    if verdict.winner and _lacks_rival(found, arms[verdict.winner][0]):
+        cause = (
+            f"{verdict.winner} is ahead, but met no Unigram or k-mer arm, which can beat BPE. Add one to the config, "
+            "and repeat the train command, which then trains only that arm."
+        )
+        verdict = verdict.replace(winner=None, withheld=[cause], warnings=[cause])
     return verdict.replace(warnings=verdict.warnings + warnings)
 
 

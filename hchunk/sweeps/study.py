@@ -146,10 +146,8 @@ def study(
     if plan:
         return result
     warn(*no_verdict(result.withheld), *caveats(result))
-    budgets = [budget.flops for budget in result.budgets]
-    log.info(
-        "Budgets: %s. Expect %s.", ", ".join(f"{flops:g}" for flops in budgets), duration(result.seconds_estimated)
-    )
+    wait = f" Expect {duration(result.seconds_estimated)}." if result.seconds_estimated else ""
+    log.info("Budgets: %s.%s", ", ".join(f"{budget.flops:g}" for budget in result.budgets), wait)
     draft = Draft(draft.name, result.config)
     with claimed_sweep(out), Pace(out, launcher.slots.most, result.seconds_estimated, SECONDS_PER_STUDY) as pace:
         write_json(out / STUDY, result, RESULTS_VERSION)

@@ -111,15 +111,16 @@ def test_items_that_were_trained_on_are_left_out_and_unfair_arms_get_no_verdict(
     assert repr(verdict).startswith("No verdict: official was converted")
 
 
-def test_a_byte_arm_that_wins_on_tasks_without_a_rival_gets_a_warning(tasks, run, monkeypatch):
+def test_a_byte_arm_that_wins_on_tasks_without_a_rival_gets_no_verdict(tasks, run, monkeypatch):
     from hchunk import harness
 
     judge = harness.judge_tasks
     monkeypatch.setattr(harness, "_unfairness", lambda *_: [])
-    for winner, is_warned in (("hnet", True), ("bpe", False)):
-        monkeypatch.setattr(harness, "judge_tasks", lambda *given, winner=winner: judge(*given).replace(winner=winner))
+    for ahead, winner in (("hnet", None), ("bpe", "bpe")):
+        monkeypatch.setattr(harness, "judge_tasks", lambda *given, ahead=ahead: judge(*given).replace(winner=ahead))
         verdict = harness.compare(run, "choose", include_path=tasks, limit=1, device="cpu")
-        assert ("met no Unigram" in repr(verdict)) == is_warned
+        assert verdict.winner == winner
+        assert repr(verdict).startswith("No verdict: hnet is ahead, but met no Unigram") == (winner is None)
 
 
 def test_tasks_do_not_choose_among_an_arms_settings(tasks, run):
