@@ -1,6 +1,7 @@
 # Two deep and narrow arms, in which rounding has many layers to grow through. Give data.train.
 flops: 1e12
 context: 512
+recipe: lean-lookup
 curve: {max_bytes: 65536}
 training: {batch_size: 4, adamw_lr: 0.015, embedding_multiplier: 10, embedding_beta2: 0.995}
 arms:

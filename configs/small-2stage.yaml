@@ -4,7 +4,6 @@ data:
   train: builtin:python
 flops: 1e16
 context: 4096
-recipe: lookup
 rival: true
 arms:
   bpe:
@@ -16,4 +15,3 @@ arms:
     layout: [C2, [W1, [T7], W1], C1W1]
     width: [256, 384, 512]
     chunker: {kind: learned}
-    ngram_rows: 30055

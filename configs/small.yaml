@@ -4,7 +4,6 @@ data:
   train: builtin:python
 flops: 1e16
 context: 4096
-recipe: lookup
 rival: true
 arms:
   bpe:
@@ -16,4 +15,3 @@ arms:
     layout: [C2, [T8], C1W1]
     width: [256, 512]
     chunker: {kind: learned}
-    ngram_rows: 34365

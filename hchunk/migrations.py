@@ -30,9 +30,16 @@ DATA = {
     "holdout_groups": True,
 }
 TRAINING = {"micro_batch": None, "activation_checkpointing": False, "optimizer": "muon", "embedding_beta2": 0.95}
-OUTPUT = {"output_rows": 0, "output_orders": [1, 2, 3, 4, 5], "output_slots": 32, "frequent_units": None}
+ARM_SINCE_FORMAT_10 = {
+    "output_rows": 0,
+    "output_orders": [1, 2, 3, 4, 5],
+    "output_slots": 32,
+    "frequent_units": None,
+    "characters": False,
+    "bytes_per_position": 1,
+}
 ARM = {
-    **OUTPUT,
+    **ARM_SINCE_FORMAT_10,
     "ngram_table": "hashed",
     "ngram_slices": 1,
     "copy_orders": [],
@@ -46,7 +53,7 @@ ARM = {
     "losses": {},
     "options": {},
 }
-CHUNKER = {"guidance_unit": "byte", "controller": False, "max_length": None, "entropy_model": None}
+CHUNKER = {"guidance_unit": "byte", "controller": False, "max_length": None, "entropy_model": None, "min_positions": 1}
 # In a study, each of these was today's recipe `hashed`. The last two also gave a byte model the chunker LEAN.
 OLD_RECIPES = ("default", "tiny", "lean")
 LEAN = {"guidance": "0.03", "ratio_weight": "0", "controller": "true"}
@@ -66,8 +73,9 @@ def config(tree: Content) -> Content:
     """Upgrade an earlier release's config.yaml. Any other config takes today's default for a key that it leaves out."""
     if not (_has(tree, SAVED_RUN) and _has(tree.get("data"), SAVED_DATA)):
         return tree
-    since_format_10 = "quote" in tree and "detect" not in tree["data"]
-    return _with_arms({"first_flops": None} | tree, partial(_with, OUTPUT)) if since_format_10 else _run(tree)
+    if "quote" in tree and "detect" not in tree["data"]:  # It is of format 10 or later.
+        return _with_arms({"first_flops": None} | tree, partial(_with, ARM_SINCE_FORMAT_10))
+    return _run(tree)
 
 
 def unfinished_run(content: Content, path: Path) -> Content:

@@ -175,7 +175,8 @@ def assert_same_run(run, whole):
 def shake(folder):
     """Edit the weights of a model's folder, and leave its checksums as they were."""
     weights = load_file(folder / "model.safetensors")
-    save_file({name: (1.5 * weight).to(weight.dtype) for name, weight in weights.items()}, folder / "model.safetensors")
+    scaled = {name: 1.5 * weight for name, weight in weights.items() if weight.is_floating_point()}
+    save_file(weights | scaled, folder / "model.safetensors")
 
 
 class Inline:
@@ -197,4 +198,5 @@ def make_uniform(model):
     """Zero a loaded model's weights, so that it guesses uniformly. With only a zero head, it would still copy."""
     for weight in model.module.parameters():
         torch.nn.init.zeros_(weight)
+    model.module.groups = None  # A group would be as likely as one frequent unit.
     return model

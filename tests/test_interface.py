@@ -125,7 +125,8 @@ def test_a_list_is_read_in_batches_and_gives_what_each_text_gives(model):
 
 def test_a_token_models_vectors_are_what_its_head_reads(run):
     model, text = hchunk.load(run / "bpe", device="cpu"), prose(1, 8)
-    model.module.copier.trust.data.zero_()  # Copying adds to what the head gives.
+    model.module.copier.trust.data.zero_()  # Copying adds to what the head gives, and so do the groups.
+    model.module.groups = None
     log_p = model.module.head(torch.from_numpy(model.embed(text).vectors[:-1])).log_softmax(1).detach()
     ids = hchunk.load_tokenizer(run / "bpe").encode(text)[1:]
     np.testing.assert_allclose(-log_p[range(len(ids)), ids] / np.log(2), model.score(text).bits[1:], atol=1e-4)

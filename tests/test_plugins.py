@@ -78,7 +78,7 @@ def checked(part, **keys):
 
 def test_the_guides_plugins_train_export_and_are_named_when_missing(config, guide, tmp_path, cli):
     builtin, run = dict(registry._classes), tmp_path / "run"
-    keys = [*ONE_ARM, *ALL_THREE, "arms.hnet.options.gate.temperature=0.5"]
+    keys = [*ONE_ARM, *ALL_THREE, "arms.hnet.options.gate.temperature=0.5", "arms.hnet.frequent_units=null"]
     assert cli("train", config, *keys, "--plugin", guide, "--out", run).exit_code == 0
     rows = training_rows(run / "hnet")
     assert rows[-1]["train_bits_per_byte"] < 0.95 * rows[0]["train_bits_per_byte"]

@@ -167,7 +167,7 @@ def _time_steps_and_generation(
 def _kernel_shape(plan: ArmPlan, device: torch.device, dtype: torch.dtype) -> CaseShape:
     """Return the sizes of the arm's outermost level, in one micro-batch or in as much of one as is timed."""
     arm, context = plan.model.arm, plan.run.context
-    rate = plan.bytes_per_unit ** (1 / max(1, arm.layout.stages))
+    rate = (plan.bytes_per_unit / arm.bytes_per_position) ** (1 / max(1, arm.layout.stages))
     windows = min(first_micro_batch(plan.settings, World(device)), max(1, KERNEL_POSITIONS // context))
     return CaseShape(windows * context, context, arm.width[0], arm.at_level("state_size", 0), rate, dtype, device)
 

@@ -124,11 +124,15 @@ def _looked_ahead(parts: Iterator[DocumentPart]) -> tuple[Iterator[DocumentPart]
 
 
 def _router_probabilities(model: LanguageModel, batch: list[Ids], precision: str) -> list[Floats]:
-    """Return each window's probabilities of a start, [stages, 1 + bytes], with 0 at bytes that a stage never sees."""
+    """Return each window's probabilities of a start, [stages, 1 + bytes], with 0 at bytes that a stage never sees.
+
+    A character's probability lies at its last byte, which the router has read when it decides.
+    """
     with inference(model, precision):
         stages = model.start_probabilities(batch)
-    edges = np.cumsum([1 + len(ids) for ids in batch])
-    values, seen = np.zeros((len(stages), edges[-1])), np.arange(edges[-1])
+    sizes = [np.append(1, model.tokenizer.sizes[ids]) for ids in batch]  # The start symbol has one column.
+    edges, seen = np.cumsum([own.sum() for own in sizes]), np.concatenate(sizes).cumsum() - 1
+    values = np.zeros((len(stages), edges[-1]))
     for row, p in zip(values, stages, strict=True):
         row[seen] = own = p.cpu().double().numpy()
         seen = seen[own > 0.5]

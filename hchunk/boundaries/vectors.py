@@ -79,7 +79,7 @@ def _embed(model: LanguageModel, batch: list[Ids], stage: int, precision: str) -
     for ids in batch:  # The window's start symbol lies at `first`.
         if model.arm.layout.stages:
             own = slice(*at.searchsorted([first, first + 1 + len(ids)]))
-            yield at[own] - first, vectors[own]
+            yield np.append(0, model.tokenizer.ends(ids))[at[own] - first], vectors[own]
         else:  # A unit that is spelled in several tokens has the vector of the last.
             firsts, _ = model.tokenizer.units(ids)
             lasts = first + np.append(firsts[1:], len(ids))

@@ -84,6 +84,9 @@ class ChunkerConfig(Section):
     bytes_per_chunk: Annotated[float, Field(gt=1, le=4096)] | None = None
     """The target rate of all stages together. The default recipe sets 5. null takes the bytes per token of the first
     token arm that is not `word`, `char` or `kmer`, or else of a default BPE. `space` has no target."""
+    min_positions: Annotated[float, Field(ge=1, le=4096)] = 1
+    """Raises `bytes_per_chunk` until a chunk has this many characters, in an arm that reads `characters`. A saved
+    config holds the raised rate, and 1 here."""
     pooling: Literal["select", "mean", "max"] = "select"
     """How a chunk's positions become one."""
     ratio_weight: Weight = 0
@@ -129,6 +132,11 @@ class ArmConfig(Section):
     # A recipe only supplies defaults, so a saved config holds those and not the recipe's name.
     recipe: RecipeName = Field(DEFAULT_RECIPE, exclude=True)
     """A set of defaults, from the table below, in place of the run's. A key that you give still wins."""
+    characters: bool = False
+    """Lets an H-Net take [one step for a character](architecture.md#characters) of several bytes. hchunk switches it
+    off where that would not shorten the text by a third."""
+    bytes_per_position: Annotated[float, Field(ge=1, le=4)] = 1
+    """The bytes in such a step, on average. hchunk fills it in."""
     ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 5, 6, 7]
     """The orders of the n-grams that add to the embedding, or `[]` for none."""
     ngram_rows: NgramRows = MATCH
@@ -141,8 +149,9 @@ class ArmConfig(Section):
     """A row of the table holds this many n-grams. Each adds to one slice of the embedding, which its order picks."""
     copy_orders: Annotated[list[Annotated[Whole, Field(ge=1, le=32)]], BeforeValidator(listed)] = COPY_ORDERS
     """The orders of the n-grams that copying looks for earlier in the window, or `[]` for no copying."""
-    output_rows: Annotated[Whole, Field(ge=0, le=2**24)] = 0
-    """The rows of the output table, or 0 for none. Each is a vector for one pair of a context and the next unit."""
+    output_rows: Annotated[Whole, Field(ge=0, le=2**24)] | None = 0
+    """The rows of the output table, or 0 for none. Each is a vector for one pair of a context and the next unit. null
+    gives a row for each token of the tokenizer that `bytes_per_chunk: null` refers to."""
     output_orders: Annotated[
         list[Annotated[Whole, Field(ge=1, le=32)]], BeforeValidator(listed), Field(min_length=1)
     ] = [1, 2, 3, 4, 5]
@@ -238,7 +247,7 @@ class ArmConfig(Section):
     def stage_rate(self) -> float:
         """Each stage's target, in positions a chunk. It is 1 for a chunker that has no target."""
         rate = self.chunker and self.chunker.bytes_per_chunk
-        return rate ** (1 / self.layout.stages) if rate else 1.0
+        return (rate / self.bytes_per_position) ** (1 / self.layout.stages) if rate else 1.0
 
     @property
     def entropy_model(self) -> "ArmConfig":

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 RecipeName = Literal["grouped", "lean-lookup", "lookup", "hashed", "plain", "paper"]
-DEFAULT_RECIPE: RecipeName = "lean-lookup"
+DEFAULT_RECIPE: RecipeName = "grouped"
 
 # These kinds of chunker have no target rate.
 RATE_FOLLOWS_TEXT = ("space",)
@@ -26,8 +26,7 @@ class Recipe(NamedTuple):
 
     def fill(self, arm: dict[str, Any]) -> dict[str, Any]:
         """Return the arm's keys, with the recipe's value for each one that it leaves out."""
-        chunker, layout = arm.get("chunker"), arm.get("layout")
-        if chunker is None and isinstance(layout, list) and len(layout) > 1:
+        if (chunker := arm.get("chunker")) is None and _chunks(arm):
             chunker = {}
         if isinstance(chunker, dict):
             if chunker.get("kind") in RATE_FOLLOWS_TEXT:
@@ -38,8 +37,11 @@ class Recipe(NamedTuple):
 
     def keys_for(self, arm: dict[str, Any]) -> dict[str, Any]:
         """Return the recipe's keys for this kind of arm, but for its chunker's."""
-        chunks = isinstance(layout := arm.get("layout"), list) and len(layout) > 1
-        return self.arm | (self.token_arm if arm.get("tokenizer") is not None else self.hnet if chunks else {})
+        return self.arm | (self.token_arm if arm.get("tokenizer") is not None else self.hnet if _chunks(arm) else {})
+
+
+def _chunks(arm: dict[str, Any]) -> bool:
+    return isinstance(layout := arm.get("layout"), list) and len(layout) > 1
 
 
 _TOKEN_LOOKUP = {"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]}
@@ -62,10 +64,11 @@ _OFFICIAL_BLOCKS = {
     "norm_epsilon": 1e-5,
 }
 
-_LEAN = Recipe(token_arm=_TOKEN_LOOKUP, rate={"bytes_per_chunk": 5, "max_length": 32})
+_LEAN = Recipe(token_arm=_TOKEN_LOOKUP, rate={"bytes_per_chunk": 5, "min_positions": 3, "max_length": 32})
 # A small model does better with fewer FLOPs and larger tables. DNA has too few n-grams under order 8 to fill those.
 GROUPED = _LEAN._replace(
-    arm={"frequent_units": 64}, hnet={"ngrams": [2, 3, 4, 5, 6, 7, 8], "output_rows": 2500, "mlp_width": [0]}
+    arm={"frequent_units": 64},
+    hnet={"ngrams": [2, 3, 4, 5, 6, 7, 8], "output_rows": None, "mlp_width": [0], "characters": True},
 )
 
 RECIPES = {

@@ -156,17 +156,30 @@ def _with_start(arm: Tree, run: Tree) -> tuple[Tree, int | None]:
         return arm, None
     stored = _stored_model(folder := Path(os.path.expanduser(name)))
     inherited = {key: value for key, value in stored["arm"].items() if key not in NOT_INHERITED}
-    if "layout" in arm:  # A table of another kind or size would start again from zero.
-        same_kind = inherited.get("ngram_table") == recipe_of(arm).arm.get("ngram_table", "selected") == "selected"
-        with_recipe = ["ngram_rows", "ngrams"] if same_kind else ["ngram_rows"]
-        of_table = (with_recipe if "recipe" in arm else TABLE_KEYS) if inherited.get("ngrams") else ()
-        kept = [*of_table, *OUTPUT_KEYS] if _reads_tokens(arm) == _reads_tokens(inherited) else []
-        return {key: inherited[key] for key in kept if key in inherited} | arm, None
+    if "layout" in arm:
+        return {key: inherited[key] for key in _kept_keys(arm, inherited) if key in inherited} | arm, None
     if _reads_tokens(inherited):
         inherited["tokenizer"] = {"source": os.path.abspath(folder)}
     if _was_converted(stored):
         inherited["training"] = _gentle_training(run.get("training"), arm.get("training"))
     return _merged(inherited, arm, "chunker", "training"), stored.get("context")
+
+
+def _kept_keys(arm: Tree, earlier: Tree) -> list[str]:
+    """The keys that an arm takes from the model that it starts from, even if it has its own layout.
+
+    Without them, its tables and its head would start again from zero.
+    """
+    if _reads_tokens(arm) != _reads_tokens(earlier):
+        return []
+    same_levels = stages_in(arm["layout"]) == stages_in(earlier.get("layout"))
+    kept = [*OUTPUT_KEYS, "characters", *["mlp_width"] * same_levels]
+    if not earlier.get("ngrams"):
+        return kept
+    if "recipe" not in arm:
+        return [*kept, *TABLE_KEYS]
+    both_select = earlier.get("ngram_table") == recipe_of(arm).arm.get("ngram_table", "selected") == "selected"
+    return [*kept, "ngram_rows", *["ngrams"] * both_select]
 
 
 def _stored_model(folder: Path) -> Tree:

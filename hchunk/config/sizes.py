@@ -40,11 +40,12 @@ class SizeRow(NamedTuple):
     adamw_lr: Positive
     # Of an H-Net's output table. A row that has them was sized for the recipe `grouped`, and gives its keys.
     output_rows: Annotated[Whole, Field(ge=0)] = 0
+    mlp_ratio: Annotated[Positive, Field(le=64)] | None = None  # part of the shape
 
     @property
     def block_parameters(self) -> int:
-        """Those of one block of the main network, with the `mlp_ratio` of `auto`."""
-        return 10 * self.width**2
+        """Those of one block of the main network, counted at an `mlp_ratio` of 2 if the row has none."""
+        return round((4 + 3 * (self.mlp_ratio or 2)) * self.width**2)
 
     @property
     def parameters(self) -> int:
@@ -165,7 +166,8 @@ class SizeTable(Section):
             rows = (2 * row.vocab_size + row.ngram_rows) * row.width // width[0]
         hashes_bytes = tokenizer is None and keys.get("ngrams") != [] and keys.get("ngram_table") == "hashed"
         orders = {"ngrams": row.orders} if hashes_bytes else {}
-        filled = {"width": width, "ngram_rows": rows} | grouped | orders | arm | {"layout": layout}
+        shape = {"width": width, "ngram_rows": rows, "mlp_ratio": row.mlp_ratio}
+        filled = shape | grouped | orders | arm | {"layout": layout}
         if isinstance(tokenizer, dict):
             # An outside tokenizer is cut to the budget's vocabulary, unless the config has its own `cut_to`.
             has_own_cut = tokenizer.get("source") and "cut_to" in tokenizer

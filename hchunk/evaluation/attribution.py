@@ -84,7 +84,7 @@ def attribute(
     chunks, numbered = Partition(labels.CHUNK_PLACES, len(windows)), enumerate(windows)
 
     def by_chunk(partition: Partition, number: int, score: Score) -> None:
-        partition.add(number, labels.by_chunk_place(starts[number], len(score.bits)), score)
+        partition.add(number, labels.by_chunk_place(starts[number], int(score.ends[-1])), score)
 
     def divide(score: Score) -> None:
         number, window = next(numbered)

@@ -19,7 +19,7 @@ MEAN_BYTES = 2**16  # of the sample over which the main network's output is aver
 def main_starts(model: LanguageModel, windows: Windows, precision: str) -> Iterator[Ids]:
     """Yield, for each window, the offset of the first byte that each step of the main network predicts.
 
-    Position t has read the bytes before the offset t, and predicts the byte at t. So the offsets are the positions.
+    Position t has read the units before t, and predicts the unit t.
     """
     model = with_kernels(model, precision)
     for batch in encoded_batches(model, windows):
@@ -30,7 +30,7 @@ def main_starts(model: LanguageModel, windows: Windows, precision: str) -> Itera
         for p in stages:
             starts = starts[(p > 0.5).cpu().numpy()]
         for ids, first, own in zip(batch, firsts, np.split(starts, starts.searchsorted(firsts[1:])), strict=True):
-            yield own[own < first + len(ids)] - first
+            yield model.tokenizer.starts(ids)[own[own < first + len(ids)] - first]
 
 
 @contextmanager

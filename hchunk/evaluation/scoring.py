@@ -20,7 +20,7 @@ from hchunk.model.fused import FusedNetwork
 from hchunk.model.language_model import LanguageModel
 from hchunk.report.display import as_html, view
 from hchunk.support.workers import batched
-from hchunk.tokenizers import Codec, Ids
+from hchunk.tokenizers import Bytes, Codec, Ids
 
 if TYPE_CHECKING:
     import pandas
@@ -36,7 +36,8 @@ SMALL_JOB = 2**18
 class Score:
     """What `Model.score` returns.
 
-    `bits[i]` is the cost of `text[ends[i - 1] : ends[i]]`, which is a byte or a token. The first of these starts at 0.
+    `bits[i]` is the cost of `text[ends[i - 1] : ends[i]]`, which is a byte, a character or a token. The first of these
+    starts at 0.
     """
 
     bits: Floats
@@ -186,8 +187,8 @@ def encoded_batches(model: Scorer, windows: Iterable[bytes]) -> Iterator[list[Id
 
 
 def as_arm(model: Scorer) -> Scorer:
-    """Wrap our token models in `OpenEnded`. A pretrained model is scored as its own library scores it."""
-    return OpenEnded(model) if isinstance(model, LanguageModel) and model.arm.tokenizer else model
+    """Wrap our models of tokens or characters in `OpenEnded`. A pretrained one is scored as its library scores it."""
+    return OpenEnded(model) if isinstance(model, LanguageModel) and not isinstance(model.tokenizer, Bytes) else model
 
 
 def score_batch(model: Scorer, batch: list[Ids], precision: str) -> tuple[Floats, list[Ids]]:

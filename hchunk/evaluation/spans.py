@@ -19,7 +19,7 @@ from torch import Tensor
 from hchunk.data.corpus.windows import Windows
 from hchunk.evaluation.results import PartLoss
 from hchunk.evaluation.scoring import Floats, Score, Scorer, Tally, encoded_batches, inference, tally, with_kernels
-from hchunk.tokenizers import Ids, Subwords
+from hchunk.tokenizers import Bytes, Ids
 
 
 class Split(NamedTuple):
@@ -100,19 +100,19 @@ class RunningLoss(NamedTuple):
     """One model's loss, kept until all models are scored. It takes eight times the text's size, so it lies on disk."""
 
     bits: Floats  # at each byte that ends a unit, the bits since the window's start; elsewhere NaN
-    edges: frozenset[bytes]  # a hash of where its tokens end, or nothing for a byte model
+    edges: frozenset[bytes]  # a hash of where its units end, or nothing if they are bytes
 
 
 def tally_running(
     model: Scorer, windows: Windows, texts: Iterable[bytes], precision: str, watch: Callable[[Score], None]
 ) -> tuple[Tally, RunningLoss]:
     """Run `tally` on `texts`, which iterates over `windows`, and keep the running loss."""
-    reads_tokens, edges = isinstance(model.tokenizer, Subwords), hashlib.sha256()
+    reads_bytes, edges = isinstance(model.tokenizer, Bytes), hashlib.sha256()
     prefixes = prefix_bits(cast(TokenModel, model), windows, precision)
 
     def keep(score: Score) -> None:
         bits = np.full(score.ends[-1], np.nan)
-        bits[score.ends - 1] = next(prefixes) if reads_tokens else score.bits.cumsum()
+        bits[score.ends - 1] = score.bits.cumsum() if reads_bytes else next(prefixes)
         bits[-1] = score.bits.sum()
         file.write(bits.tobytes())
         edges.update(score.ends.tobytes())
@@ -122,7 +122,7 @@ def tally_running(
         found = tally(model, texts, precision, keep)
         file.flush()
         bits = np.asarray(np.memmap(file, np.float64, "r"))
-    return found, RunningLoss(bits, frozenset([edges.digest()] * reads_tokens))
+    return found, RunningLoss(bits, frozenset([] if reads_bytes else [edges.digest()]))
 
 
 class SharedSpans:

@@ -148,10 +148,13 @@ class Generation:
         codec = self.model.tokenizer
         piece = codec.pieces[unit]
         known, text = (codec.prefix.after(row.last, part) for part in (piece[: row.overlap], piece))
-        if not self.model.arm.layout.stages:
-            stages = int(bool(row.window) and not known)
-        row.new.add(text[len(known) :], stages)
-        row.window += text[len(known) :]
+        new = text[len(known) :]
+        if self.model.arm.layout.stages:  # A router decides once it has read a character's last byte.
+            row.new.add(new[:-1], 0)
+            row.new.add(new[-1:], stages)
+        else:
+            row.new.add(new, int(bool(row.window) and not known))
+        row.window += new
         row.last, row.overlap, row.stale = piece[-1:], 0, len(row.window) >= self.model.network.context
 
 

@@ -13,7 +13,7 @@ from hchunk.errors import HchunkError, naming
 from hchunk.model.language_model import LanguageModel
 from hchunk.model.plugins.parts import plugins_of, with_options
 from hchunk.model.plugins.registry import hashes, require_unchanged
-from hchunk.model.storage.folder import CHECKED, WEIGHTS, ModelConfig, ModelFolder, with_weights
+from hchunk.model.storage.folder import CHECKED, WEIGHTS, ModelConfig, ModelFolder, alphabet_in, with_weights
 from hchunk.model.storage.private_paths import without_paths
 from hchunk.support.files import FORMAT_VERSION, read_plain_json, replacing, write_text
 from hchunk.tokenizers import load_tokenizer
@@ -67,10 +67,9 @@ def load_from_transformers(folder: Path) -> LanguageModel:
     """Read what `save_for_transformers` wrote, or `save_pretrained` after it."""
     config = model_config(read_plain_json(folder / "config.json"), folder / "config.json")
     check_saved(folder)
-    bpe = None
-    if config.arm.tokenizer:
-        if not (path := folder / "tokenizer.json").is_file():
-            raise HchunkError(f"{path}: no such file. Save the tokenizer beside the model, with save_pretrained.")
-        bpe = without_start_token(load_tokenizer(path))
-    model = LanguageModel.build(config.arm, bpe, config.context, "meta")
+    path = folder / "tokenizer.json"
+    if (config.arm.tokenizer or config.arm.characters) and not path.is_file():
+        raise HchunkError(f"{path}: no such file. Save the tokenizer beside the model, with save_pretrained.")
+    bpe = without_start_token(load_tokenizer(path)) if config.arm.tokenizer else None
+    model = LanguageModel.build(config.arm, bpe, config.context, "meta", alphabet_in(folder, config.arm))
     return with_weights(model, folder / WEIGHTS, torch.device("cpu"), PREFIX)

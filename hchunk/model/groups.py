@@ -41,7 +41,7 @@ class Groups(nn.Module):
 
     def combine(self, logits: Tensor, x: Tensor, boosts: list[Boost]) -> Tensor:
         """Return logits whose softmax is the product of both steps. `logits` are the head's, with their boosts."""
-        choice, place = self._choices(), self._places()
+        place, choice = self._places()
         frequent, grouped = logits.float().index_select(1, self.order).tensor_split([self.frequent], 1)
         of_groups = F.linear(x, self.weight).float()
         for units, amounts in boosts:
@@ -57,7 +57,7 @@ class Groups(nn.Module):
 
         `head` is the weight of the network's head, [vocabulary, D].
         """
-        choice, place = self._choices(), self._places()
+        place, choice = self._places()
         chosen = torch.where(targets < 0, -1, choice[targets.clamp(min=0)])
         is_grouped, start = chosen >= self.frequent, self.frequent + (chosen - self.frequent).clamp(min=0) * self.size
         members = self.order[start[:, None] + torch.arange(self.size, device=x.device)]
@@ -82,14 +82,10 @@ class Groups(nn.Module):
 
     def of_units(self) -> Tensor:
         """[vocabulary, D]: the row of each unit's group, or zeros for a frequent unit."""
-        return F.pad(self.weight, (0, 0, self.frequent, 0))[self._choices()]
+        return F.pad(self.weight, (0, 0, self.frequent, 0))[self._places()[1]]
 
-    def _places(self) -> Tensor:
-        """Each unit's place in `order`."""
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """Return each unit's place in `order`, and the first step's choice for it: that place, or its group's."""
         places = torch.arange(len(self.order), device=self.order.device)
-        return torch.empty_like(places).scatter(0, self.order, places)
-
-    def _choices(self) -> Tensor:
-        """What the first step must choose for each unit: its own place, or its group's after those."""
-        place = self._places()
-        return torch.minimum(place, self.frequent + (place - self.frequent).clamp(min=0) // self.size)
+        place = torch.empty_like(places).scatter(0, self.order, places)
+        return place, torch.minimum(place, self.frequent + (place - self.frequent).clamp(min=0) // self.size)

@@ -70,16 +70,24 @@ class LanguageModel:
     network: Network
     # A token model's tokenizer. A byte model keeps one only to compare boundaries with, unless it was converted.
     subwords: Subwords | None
+    alphabet: Codec = BYTES  # what an arm without a tokenizer reads
     folder: Path | None = None  # where it was loaded from
     edited: tuple[str, ...] = ()  # the files there that have an accepted edit
     fused: FusedNetwork | None = None  # set for the length of one job, by `with_kernels` in evaluation/scoring.py
 
     @classmethod
-    def build(cls, arm: ArmConfig, bpe: Subwords | None, context: int, device: torch.device | str) -> "LanguageModel":
+    def build(
+        cls, arm: ArmConfig, bpe: Subwords | None, context: int, device: torch.device | str, alphabet: Codec = BYTES
+    ) -> "LanguageModel":
         """Make an untrained model, in evaluation mode. On the meta device it has no weights and draws no randomness."""
-        tokenizer = bpe if arm.tokenizer and bpe else BYTES
+        tokenizer = bpe if arm.tokenizer and bpe else alphabet
         with torch.device(device), torch.random.fork_rng(devices=[], enabled=device == "meta"):
-            return cls(arm, Network(arm, tokenizer.vocab_size, context, tokenizer.most_tokens(context)).eval(), bpe)
+            network = Network(arm, tokenizer.vocab_size, context, tokenizer.most_tokens(context))
+        return cls(arm, network.eval(), bpe, alphabet)
+
+    def rebuilt(self, device: torch.device | str, arm: ArmConfig | None = None) -> "LanguageModel":
+        """Make an untrained model that reads the same units, with another `arm` if one is given."""
+        return self.build(arm or self.arm, self.subwords, self.network.context, device, self.alphabet)
 
     @property
     def bpe(self) -> Subwords:
@@ -89,7 +97,7 @@ class LanguageModel:
 
     @property
     def tokenizer(self) -> Codec:
-        return self.bpe if self.arm.tokenizer else BYTES
+        return self.bpe if self.arm.tokenizer else self.alphabet
 
     @property
     def device(self) -> torch.device:

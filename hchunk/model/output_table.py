@@ -52,6 +52,7 @@ class OutputTable(nn.Module):
 
     def __init__(self, arm: ArmConfig) -> None:
         super().__init__()
+        assert arm.output_rows
         self.orders, self.slots = sorted(set(arm.output_orders)), arm.output_slots
         self.vectors = nn.Parameter(torch.zeros(arm.output_rows, arm.width[0]))
         self.register_buffer("keys", torch.full((arm.output_rows,), MODULUS))

@@ -65,7 +65,8 @@ def model_card(name: str, config: ModelConfig, results: RunResults) -> str:
     trained = _listed(ends[parts] for parts in training)
     scored = _listed(ends[parts] for parts in held_out) or f"text held out from {trained}"
     if config.arm.chunker:
-        kind, tags = f"A byte-level H-Net with a {config.arm.chunker.kind} chunker", ["h-net", "byte-level"]
+        level = "character-level" if config.arm.characters else "byte-level"
+        kind, tags = f"A {level} H-Net with a {config.arm.chunker.kind} chunker", ["h-net", level]
     else:
         kind, tags = ("A model over tokens", []) if config.arm.tokenizer else ("A model over bytes", ["byte-level"])
     result = {

@@ -126,12 +126,12 @@ def step_cost(arm: ArmPlan, card: Card, cards: int = 1) -> StepCost:
 
 def linear_maps(arm: ArmPlan) -> Iterator[LinearMap]:
     """Yield the network's linear maps. Each stage is taken to shorten its sequence by the same ratio."""
-    network, stages = arm.model.network, arm.model.arm.layout.stages
+    network, stages, outermost = arm.model.network, arm.model.arm.layout.stages, arm.model.arm.bytes_per_position
 
     def walk(module: nn.Module, level: int) -> Iterator[LinearMap]:
         if isinstance(module, nn.Linear):
             kind = "logits" if isinstance(module, Head) else "main" if level == stages else "outer"
-            positions = arm.bytes_per_unit ** -(level / stages if stages else 1)
+            positions = (arm.bytes_per_unit / outermost) ** -(level / stages if stages else 1) / outermost
             outputs = module.rows_scored if isinstance(module, Head) else module.out_features
             yield LinearMap(module.in_features, outputs, kind, positions)
         inside = (module.widen, module.inner, module.narrow) if isinstance(module, Stage) else ()

@@ -33,6 +33,7 @@ from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.plugins.parts import plugins_of, with_options
 from hchunk.model.sequences import pack
 from hchunk.model.storage.transfer import resolve_start
+from hchunk.runs.characters import with_alphabet
 from hchunk.runs.controls import are_alike, controls_of, hnets_of
 from hchunk.runs.identity import Identity
 from hchunk.runs.stored.text import earlier_texts
@@ -115,6 +116,11 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     for name, arm in given.items():
         warnings += about_unused_keys(name, arm)
         bpe, arm = tokenizers.get(name, baseline), _with_rate(name, arm, rate)
+        with naming(f"arms.{name}"):
+            arm, units = with_alphabet(arm, corpus, baseline.vocab_size)
+        _check_max_length(name, arm)
+        if arm.output_rows is None:
+            arm = arm.model_copy(update={"output_rows": baseline.vocab_size})
         if arm.tokenizer:
             warnings += [
                 f"{name}: {text}" for about in (about_repairs, about_cut) for text in about(arm.tokenizer, bpe)
@@ -123,13 +129,13 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
         arm = _with_rows(arm, arm.ngram_rows or 1)  # The depth comes before the rows, since a table costs no FLOPs.
         if plugins_of(arm):
             with naming(f"arms.{name}"):
-                model = LanguageModel.build(_at_depth(arm, 1), bpe, run.context, "meta")
+                model = LanguageModel.build(_at_depth(arm, 1), bpe, run.context, "meta", units)
                 warnings += [f"{name}: {text}" for text in check_plugins(model.network, sizer.encode(model.tokenizer))]
         if arm.layout.open:
-            arm = sizer.matched(name, arm, bpe, next(iter(arms.values())).flops_per_byte)
+            arm = sizer.matched(name, arm, bpe, units, next(iter(arms.values())).flops_per_byte)
         with naming(f"arms.{name}.start_from"):
             arm = resolve_start(arm)
-        arms[name] = sizer.sized(name, arm, bpe)
+        arms[name] = sizer.sized(name, arm, bpe, units)
     arms |= _with_matched_tables(arms, [name for name, arm in given.items() if arm.ngram_rows == MATCH])
     for name in hnets:
         controls, left_out = _controls(name, arms, sizer)
@@ -152,17 +158,17 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
 
 def _controls(name: str, arms: dict[str, ArmPlan], sizer: "_Sizer") -> tuple[dict[str, ArmPlan], list[str]]:
     """Return the controls of the H-Net `name` that `arms` lacks, and a warning for each one that is left out."""
-    hnet, bpe = arms[name], arms[name].model.bpe
+    hnet, codecs = arms[name], (arms[name].model.bpe, arms[name].model.alphabet)
     added: dict[str, ArmPlan] = {}
     warnings = []
     for kind, arm in controls_of(
-        hnet.model.arm, lambda arm: sizer.sized(name, arm, bpe).bytes_per_unit, hnet.run.context
+        hnet.model.arm, lambda arm: sizer.sized(name, arm, *codecs).bytes_per_unit, hnet.run.context
     ):
         if isinstance(arm, str):
             warnings.append(f"{name} gets no {kind} control, since {arm}.")
         elif not any(are_alike(arm, other.model.arm) for other in arms.values()):
             own = _free_name(arms, kind, f"{name[:50]}-{kind}")
-            added[own] = sizer.sized(own, arm, bpe)
+            added[own] = sizer.sized(own, arm, *codecs)
     if len(arms) + len(added) > MAX_ARMS:
         raise HchunkError(f"controls: with them, the run is over the limit of {MAX_ARMS} arms.")
     # A control's table takes the parameters that the router had.
@@ -196,7 +202,7 @@ def about_starts(arms: dict[str, ArmConfig]) -> list[str]:
 
 
 def _tokenizers(arms: dict[str, ArmConfig], corpus: Corpus) -> tuple[dict[str, Subwords], Subwords]:
-    """Return each token arm's tokenizer, and the baseline: the one that byte models take their target rate from."""
+    """Return each token arm's tokenizer, and the baseline: the one that byte models are sized by."""
     tokenizers, subwords = {}, []
     for name, arm in arms.items():
         if arm.tokenizer:
@@ -215,13 +221,15 @@ def _with_rate(name: str, arm: ArmConfig, bytes_per_token: float) -> ArmConfig:
     if needs_rate(arm) and bytes_per_token <= 1:
         raise HchunkError(f"arms.{name}: the BPE merges nothing, so set chunker.bytes_per_chunk yourself.")
     rate = (chunker.bytes_per_chunk or bytes_per_token) if "bytes_per_chunk" in config_keys(arm) else None
-    arm = arm.model_copy(update={"chunker": chunker.model_copy(update={"bytes_per_chunk": rate})})
-    if (cap := chunker.max_length) and cap < arm.stage_rate:
+    return arm.model_copy(update={"chunker": chunker.model_copy(update={"bytes_per_chunk": rate})})
+
+
+def _check_max_length(name: str, arm: ArmConfig) -> None:
+    if arm.chunker and (cap := arm.chunker.max_length) and cap < arm.stage_rate:
         raise HchunkError(
             f"arms.{name}.chunker.max_length: chunks of at most {cap} positions cannot average {arm.stage_rate:.3g}. "
             "Raise it, or lower bytes_per_chunk."
         )
-    return arm
 
 
 def _at_depth(arm: ArmConfig, depth: int) -> ArmConfig:
@@ -240,7 +248,7 @@ def _with_matched_tables(arms: dict[str, ArmPlan], names: list[str]) -> dict[str
     """
 
     def built(arm: ArmPlan, rows: int) -> LanguageModel:
-        return LanguageModel.build(_with_rows(arm.model.arm, rows), arm.model.bpe, arm.run.context, "meta")
+        return arm.model.rebuilt("meta", _with_rows(arm.model.arm, rows))
 
     def parameters(arm: ArmPlan, rows: int) -> int:
         return built(arm, rows).sizes().parameters
@@ -262,7 +270,7 @@ def _with_matched_tables(arms: dict[str, ArmPlan], names: list[str]) -> dict[str
 
 def _encoded_sample(corpus: Corpus, tokenizer: Codec) -> list[Ids]:
     """Tokenize the corpus's sample. This is most of a plan's time, so a sweep's points share a few cached ones."""
-    key = fingerprint([corpus.train.identity, isinstance(tokenizer, Subwords) and tokenizer.to_json()])
+    key = fingerprint([corpus.train.identity, tokenizer.identity])
     _samples[key] = _samples.pop(key) if key in _samples else tokenizer.encode(corpus.sample)
     if len(_samples) > MAX_CACHED_SAMPLES:
         del _samples[next(iter(_samples))]
@@ -276,17 +284,17 @@ class _Sizer:
         self.run, self.corpus = run, corpus
         self.encode: Callable[[Codec], list[Ids]] = cache(partial(_encoded_sample, corpus))
 
-    def sized(self, name: str, arm: ArmConfig, bpe: Subwords) -> ArmPlan:
-        model, size = LanguageModel.build(arm, bpe, self.run.context, "meta"), sum(map(len, self.corpus.sample))
-        dropout = arm.tokenizer and arm.tokenizer.dropout
+    def sized(self, name: str, arm: ArmConfig, bpe: Subwords, units: Codec) -> ArmPlan:
+        model = LanguageModel.build(arm, bpe, self.run.context, "meta", units)
+        size, dropout = sum(map(len, self.corpus.sample)), arm.tokenizer and arm.tokenizer.dropout
         ids = Dropout(bpe, dropout).encode(self.corpus.sample, 0, 0) if dropout else self.encode(model.tokenizer)
         levels = model.network.expected_levels(pack(ids))
         flops = model.network.training_flops(levels)
         return ArmPlan(name, model, self.run, self.corpus, flops / size, size / int(levels[-1].sum()))
 
-    def matched(self, name: str, arm: ArmConfig, bpe: Subwords, target: float) -> ArmConfig:
+    def matched(self, name: str, arm: ArmConfig, bpe: Subwords, units: Codec, target: float) -> ArmConfig:
         """Replace the layout's `*` with the depth that comes closest to `target` FLOPs per byte."""
-        one, two = (self.sized(name, _at_depth(arm, depth), bpe).flops_per_byte for depth in (1, 2))
+        one, two = (self.sized(name, _at_depth(arm, depth), bpe, units).flops_per_byte for depth in (1, 2))
         if (block := two - one) <= 0:
             raise HchunkError(f"arms.{name}.layout: the block before * states no FLOPs, so give it a count.")
         if (outer := one - block) > target:

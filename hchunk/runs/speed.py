@@ -141,7 +141,7 @@ def _stand_in(arm: ArmPlan, limit: SizeLimit) -> ArmPlan:
     while plan.model.sizes().parameters > limit.parameters or plan.flops_per_byte * MIN_STEP_BYTES > limit.flops:
         if (smaller := _smaller(plan.model.arm)) == plan.model.arm:
             break
-        model = LanguageModel.build(smaller, arm.model.bpe, arm.run.context, "meta")
+        model = arm.model.rebuilt("meta", smaller)
         plan = replace(arm, model=model, flops_per_byte=arm.flops_per_byte * flops(model) / flops(arm.model))
     return plan
 
@@ -151,15 +151,17 @@ def _smaller(arm: ArmConfig) -> ArmConfig:
         return shallow
     halved = {"width": [max(8, width // 16 * 8) for width in arm.width], "ngram_rows": max(1, arm.ngram_rows // 2)}
     mlp_width = arm.mlp_width and [0 if width == 0 else None for width in arm.mlp_width]
-    others = {"heads": None, "mlp_width": mlp_width, "output_rows": -(-arm.output_rows // 2)}
+    others = {"heads": None, "mlp_width": mlp_width, "output_rows": arm.output_rows and -(-arm.output_rows // 2)}
     return shallow.model_copy(update=halved | others)
 
 
 def _tensor_bytes(arm: ArmPlan, trainer: Trainer, window: Encoded) -> float:
     """Estimate the arm's peak memory in tensors, from one pass over `window` by the trainer of its stand-in."""
     saved = saved_bytes(partial(trainer.eager_pass, window, 1))
-    logits = min(saved, 4 * arm.model.tokenizer.vocab_size * len(window.ids))  # The stand-in has as many logits.
-    for_window = logits + (saved - logits) * _activations(arm.model.arm) / _activations(trainer.model.arm)
+    with trainer.setup.autocast(), torch.compiler.set_stance("force_eager"):
+        in_blocks = saved_bytes(partial(trainer.model.network.body, pack([window.ids]).to(trainer.world.device)))
+    in_head = saved - in_blocks  # The stand-in has as many logits.
+    for_window = in_head + in_blocks * _activations(arm.model.arm) / _activations(trainer.model.arm)
     activations = for_window / window.size * first_micro_batch(arm.settings, trainer.world) * arm.run.context
     return weight_bytes(arm.model.network, trainer.world) + PEAK_OVER_SAVED * activations
 

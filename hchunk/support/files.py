@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from hchunk.errors import HchunkError, WriteError
 
 # Of models, checkpoints and unfinished runs. Raise it when an earlier release could not read what is written.
-FORMAT_VERSION = 12
+FORMAT_VERSION = 13
 # Of results and `--json`, which have only ever gained keys.
 RESULTS_VERSION = 1
 MAX_JSON_BYTES = 64 * 2**20

@@ -138,8 +138,9 @@ def _other_units(arm: ArmConfig, run: RunConfig, byte_values: bytes | None) -> S
         return _other_tokenizer(keys)
     if arm.tokenizer:
         return rival_of(arm, arm.tokenizer.cut_to or arm.tokenizer.vocab_size, byte_values).model_dump()
-    if (rate := round(OTHER_RATE * ((arm.chunker and arm.chunker.bytes_per_chunk) or 0), 3)) > 1:
-        return keys | {"chunker": keys["chunker"] | {"bytes_per_chunk": rate}}
+    if arm.chunker and (rate := round(OTHER_RATE * (arm.chunker.bytes_per_chunk or 0), 3)) > 1:
+        least = max(1, round(OTHER_RATE * arm.chunker.min_positions, 3))
+        return keys | {"chunker": keys["chunker"] | {"bytes_per_chunk": rate, "min_positions": least}}
     return keys
 
 

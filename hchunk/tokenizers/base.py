@@ -31,6 +31,11 @@ class Codec(ABC):
     def vocab_size(self) -> int:
         return len(self.pieces)
 
+    @property
+    def identity(self) -> str:
+        """A text that differs between any two codecs that could give other ids."""
+        return repr(self.pieces)
+
     def encode(self, texts: Sequence[bytes]) -> list[Ids]:
         return self.spell([self.prefix.add(text) for text in texts])
 

@@ -17,6 +17,7 @@ from hchunk.tokenizers import spec as specs
 from hchunk.tokenizers.base import Codec, Ids
 from hchunk.tokenizers.prefix import without_prefix
 from hchunk.tokenizers.spec import Spec
+from hchunk.tokenizers.splitting import CHARACTER, byte_level
 from hchunk.tokenizers.subwords import PROBES, Subwords, batches, changes
 from hchunk.tokenizers.unigram import log_shares
 
@@ -188,7 +189,7 @@ def repairs(before: Subwords, after: Subwords) -> Iterator[str]:
 
 def with_start_token(codec: Codec) -> str:
     """Return a tokenizer.json for transformers. It has the same ids, and a last one that starts each text."""
-    spec = codec.spec if isinstance(codec, Subwords) else _byte_spec()
+    spec = codec.spec if isinstance(codec, Subwords) else _spec_of_alphabet(codec)
     # A Unigram's list has no gaps, so the library numbers the token as we do. Inside the list, text could spell it.
     backend = specs.backend_of(specs.extended(spec, [START_TOKEN] * (spec["model"]["type"] != "Unigram")))
     backend.add_special_tokens([START_TOKEN])
@@ -220,9 +221,12 @@ def transformers_settings(context: int) -> dict[str, Any]:
     }
 
 
-def _byte_spec() -> Spec:
-    """Each byte is a token, and its id is its value."""
-    backend = Backend(models.BPE({specs.to_name(bytes([value])): value for value in range(256)}, []))
+def _spec_of_alphabet(codec: Codec) -> Spec:
+    """Write `Bytes` or `Characters` in the library's format."""
+    ids = {specs.to_name(piece): number for number, piece in enumerate(codec.pieces)}
+    if codec.longest > 1:  # A BPE with no merges takes a whole character where it has it, and else its bytes.
+        return specs.spec_of(byte_level(models.BPE(ids, [], ignore_merges=True), [CHARACTER]))
+    backend = Backend(models.BPE(ids, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     return specs.spec_of(backend)

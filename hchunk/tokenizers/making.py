@@ -12,7 +12,7 @@ from hchunk.support.hashing import hash_of
 from hchunk.tokenizers import bpe, edits, unigram
 from hchunk.tokenizers.sources import anchored, load_source
 from hchunk.tokenizers.spec import ALPHABET, to_name
-from hchunk.tokenizers.splitting import finished, readable, word_patterns, words
+from hchunk.tokenizers.splitting import CHARACTER, finished, readable, word_patterns, words
 from hchunk.tokenizers.subwords import Subwords
 
 log = logging.getLogger("hchunk")
@@ -25,12 +25,12 @@ def train_words(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
 
 
 def train_characters(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
-    return _commonest(settings, texts, [r"[\s\S]"])
+    return _commonest(settings, texts, [CHARACTER])
 
 
 def train_kmers(settings: TokenizerConfig, texts: Sequence[bytes]) -> Subwords:
     """List the commonest k-mers. They do not overlap, and are counted off from the start of each text."""
-    return _commonest(settings, texts, [rf"[\s\S]{{1,{settings.k}}}"])
+    return _commonest(settings, texts, [f"{CHARACTER}{{1,{settings.k}}}"])
 
 
 def _commonest(settings: TokenizerConfig, texts: Sequence[bytes], patterns: list[str]) -> Subwords:

@@ -36,6 +36,7 @@ PATTERNS = {
 }
 # The trainer's time grows with the square of a word's length, so it sees longer ones in parts, cut before a space.
 TRAINING_CAP = r"[\s\S]{1,256}(?= |\z)|[\s\S]{1,256}"
+CHARACTER = r"[\s\S]"
 
 
 def word_patterns(settings: TokenizerConfig) -> list[str]:

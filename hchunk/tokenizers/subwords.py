@@ -123,6 +123,10 @@ class Subwords(Codec):
     def spec(self) -> Spec:
         return json.loads(self._json)
 
+    @property
+    def identity(self) -> str:
+        return self._json
+
     def to_json(self) -> str:
         return self._json
 

@@ -77,7 +77,7 @@ class ArmPlan:
     def initial_model(self, max_selection_bytes: int = SELECTION_BYTES[-1]) -> LanguageModel:
         """Build the untrained model on the CPU, so that a seed gives the same weights on every device."""
         with seeded(self.run.seed):
-            model = LanguageModel.build(self.model.arm, self.model.bpe, self.run.context, "cpu")
+            model = self.model.rebuilt("cpu")
         for (_, take), ranked in zip(model.selections(), self._rankings(max_selection_bytes), strict=True):
             take(ranked)
         start_from(model)
@@ -104,7 +104,7 @@ class ArmPlan:
 
         def ranked(ranking: Ranking) -> Ids:
             function, orders, wanted = ranking = ranking._replace(wanted=max(ranking.wanted, MIN_RANKED))
-            inputs = [train.identity, size, model.arm.tokenizer and model.bpe.to_json(), orders, wanted]
+            inputs = [train.identity, size, model.tokenizer.identity, orders, wanted]
             entry = self.corpus.cache.get("ngrams", [*inputs, function.__name__], partial(build, ranking))
             return np.asarray(np.load(entry.folder / "ranked.npy"))
 
@@ -113,7 +113,9 @@ class ArmPlan:
     def windows(self, skip: int = 0, ahead: int = 0, pause: Pause = nullcontext) -> Generator[Encoded, None, None]:
         """Yield the training windows without end, encoded for this arm. The arguments are `CachedIds.stream`'s."""
         if not (tokenizer := self.model.arm.tokenizer):
-            yield from as_bytes(self.corpus.train, self.run.seed, skip)
+            spell = self.model.alphabet.spell
+            for window in as_bytes(self.corpus.train, self.run.seed, skip):
+                yield Encoded(window.size, *spell([window.ids.tobytes()])) if self.model.arm.characters else window
             return
         with closing(self.ids.stream(skip, ahead, pause)) as stream:
             if tokenizer.dropout:

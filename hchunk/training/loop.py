@@ -275,7 +275,7 @@ class _Loop:
         model = self.trainer.model
         if not self.world.sharded:
             return model
-        copy = LanguageModel.build(model.arm, model.bpe, self.config.context, "meta")
+        copy = model.rebuilt("meta")
         weights = {name: whole(tensor).to(device) for name, tensor in model.network.state_dict().items()}
         copy.network.load_state_dict(weights, assign=True)
         copy.network.to(device)  # A plug-in may have buffers that are not saved.

@@ -71,9 +71,10 @@ class Objective(nn.Module):
                 for name, term in chunker.losses(chunks, increase).items():
                     auxiliary[name] = _summed(term, chunks.outer) + auxiliary.get(name, 0)
                 statistics.insert(0, chunker.statistics(chunks, increase))
-        for (name, weight), loss in zip(self.network.loss_weights.items(), self.network.losses, strict=True):
-            term = loss(Predictions(x.float(), self.network.logits(x, hints), targets, sequences, stages))
-            auxiliary[name] = weight * _summed(term, sequences) + auxiliary.get(name, 0)
+        if self.network.losses:
+            predictions = Predictions(x.float(), self.network.logits(x, hints), targets, sequences, stages)
+            for (name, weight), loss in zip(self.network.loss_weights.items(), self.network.losses, strict=True):
+                auxiliary[name] = weight * _summed(loss(predictions), sequences) + auxiliary.get(name, 0)
         return nats, auxiliary, statistics
 
 

@@ -11,7 +11,7 @@ from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.chunkers.control import MAX_GAIN, Controller
 from hchunk.model.chunkers.entropy import Entropy
 from hchunk.model.chunkers.router import Learned
-from hchunk.model.language_model import BYTES, LanguageModel
+from hchunk.model.language_model import LanguageModel
 from hchunk.model.sequences import pack
 from hchunk.training.arm import ArmPlan
 from hchunk.training.paths.graphs import GraphRecorder
@@ -99,11 +99,12 @@ class StepTimer:
 
         self.batches, self.device = batches, world.device
         self.seconds_to_start, self.trainer = timed(start, self.device)
+        self.upcoming = next(batches)
 
     def step(self) -> StepTotals:
-        """Time one step. Reading its windows is not counted."""
-        windows, redone = next(self.batches), self.trainer.redone
-        seconds, outcome = timed(lambda: self.trainer.step(windows, SCHEDULE), self.device)
+        """Time one step. As in a run, it packs the next step's windows. Reading them is not counted."""
+        windows, self.upcoming, redone = self.upcoming, next(self.batches), self.trainer.redone
+        seconds, outcome = timed(lambda: self.trainer.step(windows, SCHEDULE, None, lambda: self.upcoming), self.device)
         size = sum(window.size for window in windows)
         return StepTotals(1, seconds, size, outcome.positions[-1], outcome.flops, self.trainer.redone - redone)
 
@@ -124,7 +125,7 @@ def model_at_target_rate(plan: ArmPlan) -> LanguageModel:
     the right quantile of its scores.
     """
     model = plan.initial_model(NGRAM_SAMPLE_BYTES)
-    network, ids = model.network, pack(BYTES.encode(plan.corpus.sample))[:THRESHOLD_SAMPLE]
+    network, ids = model.network, pack(model.alphabet.encode(plan.corpus.sample))[:THRESHOLD_SAMPLE]
     for level, stage in enumerate(list(network.stages())):
         if not isinstance(chunker := stage.chunker, Learned | Entropy):
             continue

@@ -299,7 +299,8 @@ private:
             const int64_t previous = std::exchange(last_id.data[row.in_state], row.id);
             std::copy_n(last_h[row.in_state], h.columns, before[at]);
             std::copy_n(h[at], h.columns, last_h[row.in_state]);
-            p[at] = period ? (row.position << 20) % period < 1 << 20 : is_in_word(previous) && !is_in_word(row.id);
+            const bool follows_word = is_in_word(previous) || previous > 0xFF;  // as in `Space`
+            p[at] = period ? (row.position << 20) % period < 1 << 20 : follows_word && !is_in_word(row.id);
         }
         if (!stage.has_router()) return p;
         const auto& router = static_cast<const Router&>(*stage.router.layers[0]);

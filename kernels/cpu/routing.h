@@ -17,7 +17,7 @@ inline std::vector<float> entropy_increase(
 ) {
     const Size size = entropy.size();
     const auto is_inside = [&](Size t) {
-        return by_character && t < size && (targets.data[t] & 0xC0) == 0x80 && sequences.position[t] > 0;
+        return by_character && t < size && targets.data[t] >> 6 == 2 && sequences.position[t] > 0;
     };
     std::vector<float> increase(size);
     for (Size t = 0; t < size; t++) {

@@ -44,7 +44,7 @@ def test_the_paper_recipe_switches_the_additions_off_unless_they_are_given(confi
         arm = resolve(config, overrides).arms["hnet"]
         return arm.chunker.guidance, arm.chunker.ratio_weight, arm.ngrams, arm.projections, arm.identity_skip
 
-    assert additions() == (0.03, 0, [2, 3, 4, 5, 6, 7], True, True)
+    assert additions() == (0.03, 0, [2, 3, 4, 5, 6, 7, 8], True, True)
     assert additions("arms.hnet.recipe=hashed") == (0.3, 1, [2, 3, 4, 6, 8], True, True)
     assert additions("arms.hnet.recipe=paper") == (0, 0.03, [], False, False)
     assert additions("arms.hnet.recipe=paper", "arms.hnet.ngrams=[2]") == (0, 0.03, [2], False, False)
@@ -198,8 +198,17 @@ def test_a_config_written_by_hand_gets_the_recipe_of_auto():
         "bpe": {"tokenizer": {}, "layout": ["T1"], "width": 8},
         "hnet": {"layout": ["C1", ["T1"], "C1"], "width": [8, 8]},
     }
-    ours, auto = resolve({"data": {"train": "x"}, "flops": 1, "arms": arms}).arms, resolve("auto", ["flops=1e16"]).arms
-    keys = {"ngrams", "ngram_table", "ngram_slices", "copy_orders", "chunker"}
+    ours, auto = resolve({"data": {"train": "x"}, "flops": 1, "arms": arms}).arms, resolve("auto", ["flops=1e12"]).arms
+    keys = {
+        "frequent_units",
+        "mlp_width",
+        "characters",
+        "ngrams",
+        "ngram_table",
+        "ngram_slices",
+        "copy_orders",
+        "chunker",
+    }
     assert [arm.model_dump(include=keys) for arm in ours.values()] == [
         arm.model_dump(include=keys) for arm in auto.values()
     ]

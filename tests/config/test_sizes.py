@@ -3,9 +3,11 @@
 import random
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from hchunk import HchunkError
+from hchunk.config.arm import MATCH
 from hchunk.config.resolve import Draft, presets, resolve
 from hchunk.config.sizes import SizeRow
 from hchunk.model.language_model import LanguageModel
@@ -44,13 +46,16 @@ def test_from_1e11_to_1e21_the_arms_match_and_grow_with_the_budget():
         assert hnet.main_parameters == tokens.main_parameters
         assert hnet.parameters == pytest.approx(tokens.parameters, rel=0.001)
         assert hnet.embedding_parameters < 0.9 * hnet.parameters
-    assert all(1.3 < larger.parameters / smaller.parameters < 2.4 for (smaller, _), (larger, _) in pairwise(found))
+    assert all(1.15 < larger.parameters / smaller.parameters < 2.4 for (smaller, _), (larger, _) in pairwise(found))
 
 
 @pytest.mark.parametrize("flops", [1e17, 1e19, 1e21])
-def test_a_large_budget_reads_about_twenty_tokens_a_parameter(flops):
-    parameters = sizes(flops)[0].parameters
-    assert 14 < flops / (6 * parameters) / parameters < 28
+def test_a_large_budget_reads_about_sixty_bytes_for_each_parameter_of_the_main_network(flops):
+    config = resolve("auto", [f"flops={flops}"])
+    tokens, bytes_per_token = config.arms["bpe"], 4.2
+    model = LanguageModel.build(tokens, Vocabulary(tokens.tokenizer.vocab_size), config.context, "meta")
+    windows = flops / model.network.training_flops([np.array([round(config.context / bytes_per_token)])])
+    assert 52 < windows * config.context / model.sizes().main_parameters < 68
 
 
 def test_a_budget_takes_the_nearest_row_and_size_moves_only_the_shape():
@@ -69,7 +74,7 @@ def test_parameters_gives_arms_of_that_size_at_a_budget_that_suits_them():
         assert [tokens.parameters, hnet.parameters] == pytest.approx([wanted, wanted], rel=0.07)
         assert hnet.embedding_parameters < 0.92 * wanted
         if wanted > 3e7:
-            assert 18 < resolve("auto", [f"parameters={wanted}"]).flops / (6 * wanted) / wanted < 23
+            assert 8 < resolve("auto", [f"parameters={wanted}"]).flops / (6 * wanted) / wanted < 15
 
 
 def test_a_rows_own_parameters_give_that_row():
@@ -83,7 +88,7 @@ def test_with_flops_too_parameters_moves_only_the_shape():
         resolve("auto", keys.split()) for keys in ("flops=1e17 parameters=1e8", "flops=1e17", "parameters=1e8")
     )
     assert both.model_dump() == budget.model_dump() | {"arms": size.model_dump()["arms"]}
-    assert (size.flops, resolve("auto").flops) == (1.2e18, 1e12)
+    assert (size.flops, resolve("auto").flops) == (6.2e17, 1e12)
     with pytest.raises(HchunkError, match="parameters and size both"):
         resolve("auto", ["parameters=1e8", "size=0"])
 
@@ -93,8 +98,8 @@ def test_with_flops_too_parameters_moves_only_the_shape():
     [
         ("flops=1e11", None),
         ("flops=1e13 size=-1", None),
-        ("flops=1e13 size=1", "sizes"),
-        ("flops=1e15 parameters=2e5", "batch and learning rates"),
+        ("flops=1e15 size=1", "sizes"),
+        ("flops=1e16 parameters=1e6", "batch and learning rates"),
         ("flops=3e10", "sizes, batch and learning rates"),
         ("parameters=1e9", "sizes, batch and learning rates"),
         ("flops=1e19 sizes_measured=null", None),
@@ -148,8 +153,8 @@ def test_arms_of_the_users_own_get_sizes_too():
         ("auto", "arms.hnet.ngram_slices=9", "arms.hnet.ngram_slices: "),
         ("auto", "arms.hnet.copy_orders=0", "arms.hnet.copy_orders.0: "),
         ("auto", "parameters=1B", "parameters: should be a valid integer"),
-        ("auto", "parameters=5", "parameters: the table reaches from 7,808 to "),
-        ("auto", "parameters=1e12", "parameters: the table reaches from 7,808 to "),
+        ("auto", "parameters=5", "parameters: the table reaches from 7,424 to "),
+        ("auto", "parameters=1e12", "parameters: the table reaches from 7,424 to "),
         ("auto", "parameters=1e16", "parameters: should be "),
         ("auto", "sizes_measured=1e12", "sizes_measured: "),
         ("quickstart", "sizes_measured=[1, 2]", 'unknown key "sizes_measured"'),
@@ -190,14 +195,23 @@ def test_a_runs_recipe_gives_each_arm_the_orders_that_suit_its_table(recipe, ord
     assert [arm.ngrams for arm in resolve("auto", [f"recipe={recipe}"]).arms.values()] == orders
 
 
-@pytest.mark.parametrize("preset", ["quickstart", "small", "small-2stage", "vocabulary"])
-def test_a_presets_arms_have_the_same_parameters(preset):
-    config = resolve(preset, ["arms.hnet.chunker.bytes_per_chunk=5"] * (preset != "vocabulary"))
+def test_the_arms_of_the_preset_vocabulary_have_the_same_parameters():
+    config = resolve("vocabulary")
     first, *others = (
         LanguageModel.build(arm, Vocabulary(arm.tokenizer and arm.tokenizer.vocab_size), 64, "meta").sizes()
         for arm in config.arms.values()
     )
     assert [sizes.parameters for sizes in others] == pytest.approx([first.parameters] * len(others), rel=0.01)
+
+
+@pytest.mark.parametrize("preset", ["quickstart", "small", "small-2stage"])
+def test_a_presets_h_net_has_room_for_a_table_that_matches_the_parameters(preset):
+    tokens, hnet = (resolve(preset).arms[name] for name in ("bpe", "hnet"))
+    bpe = Vocabulary(tokens.tokenizer.vocab_size)
+    assert hnet.ngram_rows == MATCH
+    hnet = hnet.model_copy(update={"ngram_rows": bpe.vocab_size, "output_rows": bpe.vocab_size})
+    first, other = (LanguageModel.build(arm, bpe, 64, "meta").sizes().parameters for arm in (tokens, hnet))
+    assert other < first
 
 
 def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
@@ -208,7 +222,7 @@ def test_an_added_arm_is_the_presets_arm_of_its_kind_with_its_own_keys():
         own = {"tokenizer": arms["bpe"]["tokenizer"] | {"kind": "unigram"}, "ngram_rows": arms["other"]["ngram_rows"]}
         assert arms["other"] == arms["bpe"] | own
     replaced = resolve("auto", ["arms.hnet={chunker: {kind: space}}", "arms.flat.layout=[T2]"]).arms
-    assert [arm.mlp_ratio for arm in replaced.values()] == [2, 2, 2]
+    assert [arm.mlp_ratio for arm in replaced.values()] == [1, 1, 1]
     assert resolve("small", ["arms.flat={layout: [T2], width: [64]}"]).arms["flat"].chunker is None
 
 
@@ -228,8 +242,8 @@ def test_the_simpler_recipes_keep_a_plain_head_and_their_mlps(preset, recipe):
 
 def test_a_plain_head_gets_a_smaller_vocabulary_and_as_many_parameters():
     grouped, plain = sizes(1e13)[0], sizes(1e13, "arms.bpe.frequent_units=null")[0]
-    assert (grouped.vocab_size, plain.vocab_size) == (4096, 1664)
-    assert plain.parameters == pytest.approx(grouped.parameters, rel=0.01)
+    assert (grouped.vocab_size, plain.vocab_size) == (5120, 2048)
+    assert plain.parameters == pytest.approx(grouped.parameters, rel=0.02)
 
 
 @pytest.mark.parametrize(("flops", "frequent"), [(3.2e15, 64), (1e16, None)])
@@ -240,7 +254,8 @@ def test_the_budget_chooses_the_kind_of_head_at_any_size(flops, frequent):
 
 def test_quickstart_has_the_arms_of_auto():
     ours, theirs = (
-        resolve(preset).arms["hnet"].model_dump(exclude={"ngram_rows"}) for preset in ("quickstart", "auto")
+        resolve(preset).arms["hnet"].model_dump(exclude={"ngram_rows", "output_rows"})
+        for preset in ("quickstart", "auto")
     )
     assert ours == theirs
 

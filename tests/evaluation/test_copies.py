@@ -73,7 +73,9 @@ def test_the_interval_covers_the_truth_95_times_in_100_with_copies(monkeypatch):
     assert 0.92 <= covered / 400 <= 0.98
 
 
-def test_copying_every_document_changes_no_interval_and_is_reported(run, tmp_path):
+def test_copying_every_document_changes_no_interval_and_is_reported(run, tmp_path, monkeypatch):
+    # That allowance is measured on a sample, which the copies change.
+    monkeypatch.setattr("hchunk.evaluation.scored_models.NoncanonicalLosses", lambda *_: None)
     records = [{"text": prose(900 + number, 12), "half": str(number % 2)} for number in range(12)]
     once, often = (
         hchunk.evaluate(

@@ -25,7 +25,7 @@ def model_of(texts, **keys):
     """Random weights, with nearly all the probability on the tokens that are made of the texts' letters."""
     tokenizer = make_tokenizer(settings := TokenizerConfig(**keys), texts)
     torch.manual_seed(0)
-    arm = ArmConfig(layout=["T1"], width=[16], ngram_rows=11, tokenizer=settings)
+    arm = ArmConfig(layout=["T1"], width=[16], ngram_rows=11, frequent_units=None, tokenizer=settings)
     model = LanguageModel.build(arm, tokenizer, 256, "cpu")
     with torch.no_grad():
         for weight in model.network.parameters():

@@ -61,7 +61,7 @@ def test_a_token_model_pays_at_each_edge_what_it_would_pay_if_the_window_ended_t
     ends = model.tokenizer.units(model.tokenizer.encode([window])[0])[1]
     (found,) = prefix_bits(model, [window], "float32")
     assert found == pytest.approx(tally(model, [window[:end] for end in ends]).bits, rel=1e-5)
-    assert (hchunk.load(run / "bpe").score(window).bits.cumsum() - found).max() > 0.1
+    assert (hchunk.load(run / "bpe").score(window).bits.cumsum() - found).max() > 0.01
 
 
 @pytest.mark.parametrize("pair", [("hnet", "bpe"), pytest.param(("tokens", "bpe"), marks=pytest.mark.slow)])

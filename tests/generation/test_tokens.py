@@ -146,7 +146,7 @@ def test_next_byte_probabilities_equal_an_enumeration_of_token_sequences(text, p
 def test_a_special_token_is_never_written(tmp_path):
     tokenizer = load_tokenizer(saved(sentencepiece("BPE", metaspace=False), tmp_path))
     loaded = LanguageModel.build(
-        ArmConfig.model_validate(arm_keys("T", 0, tokenizer={}, ngrams=[])), tokenizer, 32, "cpu"
+        ArmConfig.model_validate(arm_keys("T", 0, tokenizer={}, ngrams=[], frequent_units=None)), tokenizer, 32, "cpu"
     )
     with torch.no_grad():
         loaded.network.embedding.units.fill_(1)

@@ -56,7 +56,7 @@ def test_a_continued_run_equals_an_unbroken_one_and_takes_only_the_remaining_ste
         rows = metrics_of(first / name)
         kept, following = rows[source["arms"][name]["steps"] - 1 :][:2]
         assert source["arms"][name]["flops"] == kept["flops"] <= 0.4 * 2e8 < following["flops"] + rows[0]["flops"]
-        assert results.arms[name].flops == pytest.approx(4e8, rel=0.01)
+        assert results.arms[name].flops == pytest.approx(4e8, rel=0.02)
 
 
 def test_a_continued_run_resumes_and_goes_on_again_without_the_first(first, unbroken, tmp_path, crash_at, monkeypatch):

@@ -10,7 +10,7 @@ import hchunk
 from hchunk import HchunkError
 from hchunk.config.resolve import presets, resolve
 from hchunk.config.trees import dump_yaml
-from tests.helpers import SMALL, prose, snapshot
+from tests.helpers import SMALL, plan_of, prose, snapshot
 
 plan = partial(hchunk.plan, timed=False)
 
@@ -67,7 +67,8 @@ def test_an_aid_that_only_some_arms_have_withholds_the_verdict(config, setting, 
 @pytest.mark.parametrize("chunker", ["learned", "entropy"])
 def test_match_gives_the_first_arms_parameters_and_a_gap_of_a_tenth_withholds_the_verdict(config, chunker):
     def planned(rows):
-        keys = ["arms.bpe.ngram_rows=1024", f"arms.hnet.chunker.kind={chunker}", f"arms.hnet.ngram_rows={rows}"]
+        keys = ["arms.bpe.ngram_rows=1024", "arms.hnet.layout=[C1, [T3], W1]"]
+        keys += [f"arms.hnet.chunker.kind={chunker}", f"arms.hnet.ngram_rows={rows}"]
         found = plan(config, keys)
         ratio = found.arms["hnet"].parameters / found.arms["bpe"].parameters
         return ratio, any(f" has {max(ratio, 1 / ratio):.2f} times " in cause for cause in found.withheld)
@@ -130,7 +131,7 @@ def test_a_key_that_the_chunker_ignores_gets_a_warning_and_a_saved_recipe_does_n
 
 
 def test_an_entropy_models_table_counts_among_the_embeddings(config):
-    table = ["arms.hnet.ngram_rows=2048", "arms.hnet.ngram_slices=1"]
+    table = ["arms.hnet.ngram_rows=2048", "arms.hnet.ngram_slices=1", "arms.hnet.output_rows=0"]
     stride, entropy = (
         plan(config, [*table, f"arms.hnet.chunker.kind={kind}"])["arms"]["hnet"] for kind in ("stride", "entropy")
     )
@@ -144,14 +145,16 @@ BYTES = {"layout": ["C1", ["T2"], "C1"], "width": [16, 32]}
 
 @pytest.mark.parametrize("arms", [{"bpe": TOKENS, "hnet": BYTES}, {"hnet": BYTES, "bpe": TOKENS}, {"hnet": BYTES}])
 def test_tables_are_sized_to_the_model_by_default(config, arms):
-    data = {"train": config.with_name("corpus.jsonl")}
-    sizes = hchunk.plan({"data": data, "flops": 1e10, "context": 64, "arms": arms}, timed=False).arms
+    given = {"data": {"train": config.with_name("corpus.jsonl")}, "flops": 1e10, "context": 64, "arms": arms}
+    sizes = hchunk.plan(given, timed=False).arms
     hnet = sizes["hnet"]
     if tokens := sizes.get("bpe"):
         assert tokens.embedding_parameters == 321 * 32 + 320 * 30  # A table's row is six slices of five.
         assert abs(hnet.parameters - tokens.parameters) <= 8
     else:
-        assert (hnet.embedding_parameters - 257 * 16) / hnet.parameters == pytest.approx(0.5, abs=0.001)
+        output_rows = plan_of(given).config.arms["hnet"].output_rows
+        ngram_table = hnet.embedding_parameters - 16 * (257 + output_rows)
+        assert ngram_table / hnet.parameters == pytest.approx(0.5, abs=0.001)
 
 
 @pytest.mark.usefixtures("no_plots")
@@ -171,7 +174,7 @@ def plan_by_hand(config, **arms):
 def test_a_wide_byte_level_still_gets_a_table_or_there_is_no_verdict(config):
     wide = BYTES | {"width": [48, 32]}
     bpe, hnet = plan_by_hand(config, bpe=TOKENS, hnet=wide).arms.values()
-    assert (hnet.embedding_parameters, abs(bpe.parameters - hnet.parameters) <= 15) == ((257 + 320) * 48, True)
+    assert (hnet.embedding_parameters, abs(bpe.parameters - hnet.parameters) <= 15) == ((257 + 2 * 320) * 48, True)
     withheld = plan_by_hand(config, bpe=TOKENS | {"ngram_rows": 320}, hnet=wide).withheld
     assert any("hnet's n-gram table has only one row" in cause for cause in withheld)
 

@@ -35,7 +35,7 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
-SHORT = ["flops=8e8", "curve.points=1"]
+SHORT = ["flops=8e8", "curve.points=1", "arms.bpe.ngram_rows=320"]
 
 
 @pytest.fixture(scope="module")

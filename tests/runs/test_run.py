@@ -33,7 +33,7 @@ def test_a_run_holds_what_the_contract_lists(run):
         "results.json",
     ]
     results = results_of(run)
-    assert (results["format_version"], json.loads((run / "hnet/config.json").read_text())["format_version"]) == (1, 12)
+    assert (results["format_version"], json.loads((run / "hnet/config.json").read_text())["format_version"]) == (1, 13)
     assert {"comparisons", "warnings", "corpus", "versions", "hardware"} < set(results)
     assert results["hardware"].items() >= {"device_type": "cpu", "path": "kernels", "precision": "float32"}.items()
     for arm in results["arms"].values():

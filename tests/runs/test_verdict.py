@@ -15,7 +15,7 @@ from tests.helpers import plan_of, prose, write_jsonl
 pytestmark = pytest.mark.usefixtures("no_figures")
 
 # `auto`, at a size that takes a second an arm.
-ROWS = [[1e9, 1, 8, 1, 8, 340, 120, [2], 64, 3, 0.03, 0.02]]
+ROWS = [[1e9, 1, 8, 1, 8, 340, 120, [2], 64, 3, 0.03, 0.02, 0, 2]]
 QUICK = [f"sizes={ROWS}", "flops=2.4e8", "device=cpu", "curve={points: 1, max_bytes: 64}", "data.holdout_bytes=4000"]
 CODONS = ["".join(random.Random(number).choices("ACGT", k=3)) for number in range(14)]
 

@@ -57,7 +57,7 @@ def planned(config, *overrides):
 @pytest.mark.parametrize("name", LOSSLESS)
 def test_every_byte_is_charged_once(name):
     tokenizer, text = trained(**LOSSLESS[name]), b" one\n two\n\nQ\n" + b"\x01\n" * 40 + b"".join(AWKWARD.values())
-    arm = ArmConfig.model_validate({"layout": ["T1"], "width": [8], "tokenizer": {}, "ngrams": []})
+    arm = ArmConfig.model_validate({"layout": ["T1"], "width": [8], "tokenizer": {}, "recipe": "plain"})
     model = LanguageModel.build(arm, tokenizer, 2048, "cpu")  # Its head is zero, so each token costs the same.
     score, (ids,) = Model(model, "float32").score(text), tokenizer.encode([text])
     assert score.bits.sum() == pytest.approx(len(ids) * math.log2(tokenizer.vocab_size))
@@ -161,8 +161,11 @@ def test_new_embeddings_are_the_means_of_their_old_pieces(run):
     new, old = plan.arms["bpe"].initial_model(), hchunk.load(run / "bpe", device="cpu")._inner
     parts = old.tokenizer.encode(new.tokenizer.pieces)
     assert max(map(len, parts)) > 2
-    for rows in (lambda model: model.network.embedding.units[1:], lambda model: model.network.head.weight):
-        torch.testing.assert_close(rows(new), torch.stack([rows(old)[ids].mean(0) for ids in parts]))
+    for rows in (
+        lambda network: network.embedding.units[1:],
+        lambda network: network.head.weight + network.groups.of_units(),
+    ):
+        torch.testing.assert_close(rows(new.network), torch.stack([rows(old.network)[ids].mean(0) for ids in parts]))
     assert not new.network.embedding.ngrams.any()
     same = planned(config, f"arms.bpe.start_from.model={run / 'bpe'}").arms["bpe"].initial_model()
     assert (

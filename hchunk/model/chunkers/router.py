@@ -27,7 +27,7 @@ def entropy_increase(entropy: Tensor, targets: Tensor, position: Tensor, unit: s
     """
     if unit == "byte":
         return torch.where(position == 0, torch.inf, entropy - entropy.roll(1))
-    inside = ((targets & 0xC0) == 0x80) & (position > 0)
+    inside = (targets >= 0x80) & (targets < 0xC0) & (position > 0)
     from_here = up_to_here = entropy
     for _ in range(MAX_CHARACTER_BYTES - 1):
         from_here = entropy + (inside * from_here).roll(-1)

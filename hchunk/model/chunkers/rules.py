@@ -22,7 +22,8 @@ class Space(Rule):
         digit = (byte >= ord("0")) & (byte <= ord("9"))
         continuation = (byte >= 0x80) & (byte < 0xC0)
         word = letter | digit | continuation
-        return (sequences.position == 0) | (~word & word.roll(1))
+        # An id above the bytes is a whole character, which begins with a leading byte and ends in a continuation.
+        return (sequences.position == 0) | (~word & (word | (byte > 0xFF)).roll(1))
 
 
 class Stride(Chunker):

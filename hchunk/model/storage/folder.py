@@ -38,8 +38,8 @@ from hchunk.support.files import (
     write_text,
 )
 from hchunk.support.hashing import file_hash, json_hash
-from hchunk.tokenizers import load_tokenizer
-from hchunk.tokenizers.edits import transformers_settings, with_start_token
+from hchunk.tokenizers import Characters, Codec, load_tokenizer
+from hchunk.tokenizers.edits import transformers_settings, with_start_token, without_start_token
 from hchunk.tokenizers.sources import REFERENCE
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
@@ -135,7 +135,10 @@ class ModelFolder:
 
     def sizes(self) -> ModelSize:
         """Count the model's parameters without reading its weights."""
-        return self._build(self.buildable_config()).sizes()
+        return self.without_weights().sizes()
+
+    def without_weights(self) -> LanguageModel:
+        return self._build(self.buildable_config())
 
     def load(self, device: torch.device) -> LanguageModel:
         config, edited = self.buildable_config(), self.check()
@@ -150,7 +153,7 @@ class ModelFolder:
         subwords = None
         if config.tokenizer_file and (subwords := load_tokenizer(path := self.path / config.tokenizer_file)).loses:
             raise HchunkError(f"{path}: scores through it would be wrong, because {subwords.loses}.")
-        return LanguageModel.build(config.arm, subwords, config.context, "meta")
+        return LanguageModel.build(config.arm, subwords, config.context, "meta", alphabet_in(self.path, config.arm))
 
     def save(self, model: LanguageModel, origin: Origin | None, *, in_run: bool = False) -> None:
         """Write the model. The folder gets no local path. If it is `in_run`, those are kept beside it."""
@@ -293,7 +296,16 @@ def _tokenizer_files(model: LanguageModel) -> dict[str, str]:
         return {TOKENIZER: model.bpe.to_json()}
     settings = json.dumps(transformers_settings(model.network.context), indent=2) + "\n"
     reference = {REFERENCE: model.subwords.to_json()} if model.subwords else {}
-    return {TOKENIZER: with_start_token(BYTES), TOKENIZER_CONFIG: settings} | reference
+    return {TOKENIZER: with_start_token(model.alphabet), TOKENIZER_CONFIG: settings} | reference
+
+
+def alphabet_in(folder: Path, arm: ArmConfig) -> Codec:
+    """Return what the folder's model reads in place of tokens. Its tokenizer.json lists any characters."""
+    if not arm.characters:
+        return BYTES
+    pieces = without_start_token(load_tokenizer(folder / TOKENIZER)).pieces
+    with naming(str(folder / TOKENIZER)):
+        return Characters.of(pieces)
 
 
 def with_weights(model: LanguageModel, path: Path, device: torch.device, prefix: str = "") -> LanguageModel:

@@ -22,7 +22,7 @@ from hchunk.model.plugins.parts import plugins_of
 from hchunk.model.plugins.registry import Bundle
 from hchunk.model.sequences import Chunks
 from hchunk.support.workers import batched
-from hchunk.tokenizers import Subwords
+from hchunk.tokenizers import Codec, Subwords
 from hchunk.training.arm import ArmPlan, shallowest
 from hchunk.training.paths.regions import watching_compiles
 from hchunk.training.paths.setup import Setup
@@ -57,6 +57,7 @@ class Probe:
 
     arm: ArmConfig  # cut down to one block of each kind in each stack
     bpe: Subwords
+    alphabet: Codec
     context: int
     settings: TrainingConfig
     windows: list[Encoded]  # one micro-batch, so that the run can use the code that this compiles
@@ -75,12 +76,13 @@ class Probe:
         arm = shallowest(arm).model_copy(update={"training": TrainingConfig(), "level_multipliers": None})
         windows, threads = plan.first_batch(size * context), torch.get_num_threads()
         plugins = Bundle.of(plugins_of(arm))
-        return cls(arm, plan.model.bpe, context, settings, windows, world.device, setup, threads, plugins)
+        codecs = plan.model.bpe, plan.model.alphabet
+        return cls(arm, *codecs, context, settings, windows, world.device, setup, threads, plugins)
 
     @property
     def shapes(self) -> list[Any]:
         """The settings that decide which code a step runs. A finding is cached under them."""
-        vocabulary = self.bpe.vocab_size if self.arm.tokenizer else None
+        vocabulary = (self.bpe if self.arm.tokenizer else self.alphabet).vocab_size
         arm = self.arm.model_dump(exclude={"tokenizer"})
         return [arm, vocabulary, self.context, self.settings.model_dump(), self.plugins.digest]
 
@@ -160,7 +162,7 @@ class Probe:
     def _trainer(self, setup: Setup) -> Trainer:
         """Build a trainer with perturbed weights: a layer that starts at zero would hide wrong gradients before it."""
         with seeded(0), torch.no_grad():
-            model = LanguageModel.build(self.arm, self.bpe, self.context, "cpu")
+            model = LanguageModel.build(self.arm, self.bpe, self.context, "cpu", self.alphabet)
             for weight in model.network.parameters():
                 weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)
         # Otherwise no lookup would find an entry, and the tables would go unchecked.

@@ -155,7 +155,7 @@ def test_a_run_that_stepped_down_from_the_kernels_scores_without_them(gpu):
 def test_an_answer_is_remembered_for_the_versions_and_the_shapes(plan, probes):
     def tries(*keys):
         probes.tried.clear()
-        chosen(plan("flops=1e13", *keys))
+        chosen(plan("flops=1e13", "arms.bpe.ngram_rows=320", *keys))
         return len(probes.tried)
 
     assert [tries(), tries("seed=1"), tries("arms.hnet.ngram_rows=9")] == [2, 0, 1]
