@@ -69,7 +69,7 @@ def time_arm(plan: ArmPlan, device: torch.device, setup: Setup) -> StepFigures:
             trainer.make_room()  # for the same reason
         if setup.fused:
             library.take_peak_bytes()
-        with profile(profile_memory=device.type == "cpu") as profiled:
+        with profile(profile_memory=device.type == "cpu", acc_events=True) as profiled:
             timer.step()
     return StepFigures(
         layout=str(plan.model.arm.layout),

@@ -150,7 +150,7 @@ def score_models(
 def _units_of(arm: ArmConfig) -> str:
     """Name the units that the arm's main network reads."""
     if not (tokenizer := arm.tokenizer):
-        return f"{arm.chunker.kind} chunks{' of characters' * arm.characters}" if arm.chunker else "bytes"
+        return f"{arm.chunker.kind} chunks" if arm.chunker else "bytes"
     return f"{TOKENIZERS.get(kind := kind_of(tokenizer), kind)} tokens"
 
 

@@ -18,7 +18,14 @@ from hchunk.evaluation.results import ArmScore, Comparison, PartDifference, Pool
 from hchunk.evaluation.scored_models import ScoredModels
 from hchunk.evaluation.scoring import Floats
 from hchunk.evaluation.spans import SharedSpans
-from hchunk.evaluation.warnings import about_copies, about_pools, about_setups, about_short_parts, notes
+from hchunk.evaluation.warnings import (
+    about_characters,
+    about_copies,
+    about_pools,
+    about_setups,
+    about_short_parts,
+    notes,
+)
 
 XZ_BYTES = 2**23  # Longer text is sampled. This is the size of xz's default dictionary, so no higher level does better.
 BYTES_PER_TOKEN = 4  # assumed where no arm has a tokenizer
@@ -61,7 +68,7 @@ def compare(scored: ScoredModels, source_names: Sequence[str], conditions: Condi
         groups=parts["groups"],
         scale=scale,
         xz_bits_per_byte=xz,
-        notes=[*copy_notes, *notes(scores, sized, xz)],
+        notes=[*about_characters(scored.pools, scored.sizes), *copy_notes, *notes(scores, sized, xz)],
         warnings=list(dict.fromkeys(warnings)),
     )
 

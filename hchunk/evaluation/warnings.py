@@ -21,7 +21,7 @@ from hchunk.evaluation.results import RankedSetting, Scale
 from hchunk.evaluation.scoring import Tally
 from hchunk.model.chunkers import config_keys
 from hchunk.model.chunkers.router import Router
-from hchunk.model.language_model import LanguageModel
+from hchunk.model.language_model import LanguageModel, ModelSize
 from hchunk.model.storage.folder import Origin
 
 RATE_TOLERANCE = 0.05
@@ -142,6 +142,13 @@ def about_short_parts(windows: Windows, parts: Mapping[str, Mapping[str, Ints]])
                 f"{short:,} of {len(subsets):,} {kind} have under {FEW_DOCUMENTS} windows, "
                 "too few for a sound interval. Copies are not counted."
             )
+
+
+def about_characters(pools: dict[str, Pool], sizes: Mapping[str, ModelSize]) -> Iterator[str]:
+    """Say which H-Nets read characters, since a reader of the verdict would take them for byte models."""
+    of_bytes = (pool for pool in pools.values() if not pool.reads_tokens)
+    if arms := dict.fromkeys(pool.arm for pool in of_bytes for one in pool.all_models if sizes[one].vocab_size > 256):
+        yield f"Some H-Nets read whole characters, and only rare ones byte by byte ({', '.join(arms)})."
 
 
 def notes(scores: dict[str, float], scale: dict[str, Scale], xz: float) -> Iterator[str]:

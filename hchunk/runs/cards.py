@@ -7,7 +7,7 @@ from hchunk.errors import HchunkError
 
 MAX_CARDS = 4096
 OTHER_VERSIONS = {"nvl", "ti", "d", "laptop", "mig"}  # With one of these words in its name, a card has another speed.
-SUSTAINED = 0.7  # The share of the peak FLOP/s that large matrix products keep up. It is assumed, and on no data sheet.
+SUSTAINED = 0.7  # The share of the peak FLOP/s that large matrix products keep up. No data sheet has it.
 
 
 class Card(NamedTuple):

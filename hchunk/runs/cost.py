@@ -1,8 +1,8 @@
 """A model of the time and the memory that one training step takes on GPUs. It allocates and times nothing.
 
-It is a roofline. Each linear map takes the longer of its FLOPs' time and its bytes' time. To that it adds the other
-FLOPs, the other bytes moved, the kernel launches, and the traffic between cards. `MOVED`, `HELD` and the launches are
-fitted to traces of the real step on a device that computes nothing. tests/runs/test_cost.py has those figures.
+It is a roofline. Each linear map takes the longer of its FLOPs' time and its bytes' time. To that it adds attention,
+the other bytes moved, the kernel launches, and the traffic between cards. The bytes and the launches are counted from
+traces of real steps, and their times are fitted to steps on an H100. tests/runs/test_cost.py has those measurements.
 """
 
 import math
@@ -44,11 +44,15 @@ class PathCost(NamedTuple):
 MOVED = Numbers(outer=7.8, main=5.9, logits=12.8, parameters=196)  # outside matrix products
 HELD = Numbers(outer=1.77, main=1.42, logits=5.8, parameters=16)  # at the peak
 LAUNCHES_PER_PASS, LAUNCHES_PER_MAP = 130, 14
-LAUNCH_SECONDS = 0.34e-6  # on average, since most kernels outlast their launch
-BANDWIDTH_SHARE = 0.9  # of the data sheet's
+LAUNCH_SECONDS = 4.6e-6  # It includes the gaps between kernels, and the host's part of a step.
+BANDWIDTH_SHARE = 0.77  # of the data sheet's
+ATTENTION_SHARE = 0.17  # of the speed of large matrix products
+ROW_BYTES = 5.3  # what each number of a row costs, where a grouped head or an output table reads single rows
+WORKSPACE_BYTES = 0.25e9  # what the libraries hold, whatever the model
+GRAPHS, EAGER = PathCost(1, 1, 0), PathCost(3.3, 1.9, 53e-6)
 
 # The constants below are estimates, and are not fitted.
-GRAPHS, COMPILED, EAGER = PathCost(1, 1, 0), PathCost(1, 1, 20e-6), PathCost(3.3, 2.6, 35e-6)
+COMPILED = PathCost(1, 1, 20e-6)
 LINK_SHARE = 0.7  # of the data sheet's
 CARDS_PER_MACHINE, NETWORK = 8, 50  # The network is in GB/s each way, which is one link of 400 Gb/s.
 CHECKPOINTED = 0.1  # The share of a block's activations that is its input.
@@ -106,13 +110,14 @@ def step_cost(arm: ArmPlan, card: Card, cards: int = 1) -> StepCost:
     # A map takes three products. Each does a multiply-add for each weight, and moves the inputs and the outputs.
     flops = [6 * one.inputs * one.outputs * one.positions * text for one in maps]
     moved = [6 * setup.widening * (one.inputs + one.outputs) * one.positions * text for one in maps]
-    elsewhere = MOVED.dot(numbers(maps, setup.widening * text, parameters / setup.shards))
-    elsewhere += (setup.path.moved - 1) * (sum(moved) + elsewhere)
+    elsewhere = MOVED.dot(numbers(maps, setup.widening * text, parameters))  # Muon needs whole matrices.
+    elsewhere += (setup.path.moved - 1) * (sum(moved) + elsewhere) + ROW_BYTES * _numbers_in_rows(arm, maps) * text
     launches = passes * (LAUNCHES_PER_PASS + LAUNCHES_PER_MAP * len(maps))
 
     rate, bandwidth = _rate(card, setup.widening == 1), 1e9 * BANDWIDTH_SHARE * card.bandwidth
     seconds = sum(max(work / rate, size / bandwidth) for work, size in zip(flops, moved, strict=True))
-    seconds += (arm.flops_per_byte * text - sum(flops)) / rate + elsewhere / bandwidth + launches * LAUNCH_SECONDS
+    seconds += (arm.flops_per_byte * text - sum(flops)) / (ATTENTION_SHARE * rate)
+    seconds += elsewhere / bandwidth + launches * LAUNCH_SECONDS
     if arm.settings.optimizer == "muon":  # Every card does all of it, in float32 unless the card has bfloat16.
         seconds += muon_flops(maps) / _rate(card, card.bfloat16)
     # An all-reduce sends the float32 gradients around a ring twice. In each pass, fsdp sends them once, and the
@@ -149,6 +154,13 @@ def numbers(maps: list[LinearMap], text_bytes: float, parameters: float) -> Numb
     return Numbers(**counts)
 
 
+def _numbers_in_rows(arm: ArmPlan, maps: list[LinearMap]) -> float:
+    """Count the numbers in the single rows that are read for one byte of text."""
+    groups, table = arm.model.network.groups, arm.model.network.output_table
+    head = next(one for one in reversed(maps) if one.kind == "logits")
+    return ((groups.size if groups else 0) + (table.slots if table else 0)) * head.inputs * head.positions
+
+
 def muon_flops(maps: list[LinearMap]) -> int:
     """Count the FLOPs of five Newton-Schulz steps on each hidden matrix."""
     sides = (sorted((one.inputs, one.outputs)) for one in maps if one.kind != "logits")
@@ -160,7 +172,8 @@ def _peak_bytes(arm: ArmPlan, setup: _Setup, in_pass: Numbers) -> float:
     kept = min(1, CHECKPOINTED + 1 / arm.model.arm.layout.depth) if arm.settings.activation_checkpointing else 1
     outer, main, logits, parameters = in_pass
     held = Numbers(scale * kept * outer, scale * kept * main, scale * logits, parameters / setup.shards)
-    return max(HELD.dot(held), 4 * parameters)  # Even under fsdp, scoring needs all the float32 weights on one card.
+    # Even under fsdp, scoring needs all the float32 weights on one card.
+    return WORKSPACE_BYTES + max(HELD.dot(held), 4 * parameters)
 
 
 def _rate(card: Card, in_16_bits: bool) -> float:

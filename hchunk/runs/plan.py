@@ -233,10 +233,8 @@ def _write_config(path: Path, config: Config) -> None:
 def _on_cards(summary: PlanSummary, plan: Plan, count: int, name: str) -> PlanSummary:
     """Add the time and memory that the model of a step gives for `count` cards of this name."""
     card, run, seconds, peak = CARDS[name], plan.config, [], 0
-    notes = [
-        f"This is an estimate from the {name}'s data sheet, and has not been checked on one. It is optimistic: allow "
-        "1.5 times as long, and more for reading the corpus, compiling and scoring."
-    ]
+    basis = "one H100" if name == "H100" else f"an H100, as no {name} has been timed"
+    notes = [f"This estimate is fitted to steps on {basis}. Allow more for reading the corpus, compiling and scoring."]
     if count > CARDS_PER_MACHINE:
         notes.append(f"It assumes machines of {CARDS_PER_MACHINE} cards, joined at {8 * NETWORK} Gb/s.")
     if run.device in ("cpu", "mps") or (count > 1 and ":" in run.device):

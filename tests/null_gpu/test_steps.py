@@ -32,7 +32,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arms(corpus):
-    return plan_of("auto", corpus, "flops=1e17").arms
+    return plan_of("auto", corpus, "flops=1e17", "arms.bpe.width=512", "arms.hnet.width=[192, 512]").arms
 
 
 @pytest.fixture(autouse=True)

@@ -105,7 +105,8 @@ def test_both_arms_train_on_the_same_windows_and_the_stride_control_reads_charac
 def test_a_run_names_its_units_meets_its_rate_and_its_saved_config_plans_the_same_arms(trained):
     results, saved = hchunk.evaluate(trained), plan_of(trained / "config.yaml")
     hnet = results.arms["hnet"]
-    assert (hnet.units, hnet.reads_tokens, results.withheld) == ("learned chunks of characters", False, [])
+    assert (hnet.units, hnet.reads_tokens, results.withheld) == ("learned chunks", False, [])
+    assert "read whole characters, and only rare ones byte by byte (hnet)" in results.notes[0]
     assert hnet.bytes_scored == results.arms["bpe"].bytes_scored
     assert hnet.bytes_per_unit == pytest.approx(saved.config.arms["hnet"].chunker.bytes_per_chunk, rel=0.1)
     assert saved.config.arms["hnet"].model_dump() == hchunk.load(trained / "hnet")._inner.arm.model_dump()

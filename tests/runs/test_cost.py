@@ -28,30 +28,35 @@ from tests.helpers import plan_of
 H100 = CARDS["H100"]
 
 
-class Trace(NamedTuple):
-    """One step on English books, as tests/null_gpu/roofline.py models it for an H100. It is no measurement."""
+class Step(NamedTuple):
+    """One training step on English books, as `hchunk bench` measured it on an H100 80GB HBM3."""
 
-    preset: str
-    flops: float
+    config: str
     arm: str
     bytes_per_unit: float
     teraflops: float
-    passes: int
-    launches: int
-    gigabytes_moved: float
     milliseconds: float
-    peak_gigabytes: float
+    peak_gigabytes: float | None
 
 
-TRACES = [
-    Trace("small", 1e16, "bpe", 3.97, 3.5, 1, 915, 27, 11.2, 3.4),
-    Trace("small", 1e16, "hnet", 3.97, 4.4, 1, 1498, 43, 16.9, 5.2),
-    Trace("auto", 1e17, "bpe", 3.90, 16.4, 1, 825, 102, 41.9, 14.2),
-    Trace("auto", 1e17, "hnet", 5, 14.9, 1, 1393, 152, 55.7, 18.3),
-    Trace("auto", 1e18, "bpe", 4.12, 108.8, 1, 1107, 470, 237.5, 60.0),
-    Trace("auto", 1e18, "hnet", 5, 103.6, 1, 1679, 629, 266.9, 75.2),
+FITTED = [
+    Step("small", "bpe", 3.97, 2.96, 19.0, 3.0),
+    Step("small", "hnet", 5, 2.82, 23.6, 3.9),
+    Step("auto flops=1e15", "bpe", 3.84, 0.231, 4.79, 0.64),
+    Step("auto flops=1e15", "hnet", 5, 0.201, 6.30, 0.78),
+    Step("auto flops=1e17", "bpe", 3.92, 24.3, 82.6, 17.0),
+    Step("auto flops=1e17", "hnet", 5, 23.8, 102.5, 23.6),
+    Step("auto flops=1e18 training.micro_batch=56", "bpe", 4.13, 154.6, 464.5, 19.3),
+    Step("auto flops=1e18 training.micro_batch=28", "hnet", 5, 150.8, 533.8, None),
+    Step("small recipe=lookup compile=false", "bpe", 3.96, 3.36, 43.5, 6.5),
+    Step("small recipe=lookup compile=false", "hnet", 3.96, 4.35, 82.6, 8.9),
 ]
-TRACED_ON = H100._replace(gigabytes=85)  # The traced card has 80 GiB.
+NOT_FITTED = [
+    Step("small recipe=lookup", "bpe", 3.96, 3.36, 18.4, 3.5),
+    Step("small recipe=lookup", "hnet", 3.97, 4.35, 28.2, 5.5),
+    Step("auto flops=1e17 arms.bpe.width=512", "bpe", 3.92, 16.4, 64.7, 14.2),
+    Step("auto flops=1e17 arms.bpe.width=512 arms.hnet.width=[192,512]", "hnet", 5, 14.9, 83.3, 18.2),
+]
 
 
 @cache
@@ -62,15 +67,18 @@ def arm_of(preset, name, bytes_per_unit, *overrides):
     if not arm.ngram_rows:  # The H-Net's table is about as large as the first arm's embedding and table.
         first = run.arms["bpe"]
         arm = arm.model_copy(update={"ngram_rows": 2 * first.ngram_rows * first.width[0] // arm.width[0]})
+    if arm.output_rows is None:
+        arm = arm.model_copy(update={"output_rows": run.arms["bpe"].tokenizer.vocab_size})
     model = LanguageModel.build(arm, Vocabulary(arm.tokenizer and arm.tokenizer.vocab_size), run.context, "meta")
     rates = np.geomspace(1, bytes_per_unit, arm.layout.stages + 1) if arm.layout.stages else [bytes_per_unit]
     flops = model.network.training_flops([np.array([round(run.context / rate)]) for rate in rates])
     return ArmPlan(name, model, run, None, flops / run.context, bytes_per_unit)
 
 
-def cost_of(trace):
-    arm = arm_of(trace.preset, trace.arm, trace.bytes_per_unit, f"flops={trace.flops}")
-    return step_cost(replace(arm, flops_per_byte=1e12 * trace.teraflops / arm.batch_bytes), TRACED_ON)
+def cost_of(step):
+    preset, *keys = step.config.split()
+    arm = arm_of(preset, step.arm, step.bytes_per_unit, *keys)
+    return step_cost(replace(arm, flops_per_byte=1e12 * step.teraflops / arm.batch_bytes), H100)
 
 
 def changed(arm, training=None, **keys):
@@ -83,18 +91,22 @@ def arm(request):
     return arm_of("auto", request.param, 4, "flops=1e17")
 
 
-@pytest.mark.parametrize("trace", TRACES, ids=lambda trace: f"{trace.preset}-{trace.flops:g}-{trace.arm}")
-def test_the_constants_fit_the_traces(trace):
-    found = cost_of(trace)
-    assert (found.passes, found.fits) == (trace.passes, True)
-    assert found.launches == pytest.approx(trace.launches, rel=0.2)
-    modelled = found.bytes_moved / 1e9, 1e3 * found.seconds, found.peak_bytes / 1e9
-    assert modelled == pytest.approx(trace[-3:], rel=0.1)
+@pytest.mark.parametrize("step", FITTED + NOT_FITTED, ids=lambda step: f"{step.config} {step.arm}")
+def test_the_model_gives_about_the_measured_time_and_memory(step):
+    found = cost_of(step)
+    assert 1e3 * found.seconds == pytest.approx(step.milliseconds, rel=0.15)
+    assert step.peak_gigabytes in (None, pytest.approx(found.peak_bytes / 1e9, rel=0.15))
 
 
 @pytest.mark.parametrize(("preset", "name"), [("small", "bpe"), ("small", "hnet"), ("small-2stage", "hnet")])
 def test_the_linear_maps_and_their_positions_are_those_of_a_real_pass(preset, name):
-    tiny = ["context=64", "arms.hnet.chunker.kind=stride", "arms.bpe.tokenizer.vocab_size=300", "arms.bpe.width=16"]
+    tiny = [
+        "context=64",
+        "recipe=lookup",
+        "arms.hnet.chunker.kind=stride",
+        "arms.bpe.tokenizer.vocab_size=300",
+        "arms.bpe.width=16",
+    ]
     tiny += ["arms.hnet.width=" + str([8, 16, 24][: 2 + (preset != "small")]), f"arms.{name}.ngram_rows=8"]
     arm = arm_of(preset, name, 4, *tiny)
     network = LanguageModel.build(arm.model.arm, arm.model.bpe, 64, "cpu").network
@@ -194,7 +206,9 @@ def test_a_plan_on_cards_adds_up_the_steps_and_neither_times_nor_allocates(confi
     assert plan.seconds_estimated == sum(arm.seconds_estimated for arm in plan.arms.values())
     assert json.loads(cli("plan", config, *keys, "--on", "4xL4", "--json").stdout) == plan
     shown = " ".join(repr(plan).split())
-    assert all(text in shown for text in ("Estimate for 4xL4", "GPU-hours", "not been checked", "only 3 full windows"))
+    assert all(
+        text in shown for text in ("Estimate for 4xL4", "GPU-hours", "no L4 has been timed", "only 3 full windows")
+    )
     assert "would not use these cards" in repr(hchunk.plan(config, on="T4"))
     with pytest.raises(HchunkError, match="strategy: single trains on one card"):
         hchunk.plan(config, ["strategy=single"], on="2xT4")
@@ -213,7 +227,7 @@ def test_an_arm_with_few_steps_takes_the_path_of_the_arm_with_many(config, card,
     [
         (["arms.bpe.width=4096"], "8xT4", "With strategy=fsdp, it"),
         (["arms.bpe.width=768", "context=131072"], "T4", "With training.activation_checkpointing=true, it"),
-        (["arms.bpe.width=4096", "context=16384"], "8xT4", "With strategy=fsdp and training.activation_checkpo"),
+        (["arms.bpe.width=4096", "context=32768"], "8xT4", "With strategy=fsdp and training.activation_checkpo"),
         (["arms.bpe.width=4096"], "T4", "No setting makes it fit"),
         (["arms.bpe.width=8192"], "64xT4", "No number of these cards"),
     ],

@@ -70,11 +70,14 @@ class Arm:
         return self.own.tokenizer and (self.own.tokenizer.kind, self.own.tokenizer.vocab_size)
 
     def flops_per_second(self, compiled=True):
-        """A step pays for its launches, its products at 700 TFLOP/s, and moving bytes, which narrow models do more."""
-        launches, narrowness = (850, 370) if self.own.tokenizer else (1400, 580)
+        """A step pays for its launches, its products at 500 TFLOP/s, and moving bytes, which narrow models do more.
+
+        The constants give about the speeds that `hchunk bench` measured on an H100.
+        """
+        launches, narrowness = (850, 430) if self.own.tokenizer else (1400, 740)
         flops = self.flops_per_byte * self.batch_bytes
-        working = flops / 700e12 * (1 + narrowness / self.own.width[-1])
-        return flops / (working + 2e-6 * launches if compiled else max(1.8 * working, 30e-6 * launches))
+        working = flops / 500e12 * (1 + narrowness / self.own.width[-1])
+        return flops / (working + 4e-6 * launches if compiled else max(1.8 * working, 50e-6 * launches))
 
     def scoring_seconds(self, size):
         """Scoring is one eager pass in float32, and the host tokenizes."""
