@@ -62,7 +62,7 @@ class Model:
     def score(self, text: Iterable[Text]) -> list[Score]: ...
     @public
     def score(self, text: Text | Iterable[Text]) -> Score | list[Score]:
-        """Measure the cost in bits of each byte of a text, or of each token for a token model.
+        """Measure the cost in bits of each unit of a text: a byte, a character or a token, as the model reads them.
 
         Args:
             text: One text, or a list of texts.

@@ -36,6 +36,7 @@ ARM_SINCE_FORMAT_10 = {
     "output_slots": 32,
     "frequent_units": None,
     "characters": False,
+    "alphabet_size": 256,
     "bytes_per_position": 1,
 }
 ARM = {

@@ -15,7 +15,7 @@ from pydantic import (
 from hchunk.config.base import ByLevel, Count, Name, Positive, Section, Share, Size, Weight, Whole, listed, one_or_more
 from hchunk.config.layout import Layout, stages_in
 from hchunk.config.recipes import DEFAULT_RECIPE, RATE_FOLLOWS_TEXT, RecipeName, recipe_of
-from hchunk.config.tokenizer import TokenizerConfig
+from hchunk.config.tokenizer import TokenizerConfig, Vocabulary
 
 Blocks = Annotated[Layout, PlainValidator(Layout.parse), PlainSerializer(lambda layout: layout.nested())]
 
@@ -133,8 +133,10 @@ class ArmConfig(Section):
     recipe: RecipeName = Field(DEFAULT_RECIPE, exclude=True)
     """A set of defaults, from the table below, in place of the run's. A key that you give still wins."""
     characters: bool = False
-    """Lets an H-Net take [one step for a character](architecture.md#characters) of several bytes. hchunk switches it
-    off where that would not shorten the text by a third."""
+    """Lets an H-Net take one step for a character of several bytes. hchunk [switches it
+    off](architecture.md#characters) where that would not help."""
+    alphabet_size: Vocabulary = 256
+    """The number of bytes and of such characters. hchunk fills it in."""
     bytes_per_position: Annotated[float, Field(ge=1, le=4)] = 1
     """The bytes in such a step, on average. hchunk fills it in."""
     ngrams: Annotated[list[Annotated[Whole, Field(ge=2, le=32)]], BeforeValidator(listed)] = [2, 3, 4, 5, 6, 7]
@@ -151,7 +153,7 @@ class ArmConfig(Section):
     """The orders of the n-grams that copying looks for earlier in the window, or `[]` for no copying."""
     output_rows: Annotated[Whole, Field(ge=0, le=2**24)] | None = 0
     """The rows of the output table, or 0 for none. Each is a vector for one pair of a context and the next unit. null
-    gives a row for each token of the tokenizer that `bytes_per_chunk: null` refers to."""
+    gives a row for each token of the first token arm, or else 2,500."""
     output_orders: Annotated[
         list[Annotated[Whole, Field(ge=1, le=32)]], BeforeValidator(listed), Field(min_length=1)
     ] = [1, 2, 3, 4, 5]

@@ -25,6 +25,7 @@ STUDY = "study.json"
 TUNED = re.compile(
     r"((first_)?flops|context|text|shares|precision|vocabulary|width|heads|mlp_\w+|ngram_(rows|slices)|attention_window"
     r"|output_\w+|frequent_units|state_size|expansion|level_multipliers|start_from\.flops"
+    r"|alphabet_size|bytes_per_position"
     r"|training\.(?!optimizer)\w+"
     r"|tokenizer\.(vocab_size|max_bytes|cut_to|transition|k)"
     r"|chunker\.(bytes_per_chunk|max_length|entropy_model\.\w+))$"

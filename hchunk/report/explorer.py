@@ -81,11 +81,14 @@ def _chunks(segmented: Segmented) -> PageData:
 
 
 def _costs(model: LanguageModel, precision: str, windows: list[Window], batch: list[Ids]) -> Iterator[Floats]:
-    """Yield the bits of each window's bytes. A token's bits are put at its first byte."""
+    """Yield the bits of each window's bytes. A token's bits are put at its first byte, and a character's are shared."""
     bits, _ = score_batch(model, batch, precision)
     for window, ids, own in zip(windows, batch, np.split(bits, np.cumsum(list(map(len, batch)))), strict=False):
         row = np.zeros(1 + len(window.text))
         row[1 + model.tokenizer.starts(ids)] = np.add.reduceat(own, model.tokenizer.units(ids)[0])
+        if model.arm.characters:
+            sizes = model.tokenizer.sizes[ids]
+            row[1:] = (own / sizes).repeat(sizes)
         yield row
 
 

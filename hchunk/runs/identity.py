@@ -12,6 +12,7 @@ from hchunk.model.plugins.parts import literals
 
 # These keys may differ from one command to the next, since they change a model only by rounding, if at all.
 MAY_CHANGE = ("device", "strategy", "compile", "checkpoint_every", "loggers", "quote", "rival", "sizes_measured")
+MAX_SHOWN = 200  # the characters of a value that a message quotes
 _IGNORED: dict[str, Any] = {**dict.fromkeys(MAY_CHANGE, True), "curve": {"points"}, "training": EFFORT}
 
 
@@ -74,5 +75,7 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
         for name in old | new:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}")
     elif old != new:
-        plain = key != ".corpus" and not any(isinstance(value, dict) for value in (old, new))
+        plain = key != ".corpus" and not any(
+            isinstance(value, dict) or len(str(value)) > MAX_SHOWN for value in (old, new)
+        )
         yield key.removeprefix(".") + (f" (was {old}, now {new})" if plain else "")

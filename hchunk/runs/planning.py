@@ -33,7 +33,7 @@ from hchunk.model.plugins.checks import check_plugins
 from hchunk.model.plugins.parts import plugins_of, with_options
 from hchunk.model.sequences import pack
 from hchunk.model.storage.transfer import resolve_start
-from hchunk.runs.characters import with_alphabet
+from hchunk.runs.characters import with_alphabet, with_comparable_chunkers
 from hchunk.runs.controls import are_alike, controls_of, hnets_of
 from hchunk.runs.identity import Identity
 from hchunk.runs.stored.text import earlier_texts
@@ -44,6 +44,7 @@ from hchunk.training.arm import ArmPlan
 
 log = logging.getLogger("hchunk")
 
+OUTPUT_ROWS = 2500  # of an output table, in a run with no token arm to size it by
 MAX_CACHED_SAMPLES = 16
 _samples: dict[str, list[Ids]] = {}  # least recently used first
 
@@ -101,6 +102,7 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     """Read the corpus, train the tokenizers, and size the arms. Files in `leave_out` are never read as text."""
     # A missing plug-in is reported before the slow part.
     given = {name: with_options(arm, f"arms.{name}.") for name, arm in config.arms.items()}
+    given = with_comparable_chunkers(given)
     hnets = hnets_of(given) if config.controls else []
     log.info("Reading the corpus")
     data = with_own_splits(config.data, leave_out)
@@ -110,6 +112,7 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
     sizer = _Sizer(run, corpus)
     tokenizers, baseline = _tokenizers(given, corpus)
     rate = round(sum(map(len, corpus.sample)) / sum(map(len, sizer.encode(baseline))), 3)
+    vocab_size = next((tokenizer.vocab_size for tokenizer in tokenizers.values()), None)
 
     arms: dict[str, ArmPlan] = {}
     warnings = list(corpus.warnings)
@@ -117,10 +120,10 @@ def make_plan(config: Config, leave_out: Path | None = None) -> Plan:
         warnings += about_unused_keys(name, arm)
         bpe, arm = tokenizers.get(name, baseline), _with_rate(name, arm, rate)
         with naming(f"arms.{name}"):
-            arm, units = with_alphabet(arm, corpus, baseline.vocab_size)
+            arm, units = with_alphabet(arm, corpus, vocab_size or baseline.vocab_size)
         _check_max_length(name, arm)
         if arm.output_rows is None:
-            arm = arm.model_copy(update={"output_rows": baseline.vocab_size})
+            arm = arm.model_copy(update={"output_rows": vocab_size or OUTPUT_ROWS})
         if arm.tokenizer:
             warnings += [
                 f"{name}: {text}" for about in (about_repairs, about_cut) for text in about(arm.tokenizer, bpe)
@@ -202,7 +205,7 @@ def about_starts(arms: dict[str, ArmConfig]) -> list[str]:
 
 
 def _tokenizers(arms: dict[str, ArmConfig], corpus: Corpus) -> tuple[dict[str, Subwords], Subwords]:
-    """Return each token arm's tokenizer, and the baseline: the one that byte models are sized by."""
+    """Return each token arm's tokenizer, and the baseline: the one that byte models take their target rate from."""
     tokenizers, subwords = {}, []
     for name, arm in arms.items():
         if arm.tokenizer:

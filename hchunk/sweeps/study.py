@@ -241,9 +241,12 @@ def _require_same(out: Path, stored: StudyResult, tree: dict[str, Any], corpus_h
         keys | dict.fromkeys((*MAY_CHANGE, "flops")) | {"data": data.beyond_hash(), "corpus": corpus}
         for keys, data, corpus in ((stored.config, before, stored.corpus), (tree, after, corpus_hash))
     )
+    # A config file gives its numbers as text, so that a copy of the stored config would otherwise differ from it.
+    old, new = json.loads(json.dumps([old, new]), parse_int=str, parse_float=str)
     if changed := [*differences(old, new), *(reading_changes(before, after) if stored.corpus != corpus_hash else ())]:
         raise HchunkError(
-            f"{out}: holds a study that differs in: {', '.join(changed)}. Repeat its command, or choose another --out."
+            f"{out}: holds a study that differs in: {', '.join(changed)}. Repeat its command, or choose another --out. "
+            f'If a preset has changed since, save the "config" of {out / STUDY} as a file, and give that.'
         )
 
 

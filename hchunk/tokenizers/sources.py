@@ -158,5 +158,5 @@ def open_tokenizer(source: str) -> Subwords:
     if reads_bytes(source):
         file = Path(source, REFERENCE if Path(source, REFERENCE).expanduser().exists() else FILE)
         hint = f" For the tokenizer that it is compared with, name {file}." * file.expanduser().exists()
-        raise HchunkError(f"{source}: this model reads bytes, so it has no tokens.{hint}")
+        raise HchunkError(f"{source}: this model reads bytes or characters, so it has no tokens.{hint}")
     return load_source(source)

@@ -10,15 +10,17 @@ import torch
 
 import hchunk
 from hchunk import HchunkError
+from hchunk.boundaries.stitching import Window
 from hchunk.data.corpus.documents import Document
 from hchunk.evaluation.chunks import main_starts
 from hchunk.evaluation.scoring import tally
 from hchunk.model.chunkers.router import entropy_increase
 from hchunk.model.sequences import pack
+from hchunk.report.explorer import _costs
 from tests.data.helpers import windows_of
 from tests.helpers import plan_of, prose, write_config, write_jsonl
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 HAN = str.maketrans("etaoinshrdlu", "的一是不了人我在有他這中")
 KEYS = ["flops=1e9", "curve.points=1", "arms.bpe.layout=[T1]", "arms.hnet.layout=[C1, [T1], C1]"]
@@ -91,6 +93,18 @@ def test_the_text_decides_whether_an_h_net_reads_characters_and_its_rate(config,
 def test_a_given_rate_is_kept_and_bytes_remain_where_characters_cannot_serve(chinese, key, characters, rate):
     arm = hnet_of(chinese, key).model.arm
     assert (arm.characters, arm.bytes_per_position > 1, arm.chunker.bytes_per_chunk) == (characters, characters, rate)
+
+
+def test_a_chunker_that_must_read_bytes_meets_a_router_that_does_too(chinese):
+    arms = plan_of(chinese, *KEYS, "arms.other.chunker.kind=entropy", "arms.other.layout=[C1, [T1], C1]").config.arms
+    assert [arm.characters for arm in arms.values()] == [False] * 3
+
+
+def test_a_sweep_over_vocabularies_has_one_h_net_and_trains_it_for_each_alphabet(chinese, tmp_path, inline_workers):
+    fixed = ["arms.hnet.ngram_rows=500", "arms.hnet.output_rows=300", "arms.bpe.ngram_rows=400", "flops=1e8"]
+    result = hchunk.sweep(chinese, [*KEYS[1:], *fixed, "arms.bpe.tokenizer.vocab_size=267,300"], out=tmp_path)
+    assert sorted(row.arm for row in result.ranking) == ["bpe", "bpe", "hnet", "hnet"]
+    assert {len(hchunk.load(folder).module.head.weight) for folder in tmp_path.glob("*/hnet")} == {267, 268}
 
 
 def test_both_arms_train_on_the_same_windows_and_the_stride_control_reads_characters_too(chinese):
@@ -170,13 +184,23 @@ def test_the_space_rule_and_the_guidance_take_no_character_for_a_byte(chinese):
 
 
 def test_a_fine_tune_keeps_the_characters_on_any_text_and_a_byte_model_keeps_its_bytes(trained, run, config, chinese):
-    def tuned(start, corpus):
-        keys = [f"start_from={start / 'hnet'}", f"data.train={corpus.with_name('corpus.jsonl')}", "flops=1e9"]
+    def tuned(start, corpus, *keys):
+        keys += f"start_from={start / 'hnet'}", f"data.train={corpus.with_name('corpus.jsonl')}", "flops=1e9"
         return hchunk.Model(plan_of("finetune", *keys).arms["tuned"].initial_model(), "float32")
 
     for start, corpus in (trained, config), (run, chinese):
         before = hchunk.load(start / "hnet", device="cpu")
         assert tuned(start, corpus).score(TEXT).bits == pytest.approx(before.score(TEXT).bits, abs=1e-4)
+    with pytest.raises(HchunkError, match=r"arms\.tuned: chunker\.bytes_per_chunk: should be over 3\."):
+        tuned(trained, chinese, "arms.tuned.chunker.bytes_per_chunk=3")
+
+
+def test_the_explorer_shares_a_characters_cost_among_its_bytes(model):
+    (row,) = _costs(
+        model._inner, "float32", [Window(0, "", 0, TEXT, is_last=True)], model._inner.tokenizer.encode([TEXT])
+    )
+    assert row[1:4] == pytest.approx([model.score(TEXT).bits[0] / 3] * 3, abs=1e-4)
+    assert row.sum() == pytest.approx(model.score(TEXT).bits.sum())
 
 
 def test_the_characters_survive_conversion_and_a_wrong_list_is_refused(trained, model, tmp_path):

@@ -152,8 +152,7 @@ def test_tables_are_sized_to_the_model_by_default(config, arms):
         assert tokens.embedding_parameters == 321 * 32 + 320 * 30  # A table's row is six slices of five.
         assert abs(hnet.parameters - tokens.parameters) <= 8
     else:
-        output_rows = plan_of(given).config.arms["hnet"].output_rows
-        ngram_table = hnet.embedding_parameters - 16 * (257 + output_rows)
+        ngram_table = hnet.embedding_parameters - 16 * (257 + 2500)
         assert ngram_table / hnet.parameters == pytest.approx(0.5, abs=0.001)
 
 
@@ -164,6 +163,11 @@ def test_after_prepare_training_adds_nothing_to_the_cache(config, tmp_path, monk
     prepared, before = json.loads(cli("prepare", config, *SMALL, "--json").stdout), sorted(cache.rglob("*"))
     assert hchunk.train(config, SMALL, out=tmp_path / "run")["corpus"]["hash"] == prepared["hash"]
     assert sorted(set(cache.rglob("*")) - {*cache.glob("check-*"), *cache.glob("check-*/*")}) == before
+
+
+def test_an_output_table_has_a_row_for_each_token_of_the_first_token_arm(config):
+    arms = plan_of(config, "arms.bpe.tokenizer={kind: char}").arms
+    assert len(arms["hnet"].model.network.output_table.vectors) == arms["bpe"].model.bpe.vocab_size == 256
 
 
 def plan_by_hand(config, **arms):

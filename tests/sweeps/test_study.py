@@ -302,6 +302,13 @@ def test_another_config_or_a_sweeps_folder_is_refused(studied, tmp_path):
         hchunk.study("auto", studied.keys, hours=1, out=tmp_path)
 
 
+def test_a_study_accepts_its_own_stored_config(studied, tmp_path):
+    stored = json.loads((studied.out / "study.json").read_text())
+    (config := tmp_path / "stored.yaml").write_text(json.dumps(stored["config"]))
+    again = hchunk.study(config, hours=stored["hours"], out=studied.out, plan=True)
+    assert [budget.flops for budget in again.budgets] == [budget["flops"] for budget in stored["budgets"]]
+
+
 def test_a_stored_study_opens():
     stored = StudyResult.parse(migrations.study(json.loads((STORED / "study-1/study.json").read_text())))
     config = config_at(Draft("stored", stored.config), stored.budgets[0].flops)

@@ -36,6 +36,7 @@ arms:
     tokenizer: {kind: bpe, vocab_size: 280, max_bytes: 50000000}
     chunker: null
     characters: false
+    alphabet_size: 256
     bytes_per_position: 1.0
     ngrams: [2, 3, 4]
     ngram_rows: 24
@@ -73,6 +74,7 @@ arms:
     chunker: {kind: learned, bytes_per_chunk: 5.0, min_positions: 1.0, pooling: select, ratio_weight: 0, guidance: 0.03, guidance_unit: character,
       controller: true, max_length: null, entropy_model: null}
     characters: true
+    alphabet_size: 264
     bytes_per_position: 2.136
     ngrams: [2, 3, 4, 5, 6, 7, 8]
     ngram_rows: 16
