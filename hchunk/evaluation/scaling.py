@@ -262,7 +262,9 @@ def trend(a: Series, b: Series) -> Trend | None:
     large, missing = [budget for budget in shared if budget >= LEAST_FOR_A_TREND], None
     if len(large) < 2:
         missing = "these budgets are too small: gaps that close below 1e12 FLOPs level off later"
-    ends, estimates = ((shared if missing else large)[0], shared[-1]), a.estimates
+    elif len(large) < TREND_BUDGETS:  # Each budget has its own sizes, which move the gap by more than seeds do.
+        missing = "it takes three budgets of 1e12 FLOPs or more"
+    ends, estimates = ((shared if len(large) < 2 else large)[0], shared[-1]), a.estimates
     gaps, weights = [], dict[str, float]()
     for sign, budget in zip((-1, 1), ends, strict=True):
         ours, theirs = (arm.names[arm.budgets.index(budget)] for arm in (a, b))

@@ -57,10 +57,16 @@ def test_it_gives_the_lead_the_compute_to_match_it_and_the_tables_own_gaps():
 
 
 def test_a_gap_that_closed_only_at_small_budgets_is_no_trend():
-    ratios = {1e11: 1.1, 1e12: 1.02, 1e13: 1.02}
+    ratios = {1e11: 1.1, 1e12: 1.02, 3e12: 1.02, 1e13: 1.02}
     assert answered(list(ratios), 0, hnet=ratios).text.endswith("+2.0% since 1e12 FLOPs. That is no clear trend.")
     found = answered([1e10, 1e11, 1e12], 0.07)
     assert "No trend is claimed, since these budgets are too small" in found.text
+    assert found.scaling.pairs[0].trend.favours is None
+
+
+def test_two_budgets_show_their_gaps_and_claim_no_trend():
+    found = answered([1e12, 4e12], 0, hnet={1e12: 1.08, 4e12: 1.02})
+    assert "+8.0% to +2.0% since 1e12 FLOPs. No trend is claimed, since it takes three budgets" in found.text
     assert found.scaling.pairs[0].trend.favours is None
 
 
