@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from hchunk.config import ArmConfig, TokenizerConfig
 from hchunk.config.resolve import resolve
 from hchunk.data.corpus.windows import cut
-from hchunk.model.language_model import LanguageModel
+from hchunk.model.language_model import BYTES, LanguageModel
 from hchunk.runs.planning import make_plan
 from hchunk.support.files import FORMAT_VERSION
 from hchunk.tokenizers import make_tokenizer
@@ -86,10 +86,12 @@ def plan_of(config, *overrides):
     return make_plan(resolve(config, overrides))
 
 
+# The ids of these characters include some whose last eight bits are those of a continuation byte.
+HANZI = "".join(map(chr, range(0x4E00, 0x4E00 + 200)))
 TINY_BPE = make_tokenizer(TokenizerConfig(vocab_size=320), [prose(0, 2000).encode()])
 
 
-def random_model(context=96, **keys):
+def random_model(context=96, alphabet=BYTES, **keys):
     """Return a model whose every weight is random, since the zeros that training starts from would hide a leak.
 
     Its recipe is `hashed` unless `keys` name another: with no controller or copying, a test adds only what it is about.
@@ -98,7 +100,7 @@ def random_model(context=96, **keys):
         {"recipe": "hashed", "ngram_rows": 97, "attention_window": 5, "state_size": 8} | keys
     )
     torch.manual_seed(0)
-    model = LanguageModel.build(arm, TINY_BPE, context, "cpu")
+    model = LanguageModel.build(arm, TINY_BPE, context, "cpu", alphabet)
     with torch.no_grad():
         for weight in model.network.parameters():
             weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5)

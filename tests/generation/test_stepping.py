@@ -11,8 +11,9 @@ from hchunk.model.decoding import DecodingState
 from hchunk.model.network import Network
 from hchunk.model.sequences import pack
 from hchunk.model.stepping import FusedStepper, fastest_stepper
+from hchunk.tokenizers import Characters
 from tests.generation.cases import both_ways
-from tests.helpers import CONTROLLED, OUTPUTS, arm_keys, prose, random_model
+from tests.helpers import CONTROLLED, HANZI, OUTPUTS, arm_keys, prose, random_model
 from tests.kernels.cases import needs_cpp
 
 pytestmark = needs_cpp
@@ -67,6 +68,16 @@ def test_the_logits_and_chunks_of_the_kernels_steps_equal_the_full_forward_pass(
     stepped, whole = both_ways(model, stepper_of=fused)
     torch.testing.assert_close(stepped, whole, rtol=1e-4, atol=2e-4)
     assert stepped[1].unique().tolist() == list(range(model.arm.layout.stages + 1))
+
+
+@torch.no_grad()
+def test_the_kernels_space_rule_starts_a_chunk_at_a_character_as_at_its_first_byte():
+    model = random_model(alphabet=Characters(HANZI), **arm_keys("C", 1, "space"))
+    stepper, state = fused(model.network), DecodingState.empty(1, model.device)
+    (ids,) = model.tokenizer.encode([f"a{HANZI[:2]}  b {HANZI[150]}c".encode()])
+    stepper.prefill(pack([ids[:1]], read_last=True), state)
+    starts = [int(stepper.advance(torch.tensor([unit]), state)[1]) for unit in ids[1:].tolist()]
+    assert starts == [1, 1, 1, 0, 0, 1, 0, 0]
 
 
 def test_threads_change_no_bit():

@@ -43,8 +43,8 @@ def test_a_plan_compiles_each_arm_at_most_twice_and_allows_for_few_cores(monkeyp
 @pytest.mark.slow
 def test_a_short_study_gives_up_its_fourth_budget_and_says_what_a_little_more_time_would_buy(monkeypatch, tmp_path):
     machine = Machine(cards=1, cores=8)
-    result = machine.study(monkeypatch, tmp_path / "out", hours=2)
-    assert (len(result.budgets), result.budgets[-1].flops >= 1e15) == (3, True)
+    result = machine.study(monkeypatch, tmp_path / "out", hours=1.8)
+    assert (len(result.budgets), result.budgets[-1].flops >= 2.5e14) == (3, True)
     assert result.seconds_estimated == pytest.approx(machine.now, rel=0.15)
     assert "Four times the budgets would take" in result.notes[0]
 

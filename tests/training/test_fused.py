@@ -16,10 +16,11 @@ from hchunk.config import TrainingConfig
 from hchunk.data.corpus.token_ids import Encoded
 from hchunk.model.fused import FusedNetwork, not_covered
 from hchunk.model.sequences import pack
+from hchunk.tokenizers import Characters
 from hchunk.training.micro_batches import MicroBatch
 from hchunk.training.trainer import NotFinite, Trainer
 from hchunk.training.world import World
-from tests.helpers import AWKWARD, CONTROLLED, OUTPUTS, REFERENCE, arm_keys, prose, random_model
+from tests.helpers import AWKWARD, CONTROLLED, HANZI, OUTPUTS, REFERENCE, arm_keys, prose, random_model
 from tests.kernels.cases import needs_cpp
 from tests.training.trainers import batches, trainer
 
@@ -71,6 +72,13 @@ def test_every_kind_of_arm_gives_the_references_losses_gradients_and_thresholds(
     awkward = windows_of(plain.model, [text[:96] for text in AWKWARD.values()])
     assert_same_steps(ours, plain, [*itertools.islice(batches(plain.model), 2), awkward])
     assert all(weight.grad.any() for weight in plain.objective.parameters())
+
+
+def test_an_h_net_that_reads_characters_gives_the_references_step():
+    arm = DEFAULT | OUTPUTS | {"alphabet": Characters(HANZI)}
+    ours, plain = trainer(arm, path="kernels"), trainer(arm)
+    texts = ["".join(random.Random(seed).choices(HANZI + "ab é龘" * 9, k=30)).encode() for seed in range(4)]
+    assert_same_steps(ours, plain, [windows_of(plain.model, texts)] * 2)
 
 
 @pytest.mark.parametrize("seed", range(12))
