@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, NamedTuple
 
+from hchunk.config.layout import stages_in
+
 RecipeName = Literal["grouped", "lean-lookup", "lookup", "hashed", "plain", "paper"]
 DEFAULT_RECIPE: RecipeName = "grouped"
 
@@ -26,7 +28,7 @@ class Recipe(NamedTuple):
 
     def fill(self, arm: dict[str, Any]) -> dict[str, Any]:
         """Return the arm's keys, with the recipe's value for each one that it leaves out."""
-        if (chunker := arm.get("chunker")) is None and _chunks(arm):
+        if (chunker := arm.get("chunker")) is None and stages_in(arm.get("layout")):
             chunker = {}
         if isinstance(chunker, dict):
             if chunker.get("kind") in RATE_FOLLOWS_TEXT:
@@ -37,11 +39,9 @@ class Recipe(NamedTuple):
 
     def keys_for(self, arm: dict[str, Any]) -> dict[str, Any]:
         """Return the recipe's keys for this kind of arm, but for its chunker's."""
-        return self.arm | (self.token_arm if arm.get("tokenizer") is not None else self.hnet if _chunks(arm) else {})
-
-
-def _chunks(arm: dict[str, Any]) -> bool:
-    return isinstance(layout := arm.get("layout"), list) and len(layout) > 1
+        if arm.get("tokenizer") is not None:
+            return self.arm | self.token_arm
+        return self.arm | (self.hnet if stages_in(arm.get("layout")) else {})
 
 
 _TOKEN_LOOKUP = {"ngrams": [2, 3, 4], "ngram_slices": 6, "copy_orders": [1, 2, 3, 4, 6, 8]}

@@ -85,10 +85,11 @@ def _costs(model: LanguageModel, precision: str, windows: list[Window], batch: l
     bits, _ = score_batch(model, batch, precision)
     for window, ids, own in zip(windows, batch, np.split(bits, np.cumsum(list(map(len, batch)))), strict=False):
         row = np.zeros(1 + len(window.text))
-        row[1 + model.tokenizer.starts(ids)] = np.add.reduceat(own, model.tokenizer.units(ids)[0])
         if model.arm.characters:
             sizes = model.tokenizer.sizes[ids]
             row[1:] = (own / sizes).repeat(sizes)
+        else:
+            row[1 + model.tokenizer.starts(ids)] = np.add.reduceat(own, model.tokenizer.units(ids)[0])
         yield row
 
 
